@@ -1,0 +1,1 @@
+"""The bundle format. Needs neither Keras nor TensorFlow."""

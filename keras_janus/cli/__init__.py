@@ -1,0 +1,1 @@
+"""The `keras-janus` command: arguments and printing."""

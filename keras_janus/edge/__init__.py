@@ -1,0 +1,1 @@
+"""The device's half. Needs neither Keras nor TensorFlow."""

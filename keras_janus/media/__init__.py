@@ -1,0 +1,1 @@
+"""Decoding and preprocessing. Needs neither Keras nor TensorFlow."""

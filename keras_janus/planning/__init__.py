@@ -1,0 +1,1 @@
+"""What to run where. Needs neither Keras nor TensorFlow."""
