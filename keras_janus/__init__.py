@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # The modules whose import registers a class that a `.keras` file may name.
 _SERIALIZABLE: tuple[str, ...] = (
+    "layers.mec_conv",
 )
 
 
