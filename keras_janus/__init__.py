@@ -11,6 +11,11 @@ import wrapt
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Schedule": "planning.schedule",
+    "TokenPruning": "layers.token_pruning",
+    "ViT": "models.vit",
+    "prune": "models.splitting",
+    "split": "models.splitting",
     "AccumAdam": "optimizers.accumulation",
     "AccumAdamW": "optimizers.accumulation",
     "FlushAccumulation": "optimizers.flush",
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
 
 # The modules whose import registers a class that a `.keras` file may name.
 _SERIALIZABLE: tuple[str, ...] = (
+    "models.vit",
     "layers.mec_conv",
 )
 

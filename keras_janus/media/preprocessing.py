@@ -1,0 +1,107 @@
+"""From an image to the numbers a model was trained on."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from keras_janus.media.images import MAX_PIXELS, ImageSource, load_image
+
+# Past this ratio of resized to cropped area, resizing only the crop saves real memory.
+_THIN_IMAGE_RATIO = 16
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, centre crop, then `(pixel * scale - mean) / std`.
+
+    Args:
+        size: The model's input, as (height, width).
+        resize: (height, width) before the crop, or the length of the shorter side for a resize
+            that keeps the aspect ratio. None resizes straight to `size`.
+        interpolation: The name of a Pillow resampling filter.
+    """
+
+    size: tuple[int, int]
+    resize: tuple[int, int] | int | None = None
+    interpolation: str = "bilinear"
+    scale: float = 1 / 255
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, list):  # As JSON gives them.
+                object.__setattr__(self, name, tuple(value))
+        if self.interpolation.upper() not in Image.Resampling.__members__:
+            raise ValueError(
+                f"`interpolation` must be one of {[f.name.lower() for f in Image.Resampling]}. "
+                f"Received: interpolation={self.interpolation!r}"
+            )
+        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or not all(self.std):
+            raise ValueError(
+                "`mean` and `std` must hold one value a channel (1 or 3), with no zero in `std`. "
+                f"Received: mean={self.mean}, std={self.std}"
+            )
+
+    def get_config(self) -> dict[str, Any]:
+        """JSON data from which `Preprocessing(**config)` rebuilds this."""
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+
+    def for_size(self, size: tuple[int, int]) -> "Preprocessing":
+        """The same recipe for another input size, cropping the same share of the image."""
+        rows, columns = size[0] / self.size[0], size[1] / self.size[1]
+        resize = self.resize
+        if isinstance(resize, int):
+            resize = round(resize * max(rows, columns))
+        elif resize is not None:
+            resize = (round(resize[0] * rows), round(resize[1] * columns))
+        return replace(self, size=size, resize=resize)
+
+    def pixels(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+        """Loads, resizes and crops one image to uint8 of shape (height, width, channels)."""
+        longest = int(np.max(self.resize or self.size))
+        image = load_image(source, min_side=2 * longest, max_pixels=max_pixels)
+        if len(self.mean) == 1:
+            image = image.convert("L")
+        return np.asarray(self._fit(image)).reshape(*self.size, -1)
+
+    def normalize(self, pixels: np.ndarray) -> np.ndarray:
+        """Turns uint8 pixels, with any leading axes, into the model's float32 input."""
+        gain, offset = self._row_gain_and_offset
+        rows = pixels.reshape(-1, gain.size) * gain
+        rows += offset
+        return rows.reshape(pixels.shape)
+
+    def batch(self, sources: ImageSource | Iterable[ImageSource]) -> np.ndarray:
+        """The float32 batch for one image or several."""
+        stacked = isinstance(sources, np.ndarray) and sources.ndim == 4
+        single = isinstance(sources, str | bytes | bytearray | memoryview | np.ndarray)
+        several = stacked or (isinstance(sources, Iterable) and not single)
+        items: Any = sources if several else [sources]
+        pixels = [self.pixels(item) for item in items]
+        return self.normalize(np.array(pixels, np.uint8).reshape(-1, *self.size, len(self.mean)))
+
+    @functools.cached_property
+    def _row_gain_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
+        # NumPy broadcasts over whole rows far faster than over three channels.
+        mean, std = np.tile(self.mean, self.size[1]), np.tile(self.std, self.size[1])
+        return (self.scale / std).astype(np.float32), (-mean / std).astype(np.float32)
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        if isinstance(self.resize, int):
+            shorter = min(image.size)
+            width, height = (self.resize * side // shorter for side in image.size)
+        else:
+            height, width = self.resize or self.size
+        rows, columns = self.size
+        left, top = (width - columns) // 2, (height - rows) // 2
+        resample = Image.Resampling[self.interpolation.upper()]
+        if width * height > _THIN_IMAGE_RATIO * rows * columns and min(left, top) >= 0:
+            x, y = image.width / width, image.height / height
+            box = (left * x, top * y, (left + columns) * x, (top + rows) * y)
+            return image.resize((columns, rows), resample, box=box)
+        return image.resize((width, height), resample).crop((left, top, left + columns, top + rows))

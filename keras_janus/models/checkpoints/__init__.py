@@ -1,0 +1,1 @@
+"""Reading pretrained weights, with one reader for each family."""

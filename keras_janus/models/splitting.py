@@ -1,0 +1,74 @@
+"""Pruned and split views of a ViT. They share its layers, and so its weights."""
+
+import keras
+
+from keras_janus.models.graph import State
+from keras_janus.models.vit import ViT, architecture_of, parts_of
+from keras_janus.planning.schedule import Schedule, resolve_schedule
+
+
+def prune(model: ViT, alpha: float | None = None, *, schedule: Schedule | None = None) -> ViT:
+    """Returns a ViT that removes tokens as it goes, and shares `model`'s weights.
+
+    Args:
+        model: The ViT. It keeps its own schedule; training either model trains both.
+        alpha: The Janus paper's pruning level, from 0 (none) to a limit set by the model's size.
+        schedule: Explicit counts, in place of `alpha`. With neither, the model's own schedule.
+    """
+    model = as_vit(model)
+    return ViT(
+        **architecture_of(model),
+        labels=model.labels,
+        preprocessing=model.preprocessing.get_config(),
+        schedule=resolve_schedule(model.geometry, alpha, schedule, model.schedule),
+        name=model.name,
+        _parts=parts_of(model),
+    )
+
+
+def split(
+    model: ViT, point: int, alpha: float | None = None, *, schedule: Schedule | None = None
+) -> tuple[keras.Model, keras.Model]:
+    """Cuts a ViT into `(edge, cloud)`, so that `cloud(edge(images))` gives the logits.
+
+    Args:
+        model: The ViT. The halves share its weights and leave it unchanged.
+        point: The last block on the edge. The edge then gives `{"tokens", "sizes"}`. At 0 it
+            gives `{"images"}`, and at `num_layers + 1` it gives `{"logits"}`.
+        alpha: As for `prune`.
+        schedule: As for `prune`.
+    """
+    model = as_vit(model)
+    point = model.geometry.check_point(point)
+    schedule = resolve_schedule(model.geometry, alpha, schedule, model.schedule)
+    parts = parts_of(model)
+
+    images = keras.Input(model.image_shape, dtype="float32", name="images")
+    cut = parts.connect({"images": images}, schedule, 0, point)
+    received = {
+        name: keras.Input(x.shape[1:], dtype=x.dtype, name=name) for name, x in cut.items()
+    }
+    finished = parts.connect(received, schedule, point, model.geometry.edge_only)
+    return (
+        keras.Model(images, _as_outputs(cut) if point == 0 else cut, name="edge"),
+        keras.Model(
+            received,
+            (_as_outputs(finished) if finished is received else finished)["logits"],
+            name="cloud",
+        ),
+    )
+
+
+def as_vit(model: keras.Model) -> ViT:
+    """Returns `model` as a `ViT`, or raises if it is not one."""
+    if not isinstance(model, ViT):
+        raise ValueError(f"`model` must be a keras_janus.ViT. Received: {type(model).__name__}")
+    return model
+
+
+def _as_outputs(inputs: State) -> State:
+    # A half with nothing to compute still needs a layer between its input and its output.
+    return {
+        name: keras.layers.Identity(dtype=x.dtype, name="unchanged")(x)
+        for name, x in inputs.items()
+    }

@@ -1,0 +1,44 @@
+"""The few numbers about a ViT that planning needs."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A ViT's depth, widths and token layout.
+
+    `num_tokens` includes the `num_special` class and distillation tokens. `pools_patches` says
+    whether the head reads the patch tokens; if it does not, the engines compute only the special
+    tokens in the last block.
+    """
+
+    num_layers: int
+    num_tokens: int
+    num_special: int
+    hidden_dim: int
+    mlp_dim: int
+    pools_patches: bool
+
+    @property
+    def edge_only(self) -> int:
+        """The split point that leaves nothing to the cloud."""
+        return self.num_layers + 1
+
+    def check_point(self, point: int) -> int:
+        """Returns `point` as an int, or raises if the model cannot be split there."""
+        whole = isinstance(point, Integral) and not isinstance(point, bool)
+        if not whole or not 0 <= point <= self.edge_only:
+            raise ValueError(
+                f"`point` must be an integer from 0 (cloud only) to {self.edge_only} (edge only). "
+                f"Received: point={point!r}"
+            )
+        return int(point)
+
+    def candidate_points(self, coarseness: int = 3) -> list[int]:
+        """The points a scheduler considers: dense near the input, sparser with depth."""
+        points, point = [0], 1
+        while point <= self.num_layers:
+            points.append(point)
+            point += -(-len(points) // coarseness)
+        return [*points, self.edge_only]
