@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 # The modules whose import registers a class that a `.keras` file may name.
 _SERIALIZABLE: tuple[str, ...] = (
+    "optimizers.accumulation",
     "models.vit",
     "layers.mec_conv",
 )

@@ -1,0 +1,244 @@
+"""Gradient accumulation for any Keras optimizer, equal to training on the large batch."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_janus.optimizers import lineage, replicas
+from keras_janus.optimizers.tensors import Tensor, dense, value_if_eager
+from keras_janus.optimizers.window import Gradients, Window, is_statistic
+
+_register = keras.saving.register_keras_serializable("keras_janus", "GradientAccumulation")
+_WRAPPERS = (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
+
+
+class GradientAccumulation(keras.optimizers.Optimizer):
+    """The behaviour that `extend_with_gradient_accumulation` puts in front of a base optimizer.
+
+    Every step runs the base's whole update on the window's mean gradient, and then keeps
+    `where(window_is_full, new, old)` of every variable. Masking there, and not in `assign`, also
+    covers the writes that bypass `assign`: weight decay, constraints, the moving average,
+    `iterations`, and whatever a subclass writes directly.
+    """
+
+    _lineage: ClassVar[dict[str, Any]]
+
+    def __init__(self, *args: Any, grad_accum_steps: int = 2, **kwargs: Any) -> None:
+        if (
+            isinstance(grad_accum_steps, bool)
+            or not isinstance(grad_accum_steps, numbers.Integral)
+            or grad_accum_steps < 1
+        ):
+            raise ValueError(
+                "`grad_accum_steps` must be an integer of at least 1. "
+                f"Received: grad_accum_steps={grad_accum_steps!r}"
+            )
+        kwargs.pop("lineage", None)  # so that `cls(**optimizer.get_config())` works
+        super().__init__(*args, **kwargs)
+        if self.gradient_accumulation_steps is not None:
+            raise ValueError(
+                "`grad_accum_steps` replaces Keras's `gradient_accumulation_steps`, which must "
+                "be left unset. "
+                f"Received: gradient_accumulation_steps={self.gradient_accumulation_steps!r}"
+            )
+        self._grad_accum_steps = int(grad_accum_steps)
+        self._strategy = replicas.current_strategy()
+        self._window: Window | None = None
+        self._flush_on_finalize = False
+
+    @property
+    def grad_accum_steps(self) -> int:
+        """How many micro-batches make one update. Fixed, since compiled steps capture it."""
+        return self._grad_accum_steps
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        if self.grad_accum_steps > 1:
+            self._window = Window(self, variables)
+
+    def apply(
+        self, grads: Sequence[Tensor], trainable_variables: Sequence[keras.Variable] | None = None
+    ) -> None:
+        """Add one micro-batch's gradients, and update the weights if that fills the window."""
+        if all(grad is None for grad in grads) or (trainable_variables is None and not self.built):
+            super().apply(grads, trainable_variables)  # does nothing, or raises Keras's own error
+            return
+        weights = list(
+            self._trainable_variables if trainable_variables is None else trainable_variables
+        )
+        if len(grads) != len(weights):
+            raise ValueError(
+                "There must be one gradient, or `None`, for each variable. "
+                f"Received: len(grads)={len(grads)}, len(trainable_variables)={len(weights)}"
+            )
+        if not self.built:
+            self.build(weights)
+        self._check_variables_are_known(weights)
+        grads = self._dense_sums_over_replicas(grads, weights)
+        window = self._window
+        if window is None:
+            super().apply(grads, weights)
+            return
+
+        positions = [self._get_variable_index(weight) for weight in weights]
+        given = {p: grad for p, grad in zip(positions, grads, strict=True) if grad is not None}
+        window.add(given)
+        means = window.means(window.positions_to_update(set(given)))
+        is_full = ops.greater_equal(window.count, self.grad_accum_steps)
+
+        own = {id(variable) for variable in window.variables}
+        state = [*window.weights, *(v for v in self.variables if id(v) not in own)]
+        before = [ops.copy(variable) for variable in state]
+        # The `None`s go along so that Keras warns about them as usual.
+        self._update(window, dict.fromkeys(positions) | means)
+        for variable, old in zip(state, before, strict=True):
+            variable.assign(ops.where(is_full, variable, old))
+        window.clear(is_full)
+
+    def flush(self) -> None:
+        """Update the weights now with the mean of a partly filled window, if there is one.
+
+        Call it between steps, outside any compiled function. With several workers, each calls it.
+        """
+        window = self._window
+        if window is None:
+            return
+        received = value_if_eager(window.received)
+        if received is None:
+            raise RuntimeError("`flush()` must be called outside `tf.function` and `jax.jit`.")
+        positions = set(np.flatnonzero(received).tolist())
+
+        def update_and_clear() -> None:
+            self._update(window, window.means(positions))
+            window.clear(True)
+
+        if positions:
+            replicas.run_on_each_replica(self._strategy, update_and_clear)
+
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        if self._flush_on_finalize:
+            self._flush_on_finalize = False
+            self.flush()
+        # Until the first update the moving average is all zeros, and would wipe the model.
+        if not (self.use_ema and value_if_eager(self.iterations) == 0):
+            super().finalize_variable_values(var_list)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "grad_accum_steps": self.grad_accum_steps,
+            "lineage": dict(self._lineage),
+        }
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> "GradientAccumulation":
+        config = dict(config)
+        record = config.pop("lineage", None)
+        if record is not None:
+            lineage.check_version(record)
+        # A subclass's own `from_config` need not take `custom_objects`.
+        extra = {"custom_objects": custom_objects} if custom_objects else {}
+        if cls is not GradientAccumulation:
+            return super().from_config(config, **extra)
+        return _saved_class(record, custom_objects).from_config(config, **extra)
+
+    def _update(self, window: Window, gradients: Gradients) -> None:
+        super().apply(list(gradients.values()), [window.weights[p] for p in gradients])
+
+    def _dense_sums_over_replicas(
+        self, grads: Sequence[Tensor], weights: Sequence[keras.Variable]
+    ) -> list[Tensor]:
+        """Reduce before buffering, so that replicas hold equal sums and clip the whole gradient."""
+        sums = [None if grad is None else dense(grad) for grad in grads]
+        if replicas.current_strategy() is not None:
+            shared = [i for i, w in enumerate(weights) if not (sums[i] is None or is_statistic(w))]
+            pairs = super()._all_reduce_sum_gradients([(sums[i], weights[i]) for i in shared])
+            for i, (total, _) in zip(shared, pairs, strict=True):
+                sums[i] = total
+        return sums
+
+    def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
+        # Keras would reduce again after clipping, and has no public way to turn that off.
+        return grads_and_vars
+
+
+def extend_with_gradient_accumulation(
+    Base: type[keras.optimizers.Optimizer], name: str | None = None
+) -> type[GradientAccumulation]:
+    """Return a subclass of an optimizer that updates once every `grad_accum_steps` batches.
+
+    k micro-batches of b examples then give the weights and optimizer state of one batch of k * b.
+    `iterations`, learning-rate schedules and the moving average all count updates.
+
+    Args:
+        Base: An optimizer class, built in or your own.
+        name: The new class's name. By default `"Accum"` and the name of `Base`.
+
+    Returns:
+        A class that takes the arguments of `Base` and `grad_accum_steps` (default 2). Asking
+        again for the same base and name gives the same class.
+
+    Example:
+        >>> AccumSGD = extend_with_gradient_accumulation(keras.optimizers.SGD)
+        >>> optimizer = AccumSGD(learning_rate=1.0, grad_accum_steps=2)
+        >>> weight = keras.Variable(0.0)
+        >>> for gradient in (1.0, 3.0):
+        ...     optimizer.apply([gradient], [weight])
+        ...     print(weight.numpy())
+        0.0
+        -2.0
+    """
+    if not (isinstance(Base, type) and issubclass(Base, keras.optimizers.Optimizer)):
+        raise TypeError(
+            "`Base` must be an optimizer class, such as `keras.optimizers.Adam`, and not an "
+            f"instance or a name. Received: Base={Base!r}"
+        )
+    if issubclass(Base, _WRAPPERS):
+        raise ValueError(
+            "`Base` must not be a wrapper of other optimizers: extend those, and pass them to "
+            f"the wrapper. Received: Base={Base.__name__}"
+        )
+    if issubclass(Base, GradientAccumulation):
+        raise ValueError(f"`Base` must not accumulate already. Received: Base={Base.__name__}")
+    if name is None:
+        name = f"Accum{Base.__name__}"
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise ValueError(f"`name` must be a valid class name. Received: name={name!r}")
+    return _subclass(Base, name)
+
+
+@functools.cache
+def _subclass(base: type, name: str) -> type[GradientAccumulation]:
+    members = {
+        "__module__": __name__,
+        "__doc__": f"`{base.__name__}` that updates once every `grad_accum_steps` batches.",
+        "_lineage": lineage.describe(base, name),
+    }
+    subclass = type(name, (GradientAccumulation, base), members)
+    # All generated classes are saved under one name. It must lead back to the common parent,
+    # which exists in every process and whose `from_config` generates the class again.
+    _register(subclass)
+    _register(GradientAccumulation)
+    return subclass
+
+
+def _saved_class(
+    record: dict[str, Any], custom_objects: dict[str, Any] | None
+) -> type[GradientAccumulation]:
+    given = keras.saving.get_registered_object(record["class_name"], custom_objects)
+    if isinstance(given, type) and issubclass(given, GradientAccumulation):
+        return given
+    base = lineage.find_base(record, custom_objects)
+    return extend_with_gradient_accumulation(base, record["class_name"])
+
+
+AccumAdam = extend_with_gradient_accumulation(keras.optimizers.Adam)
+AccumAdamW = extend_with_gradient_accumulation(keras.optimizers.AdamW)

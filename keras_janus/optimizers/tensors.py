@@ -1,0 +1,28 @@
+"""The few tensor operations of accumulation that differ between back ends."""
+
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+Tensor: TypeAlias = Any
+"""A tensor of the active back end."""
+
+
+def dense(gradient: Tensor) -> Tensor:
+    """Return a gradient as a dense tensor, with the rows of repeated ids added up."""
+    if keras.config.backend() == "tensorflow":
+        import tensorflow as tf
+
+        # `keras.ops.convert_to_tensor` lets these through, even with `sparse=False`.
+        if isinstance(gradient, tf.IndexedSlices):
+            return tf.convert_to_tensor(gradient)
+    return keras.ops.convert_to_tensor(gradient, sparse=False)
+
+
+def value_if_eager(variable: keras.Variable) -> np.ndarray | None:
+    """Return a variable's value, or `None` while a step is being traced and it has none yet."""
+    try:
+        return keras.ops.convert_to_numpy(keras.ops.copy(variable))
+    except (NotImplementedError, TypeError):  # from TensorFlow and from JAX
+        return None
