@@ -12,6 +12,8 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Schedule": "planning.schedule",
+    "export_bundle": "export.bundles",
+    "export_tflite": "export.tflite",
     "TokenPruning": "layers.token_pruning",
     "ViT": "models.vit",
     "prune": "models.splitting",

@@ -13,7 +13,7 @@ from keras import ops
 from keras_janus.layers.shapes import Tensor
 from keras_janus.planning.schedule import Schedule, cap_counts
 
-_OUT_OF_REACH = 1e4  # Far beyond any cosine or attention weight.
+_OUT_OF_REACH = 1e6  # Far beyond any attention weight or token position.
 
 
 @keras.saving.register_keras_serializable(package="keras_janus")
@@ -105,15 +105,19 @@ def merge_tokens(
     # Patches only. With one special token, the first patch sits at an odd position.
     even, odd = slice(special + special % 2, None, 2), slice(special + 1 - special % 2, None, 2)
     similarity = ops.matmul(keys[:, even], ops.transpose(keys[:, odd], (0, 2, 1)))
-    merged = _highest(ops.max(similarity, axis=2), count)
+    best = ops.max(similarity, axis=2, keepdims=True)
+    merged = _highest(best[:, :, 0], count)
     remaining = ops.shape(tokens)[1] - count
     first_odd = ops.cast(remaining - ops.shape(similarity)[2], "float32")
-    partner = first_odd + ops.cast(ops.argmax(similarity, axis=2), "float32")
+    odd_places = first_odd + _positions(sizes[:, odd])
+    # The first of the best matches. `ops.argmax` does not convert to TFLite builtins.
+    passed_over = _OUT_OF_REACH * ops.cast(similarity < best, "float32")
+    partner = ops.min(ops.expand_dims(odd_places, 1) + passed_over, axis=2)
     survivor = special - 1 + ops.cumsum(1 - merged, axis=1)
     destinations = [
         _positions(sizes[:, :special]),
         merged * partner + (1 - merged) * survivor,
-        first_odd + _positions(sizes[:, odd]),
+        odd_places,
     ]
 
     def regroup(x: Tensor) -> Tensor:

@@ -1,0 +1,66 @@
+"""What a bundle says about itself."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from keras_janus.media.preprocessing import Preprocessing
+from keras_janus.planning.geometry import Geometry
+from keras_janus.planning.schedule import Schedule, capped
+
+FORMAT = "keras-janus-bundle"
+VERSION = 1
+
+
+class BundleError(ValueError):
+    """A folder that is not a usable bundle."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The contents of `manifest.json`.
+
+    `model_hash` covers the architecture, the preprocessing and the float weights, so an int8
+    device and a float32 server of one model agree on it. `files` maps a role ("edge", "cloud",
+    "calibration", "codec") to a file in the folder.
+    """
+
+    model_hash: str
+    architecture: dict[str, Any]
+    geometry: Geometry
+    preprocessing: Preprocessing
+    schedule: Schedule
+    labels: tuple[str, ...] | None
+    num_outputs: int
+    quantize: str | None
+    files: dict[str, StoredFile]
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return tuple(self.architecture["image_shape"])
+
+    def label(self, index: int) -> str:
+        return self.labels[index] if self.labels else str(index)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Manifest":
+        geometry = Geometry(**data["geometry"])
+        return cls(
+            model_hash=data["model_hash"],
+            architecture=data["architecture"],
+            geometry=geometry,
+            preprocessing=Preprocessing(**data["preprocessing"]),
+            schedule=capped(Schedule(**data["schedule"]), geometry),
+            labels=data["labels"] and tuple(data["labels"]),
+            num_outputs=data["num_outputs"],
+            quantize=data["quantize"],
+            files={role: StoredFile(**entry) for role, entry in data["files"].items()},
+        )

@@ -1,0 +1,73 @@
+"""Writing a bundle."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from keras_janus.bundle import folder as bundle_folder
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.edge.engine import EdgeEngine
+from keras_janus.export import conversion
+from keras_janus.export.precision import in_float32
+from keras_janus.export.stages import stage_signatures
+from keras_janus.files import staged
+from keras_janus.models.splitting import as_vit, prune
+from keras_janus.models.vit import ViT, architecture_of
+from keras_janus.planning.activations import Activations
+
+
+def export_bundle(
+    model: keras.Model, path: str | os.PathLike[str], quantize: str | None = "int8"
+) -> Path:
+    """Writes the folder from which `Client` and `keras-janus serve` run every plan.
+
+    A bundle already at `path` stays usable until the new one is complete and has matched Keras.
+
+    Args:
+        model: A ViT. If it is pruned, its schedule is the bundle's default.
+        path: The folder to write.
+        quantize: The edge's weights: "int8", or None for float32. The cloud's stay float32.
+    """
+    folder, vit = Path(path), as_vit(model)
+    conversion.check_exportable(vit, quantize)
+    bundle_folder.check_destination(folder)
+    vit = prune(in_float32(vit))  # A view of the same weights, with no optimizer to be saved.
+    with staged(folder, ".tflite") as edge, staged(folder, ".keras") as cloud:
+        content = conversion.convert(stage_signatures(vit), vit)
+        edge.write_bytes(conversion.to_int8(content) if quantize else content)
+        del content
+        _verify(edge, vit, quantize)
+        vit.save(cloud)
+        files = {role: bundle_folder.store(role, f) for role, f in [("edge", edge), ("cloud", cloud)]}
+    manifest = Manifest(
+        model_hash=_model_hash(vit),
+        architecture=architecture_of(vit),
+        geometry=vit.geometry,
+        preprocessing=vit.preprocessing,
+        schedule=vit.schedule,
+        labels=tuple(vit.labels) if vit.labels else None,
+        num_outputs=vit.output_shape[-1],
+        quantize=quantize,
+        files=files,
+    )
+    bundle_folder.commit(folder, manifest)
+    return folder
+
+
+def _verify(path: Path, model: ViT, quantize: str | None) -> None:
+    whole, probe = prune(model, alpha=0), conversion.probe_images(model.image_shape, 1)
+    got = EdgeEngine(path, model.geometry).run(Activations(0, probe[0]), whole.schedule)
+    expected = keras.ops.convert_to_numpy(whole(probe))[0]
+    conversion.require_agreement(conversion.relative_error(got.values, expected), quantize)
+
+
+def _model_hash(model: ViT) -> str:
+    description = [architecture_of(model), model.preprocessing.get_config()]
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    for weight in model.weights:
+        digest.update(np.ascontiguousarray(keras.ops.convert_to_numpy(weight), "<f4").data)
+    return digest.hexdigest()
