@@ -1,6 +1,5 @@
 """Gradient accumulation for any Keras optimizer, equal to training on the large batch."""
 
-import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,11 +9,12 @@ import numpy as np
 from keras import ops
 
 from keras_janus.optimizers import lineage, replicas
-from keras_janus.optimizers.tensors import Tensor, dense, value_if_eager
+from keras_janus.optimizers.tensors import Tensor, assign_where, dense, value_if_eager
 from keras_janus.optimizers.window import Gradients, Window, is_statistic
 
 _register = keras.saving.register_keras_serializable("keras_janus", "GradientAccumulation")
 _WRAPPERS = (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
+_subclasses: dict[tuple[type, str], type["GradientAccumulation"]] = {}
 
 
 class GradientAccumulation(keras.optimizers.Optimizer):
@@ -46,10 +46,10 @@ class GradientAccumulation(keras.optimizers.Optimizer):
                 "be left unset. "
                 f"Received: gradient_accumulation_steps={self.gradient_accumulation_steps!r}"
             )
-        self._grad_accum_steps = int(grad_accum_steps)
-        self._strategy = replicas.current_strategy()
+        self._grad_accum_steps: int = int(grad_accum_steps)
+        self._strategy: Any | None = replicas.current_strategy()
         self._window: Window | None = None
-        self._flush_on_finalize = False
+        self._flush_on_finalize: bool = False
 
     @property
     def grad_accum_steps(self) -> int:
@@ -98,8 +98,9 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         before = [ops.copy(variable) for variable in state]
         # The `None`s go along so that Keras warns about them as usual.
         self._update(window, dict.fromkeys(positions) | means)
+        is_filling = ops.logical_not(is_full)
         for variable, old in zip(state, before, strict=True):
-            variable.assign(ops.where(is_full, variable, old))
+            assign_where(is_filling, variable, old)
         window.clear(is_full)
 
     def flush(self) -> None:
@@ -169,6 +170,13 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         # Keras would reduce again after clipping, and has no public way to turn that off.
         return grads_and_vars
 
+    def _backend_maybe_overwrite_model_variables(self, weights: Sequence[keras.Variable]) -> None:
+        # Keras's own version would be the one branch in the graph. It calls this from 3.16 on.
+        is_due = ops.equal((self.iterations + 1) % self.ema_overwrite_frequency, 0)
+        for weight, average in zip(weights, self._model_variables_moving_average, strict=True):
+            if average is not None:
+                assign_where(is_due, weight, average)
+
 
 def extend_with_gradient_accumulation(
     Base: type[keras.optimizers.Optimizer], name: str | None = None
@@ -212,11 +220,12 @@ def extend_with_gradient_accumulation(
         name = f"Accum{Base.__name__}"
     if not (isinstance(name, str) and name.isidentifier()):
         raise ValueError(f"`name` must be a valid class name. Received: name={name!r}")
-    return _subclass(Base, name)
+    if (Base, name) not in _subclasses:
+        _subclasses[Base, name] = _new_subclass(Base, name)
+    return _subclasses[Base, name]
 
 
-@functools.cache
-def _subclass(base: type, name: str) -> type[GradientAccumulation]:
+def _new_subclass(base: type, name: str) -> type[GradientAccumulation]:
     members = {
         "__module__": __name__,
         "__doc__": f"`{base.__name__}` that updates once every `grad_accum_steps` batches.",

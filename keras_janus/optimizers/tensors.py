@@ -20,6 +20,11 @@ def dense(gradient: Tensor) -> Tensor:
     return keras.ops.convert_to_tensor(gradient, sparse=False)
 
 
+def assign_where(condition: Tensor, variable: keras.Variable, value: Tensor) -> None:
+    """Set a variable to `value` if the scalar `condition` holds, without a branch."""
+    variable.assign(keras.ops.where(condition, value, keras.ops.convert_to_tensor(variable)))
+
+
 def value_if_eager(variable: keras.Variable) -> np.ndarray | None:
     """Return a variable's value, or `None` while a step is being traced and it has none yet."""
     try:

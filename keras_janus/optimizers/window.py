@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_janus.optimizers.tensors import Tensor, value_if_eager
+from keras_janus.optimizers.tensors import Tensor, assign_where, value_if_eager
 
 Gradients = dict[int, Tensor]
 """Dense gradients, each under the position of its variable in `Window.weights`."""
@@ -104,4 +104,4 @@ class Window:
     def clear(self, condition: Tensor) -> None:
         """Empty the window if the scalar `condition` holds."""
         for variable in self.variables:
-            variable.assign(ops.where(condition, ops.zeros((), variable.dtype), variable))
+            assign_where(condition, variable, ops.zeros((), variable.dtype))
