@@ -1,0 +1,138 @@
+"""What becomes of a partly filled window."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras.optimizers import SGD, Adam, AdamW
+
+import keras_janus as kj
+from tests.optimizers.support import (
+    LARGE,
+    MICRO,
+    Regression,
+    accumulating,
+    as_bytes,
+    assert_close,
+    assert_same_training,
+    data,
+    fit,
+    network,
+    state,
+)
+
+X, Y = data(LARGE + 2 * MICRO)  # one whole window, and two micro-batches over
+TWICE = np.tile(X, (2, 1)), np.tile(Y, (2, 1))
+OPTIONS = {"learning_rate": 0.1, "momentum": 0.9}
+
+
+def test_leftover_carries_over_by_default():
+    small = fit(network(accumulating(SGD, **OPTIONS)), X, Y, MICRO, epochs=2)
+    whole_windows = (array[: 3 * LARGE] for array in TWICE)
+    assert_same_training(small, fit(network(SGD(**OPTIONS)), *whole_windows, LARGE))
+
+
+@pytest.fixture(scope="module")
+def two_epochs():
+    return fit(network(SGD(**OPTIONS)), X, Y, LARGE, epochs=2, validation_data=(X, Y))
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_epoch_flush_precedes_validation_and_other_callbacks(steps_per_execution, two_epochs):
+    model = network(accumulating(SGD, **OPTIONS), steps_per_execution=steps_per_execution)
+    updates = []
+    earlier = keras.callbacks.LambdaCallback(
+        on_test_begin=lambda logs: updates.append(model.optimizer.iterations.numpy())
+    )
+    callbacks = [earlier, kj.FlushAccumulation("epoch")]
+    fit(model, X, Y, MICRO, epochs=2, validation_data=(X, Y), callbacks=callbacks)
+    assert updates == [2, 4]
+    assert_same_training(model, two_epochs)
+    assert_close(model.history.history["val_loss"], two_epochs.history.history["val_loss"])
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+@pytest.mark.parametrize("validation_data", [None, (X, Y)], ids=["alone", "validated"])
+def test_epoch_of_unknown_length(validation_data, two_epochs):
+    model = network(accumulating(SGD, **OPTIONS))
+    batches = tf.data.Dataset.from_tensor_slices((X, Y)).batch(MICRO).filter(lambda x, y: True)
+    flush = kj.FlushAccumulation()
+    fit(model, batches, None, None, epochs=2, validation_data=validation_data, callbacks=[flush])
+    assert flush.params["steps"] is None
+    if validation_data:
+        assert_close(model.history.history["val_loss"], two_epochs.history.history["val_loss"])
+    assert_same_training(model, two_epochs)
+
+
+class StopAfterTwoEpochs(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.stop_training = epoch == 1
+
+
+@pytest.mark.parametrize("epochs", [2, 5], ids=["to the end", "stopped early"])
+def test_train_flush_precedes_the_final_moving_average(epochs):
+    options = {**OPTIONS, "use_ema": True, "ema_momentum": 0.5}
+    callbacks = [kj.FlushAccumulation("train"), StopAfterTwoEpochs()]
+    small = network(accumulating(SGD, **options))
+    fit(small, X, Y, MICRO, epochs=epochs, callbacks=callbacks)
+    assert_same_training(small, fit(network(SGD(**options)), *TWICE, LARGE))
+
+
+def test_train_flush_spares_restored_best_weights():
+    stopping = keras.callbacks.EarlyStopping("loss", min_delta=10, restore_best_weights=True)
+    model = network(accumulating(SGD, **OPTIONS))
+    fit(model, X, Y, MICRO, epochs=5, callbacks=[stopping, kj.FlushAccumulation("train")])
+    assert stopping.stopped_epoch == 1
+    assert_close(model.get_weights(), stopping.best_weights, 0)
+
+
+def test_flush_by_hand_then_again_changes_nothing():
+    small = Regression(accumulating(Adam, learning_rate=0.1))
+    large = Regression(Adam(0.1))
+    small.optimizer.flush()  # not even built
+    for _ in range(2):
+        small.train(X, Y, MICRO).optimizer.flush()
+        assert_same_training(small, large.train(X, Y, LARGE))
+    before = as_bytes(state(small))
+    small.optimizer.flush()
+    assert as_bytes(state(small)) == before
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_flush_tells_a_zero_gradient_from_none():
+    zero, none = keras.Variable([1.0]), keras.Variable([1.0])
+    optimizer = accumulating(AdamW, learning_rate=0.5, weight_decay=0.5)
+    optimizer.apply([keras.ops.zeros(1), None], [zero, none])
+    optimizer.flush()
+    assert (zero.numpy(), none.numpy()) == (0.75, 1.0)
+
+
+class Block(keras.layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.norm = keras.layers.BatchNormalization(name="nested_norm")
+
+    def build(self, input_shape):
+        self.norm.build(input_shape)
+
+    def call(self, inputs, training=False):
+        return self.norm(inputs, training=training)
+
+
+@pytest.mark.parametrize(("trainable", "expected"), [(True, 1), (False, 0)])
+def test_warns_once_of_a_training_batch_normalization(trainable, expected):
+    block = Block()
+    block.trainable = trainable
+    model, callback = network(accumulating(SGD), [block]), kj.FlushAccumulation()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            fit(model, X, Y, MICRO, callbacks=[callback])
+    assert sum("'nested_norm'" in str(warning.message) for warning in caught) == expected
+
+
+def test_needs_an_accumulating_optimizer():
+    with pytest.raises(ValueError, match="needs an optimizer from"):
+        fit(network(SGD()), X, Y, MICRO, callbacks=[kj.FlushAccumulation()])
