@@ -72,9 +72,28 @@ class MECConv2D(keras.layers.Conv2D):
         if None not in sizes:
             self._describe(1, sizes[0], sizes[1], self.kernel.shape, self.compute_dtype)
 
+    def call(self, inputs: Any) -> Any:
+        if type(self).convolution_op is not MECConv2D.convolution_op:
+            return super().call(inputs)  # A subclass has its own use for the kernel.
+        # Adding the bias tile by tile saves a pass over the output, and under XLA a copy of it.
+        outputs = self._convolve(inputs, self.kernel, self.bias)
+        return outputs if self.activation is None else self.activation(outputs)
+
     def convolution_op(self, inputs: Any, kernel: Any) -> Any:
-        # Reshaping reads the variable, which a custom gradient must not do for itself.
+        return self._convolve(inputs, kernel, None)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "algorithm": self.algorithm,
+            "threshold": self.threshold,
+            "max_workspace_bytes": self.max_workspace_bytes,
+        }
+
+    def _convolve(self, inputs: Any, kernel: Any, bias: Any) -> Any:
+        # Reshaping reads a variable, which a custom gradient must not do for itself.
         kernel = ops.reshape(kernel, kernel.shape)
+        bias = None if bias is None else ops.reshape(bias, bias.shape)
         inputs = ops.cast(inputs, kernel.dtype)
         if len(inputs.shape) != 4:
             raise ValueError(
@@ -85,18 +104,10 @@ class MECConv2D(keras.layers.Conv2D):
         batch, height, width, _ = ops.shape(inputs)
         self._check_static(height, width)
         conv = self._describe(batch, height, width, kernel.shape, kernel.dtype)
-        outputs = mec_passes.convolve(inputs, kernel, conv)
+        outputs = mec_passes.convolve(inputs, kernel, bias, conv)
         if self.data_format == "channels_first":
             outputs = ops.transpose(outputs, (0, 3, 1, 2))
         return outputs
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "algorithm": self.algorithm,
-            "threshold": self.threshold,
-            "max_workspace_bytes": self.max_workspace_bytes,
-        }
 
     def _check_static(self, *sizes: Size) -> None:
         if self.algorithm == "auto" and self.max_workspace_bytes is None:
@@ -132,7 +143,7 @@ class MECConv2D(keras.layers.Conv2D):
             needed = workspace_bytes(conv, choose_tile(conv))
             if needed > self.max_workspace_bytes:
                 raise ValueError(
-                    f"`max_workspace_bytes` must cover one output pixel: {needed} bytes for layer "
+                    f"`max_workspace_bytes` must cover the leanest tile: {needed} bytes for layer "
                     f"{self.name!r}. Received: max_workspace_bytes={self.max_workspace_bytes}"
                 )
         return conv

@@ -24,26 +24,28 @@ def lower(block: Tensor, conv: Convolution, tile: Tile) -> Tensor:
     return ops.reshape(strips, (tile.images, tile.columns, rows * conv.strip))
 
 
-def convolve_block(block: Tensor, kernel: Tensor, conv: Convolution, tile: Tile) -> Tensor:
+def convolve_block(
+    block: Tensor, kernel: Tensor, bias: Tensor | None, conv: Convolution, tile: Tile
+) -> Tensor:
     """The tile's outputs, `[images, rows, columns, filters]`."""
     if conv.algorithm == "solution_a":
-        return _solution_a(block, kernel, conv, tile)
+        return _biased(_solution_a(block, kernel, conv, tile), bias)
     if conv.algorithm == "solution_b":
-        return _solution_b(block, kernel, conv, tile)
-    if conv.is_thin or conv.height.taps == 1:
-        product = _multiply(_windows(block, conv, tile), kernel, conv.groups)
+        return _biased(_solution_b(block, kernel, conv, tile), bias)
+    if conv.copies_windows:
+        product = _biased(_multiply(_windows(block, conv, tile), kernel, conv.groups), bias)
         return ops.reshape(product, (tile.images, tile.rows, tile.columns, conv.filters))
     total = None
     for tap, matrix in _kernel_row_views(block, conv, tile):
         product = _multiply(matrix, kernel[tap : tap + 1], conv.groups)
-        total = product if total is None else total + product
+        total = _biased(product, bias) if total is None else total + product
     total = ops.reshape(total, (tile.rows, tile.images, tile.columns, conv.filters))
     return ops.transpose(total, (1, 0, 2, 3))
 
 
 def kernel_gradient(block: Tensor, upstream: Tensor, conv: Convolution, tile: Tile) -> Tensor:
     """One tile's share of the kernel's gradient, given the gradient of its outputs."""
-    if conv.is_thin or conv.height.taps == 1:
+    if conv.copies_windows:
         upstream = ops.reshape(upstream, (-1, conv.filters))
         gradient = _correlate(_windows(block, conv, tile), upstream, conv)
     else:
@@ -105,10 +107,7 @@ def _kernel_row_views(block: Tensor, conv: Convolution, tile: Tile) -> Iterator[
 
 
 def _windows(block: Tensor, conv: Convolution, tile: Tile) -> Tensor:
-    """The windows of L for all the tile's rows: `[images * rows * columns, kernel rows * strip]`.
-
-    With few channels, one product over copied windows beats one partial output per kernel row.
-    """
+    """The windows of L for every output row: `[images * rows * columns, kernel rows * strip]`."""
     height = conv.height
     if height.taps == 1:
         rows = block if height.stride == 1 else ops.take(block, _reads(height, tile.rows), axis=1)
@@ -135,6 +134,10 @@ def _reads(axis: Axis, outputs: Size) -> Tensor:
 
 def _arange(stop: Size) -> Tensor:
     return ops.arange(0, stop, dtype="int32")
+
+
+def _biased(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else ops.add(product, bias)
 
 
 def _multiply(matrix: Tensor, kernel: Tensor, groups: int) -> Tensor:

@@ -13,7 +13,7 @@ Tensor = Any
 Origin = tuple[Size, Size, Size]  # A tile's first image, output row and output column.
 
 
-def convolve(inputs: Tensor, kernel: Tensor, conv: Convolution) -> Tensor:
+def convolve(inputs: Tensor, kernel: Tensor, bias: Tensor | None, conv: Convolution) -> Tensor:
     """Convolves channels-last inputs, keeping only them and the kernel for the backward pass.
 
     Automatic differentiation would keep the lowered matrix, and pad the gradient of each view of
@@ -21,16 +21,19 @@ def convolve(inputs: Tensor, kernel: Tensor, conv: Convolution) -> Tensor:
     """
 
     @ops.custom_gradient
-    def differentiable(inputs: Tensor, kernel: Tensor) -> tuple[Tensor, Callable[..., Any]]:
-        def backward(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, Tensor]:
-            upstream = ops.convert_to_tensor(args[0] if upstream is None else upstream)
-            upstream = ops.reshape(upstream, _output_shape(conv))
-            return _input_gradient(upstream, kernel, conv), _kernel_gradient(inputs, upstream, conv)
+    def differentiable(*operands: Tensor) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]]]:
+        def backward(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, ...]:
+            upstream = ops.reshape(args[0] if upstream is None else upstream, _output_shape(conv))
+            gradients = (
+                _input_gradient(upstream, operands[1], conv),
+                _kernel_gradient(operands[0], upstream, conv),
+            )
+            return gradients if bias is None else (*gradients, _bias_gradient(upstream, conv))
 
         # Without stop_gradient an eager tape holds on to every intermediate all the same.
-        return _forward(ops.stop_gradient(inputs), ops.stop_gradient(kernel), conv), backward
+        return _forward(conv, *map(ops.stop_gradient, operands)), backward
 
-    return differentiable(inputs, kernel)
+    return differentiable(inputs, kernel) if bias is None else differentiable(inputs, kernel, bias)
 
 
 def non_negative(size: Size) -> Size:
@@ -38,42 +41,50 @@ def non_negative(size: Size) -> Size:
     return max(size, 0) if isinstance(size, int) else ops.maximum(size, 0)
 
 
-def _forward(inputs: Tensor, kernel: Tensor, conv: Convolution) -> Tensor:
-    def compute(origin: Origin, tile: Tile) -> Tensor:
-        return mec_lowering.convolve_block(_block(inputs, origin, tile, conv), kernel, conv, tile)
-
+def _forward(conv: Convolution, inputs: Tensor, kernel: Tensor, bias: Tensor = None) -> Tensor:
     tile = choose_tile(conv)
-    if tile.looped:
-        indices = ops.arange(0, _count(tile, conv), dtype="int32")
-        tiles = ops.map(lambda index: compute(_origin(index, tile, conv), tile), indices)
-        return ops.reshape(tiles, _output_shape(conv))
-    bands = [compute(origin, band) for origin, band in _bands(tile, conv)]
-    return bands[0] if len(bands) == 1 else ops.concatenate(bands, axis=1)
+
+    def step(index: Size) -> Tensor:
+        parts: list[Tensor] = []
+        for origin, part in _unrolled(index, tile, conv):
+            block = _after(parts[-1] if parts else None, _block(inputs, origin, part, conv))
+            parts.append(mec_lowering.convolve_block(block, kernel, bias, conv, part))
+        return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=2 if tile.looped else 1)
+
+    if not tile.looped:
+        return step(0)
+    steps = ops.map(step, ops.arange(0, _step_count(tile, conv), dtype="int32"))
+    return ops.reshape(steps, _output_shape(conv))
 
 
 def _kernel_gradient(inputs: Tensor, upstream: Tensor, conv: Convolution) -> Tensor:
-    # Half precision would lose the later tiles' shares against the running total.
-    dtype = "float32" if conv.itemsize < 4 else upstream.dtype
+    conv, dtype = replace(conv, algorithm="auto"), _sum_dtype(conv)
+    tile = choose_tile(conv)
 
-    def share(origin: Origin, tile: Tile) -> Tensor:
-        shape = (tile.images, tile.rows, tile.columns, conv.filters)
-        part = ops.slice(upstream, (*origin, 0), shape)
-        block = _block(inputs, origin, tile, conv)
-        return ops.cast(mec_lowering.kernel_gradient(block, part, conv, tile), dtype)
+    def step(index: Size, total: Tensor | None) -> Tensor:
+        for origin, part in _unrolled(index, tile, conv):
+            block = _after(total, _block(inputs, origin, part, conv))
+            shape = (part.images, part.rows, part.columns, conv.filters)
+            seen = ops.slice(upstream, (*origin, 0), shape)
+            share = ops.cast(mec_lowering.kernel_gradient(block, seen, conv, part), dtype)
+            total = share if total is None else total + share
+        return total
 
-    tile = choose_tile(replace(conv, algorithm="auto"))
-    if tile.looped:
-        shape = (conv.height.taps, conv.width.taps, conv.channels // conv.groups, conv.filters)
-        total = ops.fori_loop(
-            0,
-            _count(tile, conv),
-            lambda index, total: total + share(_origin(index, tile, conv), tile),
-            ops.zeros(shape, dtype),
-        )
-    else:
-        shares = (share(origin, band) for origin, band in _bands(tile, conv))
-        total = sum(shares, next(shares))
+    if not tile.looped:
+        return ops.cast(step(0, None), upstream.dtype)
+    shape = (conv.height.taps, conv.width.taps, conv.channels // conv.groups, conv.filters)
+    total = ops.fori_loop(0, _step_count(tile, conv), step, ops.zeros(shape, dtype))
     return ops.cast(total, upstream.dtype)
+
+
+def _bias_gradient(upstream: Tensor, conv: Convolution) -> Tensor:
+    pixels = ops.cast(ops.reshape(upstream, (-1, conv.filters)), _sum_dtype(conv))
+    return ops.cast(ops.sum(pixels, axis=0), upstream.dtype)
+
+
+def _sum_dtype(conv: Convolution) -> str:
+    """Half precision would lose the later terms of a long sum against its running total."""
+    return "float64" if conv.itemsize == 8 else "float32"
 
 
 def _input_gradient(upstream: Tensor, kernel: Tensor, conv: Convolution) -> Tensor:
@@ -98,7 +109,7 @@ def _input_gradient(upstream: Tensor, kernel: Tensor, conv: Convolution) -> Tens
     transposed = replace(
         conv, height=height, width=width, channels=conv.filters, filters=filters, algorithm="auto"
     )
-    gradient = _forward(upstream, kernel, transposed)
+    gradient = _forward(transposed, upstream, kernel)
     if conv.height.stride == conv.width.stride == 1:
         return gradient
 
@@ -127,26 +138,33 @@ def _output_shape(conv: Convolution) -> tuple[Size, ...]:
     return conv.batch, conv.height.outputs, conv.width.outputs, conv.filters
 
 
-def _bands(tile: Tile, conv: Convolution) -> list[tuple[Origin, Tile]]:
-    rows = conv.height.outputs
-    if not isinstance(rows, int):
-        return [((0, 0, 0), tile)]
-    starts = range(0, rows, tile.rows)
-    return [((0, row, 0), replace(tile, rows=min(tile.rows, rows - row))) for row in starts]
+def _step_count(tile: Tile, conv: Convolution) -> Size:
+    down, across = _steps_per_image(tile, conv)
+    return conv.batch // tile.images * down * across
 
 
-def _count(tile: Tile, conv: Convolution) -> Size:
-    per_image = (conv.height.outputs // tile.rows) * (conv.width.outputs // tile.columns)
-    return conv.batch // tile.images * per_image
+def _steps_per_image(tile: Tile, conv: Convolution) -> tuple[int, int]:
+    across, remainder = divmod(conv.width.outputs, tile.columns)
+    return conv.height.outputs // tile.rows, 1 if remainder else across
 
 
-def _origin(index: Tensor, tile: Tile, conv: Convolution) -> Origin:
-    down, across = conv.height.outputs // tile.rows, conv.width.outputs // tile.columns
-    return (
-        index // (down * across) * tile.images,
-        index // across % down * tile.rows if down > 1 else 0,
-        index % across * tile.columns if across > 1 else 0,
-    )
+def _unrolled(index: Size, tile: Tile, conv: Convolution) -> list[tuple[Origin, Tile]]:
+    """The tiles of one step of the loop, or all of them if there is no loop."""
+    rows, columns = conv.height.outputs, conv.width.outputs
+    if not tile.looped:
+        if not isinstance(rows, int):
+            return [((0, 0, 0), tile)]
+        tops = range(0, rows, tile.rows)
+        return [((0, top, 0), replace(tile, rows=min(tile.rows, rows - top))) for top in tops]
+    down, across = _steps_per_image(tile, conv)
+    image = index // (down * across) * tile.images
+    top = index // across % down * tile.rows if down > 1 else 0
+    if across > 1:
+        return [((image, top, index % across * tile.columns), tile)]
+    return [
+        ((image, top, left), replace(tile, columns=min(tile.columns, columns - left)))
+        for left in range(0, columns, tile.columns)
+    ]
 
 
 def _block(inputs: Tensor, origin: Origin, tile: Tile, conv: Convolution) -> Tensor:
@@ -178,6 +196,18 @@ def _block(inputs: Tensor, origin: Origin, tile: Tile, conv: Convolution) -> Ten
     if all(isinstance(offset, int) for offset in offsets):
         return block
     return ops.slice(block, (0, *offsets, 0), (tile.images, *spans, conv.channels))
+
+
+def _after(previous: Tensor | None, block: Tensor) -> Tensor:
+    """The block, not available until `previous` is.
+
+    Runtimes start independent tiles together and then hold all their lowerings at once.
+    `keras.ops` has no control dependency, so add a zero that optimizers cannot see through.
+    """
+    if previous is None:
+        return block
+    is_positive = ops.cast(previous[:1, :1, :1, :1] > 0, block.dtype)
+    return block + ops.minimum(ops.sum(is_positive), 0)
 
 
 def _pad(tensor: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:

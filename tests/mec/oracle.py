@@ -42,8 +42,12 @@ def output_and_gradients(layer, images, *, traced_shape=None, jit_compile=False)
     if not ON_TENSORFLOW:
         import jax
 
+        def call(images, weights):
+            with keras.StatelessScope(list(zip(layer.trainable_weights, weights, strict=True))):
+                return layer(images)
+
         def run_jax(images, weights):
-            outputs, pull = jax.vjp(lambda x, w: layer.stateless_call(w, [], x)[0], images, weights)
+            outputs, pull = jax.vjp(call, images, weights)
             return [outputs, *keras.tree.flatten(pull(upstream))]
 
         return jax.jit(run_jax)(images, [w.value for w in layer.trainable_weights])

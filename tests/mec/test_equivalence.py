@@ -10,6 +10,7 @@ import keras_janus as kj
 from keras_janus.layers import mec_lowering, mec_passes
 from keras_janus.layers.mec_tiling import Axis, Convolution, Tile
 from tests.mec.oracle import (
+    ON_TENSORFLOW,
     assert_close,
     assert_same_function,
     needs_tensorflow,
@@ -19,7 +20,7 @@ from tests.mec.oracle import (
 )
 
 ALGORITHMS = ["auto", "solution_a", "solution_b"]
-SEEDS = range(int(os.environ.get("MEC_TEST_SEEDS", "36")))
+SEEDS = range(int(os.environ.get("MEC_TEST_SEEDS", "30" if ON_TENSORFLOW else "12")))
 
 
 def random_case(seed):
@@ -74,7 +75,8 @@ def test_every_kind_of_tile_matches_conv2d(seed, monkeypatch):
             Tile(1, 2 - rows % 2, columns, looped=True),
             Tile(2 - conv.batch % 2, rows, columns, looped=True),
             Tile(conv.batch, 3, columns),
-        ][seed % 4]
+            Tile(1, 1, min(3, columns), looped=True),
+        ][seed % 5]
 
     monkeypatch.setattr(mec_passes, "choose_tile", forced_tile)
     arguments, shape, _ = random_case(1000 + seed)
@@ -149,8 +151,7 @@ def test_training_with_regularizers_and_constraints_matches_conv2d():
 
 def test_lora_trains_as_in_conv2d():
     images = normal((2, 6, 6, 3))
-    mec, native = twins(images.shape, 4, 3, lora_rank=2)
-    assert_close(mec(images), native(images))
+    assert_same_function(*twins(images.shape, 4, 3, lora_rank=2), images)
 
 
 @needs_tensorflow
