@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,11 @@ class Preprocessing:
     Args:
         size: The model's input, as (height, width).
         resize: (height, width) before the crop, or the length of the shorter side for a resize
-            that keeps the aspect ratio. None resizes straight to `size`.
+            that keeps the aspect ratio. If `size` is not square, that resize covers a box of the
+            same proportions. None resizes straight to `size`.
         interpolation: The name of a Pillow resampling filter.
+        round_crop: Whether an odd margin is halved to the nearest even pixel, as in torchvision,
+            and not downwards, as in transformers.
     """
 
     size: tuple[int, int]
@@ -31,6 +35,7 @@ class Preprocessing:
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    round_crop: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -56,14 +61,14 @@ class Preprocessing:
         rows, columns = size[0] / self.size[0], size[1] / self.size[1]
         resize = self.resize
         if isinstance(resize, int):
-            resize = round(resize * max(rows, columns))
+            resize = round(resize * min(size) / min(self.size))
         elif resize is not None:
             resize = (round(resize[0] * rows), round(resize[1] * columns))
         return replace(self, size=size, resize=resize)
 
     def pixels(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> np.ndarray:
         """Loads, resizes and crops one image to uint8 of shape (height, width, channels)."""
-        longest = int(np.max(self.resize or self.size))
+        longest = max(*self.size, int(np.max(self.resize or 0)))
         image = load_image(source, min_side=2 * longest, max_pixels=max_pixels)
         if len(self.mean) == 1:
             image = image.convert("L")
@@ -92,13 +97,15 @@ class Preprocessing:
         return (self.scale / std).astype(np.float32), (-mean / std).astype(np.float32)
 
     def _fit(self, image: Image.Image) -> Image.Image:
+        rows, columns = self.size
         if isinstance(self.resize, int):
-            shorter = min(image.size)
-            width, height = (self.resize * side // shorter for side in image.size)
+            cover = max(Fraction(rows, image.height), Fraction(columns, image.width))
+            zoom = cover * self.resize / min(self.size)
+            width, height = (int(zoom * side) for side in image.size)
         else:
             height, width = self.resize or self.size
-        rows, columns = self.size
-        left, top = (width - columns) // 2, (height - rows) // 2
+        margins = (width - columns, height - rows)
+        left, top = (round(m / 2) if self.round_crop else m // 2 for m in margins)
         resample = Image.Resampling[self.interpolation.upper()]
         if width * height > _THIN_IMAGE_RATIO * rows * columns and min(left, top) >= 0:
             x, y = image.width / width, image.height / height
