@@ -7,11 +7,14 @@ from keras_janus.models.vit import ViT, architecture_of, parts_of
 from keras_janus.planning.schedule import Schedule, resolve_schedule
 
 
-def prune(model: ViT, alpha: float | None = None, *, schedule: Schedule | None = None) -> ViT:
+def prune(
+    model: keras.Model, alpha: float | None = None, *, schedule: Schedule | None = None
+) -> ViT:
     """Returns a ViT that removes tokens as it goes, and shares `model`'s weights.
 
     Args:
-        model: The ViT. It keeps its own schedule; training either model trains both.
+        model: The ViT. It keeps its own schedule; training either model trains both. A KerasHub
+            or KerasCV model is first copied by `ViT.from_keras`.
         alpha: The Janus paper's pruning level, from 0 (none) to a limit set by the model's size.
         schedule: Explicit counts, in place of `alpha`. With neither, the model's own schedule.
     """
@@ -27,12 +30,13 @@ def prune(model: ViT, alpha: float | None = None, *, schedule: Schedule | None =
 
 
 def split(
-    model: ViT, point: int, alpha: float | None = None, *, schedule: Schedule | None = None
+    model: keras.Model, point: int, alpha: float | None = None, *, schedule: Schedule | None = None
 ) -> tuple[keras.Model, keras.Model]:
     """Cuts a ViT into `(edge, cloud)`, so that `cloud(edge(images))` gives the logits.
 
     Args:
-        model: The ViT. The halves share its weights and leave it unchanged.
+        model: The ViT. The halves share its weights and leave it unchanged. A KerasHub or KerasCV
+            model is first copied by `ViT.from_keras`.
         point: The last block on the edge. The edge then gives `{"tokens", "sizes"}`. At 0 it
             gives `{"images"}`, and at `num_layers + 1` it gives `{"logits"}`.
         alpha: As for `prune`.
@@ -45,9 +49,7 @@ def split(
 
     images = keras.Input(model.image_shape, dtype="float32", name="images")
     cut = parts.connect({"images": images}, schedule, 0, point)
-    received = {
-        name: keras.Input(x.shape[1:], dtype=x.dtype, name=name) for name, x in cut.items()
-    }
+    received = {name: keras.Input(x.shape[1:], dtype=x.dtype, name=name) for name, x in cut.items()}
     finished = parts.connect(received, schedule, point, model.geometry.edge_only)
     return (
         keras.Model(images, _as_outputs(cut) if point == 0 else cut, name="edge"),
@@ -60,10 +62,8 @@ def split(
 
 
 def as_vit(model: keras.Model) -> ViT:
-    """Returns `model` as a `ViT`, or raises if it is not one."""
-    if not isinstance(model, ViT):
-        raise ValueError(f"`model` must be a keras_janus.ViT. Received: {type(model).__name__}")
-    return model
+    """Returns `model` if it is a `ViT`, and a converted copy if it is KerasHub's or KerasCV's."""
+    return model if isinstance(model, ViT) else ViT.from_keras(model)
 
 
 def _as_outputs(inputs: State) -> State:

@@ -12,7 +12,7 @@ import numpy as np
 from keras_janus.layers.embedding import PatchEmbedding
 from keras_janus.layers.encoder import FeedForward, SelfAttention
 from keras_janus.layers.head import ClassifierHead
-from keras_janus.media.images import ImageSource
+from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.models.graph import Parts
 from keras_janus.planning.geometry import Geometry
@@ -39,8 +39,13 @@ class ViT(keras.Model):
         preprocessing: What `preprocess` does, as a dict of `resize`, `interpolation`, `scale`,
             `mean` and `std`. By default a bilinear resize, and pixels scaled to [-1, 1].
         schedule: The tokens to prune. See `prune`.
-        pooling: "token", "special" (class and distillation tokens), "mean" or "token_and_mean".
-        class_token: Whether there is a class token. Without one, `pooling` must be "mean".
+        pooling: "token", "special" (class and distillation tokens), "mean" (of the patches),
+            "token_and_mean" or "mean_of_all".
+        head_norm: What the last layer norm acts on: the "tokens", the "pooled" result, or "none".
+            By default "pooled" for "mean" pooling, and otherwise "tokens".
+        head_norm_epsilon: That norm's epsilon, where it is not `layer_norm_epsilon`.
+        pre_logits_dim: The width of a tanh layer between the pooling and the classifier.
+        class_token: Whether there is a class token. Without one, `pooling` must be a mean.
         distillation_token: Whether DeiT's second special token follows it.
         layer_scale: Whether each residual branch has a learned per-channel scale.
         proportional_attention: Whether attention weighs a merged token by its size. Models
@@ -71,6 +76,9 @@ class ViT(keras.Model):
         preprocessing: dict[str, Any] | None = None,
         schedule: Schedule | None = None,
         pooling: str = "token",
+        head_norm: str | None = None,
+        head_norm_epsilon: float | None = None,
+        pre_logits_dim: int | None = None,
         class_token: bool = True,
         distillation_token: bool = False,
         layer_scale: bool = False,
@@ -86,6 +94,8 @@ class ViT(keras.Model):
         _parts: Parts | None = None,
         **kwargs: Any,
     ) -> None:
+        if isinstance(labels, str):
+            raise ValueError(f"`labels` must be a list of names. Received: labels={labels!r}")
         if labels is not None and num_classes not in (None, len(labels)):
             raise ValueError(
                 "`labels` must name each class once. "
@@ -100,6 +110,9 @@ class ViT(keras.Model):
             "mlp_dim": 4 * hidden_dim if mlp_dim is None else mlp_dim,
             "num_classes": (num_classes if labels is None else len(labels)) or None,
             "pooling": pooling,
+            "head_norm": head_norm,
+            "head_norm_epsilon": head_norm_epsilon,
+            "pre_logits_dim": pre_logits_dim,
             "class_token": class_token,
             "distillation_token": distillation_token,
             "layer_scale": layer_scale,
@@ -133,16 +146,39 @@ class ViT(keras.Model):
     def from_preset(cls, preset: str | os.PathLike[str], **overrides: Any) -> "ViT":
         """Loads a pretrained ViT from a Hugging Face id, an `hf://` id or a folder.
 
+        It reads transformers' ViT, DeiT, DINOv2 and VideoMAE, and timm's ViTs, from safetensors.
+
         `overrides` replace the checkpoint's arguments. With another `image_shape`, the position
-        embedding is interpolated.
+        embedding is interpolated. `num_classes` or `labels` gives a new, untrained head, and
+        `num_classes=0` none.
         """
         from keras_janus.models.checkpoints.presets import load_preset
 
         return load_preset(cls, preset, overrides)
 
-    def preprocess(self, images: ImageSource | Iterable[ImageSource]) -> np.ndarray:
-        """Turns paths, encoded bytes, PIL images or uint8 RGB arrays into a float32 batch."""
-        return self.preprocessing.batch(images)
+    @classmethod
+    def from_keras(
+        cls,
+        model: keras.Model,
+        *,
+        labels: Sequence[str] | None = None,
+        preprocessing: dict[str, Any] | None = None,
+    ) -> "ViT":
+        """Copies a KerasHub `ViTImageClassifier`, or a model of KerasCV's ViT layers.
+
+        The copy takes the same input as `model`, and is checked against it. `split`, `prune` and
+        `export_bundle` do this themselves; call it to add `labels` or `preprocessing`.
+        """
+        from keras_janus.models.ecosystem.conversion import convert
+
+        return convert(cls, model, labels, preprocessing)
+
+    def preprocess(self, images: InputSource | Iterable[InputSource]) -> np.ndarray:
+        """Turns paths, encoded bytes, PIL images or uint8 RGB arrays into a float32 batch.
+
+        A video model takes videos, of which it reads the middle clip, or arrays or lists of frames.
+        """
+        return input_batch(images, self.preprocessing, self.image_shape)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -201,8 +237,9 @@ def _check(a: dict[str, Any]) -> None:
 
     for name in ("patch_size", "num_layers", "num_heads", "hidden_dim", "mlp_dim", "tubelet_size"):
         require(positive(a[name]), f"`{name}` must be a positive integer", name)
-    classes, shape = a["num_classes"], a["image_shape"]
-    require(classes is None or positive(classes), "`num_classes` must be positive", "num_classes")
+    for name in ("num_classes", "pre_logits_dim"):
+        require(a[name] is None or positive(a[name]), f"`{name}` must be positive", name)
+    shape = a["image_shape"]
     require(
         len(shape) in (3, 4) and all(map(positive, shape)),
         "`image_shape` must be (height, width, channels) or (frames, height, width, channels)",
@@ -243,7 +280,7 @@ def _check(a: dict[str, Any]) -> None:
 def _geometry(a: dict[str, Any]) -> Geometry:
     special = int(a["class_token"]) + int(a["distillation_token"])
     patches = math.prod(a["image_shape"][:-1]) // (a["tubelet_size"] * a["patch_size"] ** 2)
-    pools_patches = a["pooling"] in ("mean", "token_and_mean")
+    pools_patches = a["pooling"] in ("mean", "token_and_mean", "mean_of_all")
     return Geometry(
         a["num_layers"], patches + special, special, a["hidden_dim"], a["mlp_dim"], pools_patches
     )
@@ -251,6 +288,8 @@ def _geometry(a: dict[str, Any]) -> Geometry:
 
 def _make_parts(a: dict[str, Any], special: int, dtype: Any) -> Parts:
     common = {"epsilon": a["layer_norm_epsilon"], "dtype": dtype}
+    head_epsilon = a["head_norm_epsilon"] or a["layer_norm_epsilon"]
+    head = (a["pooling"], special, head_epsilon, a["head_norm"], a["pre_logits_dim"])
     branch = {**common, "layer_scale": a["layer_scale"], "dropout": a["dropout_rate"]}
     attention = (a["num_heads"], a["class_token"], a["proportional_attention"])
     embedding = (a["patch_size"], a["hidden_dim"], special, a["tubelet_size"], a["stem_filters"])
@@ -259,5 +298,5 @@ def _make_parts(a: dict[str, Any], special: int, dtype: Any) -> Parts:
         PatchEmbedding(*embedding, dtype=dtype, name="embedding"),
         [SelfAttention(*attention, **branch, name=f"attention_{block}") for block in blocks],
         [FeedForward(a["mlp_dim"], a["activation"], **branch, name=f"mlp_{b}") for b in blocks],
-        ClassifierHead(a["num_classes"], a["pooling"], special, **common, name="head"),
+        ClassifierHead(a["num_classes"], *head, dtype=dtype, name="head"),
     )

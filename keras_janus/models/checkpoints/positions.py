@@ -1,18 +1,39 @@
-"""Fitting a position embedding to another grid of patches."""
+"""Position embeddings: the fixed sinusoid, and fitting a table to another grid of patches."""
 
 import numpy as np
+from PIL import Image
+
+
+def sinusoid(count: int, width: int) -> np.ndarray:
+    """The original Transformer's table: sines in the even columns and cosines in the odd ones."""
+    columns = np.arange(width)
+    angles = np.arange(count)[:, None] / 10000 ** (columns // 2 * 2 / width)
+    return np.where(columns % 2, np.cos(angles), np.sin(angles)).astype(np.float32)
 
 
 def resize_positions(
-    positions: np.ndarray, special: int, old: tuple[int, int], new: tuple[int, int]
+    positions: np.ndarray,
+    special: int,
+    old: tuple[int, int],
+    new: tuple[int, int],
+    antialias: bool = False,
 ) -> np.ndarray:
-    """Interpolates the patches' rows of a `(tokens, width)` table, as transformers does."""
+    """Interpolates the patches' rows of a `(tokens, width)` table.
+
+    It does so as transformers does, or with `antialias` as timm does.
+    """
     if old == new:
         return positions
     grid = positions[special:].reshape(*old, -1)
-    rows, columns = _bicubic(old[0], new[0]), _bicubic(old[1], new[1])
+    rows, columns = map(_antialiased_bicubic if antialias else _bicubic, old, new)
     resized = np.einsum("ay,bx,yxd->abd", rows, columns, grid, optimize=True)
     return np.concatenate([positions[:special], resized.reshape(-1, grid.shape[-1])])
+
+
+def _antialiased_bicubic(old: int, new: int) -> np.ndarray:
+    # With antialiasing PyTorch follows Pillow, whose matrix is what it makes of the identity.
+    identity = Image.fromarray(np.eye(old, dtype=np.float32))
+    return np.asarray(identity.resize((old, new), Image.Resampling.BICUBIC))
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:

@@ -5,10 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+_PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
+_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Checkpoint:
@@ -44,17 +48,12 @@ class Checkpoint:
     @property
     def tensor_names(self) -> set[str]:
         if not self._homes:
-            path = self._find(WEIGHTS)
-            if path is None:
-                raise ValueError(
-                    f"{self.name} has no {WEIGHTS}. Pickled weights such as pytorch_model.bin are "
-                    "never loaded: convert them to safetensors."
-                )
-            try:
-                with safe_open(path, "numpy") as file:
-                    self._homes = dict.fromkeys(file.keys(), path)
-            except SafetensorError as error:
-                raise ValueError(f"{WEIGHTS} of {self.name} is damaged: {error}") from error
+            for path in self._weight_files():
+                try:
+                    with safe_open(path, "numpy") as file:
+                        self._homes |= dict.fromkeys(file.keys(), path)
+                except SafetensorError as error:
+                    raise ValueError(f"{path.name} of {self.name} is damaged: {error}") from error
         return set(self._homes)
 
     def take(self, name: str, *shape: int) -> np.ndarray:
@@ -62,6 +61,8 @@ class Checkpoint:
         if name not in self.tensor_names:
             raise ValueError(f"{self.name} lacks the tensor {name}")
         with safe_open(self._homes[name], "numpy") as file:
+            if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
+                raise self.unsupported(f"tensor {name} must be one of {_FLOATS}", dtype=dtype)
             tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise ValueError(
@@ -71,13 +72,46 @@ class Checkpoint:
         self._taken.add(name)
         return tensor.astype(np.float32, copy=False)
 
-    def check_all_taken(self) -> None:
-        """Raises if a tensor was left, since the model would then compute something else."""
-        if unused := sorted(self.tensor_names - self._taken):
+    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
+        """Raises if a tensor was left, since the model would then compute something else.
+
+        Tensors whose names start with one of `ignored` may be left.
+        """
+        if unused := sorted(
+            n for n in self.tensor_names - self._taken if not n.startswith(ignored)
+        ):
             raise ValueError(
                 f"{self.name} has {len(unused)} tensors that this architecture does not use: "
                 + ", ".join(unused[:5])
             )
+
+    def unsupported(self, rule: str, **received: Any) -> ValueError:
+        """The error for a checkpoint that breaks `rule`."""
+        values = ", ".join(f"{key}={value!r}" for key, value in received.items())
+        return ValueError(f"Cannot load {self.name}: {rule}. Received: {values}")
+
+    def _weight_files(self) -> list[Path]:
+        if whole := self._find(WEIGHTS):
+            return [whole]
+        index = self.read_json(INDEX)
+        if index is None:
+            files = self._folder.iterdir() if self._folder else ()
+            pickles = sorted(path.name for path in files if path.suffix in _PICKLES)
+            raise ValueError(
+                f"{self.name} has no {WEIGHTS}. Pickled weights such as "
+                f"{', '.join(pickles[:3]) or 'pytorch_model.bin'} can run code, and are never "
+                "loaded: convert them to safetensors."
+            )
+        if not isinstance(index.get("weight_map"), dict):
+            raise ValueError(f"{INDEX} of {self.name} has no weight_map")
+        shards = []
+        for shard in sorted(set(map(str, index["weight_map"].values()))):
+            if Path(shard).name != shard:
+                raise self.unsupported(f"each shard must lie beside {INDEX}", shard=shard)
+            if (path := self._find(shard)) is None:
+                raise ValueError(f"{self.name} lacks {shard}, which its {INDEX} lists")
+            shards.append(path)
+        return shards
 
     def _find(self, filename: str) -> Path | None:
         if self._folder is not None:
@@ -97,3 +131,20 @@ class Checkpoint:
                 f"{self.name} is not a folder, and fetching its {filename} from the Hugging Face "
                 f"hub failed: {cause}"
             ) from error
+
+
+def pair(size: Any) -> tuple[int, int]:
+    """(height, width) from any of a config's spellings: a number, a list or a dict."""
+    sides = [size.get("height"), size.get("width")] if isinstance(size, dict) else size
+    sides = sides if isinstance(sides, list | tuple) else [sides, sides]
+    if len(sides) != 2 or not all(isinstance(side, int) for side in sides):
+        raise TypeError(f"a size must be a number, or a height and a width. Received: {size!r}")
+    return sides[0], sides[1]
+
+
+def per_channel(value: Any, channels: int) -> tuple[float, ...]:
+    """A config's mean or deviation, as one number for each channel."""
+    values = np.ravel(value).astype(float)
+    if len(values) != channels:  # One number for all, or a colour recipe on a greyscale model.
+        values = np.full(channels, values.mean())
+    return tuple(values.tolist())

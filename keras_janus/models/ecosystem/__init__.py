@@ -1,0 +1,1 @@
+"""Converting the ViTs of KerasHub and KerasCV. Neither package is ever imported here."""
