@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_janus.optimizers import lineage, replicas
-from keras_janus.optimizers.tensors import Tensor, assign_where, dense, value_if_eager
+from keras_janus.optimizers.tensors import Tensor, assign_where, dense, only_after, value_if_eager
 from keras_janus.optimizers.window import Gradients, Window, is_statistic
 
 _register = keras.saving.register_keras_serializable("keras_janus", "GradientAccumulation")
@@ -89,19 +89,8 @@ class GradientAccumulation(keras.optimizers.Optimizer):
 
         positions = [self._get_variable_index(weight) for weight in weights]
         given = {p: grad for p, grad in zip(positions, grads, strict=True) if grad is not None}
-        window.add(given)
-        means = window.means(window.positions_to_update(set(given)))
-        is_full = ops.greater_equal(window.count, self.grad_accum_steps)
-
-        own = {id(variable) for variable in window.variables}
-        state = [*window.weights, *(v for v in self.variables if id(v) not in own)]
-        before = [ops.copy(variable) for variable in state]
-        # The `None`s go along so that Keras warns about them as usual.
-        self._update(window, dict.fromkeys(positions) | means)
-        is_filling = ops.logical_not(is_full)
-        for variable, old in zip(state, before, strict=True):
-            assign_where(is_filling, variable, old)
-        window.clear(is_full)
+        with only_after(given.values()):
+            self._step(window, given, positions)
 
     def flush(self) -> None:
         """Update the weights now with the mean of a partly filled window, if there is one.
@@ -150,6 +139,21 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         if cls is not GradientAccumulation:
             return super().from_config(config, **extra)
         return _saved_class(record, custom_objects).from_config(config, **extra)
+
+    def _step(self, window: Window, given: Gradients, positions: Sequence[int]) -> None:
+        window.add(given)
+        means = window.means(window.positions_to_update(set(given)))
+        is_full = ops.greater_equal(window.count, self.grad_accum_steps)
+
+        own = {id(variable) for variable in window.variables}
+        state = [*window.weights, *(v for v in self.variables if id(v) not in own)]
+        before = [ops.copy(variable) for variable in state]
+        # The `None`s go along so that Keras warns about them as usual.
+        self._update(window, dict.fromkeys(positions) | means)
+        is_filling = ops.logical_not(is_full)
+        for variable, old in zip(state, before, strict=True):
+            assign_where(is_filling, variable, old)
+        window.clear(is_full)
 
     def _update(self, window: Window, gradients: Gradients) -> None:
         super().apply(list(gradients.values()), [window.weights[p] for p in gradients])

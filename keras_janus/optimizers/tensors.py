@@ -1,5 +1,7 @@
 """The few tensor operations of accumulation that differ between back ends."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import keras
@@ -18,6 +20,19 @@ def dense(gradient: Tensor) -> Tensor:
         if isinstance(gradient, tf.IndexedSlices):
             return tf.convert_to_tensor(gradient)
     return keras.ops.convert_to_tensor(gradient, sparse=False)
+
+
+def only_after(gradients: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """Return a scope whose operations do not run unless the gradients could be computed.
+
+    Keras 3.15's `fit` finds the end of a dataset by letting one more TensorFlow step fail. What
+    does not depend on the data still runs in that step, and would count a batch that never was.
+    """
+    if keras.config.backend() != "tensorflow" or not keras.__version__.startswith("3.15."):
+        return nullcontext()
+    import tensorflow as tf
+
+    return tf.control_dependencies([tf.group(*gradients)])
 
 
 def assign_where(condition: Tensor, variable: keras.Variable, value: Tensor) -> None:
