@@ -30,15 +30,14 @@ RUNS = {
         keras.optimizers.Nadam,
         {"learning_rate": 0.05, "weight_decay": 0.1, "use_ema": True, **OVERWRITE},
     ),
-    "scaled": (keras.optimizers.SGD, {"learning_rate": 0.2}),
 }
 
 
-def build(strategy, run):
+def build(strategy, run, scale_loss=False):
     base, options = RUNS[run]
     with strategy.scope():
         optimizer = accumulating(base, **options)
-        if run == "scaled":
+        if scale_loss:
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         model = network(optimizer)
         optimizer.build(model.trainable_variables)
@@ -73,16 +72,17 @@ def mirrored(folder):
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     for run in RUNS:
-        model = fit(build(strategy, run), X, Y, MICRO, callbacks=[kj.FlushAccumulation()])
-        write(strategy, model, folder / run)
+        model = build(strategy, run, scale_loss=run == "clipped")
+        fit(model, X, Y, MICRO, callbacks=[kj.FlushAccumulation()])
+        write(strategy, model, folder / f"mirrored-{run}")
 
 
 def worker(folder):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    for run in ("clipped", "averaged"):
+    for run in RUNS:
         model = build(strategy, run)
         custom_loop(strategy, model)
-        write(strategy, model, folder / run, strategy.cluster_resolver.task_id)
+        write(strategy, model, folder / f"workers-{run}", strategy.cluster_resolver.task_id)
 
 
 if __name__ == "__main__":
