@@ -1,0 +1,41 @@
+import keras
+import numpy as np
+import pytest
+
+import keras_janus as kj
+from keras_janus.bundle.folder import Bundle
+from keras_janus.edge.engine import EdgeEngine
+from keras_janus.planning.activations import Activations
+
+RNG = np.random.default_rng(0)
+
+
+def require(package):
+    """Skips where the package is missing. One that is there but fails to import is a failure."""
+    return pytest.importorskip(package, exc_type=ModuleNotFoundError)
+
+
+def shaken(model):
+    """Fresh biases are 0 and fresh scales 1, which would hide a weight in the wrong place."""
+    for weight in model.trainable_weights:
+        weight.assign_add(RNG.normal(0, 0.2, weight.shape).astype("float32"))
+    return model
+
+
+def assert_close(got, expected, atol=1e-4):
+    got, expected = (keras.ops.convert_to_numpy(x) for x in (got, expected))
+    np.testing.assert_allclose(got, expected, rtol=0, atol=atol)
+
+
+def assert_splits_prunes_and_exports(model, images, folder):
+    expected = model(images)
+    edge, cloud = kj.split(model, 1)
+    assert_close(cloud(edge(images)), expected)
+    pruned = kj.prune(model, alpha=1.0)
+    assert np.abs(pruned(images) - expected).max() > 1e-3
+    bundle = Bundle.open(kj.export_bundle(model, folder, quantize=None))
+    engine = EdgeEngine(bundle.file("edge"), bundle.manifest.geometry)
+    start = Activations(0, images[0])
+    assert_close(engine.run(start, bundle.manifest.schedule).values, expected[0])
+    assert_close(engine.run(start, pruned.schedule).values, pruned(images)[0])
+    assert_close(keras.saving.load_model(bundle.file("cloud"))(images), expected)
