@@ -1,13 +1,13 @@
 """Running any stretch of a ViT, under any schedule, from a bundle's one TFLite file."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from keras_janus.edge.reduction import Moves, apply_moves, choose_moves
+from keras_janus.edge.reduction import Evidence, Moves, apply_moves, choose_moves
 from keras_janus.planning.activations import Activations
 from keras_janus.planning.geometry import Geometry
 from keras_janus.planning.schedule import Schedule
@@ -16,6 +16,8 @@ from keras_janus.threads import resolve_threads, single_blas_thread
 
 class EdgeEngine:
     """Calls the file's stages on LiteRT, pruning between them. Threads take turns."""
+
+    name = "litert"
 
     def __init__(self, path: Path, geometry: Geometry, threads: int | None = None) -> None:
         self.geometry = geometry
@@ -66,8 +68,10 @@ class EdgeEngine:
                 if special_only:
                     sizes = sizes[: len(tokens)]
                 elif merge or drop:
-                    keys, importance = attended["keys"], attended["importance"]
-                    moves = choose_moves(keys, importance, geometry.num_special, merge, drop)
+                    evidence = Evidence(attended["keys"], attended["importance"], sizes)
+                    moves = choose_moves(
+                        evidence, geometry.num_special, merge, drop, schedule.method
+                    )
                     tokens, sizes = apply_moves(tokens, sizes, moves)
                     done("prune", count)
                     if on_moves:
@@ -79,3 +83,12 @@ class EdgeEngine:
             logits = self._stages["head"](tokens=tokens, sizes=sizes)["logits"]
             done("head", len(tokens))
         return Activations(stop, logits)
+
+    def finish(
+        self,
+        states: Sequence[Activations],
+        schedule: Schedule,
+        on_stage: Callable[[str, int], None] | None = None,
+    ) -> np.ndarray:
+        """The logits of each frame. With this, a server can use LiteRT as its engine too."""
+        return np.stack([self.run(state, schedule, on_stage=on_stage).values for state in states])

@@ -37,6 +37,7 @@ class Parts:
                     schedule.merge[block],
                     schedule.drop[block],
                     self.embedding.num_special,
+                    schedule.method,
                     name=f"pruning_{block + 1}",
                 )
                 tokens, sizes = pruning(tokens, sizes, keys, importance)

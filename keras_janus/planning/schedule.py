@@ -9,6 +9,7 @@ from typing import Any
 from keras_janus.planning.geometry import Geometry
 
 ALPHA_STEPS_PER_UNIT = 100
+METHODS = ("bipartite", "weighted")
 
 
 @dataclass(frozen=True, init=False)
@@ -18,6 +19,9 @@ class Schedule:
     Args:
         merge: Tokens merged into their most similar partner, one count a block.
         drop: Tokens discarded because the class token attends to them least, one count a block.
+        method: How tokens are chosen for merging. "bipartite" is Token Merging's matching of even
+            against odd positions. "weighted" compares all pairs and spares large or much-attended
+            tokens, which loses less accuracy for the same counts.
 
     Either list may be left out. A count larger than a block can give is capped when the schedule
     meets a model.
@@ -28,10 +32,16 @@ class Schedule:
 
     merge: tuple[int, ...]
     drop: tuple[int, ...]
+    method: str
 
     def __init__(
-        self, merge: Iterable[int] | None = None, drop: Iterable[int] | None = None
+        self,
+        merge: Iterable[int] | None = None,
+        drop: Iterable[int] | None = None,
+        method: str = "bipartite",
     ) -> None:
+        if method not in METHODS:
+            raise ValueError(f"`method` must be one of {METHODS}. Received: method={method!r}")
         merges, drops = _counts("merge", merge), _counts("drop", drop)
         depth = len(merges) or len(drops)
         if depth == 0 or (drops and len(drops) != depth):
@@ -41,6 +51,7 @@ class Schedule:
             )
         object.__setattr__(self, "merge", merges or (0,) * depth)
         object.__setattr__(self, "drop", drops or (0,) * depth)
+        object.__setattr__(self, "method", method)
 
     @classmethod
     def from_alpha(cls, alpha: float, num_layers: int) -> "Schedule":
@@ -58,7 +69,7 @@ class Schedule:
 
     def get_config(self) -> dict[str, Any]:
         """JSON data from which `Schedule(**config)` rebuilds this schedule."""
-        return {"merge": list(self.merge), "drop": list(self.drop)}
+        return {"merge": list(self.merge), "drop": list(self.drop), "method": self.method}
 
 
 def cap_counts(tokens: int, special: int, merge: int, drop: int) -> tuple[int, int]:
@@ -79,7 +90,7 @@ def capped(schedule: Schedule, geometry: Geometry) -> Schedule:
         counts.append(cap_counts(tokens, geometry.num_special, *wanted))
         tokens -= sum(counts[-1])
     merge, drop = zip(*counts, strict=True)
-    return Schedule(merge, drop)
+    return Schedule(merge, drop, schedule.method)
 
 
 def token_counts(schedule: Schedule, geometry: Geometry) -> list[int]:

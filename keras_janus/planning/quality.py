@@ -1,0 +1,47 @@
+"""What pruning and lossy coding cost in accuracy."""
+
+from dataclasses import dataclass
+
+from keras_janus.planning.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Closeness to the unpruned, uncompressed model.
+
+    `agreement` is the share of images with the same top class. `loss` is the mean KL divergence
+    of the class probabilities; plans are ranked by it, as it is steadier on a few hundred images.
+    """
+
+    agreement: float = 1.0
+    loss: float = 0.0
+
+    def then(self, other: "Quality") -> "Quality":
+        """The quality after both degradations, taken as independent."""
+        return Quality(self.agreement * other.agreement, self.loss + other.loss)
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One schedule of a ladder."""
+
+    schedule: Schedule
+    quality: Quality
+
+
+@dataclass(frozen=True)
+class CodecRecord:
+    """How a codec does at one point. `size` is bytes a token, or bytes at point 0."""
+
+    point: int
+    codec: str
+    quality: Quality
+    size: float | None = None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """All that the scheduler knows of accuracy: a ladder of schedules, best first, and codecs."""
+
+    ladder: tuple[Rung, ...]
+    codecs: tuple[CodecRecord, ...]
