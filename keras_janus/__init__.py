@@ -10,25 +10,41 @@ import wrapt
 
 __version__ = "0.1.0"
 
+if TYPE_CHECKING:
+    from keras_janus.edge.client import Client as Client
+    from keras_janus.export.bundles import export_bundle as export_bundle
+    from keras_janus.export.tflite import export_tflite as export_tflite
+    from keras_janus.layers.mec_conv import MECConv2D as MECConv2D
+    from keras_janus.layers.token_pruning import TokenPruning as TokenPruning
+    from keras_janus.models.mec_conversion import convert_to_mec as convert_to_mec
+    from keras_janus.models.splitting import prune as prune
+    from keras_janus.models.splitting import split as split
+    from keras_janus.models.vit import ViT as ViT
+    from keras_janus.optimizers.accumulation import AccumAdam as AccumAdam
+    from keras_janus.optimizers.accumulation import AccumAdamW as AccumAdamW
+    from keras_janus.optimizers.accumulation import (
+        extend_with_gradient_accumulation as extend_with_gradient_accumulation,
+    )
+    from keras_janus.optimizers.flush import FlushAccumulation as FlushAccumulation
+    from keras_janus.planning.schedule import Schedule as Schedule
+
 _HOMES = {
-    "Schedule": "planning.schedule",
-    "export_bundle": "export.bundles",
-    "export_tflite": "export.tflite",
-    "TokenPruning": "layers.token_pruning",
-    "ViT": "models.vit",
-    "prune": "models.splitting",
-    "split": "models.splitting",
     "AccumAdam": "optimizers.accumulation",
     "AccumAdamW": "optimizers.accumulation",
+    "Client": "edge.client",
     "FlushAccumulation": "optimizers.flush",
-    "extend_with_gradient_accumulation": "optimizers.accumulation",
     "MECConv2D": "layers.mec_conv",
+    "Schedule": "planning.schedule",
+    "TokenPruning": "layers.token_pruning",
+    "ViT": "models.vit",
     "convert_to_mec": "models.mec_conversion",
+    "export_bundle": "export.bundles",
+    "export_tflite": "export.tflite",
+    "extend_with_gradient_accumulation": "optimizers.accumulation",
+    "prune": "models.splitting",
+    "split": "models.splitting",
 }
 __all__ = list(_HOMES)
-
-if TYPE_CHECKING:
-    pass
 
 # The modules whose import registers a class that a `.keras` file may name.
 _SERIALIZABLE: tuple[str, ...] = (

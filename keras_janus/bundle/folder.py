@@ -46,13 +46,16 @@ class Bundle:
     def has(self, role: str) -> bool:
         return role in self.manifest.files
 
-    def file(self, role: str) -> Path:
-        """The path of one of the bundle's files, after checking its content."""
+    def require(self, role: str) -> None:
         if not self.has(role):
             raise BundleError(
                 f"The bundle {self.folder} has no {role} file. A device copy lacks the cloud's "
                 "weights: use the full bundle."
             )
+
+    def file(self, role: str) -> Path:
+        """The path of one of the bundle's files, after checking its content."""
+        self.require(role)
         stored = self.manifest.files[role]
         path = self.folder / Path(stored.name).name
         if not path.is_file():

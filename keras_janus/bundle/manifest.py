@@ -44,9 +44,6 @@ class Manifest:
     def image_shape(self) -> tuple[int, ...]:
         return tuple(self.architecture["image_shape"])
 
-    def label(self, index: int) -> str:
-        return self.labels[index] if self.labels else str(index)
-
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **asdict(self)}
 

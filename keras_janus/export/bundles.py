@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import logging
 import os
 from pathlib import Path
 
 import keras
 import numpy as np
 
-from keras_janus.bundle import folder as bundle_folder
+from keras_janus.bundle.folder import check_destination, commit, store
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.edge.engine import EdgeEngine
 from keras_janus.export import conversion
@@ -18,6 +19,20 @@ from keras_janus.files import staged
 from keras_janus.models.splitting import as_vit, prune
 from keras_janus.models.vit import ViT, architecture_of
 from keras_janus.planning.activations import Activations
+
+logger = logging.getLogger("keras_janus")
+
+
+def load_model(source: str) -> keras.Model:
+    """Loads a `.keras` file, a checkpoint folder or a hub id."""
+    logger.info("Loading %s", source)
+    if not source.lower().endswith(".keras"):
+        return ViT.from_preset(source)
+    try:
+        return keras.saving.load_model(source, compile=False)
+    except Exception as error:  # A foreign or damaged archive fails in many ways.
+        cause = str(error).split("\n")[0] if Path(source).exists() else "there is no such file"
+        raise ValueError(f"Cannot load {source}: {cause}") from error
 
 
 def export_bundle(
@@ -34,15 +49,17 @@ def export_bundle(
     """
     folder, vit = Path(path), as_vit(model)
     conversion.check_exportable(vit, quantize)
-    bundle_folder.check_destination(folder)
+    check_destination(folder)
     vit = prune(in_float32(vit))  # A view of the same weights, with no optimizer to be saved.
     with staged(folder, ".tflite") as edge, staged(folder, ".keras") as cloud:
+        logger.info("Converting to TFLite")
         content = conversion.convert(stage_signatures(vit), vit)
         edge.write_bytes(conversion.to_int8(content) if quantize else content)
         del content
+        logger.info("Checking the result against Keras")
         _verify(edge, vit, quantize)
         vit.save(cloud)
-        files = {role: bundle_folder.store(role, f) for role, f in [("edge", edge), ("cloud", cloud)]}
+        files = {"edge": store("edge", edge), "cloud": store("cloud", cloud)}
     manifest = Manifest(
         model_hash=_model_hash(vit),
         architecture=architecture_of(vit),
@@ -54,7 +71,7 @@ def export_bundle(
         quantize=quantize,
         files=files,
     )
-    bundle_folder.commit(folder, manifest)
+    commit(folder, manifest)
     return folder
 
 

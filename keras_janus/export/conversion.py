@@ -1,5 +1,7 @@
 """TensorFlow functions to TFLite bytes."""
 
+import contextlib
+import io
 import tempfile
 from collections.abc import Mapping
 from typing import Any
@@ -49,7 +51,8 @@ def to_int8(content: bytes) -> bytes:
 
     tool = quantizer.Quantizer(content)
     tool.add_dynamic_config(".*", qtyping.TFLOperationName.FULLY_CONNECTED, num_bits=8)
-    result = tool.quantize(enable_progress_bar=False, enable_progress_report=False)
+    with contextlib.redirect_stderr(io.StringIO()):  # One of its progress bars has no switch.
+        result = tool.quantize(enable_progress_bar=False, enable_progress_report=False)
     return bytes(result.quantized_model)
 
 

@@ -35,7 +35,7 @@ def load_image(
     """Reads a path, encoded bytes, a PIL image or a uint8 array. Content decides the format.
 
     With `min_side`, a large JPEG may be decoded at a reduced size of at least that many pixels
-    a side, which is several times faster.
+    a side, which is several times faster. `max_pixels` limits the size as decoded.
     """
     if isinstance(source, np.ndarray):
         return _to_rgb(_from_array(source))
@@ -84,18 +84,22 @@ def _decode(file: BinaryIO, min_side: int | None, max_pixels: int) -> Image.Imag
     if _is_heif(start) and not _register_heif():
         raise ValueError("HEIC needs the pillow-heif package (the `heic` extra)")
     image = _open(file)
-    pixels = image.width * image.height
-    if pixels > max_pixels:
-        raise ValueError(
-            f"its {image.width} x {image.height} pixels are past the limit of {max_pixels:,}"
-        )
-    if min_side and pixels > _DRAFT_ABOVE_PIXELS:
+    _check_size(image, MAX_PIXELS)
+    if min_side and image.width * image.height > _DRAFT_ABOVE_PIXELS:
         image.draft(None, (min_side, min_side))
+    _check_size(image, max_pixels)
     if image.width * image.height > (Image.MAX_IMAGE_PIXELS or max_pixels):
         with _without_pillow_limit():
             image.load()
     ImageOps.exif_transpose(image, in_place=True)
     return _to_rgb(image)
+
+
+def _check_size(image: Image.Image, limit: int) -> None:
+    if image.width * image.height > limit:
+        raise ValueError(
+            f"its {image.width} x {image.height} pixels are past the limit of {limit:,}"
+        )
 
 
 def _open(file: BinaryIO) -> Image.Image:

@@ -1,0 +1,154 @@
+"""HTTP to one server: connections kept alive, and requests that another thread can cancel."""
+
+import contextlib
+import http.client
+import json
+import socket
+import ssl
+import struct
+import threading
+import time
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+_MAX_REPLY_BYTES = 2**24
+
+
+class ConfigurationError(ValueError):
+    """The client and the server do not belong together. Waiting or retrying cannot help."""
+
+
+class ServerError(OSError):
+    """The server answered, but not with a result."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"HTTP {status}: {message}")
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Reply:
+    body: bytes
+    headers: http.client.HTTPMessage
+    elapsed_ms: float
+
+
+class Cancellation:
+    """Lets another thread abort the requests made with it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._socket: socket.socket | None = None
+        self.cancelled = False
+
+    def cancel(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self.cancelled = True
+            if self._socket:
+                # No lingering: bytes still unsent would hold up the next frame on a thin link.
+                self._socket.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+                )
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def watch(self, sock: socket.socket | None) -> None:
+        with self._lock:
+            self._socket = sock
+            if self.cancelled:
+                raise ConnectionAbortedError("The request was cancelled")
+
+
+class Connections:
+    """A pool of connections to `url`. Safe across threads."""
+
+    def __init__(self, url: str, token: str | None, ca_file: str | None) -> None:
+        try:
+            parts = urlsplit(url)
+            self._host, self._port = parts.hostname or "", parts.port
+        except ValueError as error:
+            raise ValueError(f"`server` is not a URL: {error}. Received: {url!r}") from error
+        if parts.scheme not in ("http", "https") or not self._host:
+            raise ValueError(
+                f"`server` must look like http://host:port or https://host. Received: {url!r}"
+            )
+        if token and not (token.isascii() and token.isprintable()):
+            raise ValueError("`token` must be printable ASCII. Received one that is not")
+        self.url, self._prefix = url, parts.path.rstrip("/")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        try:
+            secure = parts.scheme == "https"
+            self._tls = ssl.create_default_context(cafile=ca_file) if secure else None
+        except OSError as error:
+            raise ValueError(f"`ca_file` is unusable: {error}. Received: {ca_file!r}") from error
+        self._idle: list[http.client.HTTPConnection] = []
+        self._closed = False
+
+    def request(
+        self,
+        path: str,
+        body: bytes | None,
+        headers: dict[str, str],
+        timeout_ms: float,
+        cancellation: Cancellation,
+    ) -> Reply:
+        """POSTs `body`, or GETs without one. Raises `OSError` or `ConfigurationError`."""
+        while True:
+            try:
+                connection, reused = self._idle.pop(), True
+            except IndexError:
+                connection, reused = self._connect(timeout_ms), False
+            try:
+                connection.sock.settimeout(timeout_ms / 1e3)
+                cancellation.watch(connection.sock)
+                started = time.perf_counter()
+                method = "GET" if body is None else "POST"
+                connection.request(method, self._prefix + path, body, self._headers | headers)
+                response = connection.getresponse()
+                content = response.read(_MAX_REPLY_BYTES)
+                elapsed_ms = (time.perf_counter() - started) * 1e3
+                cancellation.watch(None)
+            except (OSError, http.client.HTTPException) as error:
+                connection.close()
+                # The server may have closed a connection while it lay idle.
+                if reused and not cancellation.cancelled and not isinstance(error, TimeoutError):
+                    continue
+                raise error if isinstance(error, OSError) else OSError(repr(error)) from None
+            if self._closed or response.will_close or not response.isclosed():
+                connection.close()
+            else:
+                self._idle.append(connection)
+            self._check(response.status, content)
+            return Reply(content, response.headers, elapsed_ms)
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _connect(self, timeout_ms: float) -> http.client.HTTPConnection:
+        address, timeout = (self._host, self._port), timeout_ms / 1e3
+        connection = (
+            http.client.HTTPSConnection(*address, timeout=timeout, context=self._tls)
+            if self._tls
+            else http.client.HTTPConnection(*address, timeout=timeout)
+        )
+        try:
+            connection.connect()
+        except ssl.SSLCertVerificationError as error:
+            raise ConfigurationError(
+                f"The certificate of {self.url} is not trusted: {error.verify_message}. "
+                "Give its authority as `ca_file`."
+            ) from error
+        return connection
+
+    def _check(self, status: int, content: bytes) -> None:
+        if status == 200:
+            return
+        try:
+            message = str(json.loads(content)["error"])
+        except (ValueError, KeyError, TypeError):
+            message = content[:200].decode(errors="replace")
+        if status in (401, 403, 409):
+            raise ConfigurationError(f"{self.url} refused this client: {message}")
+        raise ServerError(status, message)
