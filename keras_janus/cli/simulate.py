@@ -1,0 +1,91 @@
+"""`keras-janus simulate`."""
+
+import itertools
+import json
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table, track
+
+logger = logging.getLogger("keras_janus")
+
+
+def simulate(
+    bundle: BundleArgument,
+    trace: Annotated[list[Path], typer.Option(help="A network trace. May be repeated.")],
+    images: Annotated[Path, typer.Option(help="A CSV of files and labels, or a folder.")],
+    deadline_ms: Annotated[list[float], typer.Option(help="A deadline. May be repeated.")],
+    cloud_speedup: Annotated[
+        float, typer.Option(help="The cloud's speed over this machine's.")
+    ] = 1,
+    edge_slowdown: Annotated[float, typer.Option(help="The edge's time over this machine's.")] = 1,
+    frames: Annotated[int, typer.Option(min=1, help="Frames for each trace and deadline.")] = 800,
+    max_images: Annotated[int, typer.Option(min=1, help="The most images to use.")] = 400,
+    latency_only: Annotated[
+        bool, typer.Option("--latency-only", help="Skip accuracy, as for random weights.")
+    ] = False,
+    rtt_ms: Annotated[
+        float | None, typer.Option(min=0, help="The round trip. Default: the pings, or else 40.")
+    ] = None,
+    interval_ms: Annotated[
+        float | None, typer.Option(help="The step of samples without times. Default: 100.")
+    ] = None,
+    time_unit: Annotated[str | None, typer.Option(help="us, ms, s or min.")] = None,
+    rate_unit: Annotated[str | None, typer.Option(help="Such as Mbit/s, kbps or MB/s.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare scheduling policies on network traces."""
+    from keras_janus.bundle.folder import Bundle
+    from keras_janus.edge.stopwatch import check_deadline
+    from keras_janus.evaluation.comparison import COLUMNS, Assumptions, Comparison, table_row
+    from keras_janus.evaluation.dataset import load_samples
+    from keras_janus.evaluation.trace_files import read_trace
+    from keras_janus.evaluation.trace_tables import Units
+
+    opened, units = Bundle.open(bundle), Units(time_unit, rate_unit, interval_ms)
+    assumptions = Assumptions(cloud_speedup, edge_slowdown, frames, latency_only)
+    for deadline in deadline_ms:
+        check_deadline(deadline)
+    if report and report.is_dir():
+        raise ValueError(f"--report must name a file. Received the folder {report}")
+    sources = []
+    for path in trace:
+        try:
+            sources.append(read_trace(path, units, rtt_ms))
+        except ValueError as error:
+            logger.error("%s", error)
+            continue
+        logger.info("%s: %s", path, sources[-1].understood)
+        for doubt in sources[-1].doubts:
+            logger.warning("%s is ambiguous. %s", path, doubt)
+    if not sources:
+        raise typer.Exit(1)
+    samples = load_samples(images, opened.manifest, max_images, track)
+    if not latency_only and any(sample.label is None for sample in samples):
+        logger.info("An image without a label is correct if it gets the unpruned model's answer")
+    comparison = Comparison(opened, samples, assumptions, threads)
+    logger.info(
+        "Simulated edge plans take %.1f to %.1f ms",
+        comparison.fastest_edge_ms,
+        comparison.unpruned_edge_ms,
+    )
+    replays = list(comparison.replays(sources, deadline_ms, track))
+    for (name, deadline), cell in itertools.groupby(
+        replays, lambda r: (r.source.name, r.deadline_ms)
+    ):
+        if as_json:
+            print(*(json.dumps(replay.metrics) for replay in cell), sep="\n")
+        else:
+            print(f"\n{name} at {deadline:g} ms (simulated)")
+            print_table([column[0] for column in COLUMNS], (table_row(r.metrics) for r in cell))
+    if report:
+        from keras_janus.evaluation.report import write_report
+
+        write_report(report, bundle.resolve().name, comparison, replays)
+        logger.info("Wrote %s", report)
+    raise typer.Exit(int(len(sources) < len(trace)))

@@ -1,0 +1,117 @@
+"""A greedy search for the merge and drop counts that cost the least accuracy.
+
+From the unpruned model, each step tries pruning harder at every block, and keeps the change that
+distorts the output least for the work that it saves.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_janus.evaluation.dataset import Sample
+from keras_janus.evaluation.measure import Bench
+from keras_janus.evaluation.progress import Journal, Track
+from keras_janus.planning.geometry import Geometry
+from keras_janus.planning.schedule import Schedule, cap_counts, relative_cost, token_counts
+
+RUNG_COSTS = (0.9, 0.8, 0.7, 0.6, 0.55, 0.5, 0.45, 0.4, 0.35, 0.3, 0.25)
+# A rung's search takes about this many whole unpruned runs for each image and block.
+RUNS_PER_BLOCK = 1.1
+_STEP = 0.034
+_LARGEST_CUT = 0.4
+_DROP_TRIALS = 2
+_LEADING_CLASSES = 10
+
+
+def search_ladder(
+    bench: Bench,
+    samples: Sequence[Sample],
+    reference: np.ndarray,
+    per_step: int,
+    journal: Journal,
+    track: Track,
+) -> list[Schedule]:
+    """One schedule for each of `RUNG_COSTS` that the model can reach, costliest first."""
+    geometry, steps = bench.geometry, 0
+    current = Schedule([0] * geometry.num_layers, method="weighted")
+    ladder: list[Schedule] = []
+    for target in track(RUNG_COSTS, "Searching schedules"):
+        while relative_cost(current, geometry) > target:
+            # Each step sees other images, so that no few of them steer the whole search.
+            chosen = np.random.default_rng(steps).permutation(len(samples))[:per_step]
+            subset, steps = ([samples[i] for i in chosen], reference[chosen]), steps + 1
+            config = journal.step(f"search {steps}", _step, bench, *subset, current, target)
+            if config is None:
+                return list(dict.fromkeys([*ladder, current] if current.prunes else ladder))
+            current = Schedule(**config)
+        ladder.append(current)
+    return list(dict.fromkeys(ladder))
+
+
+def _step(
+    bench: Bench, samples: Sequence[Sample], reference: np.ndarray, current: Schedule, target: float
+) -> dict[str, Any] | None:
+    geometry, cost = bench.geometry, relative_cost(current, bench.geometry)
+    goal = target if cost - target < 1.5 * _STEP else cost - _STEP
+
+    def rank(blocks: Sequence[int], drop: bool) -> list[tuple[float, int, Schedule]]:
+        trials = [(b, _harder(current, geometry, b, drop, goal)) for b in blocks]
+        trials = [(block, trial) for block, trial in trials if trial != current]
+        if not trials:
+            return []
+        added = _added_distortion(bench, samples, reference, current, trials)
+        return [
+            (float(extra) / max(cost - relative_cost(trial, geometry), 1e-9), block, trial)
+            for extra, (block, trial) in zip(added, trials, strict=True)
+        ]
+
+    merges = rank(range(geometry.num_layers - (not geometry.pools_patches)), drop=False)
+    merges.sort(key=lambda entry: entry[0])
+    # Dropping seldom wins, and only where merging is cheap too.
+    ranked = merges + rank([block for _, block, _ in merges[:_DROP_TRIALS]], drop=True)
+    return min(ranked, key=lambda entry: entry[0])[2].get_config() if ranked else None
+
+
+def _harder(base: Schedule, geometry: Geometry, block: int, drop: bool, goal: float) -> Schedule:
+    """`base` with enough more taken at `block` to cost `goal`. Later blocks keep their share."""
+    before = np.array(token_counts(base, geometry)[:-1]) - geometry.num_special
+    trial = base
+    for extra in range(1, max(int(_LARGEST_CUT * before[block]), 1) + 1):
+        tokens, counts = geometry.num_tokens, []
+        for index, (merges, drops) in enumerate(zip(base.merge, base.drop, strict=True)):
+            scale = (tokens - geometry.num_special) / before[index]
+            wanted = [round(merges * scale), round(drops * scale)]
+            wanted[drop] += extra * (index == block)
+            counts.append(cap_counts(tokens, geometry.num_special, *wanted))
+            tokens -= sum(counts[-1])
+        merged, dropped = zip(*counts, strict=True)
+        trial = Schedule(merged, dropped, base.method)
+        if relative_cost(trial, geometry) <= goal:
+            break
+    return trial if relative_cost(trial, geometry) < relative_cost(base, geometry) else base
+
+
+def _added_distortion(
+    bench: Bench,
+    samples: Sequence[Sample],
+    reference: np.ndarray,
+    base: Schedule,
+    trials: Sequence[tuple[int, Schedule]],
+) -> np.ndarray:
+    """How much each trial, which equals `base` before its block, adds to `base`'s distortion.
+
+    Distortion is the variance of the errors in an image's leading logits. Unlike agreement or KL,
+    it learns from the images whose class is clear too, so few images are enough.
+    """
+    added = np.zeros(len(trials))
+    for sample, wanted in zip(samples, reference, strict=True):
+        states = [bench.frame(sample)]
+        for point in range(1, bench.geometry.edge_only + 1):
+            states.append(bench.engine.run(states[-1], base, point))
+        outputs = [bench.engine.run(states[block], trial).values for block, trial in trials]
+        leading = wanted.argsort()[-_LEADING_CLASSES:]
+        errors = (np.array([states[-1].values, *outputs]) - wanted)[:, leading]
+        distortion = errors.var(axis=1) if len(leading) > 1 else errors[:, 0] ** 2
+        added += distortion[1:] - distortion[0]
+    return added / len(samples)
