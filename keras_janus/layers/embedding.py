@@ -51,7 +51,7 @@ class PatchEmbedding(keras.layers.Layer):
         )
 
     def build(self, input_shape: tuple[int, ...]) -> None:
-        shape = (None, *input_shape[-3:])
+        shape: tuple[Any, ...] = (None, *input_shape[-3:])
         for conv in self.stem:
             conv.build(shape)
             shape = conv.compute_output_shape(shape)

@@ -19,6 +19,8 @@ HEADER_BYTES = 1024
 TIME_SLACK = 1e-3
 # A seek restarts at a key frame, which over a shorter gap may lie behind where we already are.
 _SEEK_GAP_SECONDS = 5.0
+# How far short of its target a seek aims where it cannot be exact.
+_MARGIN_SECONDS = 2.0
 # MP4's container also holds photos (HEIF, AVIF, Canon raw) and music.
 _NOT_VIDEO_BRANDS = (b"hei", b"hev", b"mif", b"msf", b"avif", b"avis", b"crx", b"M4A", b"M4B")
 _SIGNATURES = {
@@ -87,6 +89,7 @@ class Decoder:
         self._container: Any = None
         self._matrix: np.ndarray | None = None
         self._frames: Iterator[Any] | None = None
+        self._delay: int | None = None
         self.pixel_budget = float("inf")
         self.shown: Any = None
         self.upcoming: Any = None
@@ -103,7 +106,8 @@ class Decoder:
         """
         self._reopen()
         end = None
-        if self._container.duration and self._seek(self._container.duration / 1e6):
+        tail = (self._container.duration or 0) / 1e6 - _MARGIN_SECONDS
+        if tail > 0 and self._seek(tail):
             end = self._end_of_packets()
         if end is None:
             self._reopen()
@@ -204,12 +208,12 @@ class Decoder:
 
     def _jump(self, seconds: float) -> None:
         # A container with no index may land past the target, so back off until it does not.
-        margin = 0.0
+        margin = _MARGIN_SECONDS if self._format in ("mpeg", "mpegts") else 0.0
         while margin < seconds and self._seek(seconds - margin):
             self._start_decoding(wait_for_key_frame=True)
             if self.shown is not None and self.time_of(self.shown) <= seconds + TIME_SLACK:
                 return
-            margin = 4 * margin or 2.0
+            margin = 4 * margin or _MARGIN_SECONDS
         self._reopen()
         self._start_decoding()
 
@@ -237,8 +241,10 @@ class Decoder:
                 self.pixel_budget -= frame.width * frame.height
                 if self.pixel_budget < 0:
                     raise ValueError("its key frames are too far apart: send a shorter video")
-                # AVI stores no display times, and FFmpeg's guess is in decoding order.
+                if self._delay is None:
+                    self._delay = 0 if frame.dts is None else frame.dts - expected
+                # AVI stores no display times. They trail the decoding times by a fixed delay.
                 if self._format == "avi" or frame.pts is None:
-                    frame.pts = expected if frame.dts is None else frame.dts
+                    frame.pts = expected if frame.dts is None else frame.dts - self._delay
                 expected = frame.pts + (frame.duration or self._usual_duration)
                 yield frame

@@ -41,8 +41,6 @@ def read(checkpoint: Checkpoint) -> Reading:
     averages = a["global_pool"] == "avg"
     fc_norm = averages if a["fc_norm"] is None else a["fc_norm"]
     num_classes = config.get("num_classes", recipe.get("num_classes", 1000))
-    if f"{prefix}head.weight" in checkpoint.tensor_names:
-        num_classes = (config.get("model_args") or {}).get("num_classes", num_classes)
     labels = config.get("label_names")
     if isinstance(labels, dict):
         labels = [labels.get(str(index), str(index)) for index in range(num_classes)]

@@ -1,12 +1,12 @@
 """What a reader finds in another library's ViT."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
-Layer = keras.layers.Layer
+Layer: TypeAlias = keras.layers.Layer
 
 
 @dataclass(frozen=True)
