@@ -121,8 +121,8 @@ def _input_gradient(upstream: Tensor, kernel: Tensor, conv: Convolution) -> Tens
     rows, columns = height.outputs * conv.height.stride, width.outputs * conv.width.stride
     gradient = ops.reshape(gradient, (conv.batch, rows, columns, conv.channels))
     top, left = (0 if axis.stride == 1 else axis.before for axis in (conv.height, conv.width))
-    shape = (conv.batch, conv.height.size, conv.width.size, conv.channels)
-    return ops.slice(gradient, (0, top, left, 0), shape)
+    input_shape = (conv.batch, conv.height.size, conv.width.size, conv.channels)
+    return ops.slice(gradient, (0, top, left, 0), input_shape)
 
 
 def _transposed(axis: Axis) -> Axis:

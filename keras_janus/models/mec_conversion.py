@@ -100,10 +100,10 @@ def _build_and_compile_alike(copy: keras.Model, model: keras.Model) -> None:
 
 def _custom_objects(layers: list[keras.Layer]) -> dict[str, Any]:
     """The model's own classes and activations, which a config may name though not registered."""
-    found = [*map(type, layers), *(getattr(layer, "activation", None) for layer in layers)]
+    activations: list[Any] = [getattr(layer, "activation", None) for layer in layers]
     return {
         item.__name__: item
-        for item in found
+        for item in [*map(type, layers), *activations]
         if hasattr(item, "__name__") and not item.__module__.startswith("keras.")
     }
 

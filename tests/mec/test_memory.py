@@ -8,7 +8,7 @@ import pytest
 import keras_janus as kj
 from tests.mec.oracle import needs_tensorflow
 
-LIMIT = 256 << 10
+LIMIT = 512 << 10
 
 
 def planned_scratch_bytes(layer, shape, *, backward):

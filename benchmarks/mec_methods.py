@@ -1,0 +1,116 @@
+"""The twelve layers of the MEC paper, and the convolutions that `mec.py` compares on them."""
+
+import keras
+import tensorflow as tf
+
+import keras_janus as kj
+
+tf.get_logger().setLevel("ERROR")  # Tracing many functions is the point here, not a mistake.
+
+# Input side, channels, kernel side, filters, stride.
+LAYERS = {
+    "cv1": (227, 3, 11, 96, 4),
+    "cv2": (231, 3, 11, 96, 4),
+    "cv3": (227, 3, 7, 64, 2),
+    "cv4": (224, 64, 7, 64, 2),
+    "cv5": (24, 96, 5, 256, 1),
+    "cv6": (12, 256, 3, 512, 1),
+    "cv7": (224, 3, 3, 64, 1),
+    "cv8": (112, 64, 3, 128, 1),
+    "cv9": (56, 64, 3, 64, 1),
+    "cv10": (28, 128, 3, 128, 1),
+    "cv11": (14, 256, 3, 256, 1),
+    "cv12": (7, 512, 3, 512, 1),
+}
+
+
+class Im2col(keras.layers.Conv2D):
+    """im2col + GEMM with TensorFlow's own operation for it."""
+
+    def lower(self, images, pixels):
+        sizes, strides = (1, *self.kernel_size, 1), (1, *self.strides, 1)
+        return tf.image.extract_patches(images, sizes, strides, (1, 1, 1, 1), "VALID")
+
+    def call(self, inputs):
+        batch, side, _, channels = inputs.shape
+        taps, stride = self.kernel_size[0], self.strides[0]
+        outputs = (side - taps) // stride + 1
+        reads = tf.range(outputs)[:, None] * stride + tf.range(taps)
+        pixels = tf.reshape(reads[:, None, :, None] * side + reads[None, :, None, :], [-1])
+
+        # A direct col2im: the stock gradients of both lowerings make several more full copies.
+        @tf.custom_gradient
+        def lowered(images):
+            def col2im(upstream):
+                targets = tf.reshape(tf.range(batch)[:, None] * side**2 + pixels, [-1])
+                upstream = tf.reshape(upstream, (-1, channels))
+                sums = tf.math.unsorted_segment_sum(upstream, targets, batch * side**2)
+                return tf.reshape(sums, images.shape)
+
+            return tf.reshape(self.lower(images, pixels), (-1, taps**2 * channels)), col2im
+
+        product = lowered(inputs) @ tf.reshape(self.kernel, (-1, self.filters))
+        product = tf.nn.bias_add(product, self.bias)  # Before the reshape, so that it is fused.
+        return tf.reshape(product, (batch, outputs, outputs, self.filters))
+
+
+class GatherIm2col(Im2col):
+    """im2col + GEMM with one gather of whole pixels, which is often the faster lowering."""
+
+    def lower(self, images, pixels):
+        return tf.gather(
+            tf.reshape(images, (images.shape[0], -1, images.shape[-1])), pixels, axis=1
+        )
+
+
+METHODS = {
+    "native": keras.layers.Conv2D,
+    "im2col": Im2col,
+    "gather": GatherIm2col,
+    "mec": kj.MECConv2D,
+    "limited": lambda *args: kj.MECConv2D(*args, max_workspace_bytes=4 << 20),
+    "paper": lambda *args: kj.MECConv2D(*args, algorithm="paper"),
+}
+
+
+def prepare(layer_name, batch, methods, *, backward, xla, unknown_batch=False):
+    """One ready-to-call function a method, each run once and checked against the first's result.
+
+    The backward pass includes the forward pass, and gives the gradients of input, kernel and bias.
+    """
+    side, channels, taps, filters, stride = LAYERS[layer_name]
+    outputs = (side - taps) // stride + 1
+    tf.random.set_seed(0)
+    arguments = [tf.random.normal((batch, side, side, channels))]
+    if backward:
+        arguments.append(tf.random.normal((batch, outputs, outputs, filters)))
+    weights = [tf.random.normal((taps, taps, channels, filters)), tf.random.normal((filters,))]
+
+    functions, expected = {}, None
+    for method in methods:
+        layer = METHODS[method](filters, taps, stride)
+        layer.build(arguments[0].shape)
+        layer.set_weights(weights)
+        traced = None if unknown_batch and isinstance(layer, kj.MECConv2D) else batch
+        signature = [tf.TensorSpec((traced, *argument.shape[1:])) for argument in arguments]
+        graph = tf.function(_step(layer), signature, autograph=False, jit_compile=xla)
+        functions[method] = lambda graph=graph: graph(*arguments)
+        results = functions[method]()
+        expected = expected or results
+        for ours, theirs in zip(results, expected, strict=True):
+            error = tf.reduce_max(abs(ours - theirs)) / tf.reduce_max(abs(theirs))
+            if not error < 1e-3:
+                raise RuntimeError(f"{method} is off by {error:.1e} on {layer_name}.")
+    return functions
+
+
+def _step(layer):
+    def step(images, upstream=None):
+        if upstream is None:
+            return [layer(images)]
+        with tf.GradientTape() as tape:
+            tape.watch(images)
+            outputs = layer(images)
+        return [outputs, *tape.gradient(outputs, [images, *layer.trainable_weights], upstream)]
+
+    return step
