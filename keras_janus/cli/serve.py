@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from keras_janus.cli.common import BundleArgument, Threads
+from keras_janus.cli.common import BundleArgument
+
+_RAY = "Ray Serve"
 
 
 def serve(
@@ -25,12 +27,37 @@ def serve(
     ] = False,
     tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its PEM private key.")] = None,
-    threads: Threads = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="The engine's threads. Default: one a core.")
+    ] = None,
+    workers: Annotated[
+        int, typer.Option(min=1, help="Frames computed side by side. They share the threads.")
+    ] = 1,
+    replicas: Annotated[
+        int | None,
+        typer.Option(min=1, help="Run this many copies on Ray Serve.", rich_help_panel=_RAY),
+    ] = None,
+    max_replicas: Annotated[
+        int | None,
+        typer.Option(min=1, help="Add copies under load, up to this.", rich_help_panel=_RAY),
+    ] = None,
+    replica_gpus: Annotated[
+        float | None, typer.Option(min=0, help="GPUs for each copy.", rich_help_panel=_RAY)
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(help="Join this cluster. Default: start one here.", rich_help_panel=_RAY),
+    ] = None,
 ) -> None:
     """Run the cloud half, speaking the Open Inference Protocol."""
-    from keras_janus.cloud import server
+    from keras_janus.cloud import ray_launch, server
+    from keras_janus.cloud.settings import Fleet, Settings
 
-    settings = server.Settings(
-        host, port, name, engine, threads, max_queue, max_batch, no_auth, tls_cert, tls_key
+    settings = Settings(
+        host, port, name, engine, threads, max_queue, max_batch, no_auth, tls_cert, tls_key, workers
     )
-    server.serve(bundle, settings)
+    if (replicas, max_replicas, replica_gpus, ray_address) == (None,) * 4:
+        server.serve(bundle, settings)
+    else:
+        fleet = Fleet(replicas or 1, max_replicas, replica_gpus or 0)
+        ray_launch.serve(bundle, settings, fleet, ray_address)

@@ -3,36 +3,29 @@
 import asyncio
 import hashlib
 import hmac
-import re
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from keras_janus import __version__
+from keras_janus.cloud.bodies import Bodies
 from keras_janus.cloud.service import Finished, Service
+from keras_janus.cloud.settings import check_model_name
 from keras_janus.edge.stopwatch import now_ms
 from keras_janus.wire import packet, protocol
-from keras_janus.wire.errors import TooLargeError
 
-MAX_BODY_BYTES = 32 * 2**20
-BODY_SILENCE_SECONDS = 10.0
 _CLIENT_LEFT = 499
-
-
-def check_model_name(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
-        raise ValueError(f"A model name has letters, digits, '_', '.' and '-'. Received: {name!r}")
 
 
 def create_app(service: Service, name: str = "vit", token: str | None = None) -> FastAPI:
     """The ASGI application. With `token`, all but the health routes need it as a bearer token."""
     check_model_name(name)
     app = FastAPI(openapi_url=None)
-    manifest, metrics = service.manifest, service.metrics
+    manifest, metrics, bodies = service.manifest, service.metrics, Bodies()
     identity = {
         "name": name,
         "model_hash": manifest.model_hash,
@@ -55,8 +48,10 @@ def create_app(service: Service, name: str = "vit", token: str | None = None) ->
         if asked.get("model", name) != name or asked.get("version", "1") != "1":
             raise HTTPException(404, f"This server has version 1 of {name!r}. Received: {asked}")
 
-    async def refuse(_request: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
         code, message, headers = _describe(error)
+        if message in ("Not Found", "Method Not Allowed"):  # The router's own.
+            message += f": {request.method} {request.scope['path']!r:.200}"
         metrics.errors.labels(code).inc()
         return JSONResponse({"error": message}, code, headers)
 
@@ -87,17 +82,17 @@ def create_app(service: Service, name: str = "vit", token: str | None = None) ->
 
     async def probe(request: Request) -> Response:
         admit(request)
-        await _read_body(request)
+        await bodies.read(request)
         return JSONResponse(status())
 
     async def prometheus(request: Request) -> Response:
         admit(request)
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def infer(request: Request) -> Response:
         metrics.requests.inc()
         admit(request)
-        body = await _read_body(request)
+        body = await bodies.read(request)
         arrived = now_ms()
         message = protocol.read_request(body, request.headers.get(protocol.HEADER_LENGTH))
         finished = await _unless_client_leaves(
@@ -134,27 +129,6 @@ def _describe(error: Exception) -> tuple[int, str, Any]:
         code = getattr(error, "status", 400)
         return code, str(error), {"Retry-After": "1"} if code == 503 else None
     return 500, f"The server failed: {type(error).__name__}", None
-
-
-async def _read_body(request: Request) -> bytes:
-    def check(size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise TooLargeError(f"The body is past the limit of {MAX_BODY_BYTES} bytes: {size}")
-
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        raise HTTPException(415, f"Send the body uncompressed. Received: {encoding!r}")
-    check(int(request.headers.get("content-length", 0)))
-    chunks, size = [], 0
-    try:
-        async with asyncio.timeout(BODY_SILENCE_SECONDS) as silence:
-            async for chunk in request.stream():
-                chunks.append(chunk)
-                check(size := size + len(chunk))
-                silence.reschedule(asyncio.get_running_loop().time() + BODY_SILENCE_SECONDS)
-    except TimeoutError:
-        message = f"The body stalled for {BODY_SILENCE_SECONDS:g} s"
-        raise HTTPException(408, message, {"Connection": "close"}) from None
-    return b"".join(chunks)
 
 
 async def _unless_client_leaves(request: Request, work: "asyncio.Future[Finished]") -> Finished:

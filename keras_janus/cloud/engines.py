@@ -1,7 +1,7 @@
 """Choosing the engine that a server runs on."""
 
-import functools
 import logging
+import os
 from dataclasses import dataclass
 
 from keras_janus.bundle.folder import Bundle
@@ -18,41 +18,67 @@ _KERAS_ON_GPU = "keras-gpu"
 
 @dataclass(frozen=True)
 class ProfiledEngine:
-    """`batches` says whether the engine runs several frames faster together than one by one."""
+    """`workers` run side by side, and `profile` describes one of them.
 
-    engine: profiler.Engine
+    `batches` says whether a worker runs several frames faster together than one by one.
+    """
+
+    workers: tuple[profiler.Engine, ...]
     profile: Profile
     batches: bool
 
 
-def open_engine(bundle: Bundle, kind: str = "auto", threads: int | None = None) -> ProfiledEngine:
-    """Loads and warms an engine. "auto" is Keras on a GPU, and else whichever measures faster."""
+def check_engine(kind: str) -> None:
     if kind not in ENGINES:
         raise ValueError(f"`engine` must be in {ENGINES}. Received: engine={kind!r}")
-    threads, manifest = resolve_threads(threads), bundle.manifest
-    load = functools.cache(lambda name: _load(bundle, name, threads))
+
+
+def open_engine(
+    bundle: Bundle, kind: str = "auto", threads: int | None = None, workers: int = 1
+) -> ProfiledEngine:
+    """Loads and warms an engine. "auto" is Keras on a GPU, and else whichever measures faster.
+
+    LiteRT's workers are copies that divide `threads` between them. Keras's share one model.
+    """
+    check_engine(kind)
+    manifest, total = bundle.manifest, resolve_threads(threads)
+    share = max(total // workers, 1)
+    loaded: dict[str, profiler.Engine] = {}
+
+    def load(name: str) -> profiler.Engine:
+        if name not in loaded:
+            logger.info("Loading the %s engine", name)
+            loaded[name] = _keras(bundle, threads) if name == "keras" else _litert(bundle, share)
+        return loaded[name]
 
     def profile_of(name: str) -> Profile:
-        path = profiler.profile_path(bundle, name, threads)
+        path = profiler.profile_path(bundle, name, total if name == "keras" else share)
         return profiler.read_profile(path) or profiler.make_profile(path, load(name), manifest)
 
     def slowness(name: str) -> float:
         if profiles[name].engine == _KERAS_ON_GPU:
             return 0.0
-        return profiles[name].cumulative_ms(manifest.schedule, manifest.geometry)[-1]
+        frame_ms = profiles[name].cumulative_ms(manifest.schedule, manifest.geometry)[-1]
+        return frame_ms if name == "keras" else frame_ms / min(workers, total)
 
     if kind != "litert":
         bundle.require("cloud")
     profiles = {name: profile_of(name) for name in (ENGINES[1:] if kind == "auto" else [kind])}
     chosen = min(profiles, key=slowness)
-    profiler.warm_up(load(chosen), manifest)
-    return ProfiledEngine(load(chosen), profiles[chosen], batches=chosen == "keras")
+    first, batches = load(chosen), chosen == "keras"
+    engines = (first, *(first if batches else _litert(bundle, share) for _ in range(workers - 1)))
+    for engine in set(engines):
+        profiler.warm_up(engine, manifest)
+    return ProfiledEngine(engines, profiles[chosen], batches)
 
 
-def _load(bundle: Bundle, name: str, threads: int) -> profiler.Engine:
-    logger.info("Loading the %s engine", name)
-    if name == "litert":
-        return EdgeEngine(bundle.file("edge"), bundle.manifest.geometry, threads)
+def _litert(bundle: Bundle, threads: int) -> profiler.Engine:
+    return EdgeEngine(bundle.file("edge"), bundle.manifest.geometry, threads)
+
+
+def _keras(bundle: Bundle, threads: int | None) -> profiler.Engine:
+    if threads:  # TensorFlow reads this when it runs its first operation.
+        os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
     from keras_janus.cloud.engine import CloudEngine
 
     return CloudEngine(bundle)

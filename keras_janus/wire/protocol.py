@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_janus.wire.errors import WireError
+from keras_janus.wire.errors import TooLargeError, WireError
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 INPUTS = ("packet", "image")
@@ -16,6 +16,8 @@ INPUTS = ("packet", "image")
 INFO_ROUTE = "/janus/v1/info"
 PROBE_ROUTE = "/janus/v1/probe"
 TOKEN_VARIABLE = "KERAS_JANUS_TOKEN"
+# A message has a few dozen. Parsing millions would stall every connection for seconds.
+_MAX_JSON_VALUES = 10_000
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,25 @@ def _join(header: dict[str, Any], tensor: bytes) -> tuple[bytes, dict[str, str]]
 def _divide(body: bytes, header_length: str | None) -> tuple[dict[str, Any], bytes]:
     try:
         length = len(body) if header_length is None else int(header_length)
-        if not 0 <= length <= len(body):
-            raise ValueError(f"{HEADER_LENGTH} is {length}, and the body has {len(body)} bytes")
-        header = json.loads(body[:length])
+    except ValueError:
+        length = -1
+    if not 0 <= length <= len(body):
+        raise WireError(
+            f"{HEADER_LENGTH} must be 0 to the body's {len(body)} bytes. "
+            f"Received: {header_length!r:.50}"
+        )
+    text = body[:length]
+    if text.lstrip()[:1] in b"{[" and text.count(b",") >= _MAX_JSON_VALUES:
+        raise TooLargeError(
+            f"The JSON is past the limit of {_MAX_JSON_VALUES} values. Send one BYTES value."
+        )
+    try:
+        header = json.loads(text.decode())
     except (ValueError, RecursionError) as error:
-        raise WireError(f"The message does not start with valid JSON: {error}") from error
+        raise WireError(
+            f"The message does not start with valid JSON: {error}. "
+            f"To send a file as the whole body, add the header `{HEADER_LENGTH}: 0`."
+        ) from error
     if not isinstance(header, dict):
         raise WireError(f"The message must be a JSON object. Received: {type(header).__name__}")
     return header, body[length:]
@@ -110,7 +126,12 @@ def _request_from(header: dict[str, Any], tail: bytes) -> InferRequest:
     for output in header.get("outputs") or []:
         if output["name"] != "logits":
             raise WireError(f"The only output is 'logits'. Received: {output['name']!r:.50}")
-        binary = (output.get("parameters") or {}).get("binary_data", binary)
+        wishes = output.get("parameters") or {}
+        if unknown := wishes.keys() - {"binary_data"}:
+            raise WireError(
+                f"An output takes only 'binary_data'. Received: {unknown!r:.99}"
+            )
+        binary = wishes.get("binary_data", binary)
     timeout = parameters.get("timeout") or None
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise WireError(f"`timeout` must be positive microseconds. Received: {timeout!r:.50}")

@@ -1,0 +1,19 @@
+# The server on a Ray cluster: serve run examples/ray_serve.yaml
+# docs/scaling.md explains the choices. `serve deploy` and KubeRay take the same file.
+http_options:
+  # Any but a loopback address needs KERAS_JANUS_TOKEN in the environment of the cluster's nodes,
+  # or `no_auth: true` among the args.
+  host: 127.0.0.1
+  port: 8000
+  keep_alive_timeout_s: 75
+
+applications:
+  - name: keras-janus
+    import_path: keras_janus.cloud.ray_serve:build
+    route_prefix: /
+    args:
+      bundle: bundle # On several machines, an absolute path that every node has.
+      engine: auto
+      threads: 1 # Also the CPUs that each replica reserves.
+      replicas: 1
+      max_replicas: 2

@@ -1,0 +1,79 @@
+"""The server as a Ray Serve application. A Serve config file imports `build`."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.context import _get_global_client
+
+from keras_janus.bundle.folder import Bundle
+from keras_janus.cloud.app import create_app
+from keras_janus.cloud.server import DRAIN_SECONDS, open_service
+from keras_janus.cloud.settings import Fleet, Settings, environment_token, required_token
+
+DEPLOYMENT = "janus"
+DEFAULT_THREADS = 2
+_PROXY_SETTINGS = {"host", "port", "tls_cert", "tls_key"}
+# Ray lets these past a replica's full queue, so that the replica itself answers 503 at once and
+# still answers probes. A request that waited in Ray would not have that time counted as spent.
+_SPARE_REQUESTS = 8
+_TARGET_REQUESTS_PER_WORKER = 2
+
+
+def build(args: dict[str, Any]) -> Any:
+    """The application for a config file's `args`: `bundle`, and flags of `keras-janus serve`."""
+    of_fleet = {field.name for field in fields(Fleet)}
+    of_server = {field.name for field in fields(Settings)} - _PROXY_SETTINGS
+    if "bundle" not in args or args.keys() - {"bundle", *of_fleet, *of_server}:
+        raise ValueError(
+            f"`args` needs `bundle`, and may have {sorted(of_fleet | of_server)}. The address and "
+            f"TLS go under `http_options`. Received: {sorted(args)}"
+        )
+    settings = Settings(**{name: args[name] for name in args.keys() & of_server})
+    fleet = Fleet(**{name: args[name] for name in args.keys() & of_fleet})
+    return application(Path(args["bundle"]), settings, fleet)
+
+
+def application(folder: Path, settings: Settings, fleet: Fleet) -> Any:
+    """Every node that may hold a replica needs the bundle at `folder`."""
+    threads = settings.threads or DEFAULT_THREADS
+    scaling: dict[str, Any] = {"num_replicas": fleet.replicas}
+    if fleet.most > fleet.replicas:
+        limits = {"min_replicas": fleet.replicas, "max_replicas": fleet.most}
+        target = {"target_ongoing_requests": _TARGET_REQUESTS_PER_WORKER * settings.workers}
+        # Devices back off from a busy server within seconds, so Ray's half minute is too slow.
+        haste = {"upscale_delay_s": 3, "look_back_period_s": 5, "metrics_interval_s": 1}
+        scaling = {"autoscaling_config": limits | target | haste}
+    deployment = serve.deployment(
+        name=DEPLOYMENT,
+        ray_actor_options={"num_cpus": threads, "num_gpus": fleet.replica_gpus},
+        max_ongoing_requests=settings.max_queue + _SPARE_REQUESTS,
+        max_queued_requests=settings.max_queue,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_wait_loop_s=0.5,
+        health_check_period_s=2,
+        logging_config={"enable_access_log": False},
+        **scaling,
+    )(serve.ingress()(_Replica))
+    settings = replace(settings, threads=threads)
+    return deployment.bind(folder.absolute(), settings, environment_token())
+
+
+def proxy_options() -> dict[str, Any]:
+    """Where the cluster's proxies really listen. Ray has no public call for this."""
+    client: Any = _get_global_client()
+    return client.get_serve_details()["http_options"]
+
+
+class _Replica:
+    def __init__(self, folder: Path, settings: Settings, token: str | None) -> None:
+        token = token or required_token(proxy_options()["host"], settings.no_auth)
+        self._service = open_service(Bundle.open(folder), settings)
+        # A scrape reaches any one replica. Unlabelled, its counters would seem to jump about.
+        self._service.metrics.labels["replica"] = serve.get_replica_context().replica_id.unique_id
+        self._app = create_app(self._service, settings.name, token)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
