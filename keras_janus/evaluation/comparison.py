@@ -1,5 +1,6 @@
 """Every policy on every trace and deadline, and the metrics of each."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class Comparison:
         bench, packets = Bench(manifest, engine), open_packets(bundle)
         self.outcomes = Outcomes(bench, packets, samples, assumptions.latency_only)
         self.policies = all_policies(manifest, read_accuracy(bundle))
-        self._schedulers = [Scheduler(geometry, p.menu, edge, cloud) for p in self.policies]
+        self._schedulers = {p.name: Scheduler(geometry, p.menu, edge, cloud) for p in self.policies}
         schedules = [option.plan.schedule for option in self.policies[-1].menu.local]
         times = [
             edge.stage_ms("preprocess") + edge.cumulative_ms(s, geometry)[-1] for s in schedules
@@ -78,9 +79,9 @@ class Comparison:
         self, traces: Sequence[TraceFile], deadlines_ms: Sequence[float], track: Track = untracked
     ) -> Iterator[Replay]:
         preprocess_ms = self._edge.stage_ms("preprocess")
-        cells = [(t, d, i) for t in traces for d in deadlines_ms for i in range(len(self.policies))]
-        for source, deadline, index in track(cells, "Simulating"):
-            policy, scheduler, trace = self.policies[index], self._schedulers[index], source.trace
+        cells = list(itertools.product(traces, deadlines_ms, self.policies))
+        for source, deadline, policy in track(cells, "Simulating"):
+            scheduler, trace = self._schedulers[policy.name], source.trace
             simulator = Simulator(policy, scheduler, self.outcomes, trace, deadline, preprocess_ms)
             with single_blas_thread():
                 frames = simulator.run(frame_times(trace, self.assumptions.frames, deadline))

@@ -13,7 +13,10 @@ from typing import Any, Self
 
 from keras_janus.edge.client import Client
 from keras_janus.edge.engine import EdgeEngine
+from keras_janus.edge.profiler import edge_profile
+from keras_janus.edge.stopwatch import now_ms
 from keras_janus.planning.activations import Activations
+from keras_janus.planning.latency import Profile
 from keras_janus.planning.schedule import Schedule
 
 
@@ -46,7 +49,7 @@ class ServerProcess:
 
 
 class SlowedClient(Client):
-    """A client whose blocks take `slowdown` times as long, by sleeping after each stage."""
+    """A client whose stages last `slowdown` times what this machine's profile says, by sleeping."""
 
     def __init__(self, *args: Any, slowdown: float, **kwargs: Any) -> None:
         self._slowdown = slowdown
@@ -54,12 +57,14 @@ class SlowedClient(Client):
 
     def _open_engine(self, path: Path, threads: int | None) -> EdgeEngine:
         engine = _SlowedEngine(path, self._manifest.geometry, threads)
-        engine.slowdown, engine.name = self._slowdown, f"litert-slowed-{self._slowdown:g}"
+        engine.pace = edge_profile(self._bundle, engine).slowed(self._slowdown)
+        unpruned_ms = engine.pace.cumulative_ms(self._manifest.schedule, engine.geometry)[-1]
+        engine.name = f"litert-slowed-to-{unpruned_ms:.1f}ms"
         return engine
 
 
 class _SlowedEngine(EdgeEngine):
-    slowdown = 1.0
+    pace: Profile | None = None
 
     def run(
         self,
@@ -70,13 +75,14 @@ class _SlowedEngine(EdgeEngine):
         on_stage: Callable[[str, int], None] | None = None,
         **hooks: Any,
     ) -> Activations:
-        resumed = time.perf_counter()
+        due_ms = now_ms()
 
         def dawdle(kind: str, tokens: int) -> None:
-            nonlocal resumed
-            time.sleep((time.perf_counter() - resumed) * (self.slowdown - 1))
+            nonlocal due_ms
+            if self.pace:
+                due_ms += self.pace.stage_ms(kind, tokens)
+                time.sleep(max(due_ms - now_ms(), 0) / 1e3)
             if on_stage:
                 on_stage(kind, tokens)
-            resumed = time.perf_counter()
 
         return super().run(state, schedule, stop, on_stage=dawdle, **hooks)

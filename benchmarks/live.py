@@ -1,0 +1,100 @@
+"""A real client and server on loopback, with the throttling proxy between them.
+
+    python benchmarks/live.py outages BUNDLE --images eval.csv
+    python benchmarks/live.py replay BUNDLE --images eval.csv --trace FILE
+
+`outages` counts the late frames among 500 on a link that keeps failing, at a deadline that the
+fastest edge plan meets with a quarter to spare. `replay` plays a trace live and in the simulator,
+and compares their median latencies. Each takes about a minute, on an idle machine.
+"""
+
+import argparse
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from keras_janus.bundle.folder import Bundle
+from keras_janus.cli.common import track
+from keras_janus.edge.client import Client
+from keras_janus.edge.stopwatch import now_ms
+from keras_janus.evaluation.comparison import Assumptions, Comparison
+from keras_janus.evaluation.dataset import load_samples
+from keras_janus.evaluation.proxy import ThrottlingProxy
+from keras_janus.evaluation.rehearsal import ServerProcess, SlowedClient
+from keras_janus.evaluation.simulator import frame_times
+from keras_janus.evaluation.trace import Trace
+from keras_janus.evaluation.trace_files import read_trace
+
+FAILING = Trace([3000, 1000, 2000, 1500, 2000, 300], [50, 0, 50, 1, 50, 0], [8] * 6)
+
+
+def connect(args, proxy, deadline):
+    if args.edge_slowdown == 1:
+        return Client(args.bundle.folder, proxy.url, deadline_ms=deadline)
+    folder, slowdown = args.bundle.folder, args.edge_slowdown
+    return SlowedClient(folder, proxy.url, deadline_ms=deadline, slowdown=slowdown)
+
+
+def play(client, samples, offsets_ms, first=0):
+    start = now_ms()
+    for index, offset in enumerate(offsets_ms, first):
+        time.sleep(max(start + offset - now_ms(), 0) / 1e3)
+        yield client.classify(samples[index % len(samples)].pixels)
+
+
+def outages(args, comparison, samples, proxy):
+    deadline = comparison.fastest_edge_ms / 0.75
+    with connect(args, proxy, deadline) as client:
+        proxy.play(FAILING)
+        offsets = track(np.arange(args.frames) * max(deadline, 50), "Frames")
+        results = list(play(client, samples, offsets))
+    routes = Counter("fallback" if r.fallback else r.answered_by for r in results)
+    late = sum(result.late for result in results)
+    print(f"Deadline {deadline:.0f} ms: {late} of {len(results)} late. Answered by {dict(routes)}")
+
+
+def replay(args, comparison, samples, proxy):
+    source, deadline, results = read_trace(args.trace), args.deadline_ms, []
+    comparison.policies = comparison.policies[-1:]
+    (simulated,) = comparison.replays([source], [deadline])
+    for times in track(frame_times(source.trace, args.frames, deadline), "Episodes"):
+        proxy.play(source.trace, times[0] - 300)
+        with connect(args, proxy, deadline) as client:
+            proxy.play(source.trace, times[0])
+            results += play(client, samples, times - times[0], len(results))
+    live = np.median([result.latency_ms for result in results])
+    predicted = simulated.metrics["latency_p50_ms"]
+    print(f"Median: live {live:.1f} ms, simulated {predicted:.1f} ms ({predicted / live - 1:+.1%})")
+    late = np.mean([result.late for result in results])
+    print(f"Missed: live {late:.1%}, simulated {simulated.metrics['missed']:.1%}")
+    sent = np.mean([frame.answer.codec is not None for frame in simulated.frames])
+    cloud = np.mean([result.answered_by == "cloud" for result in results])
+    print(f"Answered by the cloud: live {cloud:.0%}, simulated {sent:.0%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("what", choices=["outages", "replay"])
+    parser.add_argument("bundle", type=Bundle.open)
+    parser.add_argument("--images", type=Path, required=True)
+    parser.add_argument("--trace", type=Path)
+    parser.add_argument("--deadline-ms", type=float, default=150, help="For `replay`.")
+    parser.add_argument("--edge-slowdown", type=float, default=8)
+    parser.add_argument("--frames", type=int, default=500)
+    args = parser.parse_args()
+    if args.what == "replay" and args.trace is None:
+        parser.error("replay needs --trace")
+    samples = load_samples(args.images, args.bundle.manifest, 400)
+    assumptions = Assumptions(1, args.edge_slowdown, args.frames, latency_only=True)
+    comparison = Comparison(args.bundle, samples, assumptions)
+    with (
+        ServerProcess(args.bundle.folder, "--engine", "litert") as server,
+        ThrottlingProxy(server.port, FAILING) as proxy,
+    ):
+        {"outages": outages, "replay": replay}[args.what](args, comparison, samples, proxy)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""The evaluation on 5G and LTE traces. Every figure is simulated.
+
+    python benchmarks/traces.py DATA --bundle CALIBRATED_VIT_B_BUNDLE
+
+DATA holds `traces/` and `imagenet-val/eval.csv`. It prints Markdown tables: ViT-B in six scenarios
+at three deadlines, then the latency of ViT-L/384 and of a video ViT-L, with random weights, against
+the paper's baselines. The first run also exports those two. Allow half an hour.
+"""
+
+import argparse
+import itertools
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import keras_janus as kj
+from keras_janus.bundle.folder import Bundle
+from keras_janus.cli.common import track
+from keras_janus.evaluation.comparison import Assumptions, Comparison
+from keras_janus.evaluation.dataset import Sample, load_samples
+from keras_janus.evaluation.report import write_report
+from keras_janus.evaluation.trace_files import read_trace
+
+BUILD = Path("build")
+SCENARIOS = {
+    f"{motion} {network.upper()}": f"traces/throughput/{motion}/{network}/{file}.list"
+    for motion, file in [("static", "toward_p1"), ("walking", "toward"), ("driving", "throughput")]
+    for network in ("5g", "lte")
+}
+LARGE = {"num_layers": 24, "num_heads": 16, "hidden_dim": 1024}
+VIDEO = {
+    "tubelet_size": 2,
+    "class_token": False,
+    "pooling": "mean",
+    "proportional_attention": False,
+}
+SHAPES = {
+    "large": {**LARGE, "image_shape": (384, 384, 3), "num_classes": 1000},
+    "video": {**LARGE, **VIDEO, "image_shape": (16, 224, 224, 3), "num_classes": 400},
+}
+BASELINES = ("device-only", "cloud-only", "mixed")
+
+
+def print_markdown(headings, rows):
+    for row in [headings, ["---"] * len(headings), *rows]:
+        print("| " + " | ".join(row) + " |")
+    print(flush=True)
+
+
+def run(name, comparison, traces, deadlines):
+    """The metrics of each policy, by scenario and deadline."""
+    print(
+        f"{name}: edge plans {comparison.fastest_edge_ms:.0f} to {comparison.unpruned_edge_ms:.0f} ms\n"
+    )
+    replays = list(comparison.replays(traces, deadlines, track))
+    write_report(BUILD / f"traces-{name}.html", name, comparison, replays)
+    (BUILD / f"traces-{name}.json").write_text(json.dumps([replay.metrics for replay in replays]))
+    cells = itertools.groupby(replays, lambda r: (r.source.name, f"{r.deadline_ms:g}"))
+    return {key: {r.policy.name: r.metrics for r in cell} for key, cell in cells}
+
+
+def base_table(args, traces):
+    bundle = Bundle.open(args.bundle)
+    samples = load_samples(args.data / "imagenet-val/eval.csv", bundle.manifest, 400)
+    comparison = Comparison(bundle, samples, Assumptions(4, 8, 800), args.threads)
+    rows = []
+    for key, cell in run("base", comparison, traces, args.deadlines).items():
+        scores = [metrics["correct_on_time"] for metrics in cell.values()]
+        marked = [f"**{100 * s:.1f}**" if s == max(scores) else f"{100 * s:.1f}" for s in scores]
+        rows.append([*key, *marked, f"{100 * cell['adaptive']['missed']:.1f}"])
+    print_markdown(
+        ["Scenario", "ms", *(p.name for p in comparison.policies), "adaptive missed"], rows
+    )
+
+
+def random_bundle(name):
+    if not (BUILD / name / "manifest.json").exists():
+        kj.export_bundle(kj.ViT(**SHAPES[name]), BUILD / name)
+    return Bundle.open(BUILD / name)
+
+
+def latency_table(args, traces, name, deadline):
+    bundle = random_bundle(name)
+    shape, recipe = bundle.manifest.image_shape, bundle.manifest.preprocessing
+    photos = sorted((args.data / "imagenet-val/eval").iterdir())[:20]
+    # Frames are coded one by one, so a still repeated is as large as a real clip.
+    samples = [Sample(p.name, np.broadcast_to(recipe.pixels(p), shape).copy()) for p in photos]
+    comparison = Comparison(bundle, samples, Assumptions(16, 1, 400, True), args.threads)
+    rows = []
+    for (scenario, _), cell in run(name, comparison, traces, [deadline]).items():
+        ours, row = cell["adaptive"], [scenario]
+        row += [f"{m['throughput_fps']:.2f} / {100 * m['missed']:.1f}" for m in cell.values()]
+        gains = [ours["throughput_fps"] / cell[b]["throughput_fps"] for b in BASELINES]
+        rows.append([*row, f"{min(gains):.2f} to {max(gains):.2f}"])
+    print(f"Frames a second / % missed, at {deadline} ms\n")
+    print_markdown(
+        ["Scenario", *(p.name for p in comparison.policies), "adaptive over baselines"], rows
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--bundle", type=Path, required=True)
+    parser.add_argument("--deadlines", type=float, nargs="+", default=[60, 130, 200])
+    parser.add_argument("--only", choices=["base", *SHAPES])
+    parser.add_argument("--threads", type=int)
+    args = parser.parse_args()
+    traces = [replace(read_trace(args.data / file), name=name) for name, file in SCENARIOS.items()]
+    if args.only in (None, "base"):
+        base_table(args, traces)
+    for name, deadline in [("large", 300), ("video", 600)]:
+        if args.only in (None, name):
+            latency_table(args, traces, name, deadline)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,9 @@
+import pytest
+
+from keras_janus.evaluation.rehearsal import ServerProcess
+
+
+@pytest.fixture(scope="package")
+def server(tiny_bundle):
+    with ServerProcess(tiny_bundle, "--engine", "litert") as running:
+        yield running

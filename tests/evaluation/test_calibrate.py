@@ -1,0 +1,87 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import keras_janus as kj
+from keras_janus.bundle.calibration import open_packets, read_accuracy
+from keras_janus.bundle.folder import Bundle
+from keras_janus.edge.engine import EdgeEngine
+from keras_janus.evaluation import search
+from keras_janus.evaluation.calibrate import calibrate
+from keras_janus.evaluation.dataset import load_samples
+from keras_janus.evaluation.measure import Bench, quality_of
+from keras_janus.evaluation.rehearsal import ServerProcess
+from keras_janus.planning.plan import Plan
+from keras_janus.planning.schedule import capped, relative_cost
+
+
+@pytest.fixture(scope="module")
+def samples(tiny_bundle, photos):
+    return load_samples(photos, Bundle.open(tiny_bundle).manifest, 99)
+
+
+@pytest.fixture(scope="module")
+def calibrated(tiny_bundle, photos, tmp_path_factory, cli):
+    folder = shutil.copytree(tiny_bundle, tmp_path_factory.mktemp("calibrated") / "bundle")
+    cli(
+        "calibrate", folder, "--images", photos, "--threads", 1, "--device-out", folder.parent / "d"
+    )
+    return Bundle.open(folder)
+
+
+def test_quality_by_hand():
+    quality = quality_of(np.log([[0.25, 0.75], [0.9, 0.1]]), np.log([[0.6, 0.4], [0.9, 0.1]]))
+    assert quality.agreement == 0.5
+    assert quality.loss == pytest.approx((0.6 * np.log(0.6 / 0.25) + 0.4 * np.log(0.4 / 0.75)) / 2)
+
+
+def test_the_ladder_descends_and_reaches_the_device(calibrated):
+    geometry, accuracy = calibrated.manifest.geometry, read_accuracy(calibrated)
+    costs = [relative_cost(rung.schedule, geometry) for rung in accuracy.ladder]
+    assert costs == sorted(set(costs), reverse=True)
+    assert costs[0] == 1
+    assert costs[-1] <= 0.4
+    assert all(capped(rung.schedule, geometry) == rung.schedule for rung in accuracy.ladder)
+    assert accuracy.ladder[1].quality.loss < accuracy.ladder[-1].quality.loss
+    assert read_accuracy(Bundle.open(calibrated.folder.parent / "d")) == accuracy
+
+
+def test_fitted_rates_trade_bytes_for_error(calibrated, samples):
+    manifest = calibrated.manifest
+    bench = Bench(manifest, EdgeEngine(calibrated.file("edge"), manifest.geometry))
+    plans = [Plan(2, manifest.schedule, f"pca-{rate}") for rate in ("fine", "medium", "coarse")]
+    logits, sizes = bench.through_codecs(samples, open_packets(calibrated), plans)
+    errors = np.abs(logits - bench.logits(samples, manifest.schedule)).mean(axis=(1, 2))
+    assert sizes[0] > sizes[1] > sizes[2]
+    assert errors[0] < errors[1] < errors[2] < 0.1
+
+
+def test_a_stopped_run_resumes_to_the_same_ladder(
+    tiny_bundle, calibrated, samples, photo, tmp_path, monkeypatch
+):
+    bundle = Bundle.open(shutil.copytree(tiny_bundle, tmp_path / "bundle"))
+    steps, real_step = [], search._step
+
+    def step(*arguments):
+        steps.append(arguments[3])
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+        return real_step(*arguments)
+
+    monkeypatch.setattr(search, "_step", step)
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(bundle, samples, threads=1)
+    assert kj.Client(bundle.folder).classify(photo).answered_by == "edge"
+    assert calibrate(bundle, samples, threads=1).accuracy == read_accuracy(calibrated)
+    assert steps[4] == steps[3]
+
+
+def test_other_tables_give_a_warning_and_the_plain_codec(tiny_bundle, calibrated, photo, caplog):
+    with (
+        ServerProcess(tiny_bundle, "--engine", "litert") as server,
+        kj.Client(calibrated.folder, server.url, point=2) as client,
+    ):
+        result = client.classify(photo)
+    assert (result.answered_by, result.plan.codec) == ("cloud", "quant")
+    assert "different codec tables" in caplog.text

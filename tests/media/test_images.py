@@ -1,0 +1,143 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image
+
+from keras_janus.media.folders import find_inputs
+from keras_janus.media.images import load_image
+from keras_janus.media.preprocessing import Preprocessing
+
+# How a camera that writes each EXIF orientation stores an upright picture.
+STORED = {
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: np.rot90(a),
+    7: lambda a: a[::-1, ::-1].swapaxes(0, 1),
+    8: lambda a: np.rot90(a, -1),
+}
+
+
+@pytest.fixture(scope="module")
+def clean(photo):
+    return np.asarray(Image.open(photo))
+
+
+def saved(image, kind, **options):
+    buffer = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(
+        buffer, kind, **options
+    )
+    return buffer.getvalue()
+
+
+def distance(source, expected):
+    return np.abs(np.asarray(load_image(source), float) - expected).mean()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", STORED)
+def test_orientations(clean, orientation, kind):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    options = {} if kind == "TIFF" else {"quality": 98}
+    data = saved(STORED[orientation](clean), kind, exif=exif, **options)
+    assert distance(data, clean) < 3
+    assert distance(Image.open(io.BytesIO(data)), clean) < 3
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "tolerance"),
+    [
+        ("RGB", "BMP", 0),
+        ("RGBA", "PNG", 0),
+        ("CMYK", "TIFF", 0),
+        ("CMYK", "JPEG", 3),
+        ("P", "PNG", 20),
+    ],
+)
+def test_modes(clean, mode, kind, tolerance):
+    assert distance(saved(Image.fromarray(clean).convert(mode), kind), clean) <= tolerance
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
+def test_grey_in_8_and_16_bits(clean, kind):
+    grey = clean[..., 1]
+    assert distance(saved(grey, kind), grey[..., None]) == 0
+    assert distance(saved(grey.astype(np.uint16) * 257, kind), grey[..., None]) == 0
+
+
+def test_transparency_is_on_white(clean):
+    alpha = np.full((*clean.shape[:2], 1), 51, np.uint8)
+    assert distance(saved(np.dstack([clean, alpha]), "PNG"), 0.2 * clean + 0.8 * 255) < 0.5
+    assert distance(saved(Image.new("P", (4, 4)), "GIF", transparency=0), 255) == 0
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "TIFF"])
+def test_an_animation_gives_its_first_frame(clean, kind):
+    data = saved(clean, kind, save_all=True, append_images=[Image.fromarray(255 - clean)])
+    assert distance(data, clean) < 8
+
+
+def test_heic(clean):
+    buffer = io.BytesIO()
+    pillow_heif.from_pillow(Image.fromarray(clean)).save(buffer, quality=95)
+    assert distance(buffer.getvalue(), clean) < 3
+
+
+def test_folders_go_by_content_and_name(clean, tmp_path):
+    (tmp_path / "sub").mkdir()
+    images = ["sub/z", "B.JPG", "猫 é.txt"]
+    for name in [*images, "._B.JPG"]:
+        (tmp_path / name).write_bytes(saved(clean, "PNG"))
+    for name in ["notes.txt", "Thumbs.db", "broken.jpg"]:
+        (tmp_path / name).write_text("hello")
+    assert set(find_inputs(tmp_path)) == {tmp_path / name for name in [*images, "broken.jpg"]}
+    assert all(distance(tmp_path / name, clean) == 0 for name in images)
+
+
+def png_header(width, height):
+    body = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0)
+    chunk = struct.pack(">I", 13) + body + struct.pack(">I", zlib.crc32(body))
+    return b"\x89PNG\r\n\x1a\n" + chunk + struct.pack(">I", 1) + b"IDAT"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (lambda _: b"", "empty"),
+        (lambda _: b"<html>", "not an image"),
+        (lambda a: saved(a, "JPEG")[:-300], "truncated"),
+        (lambda a: saved(a, "PNG")[:-900], "truncated"),
+        (lambda _: png_header(20_000, 20_000), "limit of 250,000,000"),
+    ],
+)
+def test_errors_name_the_file(clean, tmp_path, content, cause):
+    (tmp_path / "bad.jpg").write_bytes(content(clean))
+    with pytest.raises(ValueError, match=rf"bad\.jpg.*{cause}"):
+        load_image(tmp_path / "bad.jpg")
+
+
+def test_a_200_megapixel_photo_loads_and_pillows_limit_stays():
+    limit = Image.MAX_IMAGE_PIXELS
+    data = saved(Image.new("L", (16320, 12240), 77), "JPEG")
+    assert (Preprocessing((48, 48)).pixels(data) == 77).all()
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_reduced_decoding_is_close_to_a_full_one(clean):
+    data = saved(Image.fromarray(clean).resize((2400, 1600)), "JPEG")
+    full = Image.open(io.BytesIO(data)).resize((48, 48), Image.Resampling.BILINEAR)
+    assert np.abs(Preprocessing((48, 48)).pixels(data) - np.asarray(full, float)).mean() < 1
+
+
+@pytest.mark.parametrize("array", [np.zeros((8, 8, 3)), np.zeros((3, 8, 8), np.uint8)])
+def test_odd_arrays_are_refused(array):
+    with pytest.raises(ValueError, match="uint8"):
+        load_image(array)

@@ -1,0 +1,106 @@
+import struct
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from keras_janus.bundle.folder import Bundle
+from keras_janus.planning.activations import Activations
+from keras_janus.planning.plan import Plan
+from keras_janus.planning.schedule import Schedule
+from keras_janus.wire import compression
+from keras_janus.wire.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.wire.errors import TooLargeError, WireError
+from keras_janus.wire.packet import Packets
+from keras_janus.wire.quantizer import Quantizer, Transform
+
+SCHEDULE = Schedule([4, 2, 0, 0], [0, 1, 0, 0], "weighted")
+RNG = np.random.default_rng(0)
+CUT = Activations(2, RNG.normal(size=(30, 32)).astype("f"), np.r_[np.ones(24), [2] * 6].astype("f"))
+ROTATION = np.linalg.qr(RNG.normal(size=(32, 32)))[0].astype("f")
+TRANSFORM = Transform(np.full(32, 0.1, "f"), ROTATION, np.geomspace(4, 0.2, 32).astype("f"))
+ROUTES = [(2, codec) for codec in TOKEN_CODECS] + [(0, codec) for codec in IMAGE_CODECS]
+
+
+@pytest.fixture(scope="module")
+def packets(tiny_bundle):
+    return Packets(Bundle.open(tiny_bundle).manifest, {2: TRANSFORM}, "ab" * 32)
+
+
+@pytest.fixture(scope="module")
+def write(packets, photo):
+    pixels = packets.manifest.preprocessing.pixels(photo)
+
+    def write(point=2, codec="quant", schedule=SCHEDULE, cut=CUT):
+        return packets.write(
+            Plan(point, schedule, codec), pixels, cut if point else Activations(0, pixels)
+        )
+
+    return write
+
+
+def resealed(packet):
+    return bytes(packet[:-4]) + struct.pack("<I", zlib.crc32(packet[:-4]))
+
+
+@pytest.mark.parametrize(("point", "codec"), ROUTES)
+def test_round_trip(packets, write, photo, point, codec):
+    plan, state = packets.read(write(point, codec))
+    assert plan == Plan(point, SCHEDULE, codec)
+    expected = CUT.values if point else packets.manifest.preprocessing.batch(photo)[0]
+    error = np.sqrt(np.mean((state.values - expected) ** 2))
+    assert error == 0 if codec in ("lzw", "float32") else 0 < error < (0.45 if point else 0.1)
+    np.testing.assert_array_equal(state.sizes, CUT.sizes if point else [])
+
+
+@pytest.mark.parametrize("transform", [None, TRANSFORM])
+def test_outliers_do_not_flatten_the_rest(transform):
+    tokens = CUT.values.copy()
+    tokens[3, 5], tokens[7, 31], tokens[9] = 5000, -900, 0
+    quantizer = Quantizer(0.5, 1, transform)
+    back = quantizer.decode(quantizer.encode(tokens, CUT.sizes), *tokens.shape)
+    assert np.abs(back - tokens).max() < 0.7
+
+
+@pytest.mark.parametrize(("point", "codec"), ROUTES)
+def test_damage_raises_only_wire_errors(packets, write, point, codec):
+    rng, good, refused = np.random.default_rng(1), write(point, codec), 0
+    for _ in range(200):
+        bad = bytearray(good[: rng.integers(8, len(good))] if rng.random() < 0.2 else good)
+        reach = len(bad) - 4 if rng.random() < 0.5 else min(len(bad) - 4, 160)
+        for index in set(rng.integers(0, reach, rng.integers(1, 4))):
+            bad[index] ^= rng.integers(1, 256)
+        with pytest.raises(WireError):
+            packets.read(bytes(bad))
+        try:  # With a fresh checksum the damage reaches the parser and the codec.
+            assert np.isfinite(packets.read(resealed(bad))[1].values).all()
+        except WireError:
+            refused += 1
+    assert refused > 50
+
+
+def test_refusals_name_their_cause(packets, write):
+    good = write()
+    cases = {
+        "version 9": good[:4] + b"\x09" + good[5:],
+        "checksum": good[:-1] + bytes([good[-1] ^ 1]),
+        "model hash": resealed(good[:6] + bytes(16) + good[22:]),
+        "tables": resealed(write(codec="pca-fine").replace(b"\xab" * 8, bytes(8))),
+        "too many tokens": write(schedule=Schedule([30, 0, 0, 0])),
+        "leaves 37 tokens": write(schedule=Schedule([0] * 4)),
+        "3 blocks": write(schedule=Schedule([0] * 3)),
+        "sizes": write(codec="float32", cut=replace(CUT, sizes=CUT.sizes * 0)),
+        "non-finite": write(codec="float32", cut=replace(CUT, values=CUT.values + np.inf)),
+    }
+    for cause, packet in cases.items():
+        with pytest.raises(WireError, match=cause):
+            packets.read(packet)
+
+
+@pytest.mark.parametrize("limit", [1000, 10**6 - 1])
+def test_decompression_is_bounded(limit):
+    with pytest.raises(TooLargeError):
+        compression.lzw_unpack(compression.lzw_pack(bytes(10**6)), limit)
+    with pytest.raises(TooLargeError):
+        compression.zstd_unpack(compression.zstd_pack([bytes(10**6)]), limit)
