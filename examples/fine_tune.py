@@ -4,7 +4,7 @@
     python examples/fine_tune.py [FOLDER] [--alpha 0.1] [--out DIR] [--quick]
 
 FOLDER holds one folder of images for each class. Without it, the images are scikit-learn's
-handwritten digits: expect the held-out accuracy to go from chance to over 90% in a few minutes.
+handwritten digits: expect the held-out accuracy to go from chance to over 95% in a few minutes.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from sklearn.datasets import load_digits
 import keras_janus as kj
 
 TINY_CHECKPOINT = Path(__file__).resolve().parents[1] / "tests/data/checkpoints/dinov2"
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 def parse_arguments():
@@ -38,7 +39,7 @@ def parse_arguments():
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=16, help="images in memory at once")
     parser.add_argument("--accumulate", type=int, default=2, help="batches in one update")
-    parser.add_argument("--learning-rate", type=float, default=5e-5)
+    parser.add_argument("--learning-rate", type=float, default=2e-5)
     parser.add_argument("--alpha", type=float, default=0.0, help="train and serve with pruning")
     parser.add_argument("--out", type=Path, help="keep model.keras and bundle/ here")
     parser.add_argument("--quick", action="store_true", help="a tiny random model, no download")
@@ -96,9 +97,22 @@ def batches(model, examples, batch_size, training=False):
     return data.batch(batch_size).map(prepare).prefetch(1)
 
 
-def fine_tune(model, train, held_out, arguments):
-    train = batches(model, train, arguments.batch_size, training=True)
-    held_out = batches(model, held_out, arguments.batch_size)
+def report(stage, model, held_out):
+    hits = [model.predict_on_batch(x).argmax(axis=-1) == y.numpy() for x, y in held_out]
+    print(f"Held-out accuracy {stage}: {np.concatenate(hits).mean():.1%}")
+
+
+def fit_classifier(model, train, preset):
+    """Trains the new classifier alone, so that its first wild gradients spare the backbone."""
+    same = {"image_shape": model.image_shape, "pooling": model.pooling, "schedule": model.schedule}
+    backbone = kj.ViT.from_preset(preset, num_classes=0, **same)
+    features, targets = zip(*((backbone.predict_on_batch(x), y) for x, y in train), strict=True)
+    classifier = keras.Sequential([model.get_layer("head").classifier])
+    classifier.compile(keras.optimizers.Adam(1e-3), LOSS, steps_per_execution=8)
+    classifier.fit(np.concatenate(features), np.concatenate(targets), epochs=20, verbose=0)
+
+
+def fine_tune(model, train, arguments):
     # A schedule counts updates, not batches.
     updates = arguments.epochs * math.ceil(len(train) / arguments.accumulate)
     warmup = updates // 10
@@ -107,13 +121,11 @@ def fine_tune(model, train, held_out, arguments):
     )
     model.compile(
         optimizer=kj.AccumAdam(rate, grad_accum_steps=arguments.accumulate, global_clipnorm=1.0),
-        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        loss=LOSS,
         metrics=["accuracy"],
     )
-    print(f"Held-out accuracy before: {model.evaluate(held_out, verbose=0)[1]:.1%}")
     flush = kj.FlushAccumulation(when="epoch")
     model.fit(train, epochs=arguments.epochs, callbacks=[flush], shuffle=False, verbose=2)
-    print(f"Held-out accuracy after: {model.evaluate(held_out, verbose=0)[1]:.1%}")
 
 
 @contextmanager
@@ -146,13 +158,19 @@ def main(arguments, scratch):
     print(f"{len(labels)} classes: {len(train)} images to train on, {len(held_out)} held out")
     shape = (arguments.size, arguments.size, 3)
     model = kj.ViT.from_preset(arguments.model, labels=labels, image_shape=shape)
-    # A pruned view shares the model's weights. Training the view keeps the optimizer's state,
-    # three times the model's size, out of the saved file.
-    fine_tune(kj.prune(model, arguments.alpha), train, held_out, arguments)
+    model = kj.prune(model, arguments.alpha)
+
+    test = batches(model, held_out, arguments.batch_size)
+    report("before", model, test)
+    fit_classifier(model, batches(model, train, arguments.batch_size), arguments.model)
+    report("with only the classifier trained", model, test)
+    fine_tune(model, batches(model, train, arguments.batch_size, training=True), arguments)
+    report("after", model, test)
 
     out = arguments.out or scratch
     out.mkdir(parents=True, exist_ok=True)
-    kj.prune(model, arguments.alpha).save(out / "model.keras")
+    # A fresh view of the same weights leaves the optimizer's state out of the file.
+    kj.prune(model).save(out / "model.keras")
     bundle = kj.export_bundle(keras.saving.load_model(out / "model.keras"), out / "bundle")
 
     plan = {"point": model.num_layers // 2, "alpha": arguments.alpha}

@@ -27,7 +27,8 @@ def assert_close(got, expected, atol=1e-4):
     np.testing.assert_allclose(got, expected, rtol=0, atol=atol)
 
 
-def assert_splits_prunes_and_exports(model, images, folder):
+def assert_deploys(model, images, folder):
+    """`split`, `prune` and `export_bundle` all take `model`, and keep its outputs."""
     expected = model(images)
     edge, cloud = kj.split(model, 1)
     assert_close(cloud(edge(images)), expected)

@@ -4,13 +4,7 @@ import pytest
 from keras import layers
 
 import keras_janus as kj
-from tests.ecosystem.support import (
-    RNG,
-    assert_close,
-    assert_splits_prunes_and_exports,
-    require,
-    shaken,
-)
+from tests.ecosystem.support import RNG, assert_close, assert_deploys, require, shaken
 
 keras_cv = require("keras_cv")
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not say how its images are scaled")
@@ -39,7 +33,7 @@ def functional(*steps, shape=(16, 16, 3)):
 
 
 def test_it_splits_prunes_and_exports(tmp_path):
-    assert_splits_prunes_and_exports(functional(*trunk(), *head()), IMAGES, tmp_path)
+    assert_deploys(functional(*trunk(), *head()), IMAGES, tmp_path)
 
 
 HEADS = {

@@ -3,13 +3,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from tests.ecosystem.support import (
-    RNG,
-    assert_close,
-    assert_splits_prunes_and_exports,
-    require,
-    shaken,
-)
+from tests.ecosystem.support import RNG, assert_close, assert_deploys, require, shaken
 
 keras_hub = require("keras_hub")
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not say how its images are scaled")
@@ -24,7 +18,7 @@ def classifier(backbone=None, **head):
 
 @pytest.mark.parametrize("head", [{}, {"pooling": "gap", "intermediate_dim": 12}], ids=str)
 def test_it_splits_prunes_and_exports(head, tmp_path):
-    assert_splits_prunes_and_exports(classifier(**head), IMAGES, tmp_path)
+    assert_deploys(classifier(**head), IMAGES, tmp_path)
 
 
 @pytest.mark.parametrize(
