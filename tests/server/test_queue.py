@@ -1,0 +1,128 @@
+"""Overload, deadlines, cancellation, batching and metrics, with the engine held at a gate."""
+
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from keras_janus.cloud.backlog import next_batch
+from keras_janus.cloud.service import OverloadedError
+from keras_janus.wire.protocol import InferRequest
+from tests.server.support import Caller, eventually, message, metric
+
+
+def test_a_full_queue_answers_503_at_once_and_recovers(gated, good, assert_right):
+    server = gated(max_queue=3)
+    admitted = [server.occupy(good), server.enqueue(good), server.enqueue(good)]
+    extra = Caller(server.url)
+    reply = extra.post(*good)
+    assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+    assert "queue is full" in reply.json["error"]
+    assert extra.get("/v2/health/ready").status == 200
+    assert extra.post(b"", {}, "/janus/v1/probe").json["queue_ms"] > 0
+    server.engine.gate.set()
+    for caller in admitted:
+        assert_right(caller.reply())
+    assert_right(extra.post(*good))
+    eventually(lambda: extra.get("/janus/v1/info").json["queue_ms"] == 0)
+
+
+def test_expired_work_never_reaches_the_engine(gated, packet, good, assert_right):
+    server = gated()
+    first = server.occupy(good)
+    hurried = server.enqueue(message(packet, timeout=1000))
+    patient = server.enqueue(message(packet, timeout=600_000_000))
+    time.sleep(0.002)
+    server.engine.gate.set()
+    reply = hurried.reply()
+    assert (reply.status, "deadline" in reply.json["error"]) == (504, True)
+    assert_right(first.reply())
+    assert_right(patient.reply())
+    assert server.engine.batches == [1, 1]
+
+
+def test_cancelled_work_is_dropped_and_frees_its_place(gated, good, assert_right):
+    server = gated(max_queue=2)
+    first = server.occupy(good)
+    server.enqueue(good).close()
+    eventually(lambda: metric(server.url, "janus_errors_total", status="499") == 1)
+    eventually(lambda: metric(server.url, "janus_queue_depth") == 1)
+    last = server.enqueue(good)
+    first.close()  # This one is on the engine already.
+    server.engine.gate.set()
+    assert_right(last.reply())
+    assert server.engine.batches == [1, 1]
+    eventually(lambda: metric(server.url, "janus_queue_depth") == 0)
+
+
+def test_frames_of_one_shape_share_a_batch_and_get_their_own_logits(gated, good, cut_frames):
+    server = gated(max_batch=4)
+    first = server.occupy(good)
+    frames = [cut_frames[point][i] for i, point in enumerate([2, 1, 2, 2, 1, 2, 2])]
+    callers = [server.enqueue(message(packet)) for packet, _ in frames]
+    server.engine.gate.set()
+    for caller, (_, logits) in zip(callers, frames, strict=True):
+        np.testing.assert_allclose(caller.reply().logits, logits, atol=1e-4)
+    assert first.reply().status == 200
+    assert server.engine.batches == [1, 4, 2, 1]
+    assert metric(server.url, "janus_batch_size_sum") == 8
+    assert metric(server.url, "janus_batch_size_count") == 4
+
+
+def test_workers_run_side_by_side(gated, good, assert_right):
+    server = gated(workers=2)
+    callers = [server.occupy(good), server.occupy(good), server.enqueue(good)]
+    assert server.engine.batches == [1, 1]
+    server.engine.gate.set()
+    for caller in callers:
+        assert_right(caller.reply())
+
+
+def test_closing_finishes_what_was_admitted(gated, packet):
+    service = gated(workers=2).service
+    answers = [service.submit(InferRequest("packet", packet)) for _ in range(20)]
+    service.close()
+    assert all(answer.result(0).logits.shape == (7,) for answer in answers)
+    with pytest.raises(OverloadedError, match="shutting down"):
+        service.submit(InferRequest("packet", packet))
+
+
+def test_metrics_count_what_happened(gated, good):
+    server = gated(max_queue=2)
+    url = server.url
+    assert Caller(url).post(*message(b"hello")).status == 400
+    admitted = [server.occupy(good), server.enqueue(good)]
+    assert [Caller(url).post(*good).status for _ in range(2)] == [503, 503]
+    assert metric(url, "janus_queue_depth") == 2
+    assert metric(url, "janus_queue_seconds") > 0
+    server.engine.gate.set()
+    told_ms = [caller.reply().json["parameters"]["server_ms"] for caller in admitted]
+    assert metric(url, "janus_requests_total") == 5
+    assert [metric(url, "janus_errors_total", status=s) for s in ("400", "503")] == [1, 2]
+    assert metric(url, "janus_latency_seconds_count") == 2
+    assert metric(url, "janus_latency_seconds_sum") == pytest.approx(sum(told_ms) / 1e3)
+
+
+@pytest.mark.parametrize(
+    ("waiting", "pace", "expected"),
+    [
+        pytest.param("a99 a99 a99 a99 a99", 1, [0, 1, 2, 3], id="up to the limit"),
+        pytest.param("a25 a99 a99", 1, [0, 1], id="the first stays in time"),
+        pytest.param("a25 a99 a99", 2, [0], id="on a slow day"),
+        pytest.param(
+            "a99 a99 a25 a99", 1, [0, 1], id="one that cannot join is not delayed further"
+        ),
+        pytest.param("a99 b35 a99 a99", 1, [0, 2], id="an overtaken frame stays in time"),
+        pytest.param("a5 b99 a99", 1, [1], id="a hopeless frame gives way"),
+        pytest.param("a5 a6", 1, [0], id="but runs if nothing else waits"),
+        pytest.param("", 1, [], id="nothing waits"),
+    ],
+)
+def test_batches_keep_deadlines(waiting, pace, expected):
+    """Each frame is a shape and a deadline, and takes 10 ms."""
+    jobs = [
+        SimpleNamespace(index=i, shape=word[0], expires_ms=int(word[1:]), predicted_ms=10)
+        for i, word in enumerate(waiting.split())
+    ]
+    assert [job.index for job in next_batch(jobs, 0, pace, limit=4)] == expected
