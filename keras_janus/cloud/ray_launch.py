@@ -60,6 +60,7 @@ def local_cluster(cpus: int) -> Iterator[str]:
             PYTHONUSERBASE=site.getuserbase(),
             HOME=home,
             RAY_USAGE_STATS_ENABLED="0",
+            RAY_AUTH_MODE="token",  # Ray's own ports run any code that they are sent.
             # On any system, this keeps Ray from swapping 127.0.0.1 for an outside address.
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         )
@@ -109,6 +110,7 @@ def _run(folder: Path, settings: Settings, fleet: Fleet, own_cluster: bool) -> N
         "ssl_certfile": settings.tls_cert and str(settings.tls_cert.absolute()),
         "ssl_keyfile": settings.tls_key and str(settings.tls_key.absolute()),
     }
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         ray_serve.start(http_options=options)

@@ -5,13 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
-from ray import serve
+from ray import serve, util
+from ray.serve._private import replica as ray_replica
 from ray.serve.context import _get_global_client
 
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cloud.app import create_app
 from keras_janus.cloud.server import DRAIN_SECONDS, open_service
-from keras_janus.cloud.settings import Fleet, Settings, environment_token, required_token
+from keras_janus.cloud.settings import (
+    Fleet,
+    Settings,
+    environment_token,
+    is_loopback,
+    required_token,
+)
 
 DEPLOYMENT = "janus"
 DEFAULT_THREADS = 2
@@ -70,6 +77,7 @@ def proxy_options() -> dict[str, Any]:
 class _Replica:
     def __init__(self, folder: Path, settings: Settings, token: str | None) -> None:
         token = token or required_token(proxy_options()["host"], settings.no_auth)
+        _stay_on_loopback()
         self._service = open_service(Bundle.open(folder), settings)
         # A scrape reaches any one replica. Unlabelled, its counters would seem to jump about.
         self._service.metrics.labels["replica"] = serve.get_replica_context().replica_id.unique_id
@@ -77,3 +85,15 @@ class _Replica:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
+
+
+def _stay_on_loopback() -> None:
+    """Once a replica is built, Ray opens a port for calls between deployments on every interface,
+    and has no setting for it. A node that is on loopback must not be reachable that way.
+    """
+    node, module = util.get_node_ip_address(), vars(ray_replica)
+    if is_loopback(node) and (add_port := module.get("add_port_to_grpc_server")):
+        host = f"[{node}]" if ":" in node else node
+        module["add_port_to_grpc_server"] = lambda server, address: add_port(
+            server, address.replace("[::]", host)
+        )

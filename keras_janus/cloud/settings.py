@@ -77,14 +77,17 @@ def environment_token() -> str | None:
     return token or None
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
 def required_token(host: str, no_auth: bool) -> str | None:
     """The environment's bearer token. Raises if `host` would be open to others without one."""
     token = environment_token()
-    try:
-        private = host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        private = False
-    if not (token or private or no_auth):
+    if not (token or is_loopback(host) or no_auth):
         raise ValueError(
             f"Other machines can reach {host!r}. Set {TOKEN_VARIABLE} to a bearer token, "
             "or pass --no-auth to serve anyone."
