@@ -51,9 +51,8 @@ def print_markdown(headings, rows):
 
 def run(name, comparison, traces, deadlines):
     """The metrics of each policy, by scenario and deadline."""
-    print(
-        f"{name}: edge plans {comparison.fastest_edge_ms:.0f} to {comparison.unpruned_edge_ms:.0f} ms\n"
-    )
+    fastest, slowest = comparison.fastest_edge_ms, comparison.unpruned_edge_ms
+    print(f"{name}: edge plans take {fastest:.0f} to {slowest:.0f} ms\n")
     replays = list(comparison.replays(traces, deadlines, track))
     write_report(BUILD / f"traces-{name}.html", name, comparison, replays)
     (BUILD / f"traces-{name}.json").write_text(json.dumps([replay.metrics for replay in replays]))

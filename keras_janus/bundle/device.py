@@ -23,7 +23,7 @@ DEVICE_REQUIREMENTS = (
     "wrapt>=1.16",
     "zstandard>=0.23",
 )
-_EXTRAS = {"heic": "pillow-heif>=1.0", "video": "av>=14"}
+_EXTRAS = {"heic": "pillow-heif>=1.0", "video": "av>=18"}
 _INSTRUCTIONS = """\
 # Device copy
 

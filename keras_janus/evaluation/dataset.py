@@ -77,12 +77,17 @@ def _find_columns(rows: list[Row]) -> tuple[list[Row], int, int | None]:
     first = next((i for i, row in enumerate(rows) if any(map(_names_file, row.cells))), None)
     if first is None:
         raise ValueError("no row names an image file")
-    width, header = len(rows[first].cells), rows[first - 1].cells if first else []
+    # The header may have a row of units or notes under it.
+    above = [row.cells for row in reversed(rows[:first])] or [[]]
+    header = next((r for r in above if any(_LABEL_COLUMN.search(words(c)) for c in r)), above[0])
+    width = len(rows[first].cells)
     files = [i for i, cell in enumerate(rows[first].cells) if _names_file(cell)]
     named = [i for i in files if i < len(header) and _FILE_COLUMN.search(words(header[i]))]
     file_column = (named or files)[0]
     labels = [
-        i for i, c in enumerate(header) if i != file_column and _LABEL_COLUMN.search(words(c))
+        i
+        for i, c in enumerate(header)
+        if i != file_column and len(header) > 1 and _LABEL_COLUMN.search(words(c))
     ]
     if not labels and width == 2 and len(header) < 2:
         labels = [1 - file_column]

@@ -10,7 +10,7 @@ import numpy as np
 from keras_janus.evaluation import trace_tables
 from keras_janus.evaluation.tables import read_text
 from keras_janus.evaluation.trace import Trace
-from keras_janus.evaluation.trace_tables import Reading, Run, Units, timed_run
+from keras_janus.evaluation.trace_tables import Reading, Run, Units, rate_scale
 
 DEFAULT_RTT_MS = 40.0
 _RUN_HEADING = re.compile(r"^[ \t\"]*run[ \t]+\d+\W*?$", re.IGNORECASE | re.MULTILINE)
@@ -63,6 +63,8 @@ def _read_iperf(text: str) -> Reading:
         raise ValueError(
             f"this JSON is not iperf3's, which has intervals[].sum: {error!r}"
         ) from None
+    if not np.isfinite(spans).all():
+        raise ValueError("an interval's start or end is not a finite number")
     lasting = spans > 0
     if not lasting.any():
         raise ValueError("the iperf3 report has no intervals")
@@ -70,26 +72,28 @@ def _read_iperf(text: str) -> Reading:
 
 
 def _read_runs(text: str, units: Units) -> Reading:
-    runs, untimed = [], False
-    scale = trace_tables.rate_scale(units.rate or "Mbit/s")
+    unit, runs, jumps, sources = units.rate or "Mbit/s", [], 0, set()
     for lines in _run_lines(text):
-        if len(lines) == 1:
-            runs.append(Run(np.full(len(lines[0]), units.interval_ms or 100.0), lines[0] * scale))
-            untimed = True
-            continue
-        if len(lines) % 2 or any(
-            len(a) != len(b) for a, b in zip(lines[::2], lines[1::2], strict=True)
-        ):
+        lengths = [len(line) for line in lines]
+        if len(lines) > 1 and lengths[::2] != lengths[1::2]:
             raise ValueError(
                 "a run must be one line of rates, or pairs of equally long lines of times and "
-                f"rates. Received lines of {[len(line) for line in lines]} numbers"
+                f"rates. Received lines of {lengths} numbers"
             )
-        pairs = zip(lines[::2], lines[1::2], strict=True)
-        runs += [timed_run(1e3 * times, rates * scale) for times, rates in pairs]
-    timing = (
-        f"samples taken to be {units.interval_ms or 100:g} ms apart" if untimed else "times in s"
+        for index in range(len(lines) > 1, len(lines), 2):
+            # Logged times jump both ways by amounts that cancel, so only their usual step counts.
+            steps = 1e3 * np.diff(lines[index - 1]) if index else np.empty(0)
+            timed = bool((steps > 0).any())
+            step = float(np.median(steps[steps > 0])) if timed else units.interval_ms or 100.0
+            jumps += int((np.abs(steps - step) > step / 2).sum())
+            sources.add(f"{step:.0f} ms apart ({'by their times in s' if timed else 'assumed'})")
+            runs.append(Run(np.full(lengths[index], step), lines[index] * rate_scale(unit)))
+    doubts = [f"Its times jump at {jumps} places; the samples are kept evenly spaced."] * (
+        jumps > 0
     )
-    return Reading(f"{len(runs)} runs in {units.rate or 'Mbit/s'}, {timing}", runs)
+    return Reading(
+        f"{len(runs)} runs in {unit}, samples {' or '.join(sorted(sources))}", runs, doubts
+    )
 
 
 def _run_lines(text: str) -> list[list[np.ndarray]]:

@@ -58,6 +58,11 @@ class Run(NamedTuple):
     mbps: np.ndarray
 
 
+class _Column(NamedTuple):
+    heading: str
+    values: np.ndarray
+
+
 @dataclass(frozen=True)
 class Reading:
     format: str
@@ -76,7 +81,7 @@ def rate_scale(unit: str) -> float:
     return bits * (1024 if prefix in ("ki", "mi", "gi") else 1000) ** power / 1e6
 
 
-def timed_run(times_ms: np.ndarray, mbps: np.ndarray) -> Run:
+def _timed_run(times_ms: np.ndarray, mbps: np.ndarray) -> Run:
     """Each rate holds until the next time, and the last for a usual step."""
     steps = np.diff(times_ms)
     if (steps < 0).any():
@@ -96,45 +101,59 @@ def numbers_in_line(line: str, number: int) -> np.ndarray:
 
 def read_table(text: str, units: Units) -> Reading:
     """Mahimahi's packet times, a list of rates, or columns of time and rate."""
-    rows = split_rows(text, _delimiter(text))
-    mark = decimal_mark(cell for row in rows for cell in row.cells)
-    doubts = [] if mark else ["Numbers such as 1,234 are read with a decimal comma."]
-    mark = mark or ","
+    doubts: list[str] = []
+    columns = _numeric_columns(split_rows(text, _delimiter(text)), doubts)
+    first = next(iter(columns.values()))
+    if len(columns) == 1:
+        return _one_column(first.values, first.heading, units, doubts)
+    if len(first.values) == 1 and len(columns) > 2:
+        return _untimed(np.concatenate([c.values for c in columns.values()]), "", units, doubts)
+    headings = {index: column.heading for index, column in columns.items()}
+    time, rate = (columns[index] for index in _choose_columns(headings, doubts))
+    time_unit = units.time or _time_unit(time.heading, time.values, doubts)
+    rate_unit = _rate_unit(rate.heading, units, doubts)
+    run = _timed_run(time.values * TIME_UNITS[time_unit], rate.values * rate_scale(rate_unit))
+    return Reading(f"times in {time_unit} and rates in {rate_unit}", [run], doubts)
+
+
+def _numeric_columns(rows: list[Row], doubts: list[str]) -> dict[int, _Column]:
+    """The columns of numbers, each with its heading and with any unit that its cells repeat."""
+    mark = decimal_mark(_split_unit(cell)[0] for row in rows for cell in row.cells)
+    if mark is None:
+        doubts.append("Numbers such as 1,234 are read with a decimal comma.")
+        mark = ","
 
     def numeric(row: Row) -> list[int]:
-        return [i for i, cell in enumerate(row.cells) if parse_number(cell, mark) is not None]
+        numbers = [parse_number(_split_unit(cell)[0], mark) for cell in row.cells]
+        return [index for index, number in enumerate(numbers) if number is not None]
 
-    def is_data(row: Row) -> bool:
-        return len(numeric(row)) >= min(widest, 2)
+    counts = [len(numeric(row)) for row in rows]
+    if not any(counts):
+        raise ValueError("it holds no rows of numbers")
+    first = next(i for i, count in enumerate(counts) if count >= min(max(counts), 2))
+    indices = numeric(rows[first])
+    titles = [row.cells for row in rows[max(first - 2, 0) : first]]
+    body = [row for row in rows[first:] if row.cells not in titles]
+    strays = [row for row in rows[:first] if numeric(row)]
+    if len(body) > 1 and indices[0] not in numeric(body[-1]):
+        strays.append(body.pop())
+    doubts += [f"Line {row.line} is not a sample, and is left out." for row in strays]
+    headings = [cells for cells in titles if len(cells) > indices[-1]] or titles[-1:]
+    columns = {}
+    for index in indices:
+        cells = [_split_unit("".join(row.cells[index : index + 1])) for row in body]
+        values = [_number(c[0], mark, row.line) for c, row in zip(cells, body, strict=True)]
+        suffixes = sorted({unit for _, unit in cells if unit})
+        if len(suffixes) > 1:
+            raise ValueError(f"column {index + 1} mixes the units {suffixes}")
+        words = suffixes + [row[index] for row in headings if index < len(row)]
+        columns[index] = _Column(" ".join(words), np.array(values))
+    return columns
 
-    widest = max((len(numeric(row)) for row in rows), default=0)
-    if not widest:
-        raise ValueError("it holds no numbers")
-    first = next(i for i, row in enumerate(rows) if is_data(row))
-    columns = numeric(rows[first])
-    heading_rows = [row.cells for row in rows[max(first - 2, 0) : first]]
-    body = [row for row in rows[first:] if row.cells not in heading_rows]
-    if len(body) > 1 and columns[0] not in numeric(body[-1]):
-        doubts.append(f"Line {body.pop().line} is not a sample, and is left out.")
 
-    def heading(column: int) -> str:
-        cells = [cells for cells in heading_rows if len(cells) > columns[-1]] or heading_rows[-1:]
-        return " ".join(row[column] for row in cells if column < len(row))
-
-    def values(column: int) -> np.ndarray:
-        return np.array(
-            [_number([*r.cells, ""][min(column, len(r.cells))], mark, r.line) for r in body]
-        )
-
-    if len(body) == 1 and len(columns) > 2:
-        return _untimed(np.concatenate([values(c) for c in columns]), "", units, doubts)
-    if len(columns) == 1:
-        return _one_column(values(columns[0]), heading(columns[0]), units, doubts)
-    time, rate = _choose_columns({column: heading(column) for column in columns}, doubts)
-    time_unit = units.time or _time_unit(heading(time), values(time), doubts)
-    rate_unit = _rate_unit(heading(rate), units, doubts)
-    run = timed_run(values(time) * TIME_UNITS[time_unit], values(rate) * rate_scale(rate_unit))
-    return Reading(f"times in {time_unit} and rates in {rate_unit}", [run], doubts)
+def _split_unit(cell: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.*\d)\s*([A-Za-zµ/]+)", cell)
+    return (match[1], match[2]) if match and re.match(r"[-+.\d]", cell) else (cell, "")
 
 
 def _delimiter(text: str) -> str:
@@ -186,6 +205,8 @@ def _one_column(values: np.ndarray, heading: str, units: Units, doubts: list[str
     rising = (np.diff(values) >= 0).all() and (values % 1 == 0).all() and values[0] >= 0
     said_rates = units.rate or _RATE_UNIT.search(heading) or _RATE_COLUMN.search(heading)
     if said_rates or not rising or not 0 < values[-1] <= _MAX_MAHIMAHI_MS:
+        if _TIME_COLUMN.search(heading) and not said_rates:
+            raise ValueError(f"it has the times {heading!r}, but no column of rates")
         return _untimed(values, heading, units, doubts)
     if len(values) < 100:
         doubts.append(

@@ -26,6 +26,7 @@ def load(tiny_bundle, photo, tmp_path):
     [
         "file,label\nin/a b.png,3\nin/é.png,0\n",
         "in/a b.png,3\nin/é.png,0",
+        "file,label\n-,(number)\nin/a b.png,3\nin/é.png,0\n",
         "My images;\r\n\r\nLabel;File Name\r\n3,0;in\\a b.png\r\n;\r\n0;in\\é.png\r\n",
         "id\tpath\tclass\n1\tin/a b.png\tclass_3\n2\tin/é.png\tCLASS_0\n",
     ],

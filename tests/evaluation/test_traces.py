@@ -25,6 +25,7 @@ SPELLINGS = {
     "0;12,5\r\n;\r\n0,1;0\r\n0,2;2,25\r\n0,3;8",
     "quoted commas": 'time_ms,rate_Mbps\n0,"12,5"\n100,0\n200,"2,25"\n300,8\n',
     "other units": "note,kB/s,t [ms]\na,1562.5,0\nb,0,100\nc,281.25,200\nd,1000,300\n",
+    "units in cells": "0 ms;12,5 Mbps\n100 ms;0 Mbps\n200 ms;2,25 Mbps\n300 ms;8 Mbps\n",
     "thousands": "time (s)\trate (kbps)\n0.0\t12,500\n0.1\t0\n0.2\t2,250\n0.3\t8,000\n",
 }
 
@@ -41,6 +42,12 @@ def test_every_spelling_gives_the_same_link(tmp_path, name, encoding):
     np.testing.assert_allclose(source.trace.mbps, RATES)
     assert source.trace.duration_ms == pytest.approx(400)
     assert bool(source.doubts) == (name in ("two columns", "one column"))
+
+
+def test_a_runs_times_may_jump(tmp_path):
+    source = read(tmp_path, "Run 1\n0,0.1,3.2,0.3,0.4,0.5\n1,2,3,4,5,6\n")
+    assert source.trace.duration_ms == pytest.approx(600)
+    assert "jump at 2 places" in source.doubts[0]
 
 
 def test_mahimahi(tmp_path):
@@ -65,8 +72,10 @@ def test_pings_are_found_beside_the_rates(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "no numbers"),
+        ("", "no rows of numbers"),
         ("0,1\n1,oops\n2,3\n", "line 2 has 'oops'"),
+        ("time,rate\n0,\n0.5,\n", "no column of rates"),
+        ("0 s,1 Mbps\n1 s,9 kbps\n", "mixes the units"),
         ("0,1\n2,1\n1,1\n", "backwards"),
         ("0,1\n1,-4\n", "at least 0"),
         ("Run 1\n1,2\n1,2,3\n", r"\[2, 3\]"),
