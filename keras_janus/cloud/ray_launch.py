@@ -60,6 +60,7 @@ def local_cluster(cpus: int) -> Iterator[str]:
             PYTHONUSERBASE=site.getuserbase(),
             HOME=home,
             RAY_USAGE_STATS_ENABLED="0",
+            RAY_worker_niceness="0",  # Ray would give the replicas a batch job's low priority.
             RAY_AUTH_MODE="token",  # Ray's own ports run any code that they are sent.
             # On any system, this keeps Ray from swapping 127.0.0.1 for an outside address.
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
