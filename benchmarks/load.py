@@ -24,7 +24,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
@@ -62,16 +62,21 @@ def client_class(bundle: Bundle) -> type[Client]:
 
 
 class Memory:
-    """Resident sizes of this process and of the server, in MB."""
+    """Resident sizes of this process and of the server, in MB.
+
+    The anonymous part is checked too: a system that evicts mapped files would hide a leak.
+    """
 
     def __init__(self, server: ServerProcess) -> None:
         self._processes = {"client": psutil.Process(), "server": psutil.Process(server.process.pid)}
-        self._sizes: dict[str, list[float]] = {name: [] for name in self._processes}
+        self._sizes: dict[str, list[float]] = defaultdict(list)
 
     def sample(self) -> str:
         for name, process in self._processes.items():
-            self._sizes[name].append(process.memory_info().rss / 1e6)
-        return ", ".join(f"{name} {sizes[-1]:.0f} MB" for name, sizes in self._sizes.items())
+            used = process.memory_info()
+            self._sizes[name].append(used.rss / 1e6)
+            self._sizes[f"{name} (anonymous)"].append((used.rss - used.shared) / 1e6)
+        return ", ".join(f"{name} {self._sizes[name][-1]:.0f} MB" for name in self._processes)
 
     def report(self, warm_up: float) -> bool:
         """Compares the peak with the peak of the first `warm_up` share of the samples."""

@@ -31,8 +31,9 @@ def serve(
         int | None, typer.Option(min=1, help="The engine's threads. Default: one a core.")
     ] = None,
     workers: Annotated[
-        int, typer.Option(min=1, help="Frames computed side by side. They share the threads.")
-    ] = 1,
+        int | None,
+        typer.Option(min=1, help="Frames computed side by side. Default: 2 on keras, 1 on litert."),
+    ] = None,
     replicas: Annotated[
         int | None,
         typer.Option(min=1, help="Run this many copies on Ray Serve.", rich_help_panel=_RAY),

@@ -14,6 +14,9 @@ logger = logging.getLogger("keras_janus")
 
 ENGINES = ("auto", "keras", "litert")
 _KERAS_ON_GPU = "keras-gpu"
+# A second Keras worker fills the cores that the first leaves idle between operations, at no cost
+# to a lone frame. A second LiteRT worker would take half of that frame's threads.
+_DEFAULT_WORKERS = {"keras": 2, "litert": 1}
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ def check_engine(kind: str) -> None:
 
 
 def open_engine(
-    bundle: Bundle, kind: str = "auto", threads: int | None = None, workers: int = 1
+    bundle: Bundle, kind: str = "auto", threads: int | None = None, workers: int | None = None
 ) -> ProfiledEngine:
     """Loads and warms an engine. "auto" is Keras on a GPU, and else whichever measures faster.
 
@@ -42,7 +45,8 @@ def open_engine(
     """
     check_engine(kind)
     manifest, total = bundle.manifest, resolve_threads(threads)
-    share = max(total // workers, 1)
+    counts = {name: workers or usual for name, usual in _DEFAULT_WORKERS.items()}
+    share = max(total // counts["litert"], 1)
     loaded: dict[str, profiler.Engine] = {}
 
     def load(name: str) -> profiler.Engine:
@@ -59,14 +63,15 @@ def open_engine(
         if profiles[name].engine == _KERAS_ON_GPU:
             return 0.0
         frame_ms = profiles[name].cumulative_ms(manifest.schedule, manifest.geometry)[-1]
-        return frame_ms if name == "keras" else frame_ms / min(workers, total)
+        return frame_ms if name == "keras" else frame_ms / min(counts[name], total)
 
     if kind != "litert":
         bundle.require("cloud")
     profiles = {name: profile_of(name) for name in (ENGINES[1:] if kind == "auto" else [kind])}
     chosen = min(profiles, key=slowness)
     first, batches = load(chosen), chosen == "keras"
-    engines = (first, *(first if batches else _litert(bundle, share) for _ in range(workers - 1)))
+    others = [first if batches else _litert(bundle, share) for _ in range(counts[chosen] - 1)]
+    engines = (first, *others)
     for engine in set(engines):
         profiler.warm_up(engine, manifest)
     return ProfiledEngine(engines, profiles[chosen], batches)

@@ -26,7 +26,7 @@ _PROXY_SETTINGS = {"host", "port", "tls_cert", "tls_key"}
 # Ray lets these past a replica's full queue, so that the replica itself answers 503 at once and
 # still answers probes. A request that waited in Ray would not have that time counted as spent.
 _SPARE_REQUESTS = 8
-_TARGET_REQUESTS_PER_WORKER = 2
+_TARGET_REQUESTS = 2  # In hand at each replica: one running, and the next.
 
 
 def build(args: dict[str, Any]) -> Any:
@@ -49,7 +49,7 @@ def application(folder: Path, settings: Settings, fleet: Fleet) -> Any:
     scaling: dict[str, Any] = {"num_replicas": fleet.replicas}
     if fleet.most > fleet.replicas:
         limits = {"min_replicas": fleet.replicas, "max_replicas": fleet.most}
-        target = {"target_ongoing_requests": _TARGET_REQUESTS_PER_WORKER * settings.workers}
+        target = {"target_ongoing_requests": max(_TARGET_REQUESTS, settings.workers or 0)}
         # Devices back off from a busy server within seconds, so Ray's half minute is too slow.
         haste = {"upscale_delay_s": 3, "look_back_period_s": 5, "metrics_interval_s": 1}
         scaling = {"autoscaling_config": limits | target | haste}

@@ -178,8 +178,8 @@ class Service:
             del self._jobs[job.answer]
             late = f"The deadline passed in the queue, {now - job.expires_ms:.0f} ms ago"
             _refuse(job.answer, ExpiredError(late))
-        # A worker takes no more than its share, or the others would idle.
-        limit = min(self._max_batch, math.ceil(len(self._jobs) / len(self._threads)))
+        idle_workers = self._busy_until_ms.count(0.0)  # They share what waits, this one included.
+        limit = min(self._max_batch, math.ceil(len(self._jobs) / idle_workers))
         batch = next_batch(list(self._jobs.values()), now, self._pace, limit)
         for job in batch:
             del self._jobs[job.answer]

@@ -25,14 +25,14 @@ class Settings:
     no_auth: bool = False
     tls_cert: Path | None = None
     tls_key: Path | None = None
-    workers: int = 1
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         check_model_name(self.name)
         check_engine(self.engine)
-        _check_counts(max_queue=self.max_queue, max_batch=self.max_batch, workers=self.workers)
-        if self.threads is not None:
-            _check_counts(threads=self.threads)
+        _check_counts(max_queue=self.max_queue, max_batch=self.max_batch)
+        optional = {"threads": self.threads, "workers": self.workers}
+        _check_counts(**{name: count for name, count in optional.items() if count is not None})
         if not isinstance(self.no_auth, bool):  # A config file's "false" would count as true.
             raise ValueError(f"`no_auth` must be true or false. Received: {self.no_auth!r}")
         _check_tls(self.tls_cert, self.tls_key)

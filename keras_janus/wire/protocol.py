@@ -128,9 +128,7 @@ def _request_from(header: dict[str, Any], tail: bytes) -> InferRequest:
             raise WireError(f"The only output is 'logits'. Received: {output['name']!r:.50}")
         wishes = output.get("parameters") or {}
         if unknown := wishes.keys() - {"binary_data"}:
-            raise WireError(
-                f"An output takes only 'binary_data'. Received: {unknown!r:.99}"
-            )
+            raise WireError(f"An output takes only 'binary_data'. Received: {unknown!r:.99}")
         binary = wishes.get("binary_data", binary)
     timeout = parameters.get("timeout") or None
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):

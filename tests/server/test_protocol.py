@@ -100,7 +100,7 @@ def test_the_documented_tritonclient_call(url, photo, photo_logits, tmp_path):
 
 
 def test_keras_under_another_name_answers_concurrent_frames(tiny_bundle, cut_frames):
-    flags = "--engine", "keras", "--name", "birds-2", "--workers", "2"
+    flags = "--engine", "keras", "--name", "birds-2"
     with ServerProcess(tiny_bundle, *flags) as server:
         frames = [*cut_frames[1], *cut_frames[2]]
         route = "/v2/models/birds-2/infer"

@@ -79,6 +79,14 @@ def test_workers_run_side_by_side(gated, good, assert_right):
         assert_right(caller.reply())
 
 
+def test_a_worker_leaves_no_frames_for_one_that_is_busy(gated, good):
+    server = gated(workers=2, max_batch=8)
+    callers = [server.occupy(good), server.occupy(good), *(server.enqueue(good) for _ in range(6))]
+    server.engine.gate.set()
+    assert {caller.reply().status for caller in callers} == {200}
+    assert server.engine.batches == [1, 1, 6]
+
+
 def test_closing_finishes_what_was_admitted(gated, packet):
     service = gated(workers=2).service
     answers = [service.submit(InferRequest("packet", packet)) for _ in range(20)]
