@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_janus.layers.encoder import ACTIVATIONS, FeedForward, SelfAttention
@@ -81,8 +82,11 @@ def _project(layer: SelfAttention | FeedForward, x: tf.Tensor) -> tf.Tensor:
 def _dense(
     layer: keras.layers.Dense, x: tf.Tensor, gain: Any = 1.0, units: slice = slice(None)
 ) -> tf.Tensor:
-    kernel, bias = _value(layer.kernel)[:, units] * gain, _value(layer.bias)[units] * gain
-    return tf.matmul(x, tf.constant(kernel.T), transpose_b=True) + tf.constant(bias)
+    # The converter folds this arithmetic. Folding it here would put the weights in the graph
+    # itself, which is copied many times on its way there.
+    kernel, bias = layer.kernel.value, _value(layer.bias)[units] * gain
+    kernel = kernel if units == slice(None) else kernel[:, units]
+    return tf.matmul(x, kernel if np.all(gain == 1) else kernel * gain) + bias
 
 
 def _norm(layer: keras.layers.LayerNormalization, x: tf.Tensor) -> tf.Tensor:
