@@ -3,7 +3,7 @@
     python benchmarks/codecs_accuracy.py BUNDLE --images eval.csv [--alpha 0.49]
 
 Tokens are compared with the same plan uncompressed, and JPEGs with the unpruned model. Without
-`--alpha` the plan is the ladder's rung nearest to cost 0.6. ViT-B takes about four minutes.
+`--alpha` the plan is the ladder's rung nearest to cost 0.6. ViT-B takes about twenty minutes.
 """
 
 import argparse

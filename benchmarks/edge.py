@@ -4,8 +4,8 @@
     python benchmarks/edge.py accuracy INT8_BUNDLE FLOAT_BUNDLE --images eval.csv
     python benchmarks/edge.py time INT8_BUNDLE FLOAT_BUNDLE --images eval.csv
 
-The int8 bundle should be calibrated, on other images. `accuracy` takes about five minutes and
-stores its results. `time` takes one, on an idle machine, then prints the table and draws the plot.
+The int8 bundle should be calibrated, on other images. `accuracy` takes about twenty minutes and
+stores its results. `time` takes three, on an idle machine, and gives the table and the plot.
 """
 
 import argparse
@@ -35,11 +35,11 @@ def contenders(int8, full, threads):
     geometry = int8.manifest.geometry
     small, large = (EdgeEngine(b.file("edge"), geometry, threads) for b in (int8, full))
     plans = [(FLOAT, large, Schedule([0] * 12)), ("ours int8", small, Schedule([0] * 12))]
+    plans += [("calibrated ladder", small, r.schedule) for r in read_accuracy(int8).ladder[2:]]
     plans += [
-        ("calibrated ladder", small, rung.schedule) for rung in read_accuracy(int8).ladder[1:]
+        ("default ladder", small, default_accuracy(geometry).ladder[i].schedule) for i in (4, 7)
     ]
-    plans += [("default ladder", small, r.schedule) for r in default_accuracy(geometry).ladder[1:]]
-    plans += [("alpha schedule", small, Schedule.from_alpha(a, 12)) for a in (0.3, 0.4, 0.45, 0.49)]
+    plans += [("alpha schedule", small, Schedule.from_alpha(a, 12)) for a in (0.4, 0.45, 0.49)]
 
     def run(engine, schedule, image):
         return engine.run(Activations(0, image), schedule).values
@@ -47,8 +47,8 @@ def contenders(int8, full, threads):
     entries = {name: (name, 1.0, function) for name, function in load_peers(threads).items()}
     for family, engine, schedule in plans:
         function = partial(run, engine, capped(schedule, geometry))
-        key = f"{family} {schedule}" if schedule.prunes else family
-        entries[key] = family, relative_cost(schedule, geometry), function
+        key = str(schedule) if schedule.prunes else family
+        entries.setdefault(key, (family, relative_cost(schedule, geometry), function))
     return entries
 
 
@@ -84,7 +84,6 @@ def plot(rows, path):
     axes = figure.subplots()
     lines = {
         "calibrated ladder": "#0072B2",
-        "default ladder": "#56B4E9",
         "alpha schedule": "#E69F00",
     }
     for family, colour in lines.items():
@@ -99,7 +98,12 @@ def plot(rows, path):
         axes.plot(
             ms, 100 * top1, marker, color="#0072B2" if name == FLOAT else "#444", label=name, ms=8
         )
-    ticks = [10, 15, 20, 30, 50, 100, 200]
+    times = [row[2] for row in rows]
+    ticks = [
+        t
+        for t in (10, 20, 30, 50, 100, 150, 200, 300, 500)
+        if t / 1.2 < max(times) and t * 1.2 > min(times)
+    ]
     axes.set(xscale="log", xlabel="Latency of one image (ms)", ylabel="ImageNet top-1 (%)")
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()

@@ -5,7 +5,7 @@
 
 `outages` counts the late frames among 500 on a link that keeps failing, at a deadline that the
 fastest edge plan meets with a quarter to spare. `replay` plays a trace live and in the simulator,
-and compares their median latencies. Each takes about a minute, on an idle machine.
+and compares their median latencies. Each takes a few minutes, on an idle machine.
 """
 
 import argparse
@@ -80,8 +80,8 @@ def main():
     parser.add_argument("bundle", type=Bundle.open)
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--trace", type=Path)
-    parser.add_argument("--deadline-ms", type=float, default=150, help="For `replay`.")
-    parser.add_argument("--edge-slowdown", type=float, default=8)
+    parser.add_argument("--deadline-ms", type=float, default=600, help="For `replay`.")
+    parser.add_argument("--edge-slowdown", type=float, default=4)
     parser.add_argument("--frames", type=int, default=500)
     args = parser.parse_args()
     if args.what == "replay" and args.trace is None:

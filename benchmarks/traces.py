@@ -4,7 +4,9 @@
 
 DATA holds `traces/` and `imagenet-val/eval.csv`. It prints Markdown tables: ViT-B in six scenarios
 at three deadlines, then the latency of ViT-L/384 and of a video ViT-L, with random weights, against
-the paper's baselines. The first run also exports those two. Allow half an hour.
+the paper's baselines. The first run also exports those two, which takes 12 GB of memory.
+The profile of this machine is scaled to the unpruned edge and cloud times in `MACHINES`, so other
+machines give much the same tables. Allow an hour on two cores.
 """
 
 import argparse
@@ -18,6 +20,8 @@ import numpy as np
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cli.common import track
+from keras_janus.edge.engine import EdgeEngine
+from keras_janus.edge.profiler import edge_profile
 from keras_janus.evaluation.comparison import Assumptions, Comparison
 from keras_janus.evaluation.dataset import Sample, load_samples
 from keras_janus.evaluation.report import write_report
@@ -40,6 +44,8 @@ SHAPES = {
     "large": {**LARGE, "image_shape": (384, 384, 3), "num_classes": 1000},
     "video": {**LARGE, **VIDEO, "image_shape": (16, 224, 224, 3), "num_classes": 400},
 }
+# The unpruned model's milliseconds on the edge and in the cloud.
+MACHINES = {"base": (250, 10), "large": (650, 32), "video": (1500, 75)}
 BASELINES = ("device-only", "cloud-only", "mixed")
 
 
@@ -47,6 +53,14 @@ def print_markdown(headings, rows):
     for row in [headings, ["---"] * len(headings), *rows]:
         print("| " + " | ".join(row) + " |")
     print(flush=True)
+
+
+def assuming(bundle, edge_ms, cloud_ms, threads):
+    """The cloud's speed-up and the edge's slowdown that give the unpruned model these times."""
+    manifest = bundle.manifest
+    profile = edge_profile(bundle, EdgeEngine(bundle.file("edge"), manifest.geometry, threads))
+    here_ms = profile.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
+    return here_ms / cloud_ms, edge_ms / here_ms
 
 
 def run(name, comparison, traces, deadlines):
@@ -62,8 +76,9 @@ def run(name, comparison, traces, deadlines):
 
 def base_table(args, traces):
     bundle = Bundle.open(args.bundle)
-    samples = load_samples(args.data / "imagenet-val/eval.csv", bundle.manifest, 400)
-    comparison = Comparison(bundle, samples, Assumptions(4, 8, 800), args.threads)
+    samples = load_samples(args.data / "imagenet-val/eval.csv", bundle.manifest, args.max_images)
+    paces = assuming(bundle, *MACHINES["base"], args.threads)
+    comparison = Comparison(bundle, samples, Assumptions(*paces, 800), args.threads)
     rows = []
     for key, cell in run("base", comparison, traces, args.deadlines).items():
         scores = [metrics["correct_on_time"] for metrics in cell.values()]
@@ -86,7 +101,8 @@ def latency_table(args, traces, name, deadline):
     photos = sorted((args.data / "imagenet-val/eval").iterdir())[:20]
     # Frames are coded one by one, so a still repeated is as large as a real clip.
     samples = [Sample(p.name, np.broadcast_to(recipe.pixels(p), shape).copy()) for p in photos]
-    comparison = Comparison(bundle, samples, Assumptions(16, 1, 400, True), args.threads)
+    paces = assuming(bundle, *MACHINES[name], args.threads)
+    comparison = Comparison(bundle, samples, Assumptions(*paces, 400, True), args.threads)
     rows = []
     for (scenario, _), cell in run(name, comparison, traces, [deadline]).items():
         ours, row = cell["adaptive"], [scenario]
@@ -105,6 +121,7 @@ def main():
     parser.add_argument("--bundle", type=Path, required=True)
     parser.add_argument("--deadlines", type=float, nargs="+", default=[60, 130, 200])
     parser.add_argument("--only", choices=["base", *SHAPES])
+    parser.add_argument("--max-images", type=int, default=400)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     traces = [replace(read_trace(args.data / file), name=name) for name, file in SCENARIOS.items()]

@@ -1,6 +1,7 @@
 """A bundle's calibration: measured accuracy, and the codec's fitted tables."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -8,19 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.bundle.folder import Bundle, commit, store
-from keras_janus.bundle.manifest import BundleError
+from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
 from keras_janus.files import staged
 from keras_janus.planning.defaults import default_accuracy
 from keras_janus.planning.quality import Accuracy, CodecRecord, Quality, Rung
 from keras_janus.planning.schedule import Schedule
-from keras_janus.wire.codecs import FITTED_STEPS
 from keras_janus.wire.packet import Packets
 from keras_janus.wire.quantizer import Transform
+
+logger = logging.getLogger("keras_janus")
 
 VERSION = 1
 
 
-def read_accuracy(bundle: Bundle, *, fitted_codecs: bool = True) -> Accuracy:
+def read_accuracy(bundle: Bundle) -> Accuracy:
     """The bundle's measurements, or the defaults if it has none."""
     if not bundle.has("calibration"):
         return default_accuracy(bundle.manifest.geometry)
@@ -32,8 +34,24 @@ def read_accuracy(bundle: Bundle, *, fitted_codecs: bool = True) -> Accuracy:
         )
     ladder = [Rung(Schedule(**r["schedule"]), Quality(**r["quality"])) for r in data["ladder"]]
     codecs = [CodecRecord(**{**c, "quality": Quality(**c["quality"])}) for c in data["codecs"]]
-    usable = [record for record in codecs if fitted_codecs or record.codec not in FITTED_STEPS]
-    return Accuracy(tuple(ladder), tuple(usable))
+    return Accuracy(tuple(ladder), tuple(codecs))
+
+
+def surviving_calibration(folder: Path, new: Manifest) -> dict[str, StoredFile]:
+    """The calibration files in `folder` that still hold for the export which replaces it."""
+    try:
+        former = Bundle.open(folder)
+        roles = [role for role in ("calibration", "codec") if former.has(role)]
+        for role in roles:
+            former.file(role)
+    except BundleError:
+        return {}
+    old = former.manifest
+    if (old.model_hash, old.quantize, old.schedule) == (new.model_hash, new.quantize, new.schedule):
+        return {role: old.files[role] for role in roles}
+    if roles:
+        logger.warning("%s was calibrated for another model or precision: calibrate again", folder)
+    return {}
 
 
 def open_packets(bundle: Bundle) -> Packets:
@@ -51,8 +69,10 @@ def write_calibration(
     with staged(bundle.folder, ".json") as results, staged(bundle.folder, ".npy") as tables:
         data = {"version": VERSION, "held_out_images": held_out, **asdict(accuracy)}
         results.write_text(json.dumps(data))
-        np.save(tables, np.stack([_as_rows(*item) for item in sorted(transforms.items())]))
-        files = {"calibration": store("calibration", results), "codec": store("codec", tables)}
+        files = {"calibration": store("calibration", results)}
+        if transforms:  # A model of one block never sends patch tokens.
+            np.save(tables, np.stack([_as_rows(*item) for item in sorted(transforms.items())]))
+            files["codec"] = store("codec", tables)
     manifest = replace(bundle.manifest, files={**bundle.manifest.files, **files})
     return commit(bundle.folder, manifest)
 

@@ -23,6 +23,7 @@ DEVICE_REQUIREMENTS = (
     "wrapt>=1.16",
     "zstandard>=0.23",
 )
+_WHEELS = "keras_janus-*+device-*.whl"
 _EXTRAS = {"heic": "pillow-heif>=1.0", "video": "av>=18"}
 _INSTRUCTIONS = """\
 # Device copy
@@ -46,7 +47,12 @@ def check_device_folder(bundle: Path, folder: Path) -> None:
             f"The device copy needs a folder of its own. Received the bundle: {folder}"
         )
     check_destination(folder)
-    ours = any(folder.glob("keras_janus-*.whl"))
+    if any(folder.glob("cloud-*.keras")):
+        raise ValueError(
+            f"{folder} holds a full bundle, whose cloud weights a device copy would remove: "
+            "choose another folder"
+        )
+    ours = any(folder.glob(_WHEELS))
     for name in ("README.md", "requirements.txt"):
         if (folder / name).exists() and not ours:
             raise ValueError(
@@ -71,7 +77,7 @@ def write_device_copy(bundle: Bundle, folder: Path) -> None:
     write_atomically(folder / "requirements.txt", "\n".join([*lines, ""]).encode())
     write_atomically(folder / "README.md", _INSTRUCTIONS.encode())
     commit(folder, replace(bundle.manifest, files=dict(sorted(files.items()))))
-    for old in set(folder.glob("keras_janus-*.whl")) - {wheel}:
+    for old in set(folder.glob(_WHEELS)) - {wheel}:
         old.unlink()
 
 

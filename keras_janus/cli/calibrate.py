@@ -12,9 +12,7 @@ def calibrate(
     bundle: BundleArgument,
     images: Annotated[Path, typer.Option(help="A folder, or a CSV of files. Labels are optional.")],
     max_images: Annotated[int, typer.Option(min=4, help="The most images to use.")] = 400,
-    search_minutes: Annotated[
-        float, typer.Option(min=0, help="About the longest that the search may take.")
-    ] = 8.0,
+    minutes: Annotated[float, typer.Option(min=0, help="About the longest it may take.")] = 16.0,
     device_out: DeviceOut = None,
     threads: Threads = None,
 ) -> None:
@@ -30,7 +28,7 @@ def calibrate(
         check_device_folder(bundle, device_out)
     samples = load_samples(images, opened.manifest, max_images, track)
     done, geometry = (
-        calibrate(opened, samples, search_minutes, threads, track),
+        calibrate(opened, samples, minutes, threads, track),
         opened.manifest.geometry,
     )
     print(f"Measured on {done.held_out} images held out from the search:\n")

@@ -21,6 +21,7 @@ from keras_janus.planning.activations import Activations
 from keras_janus.planning.controller import FALLBACKS, Controller
 from keras_janus.planning.menu import Menu, Rules, build_menu
 from keras_janus.planning.scheduler import Choice, Scheduler
+from keras_janus.wire.codecs import FITTED_STEPS
 from keras_janus.wire.protocol import TOKEN_VARIABLE
 
 logger = logging.getLogger("keras_janus")
@@ -75,7 +76,11 @@ class Client:
         self._race, self._alone = fallback == "race", server is None
         self._bundle = Bundle.open(bundle)
         self._manifest = manifest = self._bundle.manifest
+        # Read once, since calibrating the folder again replaces its files.
+        self._accuracy = read_accuracy(self._bundle)
         self._unhurried = self._menu().options[0].plan
+        if server is None and point not in (None, manifest.geometry.edge_only):
+            logger.warning("There is no server, so point=%s runs wholly on the edge", point)
         if min_agreement is not None and not self._bundle.has("calibration"):
             logger.warning(
                 "%s is not calibrated, so `min_agreement` goes by ViT-B's figures on ImageNet. "
@@ -109,8 +114,8 @@ class Client:
         if self._uplink:
             self._uplink.raise_if_misconfigured()
         planned = self._uplink is not None or deadline_ms is not None
-        controller = self._get_controller() if planned else None
         watch, manifest = Stopwatch(deadline_ms), self._manifest
+        controller = self._get_controller() if planned else None
         pixels = input_pixels(image, manifest.preprocessing, manifest.image_shape)
         frame = Activations(0, manifest.preprocessing.normalize(pixels))
         watch.lap("preprocess")
@@ -140,7 +145,7 @@ class Client:
         return self._send_or_finish(self._uplink, controller, watch, choice, cut, packet)
 
     def close(self) -> None:
-        """Closes the connections."""
+        """Closes the connections. Frames that are on their way are finished on the edge."""
         self._closed = True
         if self._uplink:
             self._uplink.close()
@@ -193,7 +198,7 @@ class Client:
         return Result.of(watch, labels, logits, choice.plan, "cloud", len(packet))
 
     def _menu(self, fitted_codecs: bool = False) -> Menu:
-        accuracy = read_accuracy(self._bundle, fitted_codecs=fitted_codecs)
+        accuracy = self._accuracy if fitted_codecs else self._accuracy.without(FITTED_STEPS)
         menu = build_menu(self._manifest.geometry, self._manifest.schedule, accuracy, self._rules)
         return Menu(menu.local, menu.local) if self._alone else menu
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 _MAX_REPLY_BYTES = 2**24
+_MAX_CONNECT_MS = 5000.0  # Connecting cannot be cancelled.
 
 
 class ConfigurationError(ValueError):
@@ -127,7 +128,7 @@ class Connections:
                 self._idle.pop().close()
 
     def _connect(self, timeout_ms: float) -> http.client.HTTPConnection:
-        address, timeout = (self._host, self._port), timeout_ms / 1e3
+        address, timeout = (self._host, self._port), min(timeout_ms, _MAX_CONNECT_MS) / 1e3
         connection = (
             http.client.HTTPSConnection(*address, timeout=timeout, context=self._tls)
             if self._tls

@@ -3,7 +3,10 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -15,8 +18,22 @@ from keras_janus.planning.scheduler import Choice, Scheduler
 
 logger = logging.getLogger("keras_janus")
 
+T = TypeVar("T")
 Answer = tuple[np.ndarray, Exchange, float]
-_MAX_REQUESTS = 256  # Threads start on demand, so a client that one thread calls has one or two.
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    # An executor would refuse work once the main thread has returned, and hold up the exit.
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="keras-janus", daemon=True).start()
+    return future
 
 
 class Call:
@@ -49,7 +66,7 @@ class Uplink:
     ) -> None:
         self._remote, self._controller, self._lock = remote, controller, lock
         self._scheduler_for = scheduler_for
-        self._workers = ThreadPoolExecutor(_MAX_REQUESTS, thread_name_prefix="keras-janus")
+        self._sending: WeakSet[Cancellation] = WeakSet()
         self._probing = Cancellation()
         self._known: ServerInfo | None = None
         self._misconfigured: ConfigurationError | None = None
@@ -66,10 +83,10 @@ class Uplink:
         try:
             ping_ms, padded = self._remote.probe(self._probing)
             self._adopt_server()
-        except (OSError, ConfigurationError) as error:
+        except Exception as error:  # The controller allows no other probe until this one ends.
             if isinstance(error, ConfigurationError):
                 self._misconfigured = error
-            elif not self._probing.cancelled:
+            else:
                 self._report(error)
             with self._lock:
                 self._controller.probe_failed(now_ms())
@@ -81,12 +98,14 @@ class Uplink:
         with self._lock:
             due = self._controller.start_probe(now_ms(), choice, budget_ms)
         if due:
-            self._workers.submit(self.probe)
+            _in_background(self.probe)
 
     def send(self, packet: bytes, timeout_ms: float) -> Call:
         cancellation = Cancellation()
-        future = self._workers.submit(self._remote.infer, packet, timeout_ms, cancellation)
-        return Call(future, cancellation)
+        with self._lock:
+            self._sending.add(cancellation)
+        infer = partial(self._remote.infer, packet, timeout_ms, cancellation)
+        return Call(_in_background(infer), cancellation)
 
     def answered(self, choice: Choice, exchange: Exchange) -> None:
         with self._lock:
@@ -101,8 +120,9 @@ class Uplink:
         self._report(cause)
 
     def close(self) -> None:
-        self._probing.cancel()
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            for cancellation in (self._probing, *self._sending):
+                cancellation.cancel()
         self._remote.connections.close()
 
     def _adopt_server(self) -> None:
@@ -115,6 +135,6 @@ class Uplink:
     def _report(self, cause: object) -> None:
         with self._lock:
             reported, self._reported = self._reported, True
-        if not reported:
+        if not reported and not self._probing.cancelled:
             url = self._remote.connections.url
             logger.warning("No answer from %s (%s). The edge answers meanwhile.", url, cause)

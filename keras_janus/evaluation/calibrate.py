@@ -18,6 +18,7 @@ from keras_janus.evaluation.codec_fit import fit_transforms
 from keras_janus.evaluation.dataset import Sample
 from keras_janus.evaluation.measure import Bench, quality_of
 from keras_janus.evaluation.progress import Journal, Track, untracked
+from keras_janus.planning.geometry import Geometry
 from keras_janus.planning.plan import DEFAULT_TOKEN_CODEC, Plan
 from keras_janus.planning.quality import Accuracy, CodecRecord, Quality, Rung
 from keras_janus.planning.schedule import Schedule, engine_token_counts, relative_cost
@@ -31,6 +32,8 @@ MIN_IMAGES = 4
 JOURNAL = "calibration-progress.json"
 _FEW_IMAGES = 100
 _IMAGES_PER_STEP = (4, 96)
+_LEAST_CODEC_TRIALS = 32
+_CODEC_SHARE = 0.35
 _CODEC_TRIAL_COST = 0.6
 
 
@@ -47,13 +50,15 @@ class Calibrated:
 def calibrate(
     bundle: Bundle,
     samples: Sequence[Sample],
-    search_minutes: float = 8.0,
+    minutes: float = 16.0,
     threads: int | None = None,
     track: Track = untracked,
 ) -> Calibrated:
     """Fits a ladder and a codec on half of `samples`, measures them on the rest, and stores both.
 
-    A run that was stopped goes on from its last finished step.
+    The reference is the model under its own schedule. Where `minutes` is short for the machine,
+    the search and the codecs' trials see fewer images. A run that was stopped goes on from its
+    last finished step.
     """
     if len(samples) < MIN_IMAGES:
         raise ValueError(
@@ -65,18 +70,17 @@ def calibrate(
     bench = Bench(manifest, EdgeEngine(bundle.file("edge"), manifest.geometry, threads))
     journal = Journal(bundle.folder / JOURNAL, _journal_key(bundle, samples))
     shuffled = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
-    half, unpruned = len(samples) // 2, Schedule([0] * manifest.geometry.num_layers)
+    half, own = len(samples) // 2, manifest.schedule
     fitting, held_out = shuffled[:half], shuffled[half:]
 
     with single_blas_thread():
         started = time.perf_counter()
-        reference = np.vstack([bench.logits([s], unpruned) for s in track(shuffled, "Reference")])
-        seconds = (time.perf_counter() - started) / len(samples)
-        seconds *= search.RUNS_PER_BLOCK * manifest.geometry.num_layers * len(search.RUNG_COSTS)
-        per_step = int(np.clip(60 * search_minutes / seconds, *_IMAGES_PER_STEP))
+        reference = np.vstack([bench.logits([s], own) for s in track(shuffled, "Reference")])
+        runs = 60 * minutes * len(samples) / (time.perf_counter() - started)
+        per_step, trials = journal.step("effort", _share_out, runs, len(samples), manifest.geometry)
         found = search.search_ladder(bench, fitting, reference[:half], per_step, journal, track)
         ladder, top1 = [], []
-        for index, schedule in enumerate(track([unpruned, *found], "Measuring schedules")):
+        for index, schedule in enumerate(track([own, *found], "Measuring schedules")):
             args = (bench, held_out, reference[half:], schedule)
             score = journal.step(f"rung {index}", _score_schedule, *args)
             ladder.append(Rung(schedule, Quality(**score["quality"])))
@@ -85,17 +89,17 @@ def calibrate(
             (rung.schedule for rung in ladder),
             key=lambda s: abs(relative_cost(s, manifest.geometry) - _CODEC_TRIAL_COST),
         )
-        transforms = fit_transforms(bench, fitting, [unpruned, typical], track)
+        transforms = fit_transforms(bench, fitting, [own, typical], track)
         packets, codecs = Packets(manifest, transforms, "00" * 8), []
-        uncompressed = bench.logits(held_out, typical)
+        uncompressed = bench.logits(held_out[:trials], typical)
         for point in track(manifest.geometry.candidate_points()[:-1], "Measuring codecs"):
             names = [DEFAULT_TOKEN_CODEC, *(FITTED_STEPS if point in transforms else ())]
             plans = [Plan(point, typical, name) for name in names]
             wanted = uncompressed
             if point == 0:
-                plans = [Plan(0, unpruned, name) for name in JPEG_QUALITIES]
-                wanted = reference[half:]
-            trial = (bench, held_out, wanted, packets, plans)
+                plans = [Plan(0, own, name) for name in JPEG_QUALITIES]
+                wanted = reference[half:][:trials]
+            trial = (bench, held_out[:trials], wanted, packets, plans)
             scores = journal.step(f"point {point}", _score_codecs, *trial)
             for plan, score in zip(plans, scores, strict=True):
                 quality = Quality(**score["quality"])
@@ -106,10 +110,19 @@ def calibrate(
     return Calibrated(bundle, accuracy, len(held_out), top1)
 
 
+def _share_out(runs: float, images: int, geometry: Geometry) -> tuple[int, int]:
+    """The images for a step of the search, and for a codec's trial, given time for `runs` runs."""
+    spare = runs - images * (1 + (sum(search.RUNG_COSTS) + _CODEC_TRIAL_COST) / 2)
+    each_trial = len(JPEG_QUALITIES) + 1.3 * len(geometry.candidate_points())
+    trials = min(max(int(_CODEC_SHARE * spare / each_trial), _LEAST_CODEC_TRIALS), images)
+    per_step = (spare - min(trials, images / 2) * each_trial) / search.runs_per_image(geometry)
+    return int(np.clip(per_step, *_IMAGES_PER_STEP)), trials
+
+
 def _score_schedule(
     bench: Bench, samples: Sequence[Sample], reference: np.ndarray, schedule: Schedule
 ) -> dict[str, Any]:
-    logits = bench.logits(samples, schedule) if schedule.prunes else reference
+    logits = bench.logits(samples, schedule) if schedule != bench.manifest.schedule else reference
     answers = zip(samples, logits.argmax(axis=1), strict=True)
     hits = [sample.label == answer for sample, answer in answers if sample.label is not None]
     top1 = float(np.mean(hits)) if hits else None

@@ -16,7 +16,7 @@ _IMAGES_FOR_SIZES = 2
 class Outcomes:
     """Runs the bundle's engine and the real codecs.
 
-    An image without a label counts as correct where it gets the unpruned model's answer. With
+    An image without a label counts as correct where it gets the model's own answer. With
     `latency_only` nothing is classified, and token packets are scaled from those of a few images.
     """
 
@@ -47,7 +47,8 @@ class Outcomes:
     def correct(self, image: int, plan: Plan) -> bool:
         label = self.samples[image].label
         if label is None:
-            label = self._answer(image, Plan(self._bench.geometry.edge_only, self._unpruned))
+            manifest = self._bench.manifest
+            label = self._answer(image, Plan(manifest.geometry.edge_only, manifest.schedule))
         return self._answer(image, plan) == label
 
     def _answer(self, image: int, plan: Plan) -> int:

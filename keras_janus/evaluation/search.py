@@ -1,10 +1,12 @@
 """A greedy search for the merge and drop counts that cost the least accuracy.
 
-From the unpruned model, each step tries pruning harder at every block, and keeps the change that
-distorts the output least for the work that it saves.
+From the model's own schedule, each step tries pruning harder at every block, and keeps the change
+that distorts the output least for the work that it saves. Each rung then has to beat the default
+ladder's, so a search that had time for few images does no harm.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,21 @@ import numpy as np
 from keras_janus.evaluation.dataset import Sample
 from keras_janus.evaluation.measure import Bench
 from keras_janus.evaluation.progress import Journal, Track
+from keras_janus.planning.defaults import default_accuracy
 from keras_janus.planning.geometry import Geometry
 from keras_janus.planning.schedule import Schedule, cap_counts, relative_cost, token_counts
 
-RUNG_COSTS = (0.9, 0.8, 0.7, 0.6, 0.55, 0.5, 0.45, 0.4, 0.35, 0.3, 0.25)
-# A rung's search takes about this many whole unpruned runs for each image and block.
-RUNS_PER_BLOCK = 1.1
+RUNG_COSTS = (0.9, 0.8, 0.7, 0.6, 0.55, 0.5, 0.45, 0.4, 0.35, 0.3)
+_CONTEST_STEPS = 4  # A contest between two rungs sees as many images as this many steps.
 _STEP = 0.034
 _LARGEST_CUT = 0.4
 _DROP_TRIALS = 2
 _LEADING_CLASSES = 10
+
+
+def runs_per_image(geometry: Geometry) -> float:
+    """About how many unpruned runs the whole search takes for each image that a step sees."""
+    return 8 * geometry.num_layers + 2 * _CONTEST_STEPS * sum(RUNG_COSTS)
 
 
 def search_ladder(
@@ -33,25 +40,47 @@ def search_ladder(
     track: Track,
 ) -> list[Schedule]:
     """One schedule for each of `RUNG_COSTS` that the model can reach, costliest first."""
-    geometry, steps = bench.geometry, 0
-    current = Schedule([0] * geometry.num_layers, method="weighted")
-    ladder: list[Schedule] = []
+    geometry, own, numbers = bench.geometry, bench.manifest.schedule, itertools.count()
+    defaults = [rung.schedule for rung in default_accuracy(geometry).ladder]
+
+    def step(work: Callable[..., Any], images: int, *args: Any) -> Schedule:
+        # Each step sees other images, so that no few of them steer the whole search.
+        number = next(numbers)
+        chosen = np.random.default_rng(number).permutation(len(samples))[:images]
+        subset = [samples[i] for i in chosen], reference[chosen]
+        return Schedule(
+            **journal.step(f"search {number}", lambda: work(bench, *subset, *args).get_config())
+        )
+
+    ladder = [own if own.prunes else Schedule(own.merge, method="weighted")]
     for target in track(RUNG_COSTS, "Searching schedules"):
+        current = ladder[-1]
         while relative_cost(current, geometry) > target:
-            # Each step sees other images, so that no few of them steer the whole search.
-            chosen = np.random.default_rng(steps).permutation(len(samples))[:per_step]
-            subset, steps = ([samples[i] for i in chosen], reference[chosen]), steps + 1
-            config = journal.step(f"search {steps}", _step, bench, *subset, current, target)
-            if config is None:
-                return list(dict.fromkeys([*ladder, current] if current.prunes else ladder))
-            current = Schedule(**config)
-        ladder.append(current)
-    return list(dict.fromkeys(ladder))
+            current, former = step(_step, per_step, current, target), current
+            if current == former:
+                break
+        if current != ladder[-1]:
+            rival = next((s for s in defaults if relative_cost(s, geometry) <= target), current)
+            ladder.append(step(_contest, _CONTEST_STEPS * per_step, current, rival))
+    return ladder[1:]
+
+
+def _contest(
+    bench: Bench,
+    samples: Sequence[Sample],
+    reference: np.ndarray,
+    searched: Schedule,
+    default: Schedule,
+) -> Schedule:
+    """`searched` if it distorts less than `default` by more than one standard error."""
+    ours, theirs = (_distortion(bench.logits(samples, s), reference) for s in (searched, default))
+    gain = theirs - ours
+    return searched if gain.mean() > gain.std() / np.sqrt(len(gain)) else default
 
 
 def _step(
     bench: Bench, samples: Sequence[Sample], reference: np.ndarray, current: Schedule, target: float
-) -> dict[str, Any] | None:
+) -> Schedule:
     geometry, cost = bench.geometry, relative_cost(current, bench.geometry)
     goal = target if cost - target < 1.5 * _STEP else cost - _STEP
 
@@ -70,7 +99,7 @@ def _step(
     merges.sort(key=lambda entry: entry[0])
     # Dropping seldom wins, and only where merging is cheap too.
     ranked = merges + rank([block for _, block, _ in merges[:_DROP_TRIALS]], drop=True)
-    return min(ranked, key=lambda entry: entry[0])[2].get_config() if ranked else None
+    return min(ranked, key=lambda entry: entry[0])[2] if ranked else current
 
 
 def _harder(base: Schedule, geometry: Geometry, block: int, drop: bool, goal: float) -> Schedule:
@@ -99,19 +128,23 @@ def _added_distortion(
     base: Schedule,
     trials: Sequence[tuple[int, Schedule]],
 ) -> np.ndarray:
-    """How much each trial, which equals `base` before its block, adds to `base`'s distortion.
-
-    Distortion is the variance of the errors in an image's leading logits. Unlike agreement or KL,
-    it learns from the images whose class is clear too, so few images are enough.
-    """
+    """How much each trial, which equals `base` before its block, adds to `base`'s distortion."""
     added = np.zeros(len(trials))
     for sample, wanted in zip(samples, reference, strict=True):
         states = [bench.frame(sample)]
         for point in range(1, bench.geometry.edge_only + 1):
             states.append(bench.engine.run(states[-1], base, point))
         outputs = [bench.engine.run(states[block], trial).values for block, trial in trials]
-        leading = wanted.argsort()[-_LEADING_CLASSES:]
-        errors = (np.array([states[-1].values, *outputs]) - wanted)[:, leading]
-        distortion = errors.var(axis=1) if len(leading) > 1 else errors[:, 0] ** 2
+        distortion = _distortion(np.array([states[-1].values, *outputs]), wanted[None])
         added += distortion[1:] - distortion[0]
     return added / len(samples)
+
+
+def _distortion(logits: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """The variance of the errors in each row's leading logits.
+
+    Unlike agreement or KL, it learns from the images whose class is clear too, so few are enough.
+    """
+    leading = reference.argsort(axis=1)[:, -_LEADING_CLASSES:]
+    errors = np.take_along_axis(logits - reference, leading, axis=1)
+    return errors.var(axis=1) if errors.shape[1] > 1 else errors[:, 0] ** 2

@@ -4,11 +4,13 @@ import hashlib
 import json
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import keras
 import numpy as np
 
+from keras_janus.bundle.calibration import surviving_calibration
 from keras_janus.bundle.folder import check_destination, commit, store
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.edge.engine import EdgeEngine
@@ -41,6 +43,7 @@ def export_bundle(
     """Writes the folder from which `Client` and `keras-janus serve` run every plan.
 
     A bundle already at `path` stays usable until the new one is complete and has matched Keras.
+    Its calibration is kept if the model, its schedule and the precision are the same.
 
     Args:
         model: A ViT. If it is pruned, its schedule is the bundle's default.
@@ -71,7 +74,7 @@ def export_bundle(
         quantize=quantize,
         files=files,
     )
-    commit(folder, manifest)
+    commit(folder, replace(manifest, files=files | surviving_calibration(folder, manifest)))
     return folder
 
 

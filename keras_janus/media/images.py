@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
@@ -23,6 +23,15 @@ _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 # Smaller JPEGs decode in full, which keeps them bit for bit equal to the training pipeline's.
 _DRAFT_ABOVE_PIXELS = 2_000_000
 _PILLOW_LIMIT_LOCK = threading.Lock()
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class ImageError(ValueError):
@@ -41,7 +50,7 @@ def load_image(
         return _to_rgb(_from_array(source))
     if isinstance(source, Image.Image):
         with _naming(getattr(source, "filename", "") or "the PIL image"):
-            return _to_rgb(ImageOps.exif_transpose(source))
+            return _to_rgb(_upright(source))
     if isinstance(source, bytes | bytearray | memoryview):
         with _naming(f"the {len(source)} bytes given"):
             return _decode(io.BytesIO(source), min_side, max_pixels)
@@ -91,8 +100,17 @@ def _decode(file: BinaryIO, min_side: int | None, max_pixels: int) -> Image.Imag
     if image.width * image.height > (Image.MAX_IMAGE_PIXELS or max_pixels):
         with _without_pillow_limit():
             image.load()
-    ImageOps.exif_transpose(image, in_place=True)
-    return _to_rgb(image)
+    return _to_rgb(_upright(image))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    # Pillow's `exif_transpose` also rewrites the other tags, and fails on a mistyped one.
+    image.load()  # A TIFF turns itself here.
+    try:
+        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+    except Exception:  # No orientation, or EXIF data past reading.
+        return image
+    return image.transpose(turn)
 
 
 def _check_size(image: Image.Image, limit: int) -> None:

@@ -1,5 +1,6 @@
 """What pruning and lossy coding cost in accuracy."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from keras_janus.planning.schedule import Schedule
@@ -7,7 +8,7 @@ from keras_janus.planning.schedule import Schedule
 
 @dataclass(frozen=True)
 class Quality:
-    """Closeness to the unpruned, uncompressed model.
+    """Closeness to the model as it was exported, with no further pruning and no codec.
 
     `agreement` is the share of images with the same top class. `loss` is the mean KL divergence
     of the class probabilities; plans are ranked by it, as it is steadier on a few hundred images.
@@ -45,3 +46,6 @@ class Accuracy:
 
     ladder: tuple[Rung, ...]
     codecs: tuple[CodecRecord, ...]
+
+    def without(self, codecs: Container[str]) -> "Accuracy":
+        return Accuracy(self.ladder, tuple(r for r in self.codecs if r.codec not in codecs))

@@ -1,5 +1,7 @@
 import shutil
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -56,6 +58,32 @@ def test_the_connection_is_kept_alive(tiny_bundle, server, photo, monkeypatch):
     with kj.Client(tiny_bundle, server.url, point=1) as client:
         assert all(client.classify(photo).answered_by == "cloud" for _ in range(5))
     assert len(opened) == 1
+
+
+AFTER_MAIN = """
+import sys, threading, keras_janus as kj
+client = kj.Client(sys.argv[1], sys.argv[2], point=1)
+def camera():
+    threading.main_thread().join()
+    print(client.classify(sys.argv[3]).answered_by)
+threading.Thread(target=camera).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one(tiny_bundle, server, photo):
+    command = [sys.executable, "-c", AFTER_MAIN, tiny_bundle, server.url, photo]
+    assert subprocess.check_output(command, text=True).strip() == "cloud"
+
+
+def test_closing_answers_the_frame_in_flight(tiny_bundle, photo, logits_at):
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor(1) as pool:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        client = kj.Client(tiny_bundle, url, point=2)
+        silent.accept()[0].close()  # The opening probe's.
+        frame = pool.submit(client.classify, photo)
+        with silent.accept()[0]:
+            client.close()
+            np.testing.assert_allclose(frame.result().logits, logits_at(0), atol=1e-4)
 
 
 def test_a_refused_connection_is_logged_once(tiny_bundle, photo, logits_at, caplog):

@@ -1,8 +1,11 @@
 import json
+import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
+
+import pytest
 
 from keras_janus.bundle.device import DEVICE_REQUIREMENTS, write_device_copy
 from keras_janus.bundle.folder import Bundle
@@ -22,6 +25,17 @@ def test_the_client_imports_neither_keras_nor_tensorflow(tiny_bundle, photo):
 def test_the_devices_requirements_are_the_packages_own():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert set(DEVICE_REQUIREMENTS) <= set(project["dependencies"])
+
+
+def test_the_device_copy_overwrites_nothing_of_the_users(tiny_bundle, tmp_path):
+    other = shutil.copytree(tiny_bundle, tmp_path / "other")
+    with pytest.raises(ValueError, match="full bundle"):
+        write_device_copy(Bundle.open(tiny_bundle), other)
+    assert Bundle.open(other).file("cloud").exists()
+    for name in ("README.md", "keras_janus-0.1.0-py3-none-any.whl"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(ValueError, match="README"):
+        write_device_copy(Bundle.open(tiny_bundle), tmp_path)
 
 
 def test_the_device_copy_installs_and_talks_to_a_server(tiny_bundle, server, photo, tmp_path):

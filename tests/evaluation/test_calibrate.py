@@ -1,11 +1,14 @@
 import shutil
+import socket
+import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import open_packets, read_accuracy
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import open_packets, read_accuracy, surviving_calibration
+from keras_janus.bundle.folder import Bundle, commit
 from keras_janus.edge.engine import EdgeEngine
 from keras_janus.evaluation import search
 from keras_janus.evaluation.calibrate import calibrate
@@ -85,3 +88,46 @@ def test_other_tables_give_a_warning_and_the_plain_codec(tiny_bundle, calibrated
         result = client.classify(photo)
     assert (result.answered_by, result.plan.codec) == ("cloud", "quant")
     assert "different codec tables" in caplog.text
+
+
+def test_a_running_client_outlives_its_calibration_files(calibrated, photo, tmp_path):
+    folder = shutil.copytree(calibrated.folder, tmp_path / "bundle")
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        client = kj.Client(folder, f"http://127.0.0.1:{port}", point=2)
+    next(folder.glob("calibration-*")).unlink()
+    with client, ServerProcess(calibrated.folder, "--engine", "litert", port=port):
+        for _ in range(200):
+            client.classify(photo)
+            if client._controller.link_up:
+                break
+            time.sleep(0.02)
+        assert client._uplink._known.tables_hash == calibrated.manifest.files["codec"].sha256
+
+
+def test_exporting_again_keeps_only_a_calibration_that_still_holds(calibrated, tmp_path, caplog):
+    folder = shutil.copytree(calibrated.folder, tmp_path / "bundle")
+    other = replace(calibrated.manifest, quantize="int8")
+    assert surviving_calibration(folder, calibrated.manifest).keys() == {"calibration", "codec"}
+    assert not caplog.text
+    assert surviving_calibration(folder, other) == {}
+    assert "calibrate again" in caplog.text
+
+
+def test_a_pruned_model_is_its_own_reference(tiny_bundle, samples, tmp_path):
+    folder = shutil.copytree(tiny_bundle, tmp_path / "bundle")
+    own, manifest = kj.Schedule([9, 9, 0, 0]), Bundle.open(folder).manifest
+    ladder = calibrate(commit(folder, replace(manifest, schedule=own)), samples).accuracy.ladder
+    costs = [relative_cost(rung.schedule, manifest.geometry) for rung in ladder]
+    assert (ladder[0].schedule, ladder[0].quality.loss) == (own, 0)
+    assert costs == sorted(set(costs), reverse=True)
+
+
+def test_one_block_calibrates_and_survives_another_export(photos, tmp_path):
+    model = kj.ViT((16, 16, 3), 4, 1, 2, 8, num_classes=3)
+    bundle = Bundle.open(kj.export_bundle(model, tmp_path, quantize=None))
+    accuracy = calibrate(bundle, load_samples(photos, bundle.manifest, 4)).accuracy
+    again = Bundle.open(kj.export_bundle(model, tmp_path, quantize=None))
+    assert again.has("calibration")
+    assert read_accuracy(again) == accuracy

@@ -52,6 +52,13 @@ def test_orientations(clean, orientation, kind):
     assert distance(Image.open(io.BytesIO(data)), clean) < 3
 
 
+def test_a_mistyped_tag_beside_the_orientation(clean):
+    orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert distance(saved(STORED[6](clean), "JPEG", exif=exif, quality=98), clean) < 3
+
+
 @pytest.mark.parametrize(
     ("mode", "kind", "tolerance"),
     [

@@ -11,10 +11,10 @@ from tests.planning.support import BASE, JPEG_BYTES, TOKEN_BYTES, scheduler
 POINTS = [0, 1, 2, 3, 5, 7, 9, 12, 13]
 
 
-def latency(merges, point, now, jpeg="jpeg90"):
+def latency(merges, point, now, jpeg="jpeg90", drops=(0,) * 12):
     tokens, total, size = 197, 0.0, JPEG_BYTES[jpeg]
-    for block, wanted in enumerate(merges, 1):
-        after = tokens - min(wanted, (tokens - 1) // 2)
+    for block, (wanted, dropped) in enumerate(zip(merges, drops, strict=True), 1):
+        after = tokens - dropped - min(wanted, (tokens - dropped - 1) // 2)
         total += (0.1 if block <= point else 0.005) * (tokens + after) / 2
         tokens = after
         size = tokens * TOKEN_BYTES if block == point else size
@@ -53,7 +53,13 @@ def test_the_most_accurate_plan_against_brute_force(floor):
         plans = [
             (
                 rung.quality.loss + loss,
-                latency(rung.schedule.merge, point, now, "jpeg90" if point else codec),
+                latency(
+                    rung.schedule.merge,
+                    point,
+                    now,
+                    "jpeg90" if point else codec,
+                    rung.schedule.drop,
+                ),
                 (point, rung.schedule, codec),
             )
             for rung in accuracy.ladder
