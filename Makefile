@@ -8,7 +8,7 @@ demo: $(VENV)/.ready
 	$(BIN)/keras-janus demo
 
 test: $(VENV)/.ready-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.ready-dev
 	$(BIN)/ruff check .
