@@ -1,5 +1,6 @@
 """A bundle's calibration: measured accuracy, and the codec's fitted tables."""
 
+import io
 import json
 import logging
 from collections.abc import Mapping
@@ -71,7 +72,9 @@ def write_calibration(
         results.write_text(json.dumps(data))
         files = {"calibration": store("calibration", results)}
         if transforms:  # A model of one block never sends patch tokens.
-            np.save(tables, np.stack([_as_rows(*item) for item in sorted(transforms.items())]))
+            buffer = io.BytesIO()  # NumPy's own error for a failed write gives no cause.
+            np.save(buffer, np.stack([_as_rows(*item) for item in sorted(transforms.items())]))
+            tables.write_bytes(buffer.getvalue())
             files["codec"] = store("codec", tables)
     manifest = replace(bundle.manifest, files={**bundle.manifest.files, **files})
     return commit(bundle.folder, manifest)

@@ -39,7 +39,13 @@ def convert(signatures: Mapping[str, Any], model: keras.Model) -> bytes:
     holder.state = [variable.value for variable in model.variables]
     with tempfile.TemporaryDirectory() as folder:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(holder, folder, signatures=dict(signatures), options=options)
+        try:
+            tf.saved_model.save(holder, folder, signatures=dict(signatures), options=options)
+        except (tf.errors.ResourceExhaustedError, tf.errors.OutOfRangeError) as error:
+            raise OSError(
+                f"The converter has no room for its copy of the weights in {tempfile.gettempdir()}."
+                f" Free {4 * model.count_params() / 1e6:,.1f} MB there, or set TMPDIR."
+            ) from error
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, list(signatures))
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         return converter.convert()

@@ -2,6 +2,8 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -106,3 +108,13 @@ def test_another_programs_manifest_is_not_overwritten(tiny_model, tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     with pytest.raises(ValueError, match="not a bundle's"):
         kj.export_bundle(tiny_model, tmp_path)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="limits the size of files with ulimit")
+def test_a_full_temporary_folder_is_named(tiny_bundle, tmp_path):
+    model = Bundle.open(tiny_bundle).file("cloud")
+    export = [sys.executable, "-m", "keras_janus", "export", model, "--out", tmp_path / "bundle"]
+    limited = ["sh", "-c", 'ulimit -f 20 && exec "$@"', "sh", *export]
+    done = subprocess.run(limited, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].endswith("or set TMPDIR.")
