@@ -11,8 +11,8 @@ from keras_janus.planning.schedule import Schedule, capped
 
 @dataclass(frozen=True)
 class Policy:
-    """One that `falls_back` is run as `Client` runs it. The others plan with no headroom, and
-    wait for whatever they sent.
+    """One that `falls_back` is run as `Client` runs it. The others are told the link's recent
+    rate, plan with no headroom, and wait for whatever they sent.
     """
 
     name: str

@@ -42,9 +42,9 @@ def write_report(path: Path, title: str, comparison: Comparison, replays: Sequen
 <title>Simulation of {escape(title)}</title><style>{_STYLE}</style></head><body>
 <h1>Simulation of {escape(title)}</h1>
 <p>All figures are <strong>simulated</strong>, from this machine's profile and
-{len(comparison.outcomes.samples)} images. The edge is taken to be {assumed.edge_slowdown:g} times
-as slow as this machine, and the cloud {assumed.cloud_speedup:g} times as fast. The edge's plans
-then take {comparison.fastest_edge_ms:.0f} to {comparison.unpruned_edge_ms:.0f} ms.</p>
+{len(comparison.outcomes.samples)} images. The edge is taken to be {assumed.edge_slowdown:.3g}
+times as slow as this machine, and the cloud {assumed.cloud_speedup:.4g} times as fast. The
+edge's plans then take {comparison.fastest_edge_ms:.0f} to {comparison.unpruned_edge_ms:.0f} ms.</p>
 <dl>{legend}</dl>
 {"".join(_section(list(cell), comparison.geometry) for _, cell in cells)}
 </body></html>

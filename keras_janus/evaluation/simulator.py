@@ -6,6 +6,7 @@ idle: a late frame does not hold up the next, which flatters the policies that a
 
 import heapq
 import itertools
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,7 @@ import numpy as np
 
 from keras_janus.evaluation.outcomes import Outcomes
 from keras_janus.evaluation.policies import Policy
-from keras_janus.evaluation.trace import Trace
+from keras_janus.evaluation.trace import BYTES_PER_MS_PER_MBPS, Trace
 from keras_janus.planning.controller import PROBE_BYTES, PROBE_TIMEOUT_MS, Controller, Exchange
 from keras_janus.planning.plan import Plan
 from keras_janus.planning.scheduler import Choice, Scheduler
@@ -22,6 +23,7 @@ from keras_janus.planning.scheduler import Choice, Scheduler
 EPISODE_FRAMES = 50
 LOST_AFTER_MS = 10_000.0
 _HTTP_BYTES = 300
+_READING_AGES_MS = (100, 200, 300, 400, 500)
 _LEAD_MS = 2 * PROBE_TIMEOUT_MS
 
 
@@ -82,8 +84,8 @@ class _Episode:
         now, due = start_ms + setup.preprocess_ms, start_ms + setup.deadline_ms
         while self._news and self._news[0][0] <= now:
             heapq.heappop(self._news)[2]()
-        choice = self._choose(due - now)
-        if controller.start_probe(now, choice, due - now):
+        choice = self._choose(now, due - now)
+        if setup.policy.falls_back and controller.start_probe(now, choice, due - now):
             self._probe(now)
         now, plan = now + choice.edge_ms, choice.plan
         if plan.codec is None:
@@ -103,13 +105,19 @@ class _Episode:
         self._at(end, partial(controller.answered, end, choice, exchange))
         return Frame(start_ms, image, plan, answer, end - start_ms, size)
 
-    def _choose(self, budget_ms: float) -> Choice:
-        controller = self._controller
+    def _choose(self, now: float, budget_ms: float) -> Choice:
         if self._setup.policy.falls_back:
-            return controller.choose(budget_ms)
-        known = controller.estimate()
-        now = known if controller.link_up else replace(known, bytes_per_ms=0.0)
-        return self._setup.scheduler.choose(now, budget_ms)
+            return self._controller.choose(budget_ms)
+        # A baseline is told how the link has just been. The client's small probes could not show
+        # it that its raw pixels would fit, and it would never leave the edge.
+        past = [now - age for age in _READING_AGES_MS]
+        mbps = statistics.harmonic_mean([self._trace.mbps_at(time) for time in past])
+        told = replace(
+            self._controller.estimate(),
+            bytes_per_ms=mbps * BYTES_PER_MS_PER_MBPS,
+            rtt_ms=statistics.median(self._trace.rtt_at(time) for time in past),
+        )
+        return self._setup.scheduler.choose(told, budget_ms)
 
     def _probe(self, now: float) -> None:
         times = []

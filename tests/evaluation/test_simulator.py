@@ -6,8 +6,11 @@ import pytest
 from keras_janus.evaluation.policies import Policy
 from keras_janus.evaluation.simulator import Simulator
 from keras_janus.evaluation.trace import Trace
-from keras_janus.planning.menu import Menu
-from tests.planning.support import JPEG_BYTES, scheduler
+from keras_janus.planning.menu import Menu, Option
+from keras_janus.planning.plan import Plan
+from keras_janus.planning.schedule import Schedule
+from keras_janus.planning.scheduler import Scheduler
+from tests.planning.support import BASE, JPEG_BYTES, profile, scheduler
 
 TIMES = 3000 + 250.0 * np.arange(60)
 
@@ -40,8 +43,19 @@ def test_an_outage_costs_no_deadline_only_with_the_fallback():
     assert max(frame.latency_ms for frame in replay(rates, falls_back=False)) > 5000
 
 
-def test_the_scheduler_does_not_see_the_future():
-    steady, failing = replay([20] * 6), replay([20, 20, 0, 0, 0, 0])
+def test_a_baseline_knows_a_link_faster_than_a_probe_can_show():
+    whole = Schedule([0] * 12)
+    edge, megabyte = Option(Plan(13, whole)), Option(Plan(0, whole, "jpeg95"), size=1e6)
+    menu = Menu((edge, megabyte), (edge,))
+    planner = Scheduler(BASE, menu, profile(0.06), profile(0.005))
+    trace, mixed = Trace.steady(500, 20), Policy("mixed", "", menu)
+    frames = Simulator(mixed, planner, KnownSizes(), trace, 160, 1.0).run([TIMES])
+    assert {frame.plan for frame in frames} == {megabyte.plan}
+
+
+@pytest.mark.parametrize("falls_back", [True, False])
+def test_the_scheduler_does_not_see_the_future(falls_back):
+    steady, failing = replay([20] * 6, falls_back), replay([20, 20, 0, 0, 0, 0], falls_back)
     first_dead = int(np.searchsorted(TIMES, 6000))
     assert steady[:first_dead] == failing[:first_dead]
     assert steady[first_dead].plan == failing[first_dead].plan
