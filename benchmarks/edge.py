@@ -5,7 +5,7 @@
     python benchmarks/edge.py time INT8_BUNDLE FLOAT_BUNDLE --images eval.csv
 
 The int8 bundle should be calibrated, on other images. `accuracy` takes about twenty minutes and
-stores its results. `time` takes three, on an idle machine, and gives the table and the plot.
+stores its results. `time` takes five, on an idle machine, and gives the table and the plot.
 """
 
 import argparse
@@ -70,10 +70,9 @@ def measure_time(entries, images, rounds):
         for key, (_, _, function) in entries.items():
             time.sleep(0.05)  # The last runtime's threads stop spinning.
             function(images[index])
-            for image in images[index + 1 : index + 4]:
-                start = time.perf_counter()
-                function(image)
-                times[key].append((time.perf_counter() - start) * 1e3)
+            start = time.perf_counter()
+            function(images[index + 1])
+            times[key].append((time.perf_counter() - start) * 1e3)
     return {key: float(np.median(values)) for key, values in times.items()}
 
 
@@ -118,7 +117,7 @@ def main():
     parser.add_argument("bundles", nargs=2, type=Bundle.open)
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--plot", type=Path, default=Path("build/accuracy-latency.png"))
     args = parser.parse_args()
     manifest = args.bundles[0].manifest

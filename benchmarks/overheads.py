@@ -2,7 +2,7 @@
 
     python benchmarks/overheads.py BUNDLE
 
-It takes half a minute, on an idle Linux machine, and prints one line a figure.
+It takes a minute, on an idle Linux machine, and prints one line a figure.
 """
 
 import argparse
@@ -86,20 +86,23 @@ def own_share_and_predictions(bundle, client, profile, pixels):
     for runner in runners:
         runner._interpreter_wrapper = timed
     unpruned_ms = profile.cumulative_ms(bundle.manifest.schedule, geometry)[-1]
-    shares, errors = {}, []
+    shares, errors, controller = {}, [], client._get_controller()
     for share in itertools.islice(itertools.cycle([9, 1.1, 0.95, 0.8, 0.7, 0.6]), 180):
-        timed.ms = 0.0
+        timed.ms, pace = 0.0, controller.estimate().edge_pace
         result = client.classify(pixels, deadline_ms=share * unpruned_ms)
         cost = relative_cost(result.plan.schedule, geometry)
         shares.setdefault(cost, []).append(1 - timed.ms / result.latency_ms)
         predicted = profile.cumulative_ms(result.plan.schedule, geometry)[-1]
-        errors.append(abs((predicted + result.stages_ms["preprocess"]) / result.latency_ms - 1))
+        totals = predicted * np.array([pace, 1]) + result.stages_ms["preprocess"]
+        errors.append(abs(totals / result.latency_ms - 1))
     listed = ", ".join(
         f"{np.median(shares[cost]):.1%} at cost {cost:.2f}" for cost in sorted(shares)
     )
     print(f"Share of a frame outside LiteRT's kernels: {listed}")
     fits = ", ".join(f"{kind} {profile.stages[kind].r2:.3f}" for kind in ("attend", "mlp", "prune"))
-    print(f"Profile: R squared {fits}; median error of a frame {np.median(errors):.1%}")
+    paced, stored = np.median(errors, axis=0)
+    print(f"Profile: R squared {fits}")
+    print(f"Median error of the client's prediction {paced:.1%}; of the profile alone {stored:.1%}")
 
 
 def planning_and_coding(bundle, client, profile, pixels):
