@@ -64,14 +64,18 @@ def replay(args, comparison, samples, proxy):
         with connect(args, proxy, deadline) as client:
             proxy.play(source.trace, times[0])
             results += play(client, samples, times - times[0], len(results))
-    live = np.median([result.latency_ms for result in results])
-    predicted = simulated.metrics["latency_p50_ms"]
-    print(f"Median: live {live:.1f} ms, simulated {predicted:.1f} ms ({predicted / live - 1:+.1%})")
+    routes = {"All frames": (False, True), "By the cloud": (True,), "By the edge": (False,)}
+    for name, wanted in routes.items():
+        live = [r.latency_ms for r in results if (r.answered_by == "cloud") in wanted]
+        predicted = [f.latency_ms for f in simulated.frames if bool(f.answer.codec) in wanted]
+        if live and predicted:
+            actual, expected = np.median(live), np.median(predicted)
+            print(
+                f"{name}: live {len(live)} at a median of {actual:.0f} ms, simulated "
+                f"{len(predicted)} at {expected:.0f} ms ({expected / actual - 1:+.1%})"
+            )
     late = np.mean([result.late for result in results])
     print(f"Missed: live {late:.1%}, simulated {simulated.metrics['missed']:.1%}")
-    sent = np.mean([frame.answer.codec is not None for frame in simulated.frames])
-    cloud = np.mean([result.answered_by == "cloud" for result in results])
-    print(f"Answered by the cloud: live {cloud:.0%}, simulated {sent:.0%}")
 
 
 def main():

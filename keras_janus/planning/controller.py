@@ -3,6 +3,7 @@
 It reads no clock and does no I/O, so the live client and the simulator run this same code.
 """
 
+import heapq
 import math
 import statistics
 from collections import deque
@@ -18,7 +19,9 @@ _PROBE_INTERVAL_MS = 1000.0
 
 # What is held back from a deadline for waking a thread and handing over the result.
 _RESERVE_MS = 1.5
-_EDGE_HEADROOM = 1.1
+_COMPUTE_HEADROOM = 1.1
+# An edge whose speed has lately jumped by more gets that much headroom, up to this.
+_MOST_EDGE_HEADROOM = 1.5
 _SENDING_HEADROOM = 1.5
 _RTT_HEADROOM = 1.15
 # The server is "well past" its prediction at this multiple of it, plus a grace.
@@ -56,6 +59,7 @@ class Controller:
         self.link_up = False
         self._race, self._insured = race, insured and race
         self._edge_paces: deque[float] = deque([1.0], maxlen=24)
+        self._edge_jumps: deque[float] = deque([1.0, 1.0], maxlen=256)
         self._cloud_paces: deque[float] = deque([1.0], maxlen=5)
         self._size_factors: dict[str | None, float] = {}
         self._queue_ms = 0.0
@@ -78,13 +82,21 @@ class Controller:
         scheduler, careful, budget = self.scheduler, self._careful(), _less_reserve(budget_ms)
         now = careful if self.link_up or not scheduler.has_local else _offline(careful)
         choice = scheduler.choose(now, budget, rescuable=self._insured)
-        if budget is None or choice.total_ms <= budget or not scheduler.has_remote:
+        if budget is None or not scheduler.has_remote:
+            return choice
+        safe, stays = choice.total_ms <= budget, choice.plan.codec is None
+        if safe and stays:
+            return choice
+        # An edge plan that lacks only its headroom gives way to nothing but a safe, better plan.
+        alone = choice if stays else scheduler.choose(_offline(careful), budget)
+        likely_ms = alone.edge_ms * statistics.median(self._edge_paces)
+        better = safe and (choice.rank < alone.rank or choice.total_ms < likely_ms)
+        if alone.plan.codec is None and likely_ms <= budget and not better:
+            return alone
+        if safe:
             return choice
         # Nothing is safely in time. Where the edge is sure to be late, sending costs no deadline.
-        edge_can = (
-            choice.plan.codec is None and choice.edge_ms * self.estimate().edge_pace <= budget
-        )
-        if not edge_can and scheduler.choose(_ideal(careful), budget).total_ms <= budget:
+        if scheduler.choose(_ideal(careful), budget).total_ms <= budget:
             return scheduler.choose(careful, budget, remote_only=True)
         return choice
 
@@ -100,7 +112,8 @@ class Controller:
         if budget is None:
             return Fallback(_PATIENCE * choice.remote_ms + _GRACE_WITHOUT_DEADLINE_MS, rescue)
         hopeless = not self.link_up or choice.remote_ms > max(budget, rescue.edge_ms * pace)
-        if self.scheduler.has_local and hopeless:
+        last_chance = self._race and rescue.edge_ms * self.estimate().edge_pace <= budget
+        if last_chance or (self.scheduler.has_local and hopeless):
             return Fallback(0.0, rescue)
         return Fallback(_PATIENCE * choice.remote_ms + _GRACE_MS, rescue)
 
@@ -151,11 +164,18 @@ class Controller:
 
     def computed(self, predicted_ms: float, actual_ms: float) -> None:
         """The edge did work that its profile puts at `predicted_ms`."""
-        self._edge_paces.append(actual_ms / max(predicted_ms, 1e-3))
+        self._note_pace(actual_ms / max(predicted_ms, 1e-3))
 
     def idled(self) -> None:
         """The edge ran no block for a frame, so an old slow spell counts for a little less."""
-        self._edge_paces.append(1 + 0.9 * (statistics.median(self._edge_paces) - 1))
+        self._note_pace(1 + 0.9 * (statistics.median(self._edge_paces) - 1))
+
+    def _note_pace(self, pace: float) -> None:
+        self._edge_jumps.append(pace / max(self._latest_pace(), 1e-3))
+        self._edge_paces.append(pace)
+
+    def _latest_pace(self) -> float:
+        return max(self._edge_paces[-1], statistics.median(self._edge_paces))
 
     def _heard(self, now_ms: float, exchange: Exchange) -> None:
         if not self.link_up:
@@ -165,11 +185,16 @@ class Controller:
 
     def _careful(self) -> Conditions:
         likely, paces = self.estimate(), sorted(self._edge_paces)
+        # The second largest, since one freak frame says nothing of the next.
+        jump = min(heapq.nlargest(2, self._edge_jumps)[1], _MOST_EDGE_HEADROOM)
         return replace(
             likely,
             bytes_per_ms=likely.bytes_per_ms / _SENDING_HEADROOM,
             rtt_ms=likely.rtt_ms * _RTT_HEADROOM,
-            edge_pace=paces[len(paces) * 7 // 8] * _EDGE_HEADROOM,
+            edge_pace=max(
+                paces[len(paces) * 7 // 8] * _COMPUTE_HEADROOM, self._latest_pace() * jump
+            ),
+            cloud_pace=likely.cloud_pace * _COMPUTE_HEADROOM,
         )
 
     def _best_within(self, choice: Choice, room_ms: float) -> Rescue | None:

@@ -74,3 +74,44 @@ def test_a_throttled_edge_prunes_harder():
         controller.computed(100, 200)
     assert not before.plan.schedule.prunes
     assert controller.choose(280).edge_ms < 140
+
+
+def unsteady(jumps):
+    controller = connected()
+    for pace in [1] * 30 + [1.4, *[1] * 30] * jumps:
+        controller.computed(100, 100 * pace)
+    return controller
+
+
+def test_headroom_grows_with_an_unsteady_edge_and_shrinks_again():
+    def planned_ms(controller):
+        controller.unanswered(0)
+        return controller.choose(200).edge_ms
+
+    assert planned_ms(unsteady(1)) == planned_ms(unsteady(0)) > 200 / 1.4
+    controller = unsteady(2)
+    assert planned_ms(controller) < 200 / 1.4
+    for _ in range(256):
+        controller.computed(100, 100)
+    assert planned_ms(controller) == planned_ms(unsteady(0))
+
+
+def test_an_edge_that_is_only_likely_to_be_in_time_starts_at_once():
+    controller = unsteady(2)
+    budget = 1.2 * controller.rescue(controller.choose(1), 1).edge_ms
+    choice = controller.choose(budget)
+    assert choice.plan.point == 0
+    assert controller.fallback(choice, budget).wait_ms == 0
+
+
+def test_a_server_no_better_than_a_likely_edge_is_not_used():
+    controller = Controller(scheduler(cloud=0.1), race=True, insured=True)
+    controller.probed(0, 1, Exchange(PROBE_BYTES, 1.1))
+    remote = controller.scheduler.choose(controller.estimate(), 1, remote_only=True)
+    budget = 1.4 * remote.total_ms
+    controller.computed(100, 100)
+    controller.computed(100, 200)  # The edge is no longer safe, but still likely.
+    assert controller.choose(budget).plan.codec is None
+    for _ in range(3):
+        controller.computed(100, 200)
+    assert controller.choose(budget).plan.point == 0
