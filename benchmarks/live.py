@@ -5,12 +5,14 @@
 
 `outages` counts the late frames among 500 on a link that keeps failing, at a deadline that the
 fastest edge plan meets with a quarter to spare. `replay` plays a trace live and in the simulator,
-and compares their median latencies. Each takes a few minutes, on an idle machine.
+and compares their median latencies. Each takes a few minutes, on an idle machine. The simulator
+takes the two sides to have their own cores, so give `replay` half of the machine's as `--threads`.
 """
 
 import argparse
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,10 +33,8 @@ FAILING = Trace([3000, 1000, 2000, 1500, 2000, 300], [50, 0, 50, 1, 50, 0], [8] 
 
 
 def connect(args, proxy, deadline):
-    if args.edge_slowdown == 1:
-        return Client(args.bundle.folder, proxy.url, deadline_ms=deadline)
-    folder, slowdown = args.bundle.folder, args.edge_slowdown
-    return SlowedClient(folder, proxy.url, deadline_ms=deadline, slowdown=slowdown)
+    kind = Client if args.edge_slowdown == 1 else partial(SlowedClient, slowdown=args.edge_slowdown)
+    return kind(args.bundle.folder, proxy.url, deadline_ms=deadline, threads=args.threads)
 
 
 def play(client, samples, offsets_ms, first=0):
@@ -87,14 +87,16 @@ def main():
     parser.add_argument("--deadline-ms", type=float, default=600, help="For `replay`.")
     parser.add_argument("--edge-slowdown", type=float, default=4)
     parser.add_argument("--frames", type=int, default=500)
+    parser.add_argument("--threads", type=int, default=2, help="Of each side.")
     args = parser.parse_args()
     if args.what == "replay" and args.trace is None:
         parser.error("replay needs --trace")
     samples = load_samples(args.images, args.bundle.manifest, 400)
     assumptions = Assumptions(1, args.edge_slowdown, args.frames, latency_only=True)
-    comparison = Comparison(args.bundle, samples, assumptions)
+    comparison = Comparison(args.bundle, samples, assumptions, args.threads)
+    flags = "--engine", "litert", "--threads", str(args.threads)
     with (
-        ServerProcess(args.bundle.folder, "--engine", "litert") as server,
+        ServerProcess(args.bundle.folder, *flags) as server,
         ThrottlingProxy(server.port, FAILING) as proxy,
     ):
         {"outages": outages, "replay": replay}[args.what](args, comparison, samples, proxy)

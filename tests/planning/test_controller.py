@@ -108,7 +108,7 @@ def test_a_server_no_better_than_a_likely_edge_is_not_used():
     controller = Controller(scheduler(cloud=0.1), race=True, insured=True)
     controller.probed(0, 1, Exchange(PROBE_BYTES, 1.1))
     remote = controller.scheduler.choose(controller.estimate(), 1, remote_only=True)
-    budget = 1.4 * remote.total_ms
+    budget = 1.2 * remote.total_ms
     controller.computed(100, 100)
     controller.computed(100, 200)  # The edge is no longer safe, but still likely.
     assert controller.choose(budget).plan.codec is None
