@@ -1,8 +1,8 @@
 """The client and the server under overload, over a long run, and over many files. Linux only.
 
     python benchmarks/load.py overload BUNDLE   # ViT-B on two cores: about a minute
-    python benchmarks/load.py soak BUNDLE       # about ten minutes
-    python benchmarks/load.py inputs BUNDLE     # about half a minute
+    python benchmarks/load.py soak BUNDLE       # about half an hour
+    python benchmarks/load.py inputs BUNDLE     # about a minute
 
 overload: 64 clients offer twice the server's measured capacity. Expect an answer for every frame,
           and flat memory.
