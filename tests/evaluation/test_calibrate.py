@@ -100,7 +100,7 @@ def test_a_running_client_outlives_its_calibration_files(calibrated, photo, tmp_
     with client, ServerProcess(calibrated.folder, "--engine", "litert", port=port):
         for _ in range(200):
             client.classify(photo)
-            if client._controller.link_up:
+            if client._uplink._known:
                 break
             time.sleep(0.02)
         assert client._uplink._known.tables_hash == calibrated.manifest.files["codec"].sha256
