@@ -32,8 +32,9 @@ BEARER = {"Authorization": f"Bearer {TOKEN}"}
 STARTUP_SECONDS = 240
 # Ray's own command, on a cluster that stays on loopback.
 SERVE_RUN = """
-import sys
+import signal, sys
 from keras_janus.cloud.ray_launch import local_cluster
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 with local_cluster(cpus=2):
     from ray.serve.scripts import cli
     cli(["run", sys.argv[1]])
