@@ -112,7 +112,8 @@ def _run(folder: Path, settings: Settings, fleet: Fleet, own_cluster: bool) -> N
         "ssl_keyfile": settings.tls_key and str(settings.tls_key.absolute()),
     }
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGINT):  # A background job starts with SIGINT ignored.
+        signal.signal(number, signal.default_int_handler)
     try:
         ray_serve.start(http_options=options)
         proxy = proxy_options()  # Where Serve was running already, it keeps its own options.

@@ -24,6 +24,8 @@ _COMPUTE_HEADROOM = 1.1
 _MOST_EDGE_HEADROOM = 1.5
 _SENDING_HEADROOM = 1.5
 _RTT_HEADROOM = 1.15
+# The last of the speed costs much accuracy. This share of the budget is not worth saving.
+_SLACK = 0.05
 # The server is "well past" its prediction at this multiple of it, plus a grace.
 _PATIENCE, _GRACE_MS, _GRACE_WITHOUT_DEADLINE_MS = 2.5, 100.0, 2000.0
 
@@ -97,7 +99,10 @@ class Controller:
             return choice
         # Nothing is safely in time. Where the edge is sure to be late, sending costs no deadline.
         if scheduler.choose(_ideal(careful), budget).total_ms <= budget:
-            return scheduler.choose(careful, budget, remote_only=True)
+            fastest = scheduler.choose(careful, budget, remote_only=True)
+            if not self._insured:
+                return fastest
+            return scheduler.choose(careful, fastest.total_ms + _SLACK * budget, remote_only=True)
         return choice
 
     def fallback(self, choice: Choice, budget_ms: float | None) -> Fallback:

@@ -115,3 +115,14 @@ def test_a_server_no_better_than_a_likely_edge_is_not_used():
     for _ in range(3):
         controller.computed(100, 200)
     assert controller.choose(budget).plan.point == 0
+
+
+def test_a_frame_that_may_be_late_is_not_ruined_for_a_millisecond():
+    def plan(insured):
+        controller = Controller(scheduler(), race=True, insured=insured)
+        controller.probed(0, 50, Exchange(PROBE_BYTES, 51))
+        return controller.choose(60)
+
+    fastest, ours = plan(insured=False), plan(insured=True)
+    assert 60 < fastest.total_ms < ours.total_ms < fastest.total_ms + 3
+    assert ours.rank < fastest.rank / 2
