@@ -6,7 +6,7 @@ DATA holds `traces/` and `imagenet-val/eval.csv`. It prints Markdown tables: ViT
 at three deadlines, then the latency of ViT-L/384 and of a video ViT-L, with random weights, against
 the paper's baselines. The first run also exports those two, which takes 12 GB of memory.
 The profile of this machine is scaled to the unpruned edge and cloud times in `MACHINES`, so other
-machines give much the same tables. Allow an hour on two cores.
+machines give much the same tables. Allow an hour.
 """
 
 import argparse
