@@ -3,10 +3,10 @@
     python benchmarks/throughput.py BUNDLE --engine litert
     python benchmarks/throughput.py BUNDLE --engine keras --frames 48 --rounds 2
 
-For ViT-B each takes about four minutes on two cores. Expect the server, with one worker a core, at
-90% or more of the bare engine. The bare engine gets decoded frames,
-and is tried at several batch sizes and worker counts; its best two then take turns with the server.
-The clients send JPEG packets over loopback, from this process, so they use the same cores. Every
+For ViT-B each takes about four minutes on two cores. The target is the server, with its default
+workers (1 on litert, 2 on keras), at 90% or more of the bare engine. The bare engine gets decoded
+frames, and is tried at several batch sizes and worker counts; its best two then take turns with the
+server. The clients send JPEG packets over loopback, from this process, on the same cores. Every
 answer is checked against the bare engine's.
 """
 
