@@ -77,7 +77,8 @@ class _Episode:
         self._controller = Controller(setup.scheduler, race=True, insured=insured)
         self._news: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._probe(start_ms - _LEAD_MS)
+        if setup.policy.falls_back:
+            self._probe(start_ms - _LEAD_MS)
 
     def frame(self, start_ms: float, image: int) -> Frame:
         setup, controller = self._setup, self._controller
