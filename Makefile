@@ -23,5 +23,5 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.ready-dev: $(VENV)/.ready
-	$(BIN)/python -m pip install -c constraints.txt -e ".[heic,video]" --group dev
+	$(BIN)/python -m pip install -c constraints.txt -e ".[heic,onnx,text,video]" --group dev
 	touch $@

@@ -11,12 +11,14 @@ from pathlib import Path
 
 from keras_janus.bundle.calibration import open_packets, read_accuracy
 from keras_janus.bundle.folder import Bundle
-from keras_janus.cli.common import print_table, track
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.evaluation.dataset import load_samples
-from keras_janus.evaluation.measure import Bench, quality_of
-from keras_janus.planning.plan import Plan
-from keras_janus.planning.schedule import engine_token_counts, relative_cost, resolve_schedule
+from keras_janus.cli.common import print_table
+from keras_janus.core.defaults import resolve_schedule
+from keras_janus.core.plan import Plan
+from keras_janus.core.progress import track
+from keras_janus.core.schedule import engine_token_counts, relative_cost
+from keras_janus.datasets.image_lists import load_samples
+from keras_janus.measuring.measure import Bench, quality_of
+from keras_janus.runtime.engine import EdgeEngine
 
 
 def main():

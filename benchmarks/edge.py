@@ -19,12 +19,13 @@ from peers import NAMES, load_peers
 
 from keras_janus.bundle.calibration import read_accuracy
 from keras_janus.bundle.folder import Bundle
-from keras_janus.cli.common import print_table, track
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.evaluation.dataset import load_samples
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.defaults import default_accuracy
-from keras_janus.planning.schedule import Schedule, capped, relative_cost
+from keras_janus.cli.common import print_table
+from keras_janus.core.activations import Activations
+from keras_janus.core.defaults import default_accuracy
+from keras_janus.core.progress import track
+from keras_janus.core.schedule import Schedule, capped, relative_cost
+from keras_janus.datasets.image_lists import load_samples
+from keras_janus.runtime.engine import EdgeEngine
 
 RESULTS = Path("build/edge-accuracy.json")
 FLOAT = "ours float32"

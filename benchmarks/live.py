@@ -18,16 +18,16 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.bundle.folder import Bundle
-from keras_janus.cli.common import track
+from keras_janus.core.progress import track
+from keras_janus.core.stopwatch import now_ms
+from keras_janus.datasets.image_lists import load_samples
+from keras_janus.datasets.trace import Trace
+from keras_janus.datasets.trace_files import read_trace
+from keras_janus.demo.proxy import ThrottlingProxy
+from keras_janus.demo.stand_ins import ServerProcess, SlowedClient
 from keras_janus.edge.client import Client
-from keras_janus.edge.stopwatch import now_ms
-from keras_janus.evaluation.comparison import Assumptions, Comparison
-from keras_janus.evaluation.dataset import load_samples
-from keras_janus.evaluation.proxy import ThrottlingProxy
-from keras_janus.evaluation.rehearsal import ServerProcess, SlowedClient
-from keras_janus.evaluation.simulator import frame_times
-from keras_janus.evaluation.trace import Trace
-from keras_janus.evaluation.trace_files import read_trace
+from keras_janus.simulation.comparison import Assumptions, Comparison
+from keras_janus.simulation.simulator import frame_times
 
 FAILING = Trace([3000, 1000, 2000, 1500, 2000, 300], [50, 0, 50, 1, 50, 0], [8] * 6)
 

@@ -35,12 +35,12 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from keras_janus.bundle.folder import Bundle
+from keras_janus.core.schedule import alpha_grid
+from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.edge.client import Client
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.edge.profiler import sample_pixels
 from keras_janus.edge.result import Result
-from keras_janus.evaluation.rehearsal import ServerProcess
-from keras_janus.planning.schedule import alpha_grid
+from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.profiler import sample_pixels
 
 CLIENTS = 64
 MAX_GROWTH = 0.05

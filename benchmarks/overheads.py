@@ -19,14 +19,14 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.bundle.calibration import open_packets, read_accuracy
 from keras_janus.bundle.folder import Bundle
-from keras_janus.edge.profiler import edge_profile
-from keras_janus.evaluation.demo import sample_photo
-from keras_janus.planning.activations import Activations
+from keras_janus.core.activations import Activations
+from keras_janus.core.plan import Plan
+from keras_janus.core.schedule import relative_cost
+from keras_janus.demo.steps import sample_photo
 from keras_janus.planning.controller import PROBE_BYTES, Controller, Exchange
-from keras_janus.planning.menu import POLICIES, Rules, build_menu
-from keras_janus.planning.plan import Plan
-from keras_janus.planning.schedule import relative_cost
+from keras_janus.planning.options import POLICIES, Rules, build_menu
 from keras_janus.planning.scheduler import Scheduler
+from keras_janus.runtime.profiler import edge_profile
 
 FRESH_PROCESS = """
 import re, sys, keras_janus as kj

@@ -24,14 +24,14 @@ import numpy as np
 
 from keras_janus.bundle.calibration import open_packets
 from keras_janus.bundle.folder import Bundle
+from keras_janus.core.activations import Activations
+from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Plan
+from keras_janus.core.threads import resolve_threads
+from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.edge.connection import Cancellation, Connections
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.edge.profiler import Engine, sample_pixels
 from keras_janus.edge.remote import Remote
-from keras_janus.evaluation.rehearsal import ServerProcess
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.plan import DEFAULT_IMAGE_CODEC, Plan
-from keras_janus.threads import resolve_threads
+from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.profiler import Engine, sample_pixels
 
 CLIENTS = 16
 TARGET = 0.9

@@ -19,13 +19,13 @@ import numpy as np
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
-from keras_janus.cli.common import track
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.edge.profiler import edge_profile
-from keras_janus.evaluation.comparison import Assumptions, Comparison
-from keras_janus.evaluation.dataset import Sample, load_samples
-from keras_janus.evaluation.report import write_report
-from keras_janus.evaluation.trace_files import read_trace
+from keras_janus.core.progress import track
+from keras_janus.datasets.image_lists import Sample, load_samples
+from keras_janus.datasets.trace_files import read_trace
+from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.profiler import edge_profile
+from keras_janus.simulation.comparison import Assumptions, Comparison
+from keras_janus.simulation.report import write_report
 
 BUILD = Path("build")
 SCENARIOS = {

@@ -11,46 +11,46 @@ import wrapt
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from keras_janus.core.schedule import Schedule as Schedule
     from keras_janus.edge.client import Client as Client
     from keras_janus.export.bundles import export_bundle as export_bundle
     from keras_janus.export.tflite import export_tflite as export_tflite
-    from keras_janus.layers.mec_conv import MECConv2D as MECConv2D
-    from keras_janus.layers.token_pruning import TokenPruning as TokenPruning
-    from keras_janus.models.mec_conversion import convert_to_mec as convert_to_mec
-    from keras_janus.models.splitting import prune as prune
-    from keras_janus.models.splitting import split as split
-    from keras_janus.models.vit import ViT as ViT
+    from keras_janus.mec.conversion import convert_to_mec as convert_to_mec
+    from keras_janus.mec.layer import MECConv2D as MECConv2D
     from keras_janus.optimizers.accumulation import AccumAdam as AccumAdam
     from keras_janus.optimizers.accumulation import AccumAdamW as AccumAdamW
     from keras_janus.optimizers.accumulation import (
         extend_with_gradient_accumulation as extend_with_gradient_accumulation,
     )
     from keras_janus.optimizers.flush import FlushAccumulation as FlushAccumulation
-    from keras_janus.planning.schedule import Schedule as Schedule
+    from keras_janus.vit.model import ViT as ViT
+    from keras_janus.vit.splitting import prune as prune
+    from keras_janus.vit.splitting import split as split
+    from keras_janus.vit.token_pruning import TokenPruning as TokenPruning
 
 _HOMES = {
     "AccumAdam": "optimizers.accumulation",
     "AccumAdamW": "optimizers.accumulation",
     "Client": "edge.client",
     "FlushAccumulation": "optimizers.flush",
-    "MECConv2D": "layers.mec_conv",
-    "Schedule": "planning.schedule",
-    "TokenPruning": "layers.token_pruning",
-    "ViT": "models.vit",
-    "convert_to_mec": "models.mec_conversion",
+    "MECConv2D": "mec.layer",
+    "Schedule": "core.schedule",
+    "TokenPruning": "vit.token_pruning",
+    "ViT": "vit.model",
+    "convert_to_mec": "mec.conversion",
     "export_bundle": "export.bundles",
     "export_tflite": "export.tflite",
     "extend_with_gradient_accumulation": "optimizers.accumulation",
-    "prune": "models.splitting",
-    "split": "models.splitting",
+    "prune": "vit.splitting",
+    "split": "vit.splitting",
 }
 __all__ = list(_HOMES)
 
 # The modules whose import registers a class that a `.keras` file may name.
 _SERIALIZABLE: tuple[str, ...] = (
     "optimizers.accumulation",
-    "models.vit",
-    "layers.mec_conv",
+    "vit.model",
+    "mec.layer",
 )
 
 

@@ -12,13 +12,13 @@ import numpy as np
 import keras_janus as kj
 from keras_janus.bundle.calibration import open_packets
 from keras_janus.bundle.folder import Bundle
-from keras_janus.edge import profiler
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.evaluation.calibrate import calibrate
-from keras_janus.evaluation.dataset import Sample
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.plan import Plan
-from keras_janus.wire.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.core.activations import Activations
+from keras_janus.core.plan import Plan
+from keras_janus.datasets.image_lists import Sample
+from keras_janus.measuring.calibrate import calibrate
+from keras_janus.runtime import profiler
+from keras_janus.runtime.engine import EdgeEngine
 
 
 def main(folder):

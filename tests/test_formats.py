@@ -9,7 +9,7 @@ import pytest
 import keras_janus as kj
 from keras_janus.bundle.calibration import open_packets, read_accuracy
 from keras_janus.bundle.folder import Bundle
-from keras_janus.edge.profiler import read_profile
+from keras_janus.runtime.profiler import read_profile
 
 VERSIONS = sorted((Path(__file__).parent / "data" / "formats").iterdir())
 pytestmark = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)

@@ -11,12 +11,12 @@ import numpy as np
 
 from keras_janus.bundle.folder import Bundle, commit, store
 from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
-from keras_janus.files import staged
-from keras_janus.planning.defaults import default_accuracy
-from keras_janus.planning.quality import Accuracy, CodecRecord, Quality, Rung
-from keras_janus.planning.schedule import Schedule
+from keras_janus.codecs.quantizer import Transform
+from keras_janus.core.defaults import default_accuracy
+from keras_janus.core.files import staged
+from keras_janus.core.quality import Accuracy, CodecRecord, Quality, Rung
+from keras_janus.core.schedule import Schedule
 from keras_janus.wire.packet import Packets
-from keras_janus.wire.quantizer import Transform
 
 logger = logging.getLogger("keras_janus")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import keras_janus
 from keras_janus.bundle.folder import Bundle, check_destination, commit, store
-from keras_janus.files import staged, write_atomically
+from keras_janus.core.files import staged, write_atomically
 
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_janus.bundle.manifest import FORMAT, VERSION, BundleError, Manifest, StoredFile
-from keras_janus.files import PARTIAL_PREFIX, publish, sha256_of, write_atomically
+from keras_janus.core.files import PARTIAL_PREFIX, publish, sha256_of, write_atomically
 
 MANIFEST = "manifest.json"
 _STORED_NAME = re.compile(r"(edge|cloud|calibration|codec)-[0-9a-f]{12}\.[a-z]+")

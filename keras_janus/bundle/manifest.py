@@ -3,9 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from keras_janus.core.geometry import Geometry
+from keras_janus.core.outputs import OutputKind, default_kind
+from keras_janus.core.schedule import Schedule, capped
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.planning.geometry import Geometry
-from keras_janus.planning.schedule import Schedule, capped
 
 FORMAT = "keras-janus-bundle"
 VERSION = 1
@@ -39,6 +40,7 @@ class Manifest:
     num_outputs: int
     quantize: str | None
     files: dict[str, StoredFile]
+    output_kind: OutputKind = "softmax"
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -60,4 +62,6 @@ class Manifest:
             num_outputs=data["num_outputs"],
             quantize=data["quantize"],
             files={role: StoredFile(**entry) for role, entry in data["files"].items()},
+            output_kind=data.get("output_kind")
+            or default_kind(data["architecture"]["num_classes"]),
         )

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from keras_janus.cli.common import BundleArgument, DeviceOut, Threads, print_table, track
+from keras_janus.cli.common import BundleArgument, DeviceOut, Threads, print_table
+from keras_janus.core.progress import track
 
 
 def calibrate(
@@ -19,9 +20,9 @@ def calibrate(
     """Search pruning schedules and fit the codec. Run it again to resume."""
     from keras_janus.bundle.device import check_device_folder, write_device_copy
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.evaluation.calibrate import calibrate
-    from keras_janus.evaluation.dataset import load_samples
-    from keras_janus.planning.schedule import relative_cost, token_counts
+    from keras_janus.core.schedule import relative_cost, token_counts
+    from keras_janus.datasets.image_lists import load_samples
+    from keras_janus.measuring.calibrate import calibrate
 
     opened = Bundle.open(bundle)
     if device_out:

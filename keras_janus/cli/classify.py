@@ -11,8 +11,8 @@ import typer
 from keras_janus.cli.common import AsJson, BundleArgument, Threads
 
 if TYPE_CHECKING:
+    from keras_janus.edge.files import Item
     from keras_janus.edge.result import Result
-    from keras_janus.edge.streams import Item
 
 
 def classify(
@@ -46,8 +46,8 @@ def classify(
     """Classify files or folders. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
     from keras_janus.bundle.folder import Bundle
     from keras_janus.edge.client import Client
-    from keras_janus.edge.streams import FileClassifier
-    from keras_janus.planning.menu import Rules
+    from keras_janus.edge.files import FileClassifier
+    from keras_janus.planning.options import Rules
 
     manifest, failed = Bundle.open(bundle).manifest, False
     with ExitStack() as stack:

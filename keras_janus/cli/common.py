@@ -1,10 +1,8 @@
 """Arguments and printing that several commands share."""
 
-import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,25 +14,6 @@ DeviceOut = Annotated[
     Path | None, typer.Option(help="Also write a copy for a device without TensorFlow here.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
-
-_QUIET_SECONDS = 10
-
-
-def track(items: Sequence[Any], description: str) -> Iterator[Any]:
-    """Shows a bar on a terminal, and a line now and then in a log."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
-            yield from progress.track(items, description=description)
-        return
-    shown = -float("inf")
-    for done, item in enumerate(items):
-        if time.monotonic() - shown > _QUIET_SECONDS:
-            print(f"{description}: {done}/{len(items)}", file=sys.stderr)
-            shown = time.monotonic()
-        yield item
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text: int = 1) -> None:

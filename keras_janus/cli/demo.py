@@ -17,7 +17,7 @@ def demo(
     frames: Annotated[int, typer.Option(min=1, help="Frames on each of the four links.")] = 6,
 ) -> None:
     """Run the whole system on a sample photo."""
-    from keras_janus.evaluation.demo import cached_bundle
+    from keras_janus.demo.steps import cached_bundle
 
     bundle = cached_bundle(model)
     _show_split(bundle, picture)
@@ -26,8 +26,8 @@ def demo(
 
 
 def _show_split(bundle: "Bundle", picture: Path) -> None:
-    from keras_janus.evaluation.demo import classify_across_split, sample_photo
-    from keras_janus.planning.schedule import token_counts
+    from keras_janus.core.schedule import token_counts
+    from keras_janus.demo.steps import classify_across_split, sample_photo
 
     result = classify_across_split(bundle, picture)
     plan = result.plan
@@ -45,8 +45,8 @@ def _show_split(bundle: "Bundle", picture: Path) -> None:
 
 
 def _show_links(bundle: "Bundle", frames: int) -> None:
-    from keras_janus.evaluation.demo import SLOWDOWN, replay_links, tight_deadline_ms
-    from keras_janus.planning.schedule import relative_cost
+    from keras_janus.core.schedule import relative_cost
+    from keras_janus.demo.steps import SLOWDOWN, replay_links, tight_deadline_ms
 
     deadline, geometry = tight_deadline_ms(bundle), bundle.manifest.geometry
     print(f"\nA real server behind a throttling proxy, and a deadline of {deadline:.0f} ms.")

@@ -8,8 +8,8 @@ from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
 def profile(bundle: BundleArgument, threads: Threads = None, as_json: AsJson = False) -> None:
     """Fit this machine's latency model afresh, and keep it."""
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.edge import profiler
-    from keras_janus.edge.engine import EdgeEngine
+    from keras_janus.runtime import profiler
+    from keras_janus.runtime.engine import EdgeEngine
 
     opened = Bundle.open(bundle)
     manifest = opened.manifest

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table, track
+from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
+from keras_janus.core.progress import track
 
 logger = logging.getLogger("keras_janus")
 
@@ -41,11 +42,11 @@ def simulate(
 ) -> None:
     """Compare scheduling policies on network traces."""
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.edge.stopwatch import check_deadline
-    from keras_janus.evaluation.comparison import COLUMNS, Assumptions, Comparison, table_row
-    from keras_janus.evaluation.dataset import load_samples
-    from keras_janus.evaluation.trace_files import read_trace
-    from keras_janus.evaluation.trace_tables import Units
+    from keras_janus.core.stopwatch import check_deadline
+    from keras_janus.datasets.image_lists import load_samples
+    from keras_janus.datasets.trace_files import read_trace
+    from keras_janus.datasets.trace_tables import Units
+    from keras_janus.simulation.comparison import COLUMNS, Assumptions, Comparison, table_row
 
     opened, units = Bundle.open(bundle), Units(time_unit, rate_unit, interval_ms)
     assumptions = Assumptions(cloud_speedup, edge_slowdown, frames, latency_only)
@@ -84,7 +85,7 @@ def simulate(
             print(f"\n{name} at {deadline:g} ms (simulated)")
             print_table([column[0] for column in COLUMNS], (table_row(r.metrics) for r in cell))
     if report:
-        from keras_janus.evaluation.report import write_report
+        from keras_janus.simulation.report import write_report
 
         write_report(report, bundle.resolve().name, comparison, replays)
         logger.info("Wrote %s", report)

@@ -15,7 +15,7 @@ from keras_janus import __version__
 from keras_janus.cloud.bodies import Bodies
 from keras_janus.cloud.service import Finished, Service
 from keras_janus.cloud.settings import check_model_name
-from keras_janus.edge.stopwatch import now_ms
+from keras_janus.core.stopwatch import now_ms
 from keras_janus.wire import packet, protocol
 
 _CLIENT_LEFT = 499

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from keras_janus.cloud.service import OverloadedError
-from keras_janus.wire.errors import TooLargeError
+from keras_janus.core.errors import TooLargeError
 
 MAX_BODY_BYTES = 32 * 2**20
 SILENCE_SECONDS = 10.0

@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_janus.bundle.folder import Bundle
-from keras_janus.layers.token_pruning import Tokens, drop_tokens, merge_tokens
-from keras_janus.models.vit import parts_of
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.schedule import METHODS, Schedule
+from keras_janus.core.activations import Activations
+from keras_janus.core.schedule import METHODS, Schedule
+from keras_janus.vit.model import parts_of
+from keras_janus.vit.token_pruning import Tokens, drop_tokens, merge_tokens
 
 
 class CloudEngine:

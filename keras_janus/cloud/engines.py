@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass
 
 from keras_janus.bundle.folder import Bundle
-from keras_janus.edge import profiler
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.planning.latency import Profile
-from keras_janus.threads import resolve_threads
+from keras_janus.core.profile import Profile
+from keras_janus.core.threads import resolve_threads
+from keras_janus.runtime import profiler
+from keras_janus.runtime.engine import EdgeEngine
 
 logger = logging.getLogger("keras_janus")
 

@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from keras_janus.bundle.folder import Bundle
-from keras_janus.edge.engine import EdgeEngine
+from keras_janus.core.activations import Activations
+from keras_janus.core.defaults import resolve_schedule
+from keras_janus.core.plan import Plan
+from keras_janus.core.stopwatch import Stopwatch, check_deadline
 from keras_janus.edge.result import Result
-from keras_janus.edge.stopwatch import Stopwatch, check_deadline
 from keras_janus.media.images import ImageSource
 from keras_janus.media.inputs import input_pixels
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.menu import Rules
-from keras_janus.planning.plan import Plan
-from keras_janus.planning.schedule import resolve_schedule
+from keras_janus.planning.options import Rules
+from keras_janus.runtime.engine import EdgeEngine
 from keras_janus.wire.packet import Packets
 
 

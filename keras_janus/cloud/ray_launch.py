@@ -15,8 +15,8 @@ from pathlib import Path
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cloud.server import IDLE_CONNECTION_SECONDS, bind, url_of
 from keras_janus.cloud.settings import Fleet, Settings, required_token
-from keras_janus.files import cache_folder
-from keras_janus.threads import resolve_threads
+from keras_janus.core.files import cache_folder
+from keras_janus.core.threads import resolve_threads
 
 logger = logging.getLogger("keras_janus")
 

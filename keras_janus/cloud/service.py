@@ -14,12 +14,12 @@ from keras_janus.bundle.folder import Bundle
 from keras_janus.cloud.backlog import next_batch
 from keras_janus.cloud.engines import ProfiledEngine
 from keras_janus.cloud.metrics import Metrics
-from keras_janus.edge.profiler import Engine
-from keras_janus.edge.stopwatch import now_ms
+from keras_janus.core.activations import Activations
+from keras_janus.core.errors import WireError
+from keras_janus.core.schedule import Schedule
+from keras_janus.core.stopwatch import now_ms
 from keras_janus.media.inputs import input_pixels
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.schedule import Schedule
-from keras_janus.wire.errors import WireError
+from keras_janus.runtime.profiler import Engine
 from keras_janus.wire.protocol import INPUTS, InferRequest
 
 # As decoded. A JPEG is decoded at down to an eighth of its size, so any phone photo passes.

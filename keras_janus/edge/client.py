@@ -8,20 +8,20 @@ from typing import Self
 
 from keras_janus.bundle.calibration import open_packets, read_accuracy
 from keras_janus.bundle.folder import Bundle
+from keras_janus.codecs.registry import FITTED_STEPS
+from keras_janus.core.activations import Activations
+from keras_janus.core.stopwatch import Stopwatch, check_deadline
 from keras_janus.edge.connection import ConfigurationError, Connections
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.edge.profiler import edge_profile
 from keras_janus.edge.remote import Remote, ServerInfo
 from keras_janus.edge.result import Result
-from keras_janus.edge.stopwatch import Stopwatch, check_deadline
 from keras_janus.edge.uplink import Uplink
 from keras_janus.media.images import ImageSource
 from keras_janus.media.inputs import input_pixels
-from keras_janus.planning.activations import Activations
 from keras_janus.planning.controller import FALLBACKS, Controller
-from keras_janus.planning.menu import Menu, Rules, build_menu
+from keras_janus.planning.options import Menu, Rules, build_menu
 from keras_janus.planning.scheduler import Choice, Scheduler
-from keras_janus.wire.codecs import FITTED_STEPS
+from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.profiler import edge_profile
 from keras_janus.wire.protocol import TOKEN_VARIABLE
 
 logger = logging.getLogger("keras_janus")

@@ -8,9 +8,9 @@ from urllib.parse import quote
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
+from keras_janus.core.profile import Profile
 from keras_janus.edge.connection import Cancellation, ConfigurationError, Connections, ServerError
 from keras_janus.planning.controller import PROBE_BYTES, PROBE_TIMEOUT_MS, Exchange
-from keras_janus.planning.latency import Profile
 from keras_janus.wire import protocol
 
 _PADDING = os.urandom(PROBE_BYTES)  # Random, so that nothing on the way can compress it.

@@ -13,14 +13,14 @@ import numpy as np
 from keras_janus.bundle.calibration import surviving_calibration
 from keras_janus.bundle.folder import check_destination, commit, store
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.edge.engine import EdgeEngine
+from keras_janus.core.activations import Activations
+from keras_janus.core.files import staged
 from keras_janus.export import conversion
 from keras_janus.export.precision import in_float32
 from keras_janus.export.stages import stage_signatures
-from keras_janus.files import staged
-from keras_janus.models.splitting import as_vit, prune
-from keras_janus.models.vit import ViT, architecture_of
-from keras_janus.planning.activations import Activations
+from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.vit.model import ViT, architecture_of
+from keras_janus.vit.splitting import as_vit, prune
 
 logger = logging.getLogger("keras_janus")
 
@@ -73,6 +73,7 @@ def export_bundle(
         num_outputs=vit.output_shape[-1],
         quantize=quantize,
         files=files,
+        output_kind=vit.output_kind,
     )
     commit(folder, replace(manifest, files=files | surviving_calibration(folder, manifest)))
     return folder

@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_janus.layers.encoder import ACTIVATIONS, FeedForward, SelfAttention
-from keras_janus.models.vit import ViT, parts_of
+from keras_janus.vit.encoder import ACTIVATIONS, FeedForward, SelfAttention
+from keras_janus.vit.model import ViT, parts_of
 
 Outputs = dict[str, tf.Tensor]
 

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
+from keras_janus.core.files import publish, staged
 from keras_janus.export import conversion
 from keras_janus.export.precision import in_float32
-from keras_janus.files import publish, staged
 
 _SIGNATURE = "serving_default"
 Outputs = dict[str, np.ndarray]

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_janus.optimizers import lineage, replicas
+from keras_janus.optimizers import replicas, saved_classes
 from keras_janus.optimizers.tensors import Tensor, assign_where, dense, only_after, value_if_eager
 from keras_janus.optimizers.window import Gradients, Window, is_statistic
 
@@ -26,7 +26,7 @@ class GradientAccumulation(keras.optimizers.Optimizer):
     `iterations`, and whatever a subclass writes directly.
     """
 
-    _lineage: ClassVar[dict[str, Any]]
+    _saved_class: ClassVar[dict[str, Any]]
 
     def __init__(self, *args: Any, grad_accum_steps: int = 2, **kwargs: Any) -> None:
         if (
@@ -123,7 +123,7 @@ class GradientAccumulation(keras.optimizers.Optimizer):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
             "grad_accum_steps": self.grad_accum_steps,
-            "lineage": dict(self._lineage),
+            "lineage": dict(self._saved_class),
         }
 
     @classmethod
@@ -133,7 +133,7 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         config = dict(config)
         record = config.pop("lineage", None)
         if record is not None:
-            lineage.check_version(record)
+            saved_classes.check_version(record)
         # A subclass's own `from_config` need not take `custom_objects`.
         extra = {"custom_objects": custom_objects} if custom_objects else {}
         if cls is not GradientAccumulation:
@@ -233,7 +233,7 @@ def _new_subclass(base: type, name: str) -> type[GradientAccumulation]:
     members = {
         "__module__": __name__,
         "__doc__": f"`{base.__name__}` that updates once every `grad_accum_steps` batches.",
-        "_lineage": lineage.describe(base, name),
+        "_saved_class": saved_classes.describe(base, name),
     }
     subclass = type(name, (GradientAccumulation, base), members)
     # All generated classes are saved under one name. It must lead back to the common parent,
@@ -249,7 +249,7 @@ def _saved_class(
     given = keras.saving.get_registered_object(record["class_name"], custom_objects)
     if isinstance(given, type) and issubclass(given, GradientAccumulation):
         return given
-    base = lineage.find_base(record, custom_objects)
+    base = saved_classes.find_base(record, custom_objects)
     return extend_with_gradient_accumulation(base, record["class_name"])
 
 

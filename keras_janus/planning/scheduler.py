@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from keras_janus.planning.geometry import Geometry
-from keras_janus.planning.latency import Profile
-from keras_janus.planning.menu import Menu, Option
-from keras_janus.planning.plan import Plan
-from keras_janus.planning.schedule import Schedule, cap_counts, engine_token_counts, token_counts
+from keras_janus.core.geometry import Geometry
+from keras_janus.core.plan import Plan
+from keras_janus.core.profile import Profile
+from keras_janus.core.schedule import Schedule, cap_counts, engine_token_counts, token_counts
+from keras_janus.planning.options import Menu, Option
 
 _MAX_RESCUES = 12
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.plan import Plan
-from keras_janus.planning.schedule import METHODS, Schedule, capped, engine_token_counts
-from keras_janus.threads import single_blas_thread
-from keras_janus.wire import codecs
-from keras_janus.wire.errors import MismatchError, TablesMismatchError, WireError
-from keras_janus.wire.quantizer import Transform
+from keras_janus.codecs import registry as codecs
+from keras_janus.codecs.quantizer import Transform
+from keras_janus.core.activations import Activations
+from keras_janus.core.errors import MismatchError, TablesMismatchError, WireError
+from keras_janus.core.plan import Plan
+from keras_janus.core.schedule import METHODS, Schedule, capped, engine_token_counts
+from keras_janus.core.threads import single_blas_thread
 
 MAGIC = b"JNSP"
 VERSION = 1

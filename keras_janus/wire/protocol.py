@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_janus.wire.errors import TooLargeError, WireError
+from keras_janus.core.errors import TooLargeError, WireError
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 INPUTS = ("packet", "image")

@@ -8,10 +8,10 @@ from safetensors.numpy import load_file
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.models.checkpoints import timm_vit
-from keras_janus.models.checkpoints.source import Checkpoint
-from keras_janus.planning.activations import Activations
+from keras_janus.checkpoints import timm_vit
+from keras_janus.checkpoints.source import Checkpoint
+from keras_janus.core.activations import Activations
+from keras_janus.runtime.engine import EdgeEngine
 from tests.checkpoints.inputs import FIXTURES, TINY, noise, real_photo
 
 FAMILIES = ["vit", "deit", "dinov2", "timm", "videomae"]

@@ -1,6 +1,6 @@
 import pytest
 
-from keras_janus.evaluation.rehearsal import ServerProcess
+from keras_janus.demo.stand_ins import ServerProcess
 
 
 @pytest.fixture(scope="package")

@@ -11,7 +11,7 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle, commit
-from keras_janus.evaluation.rehearsal import ServerProcess
+from keras_janus.demo.stand_ins import ServerProcess
 
 
 @pytest.fixture(scope="module")

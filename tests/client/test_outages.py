@@ -6,11 +6,11 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.edge.profiler import edge_profile
-from keras_janus.evaluation.proxy import ThrottlingProxy
-from keras_janus.evaluation.rehearsal import ServerProcess, SlowedClient
-from keras_janus.evaluation.trace import Trace
+from keras_janus.datasets.trace import Trace
+from keras_janus.demo.proxy import ThrottlingProxy
+from keras_janus.demo.stand_ins import ServerProcess, SlowedClient
+from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.profiler import edge_profile
 
 
 def slowed_to(unpruned_ms, folder, url, **arguments):

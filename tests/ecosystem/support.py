@@ -4,8 +4,8 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.planning.activations import Activations
+from keras_janus.core.activations import Activations
+from keras_janus.runtime.engine import EdgeEngine
 
 RNG = np.random.default_rng(0)
 

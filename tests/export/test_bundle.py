@@ -11,9 +11,9 @@ import pytest
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle, commit, store
 from keras_janus.cloud.engine import CloudEngine
-from keras_janus.edge.engine import EdgeEngine
-from keras_janus.files import staged
-from keras_janus.planning.activations import Activations
+from keras_janus.core.activations import Activations
+from keras_janus.core.files import staged
+from keras_janus.runtime.engine import EdgeEngine
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.layers import mec_lowering, mec_passes
-from keras_janus.layers.mec_tiling import Axis, Convolution, Tile
+from keras_janus.mec import lowering, passes
+from keras_janus.mec.tiling import Axis, Convolution, Tile
 from tests.mec.oracle import (
     ON_TENSORFLOW,
     assert_close,
@@ -78,7 +78,7 @@ def test_every_kind_of_tile_matches_conv2d(seed, monkeypatch):
             Tile(1, 1, min(3, columns), looped=True),
         ][seed % 5]
 
-    monkeypatch.setattr(mec_passes, "choose_tile", forced_tile)
+    monkeypatch.setattr(passes, "choose_tile", forced_tile)
     arguments, shape, _ = random_case(1000 + seed)
     mec, native = twins(shape, **arguments, options={"algorithm": ALGORITHMS[seed % 3]})
     assert_same_function(mec, native, normal(shape, seed), traced_shape=shape)
@@ -98,7 +98,7 @@ def test_the_papers_example_lowers_to_105_numbers():
     image = np.pad(np.arange(1, 26, dtype="float32").reshape(5, 5), 1)
     axis = Axis(size=7, outputs=5, before=0, taps=3, stride=1, dilation=1)
     conv = Convolution(1, axis, axis, 1, 1, 1, 4, "solution_a", None)
-    lowered = mec_lowering.lower(image[None, :, :, None], conv, Tile(1, 5, 5))
+    lowered = lowering.lower(image[None, :, :, None], conv, Tile(1, 5, 5))
     lowered = keras.ops.convert_to_numpy(lowered)
     assert lowered.size == 105
     np.testing.assert_array_equal(lowered[0], [image[:, w : w + 3].ravel() for w in range(5)])
@@ -108,8 +108,8 @@ def test_the_papers_example_lowers_to_105_numbers():
 def test_the_threshold_picks_the_solution(threshold, expected, monkeypatch):
     images = normal((2, 9, 7, 2))
     mec, native = twins(images.shape, 3, 3, options={"algorithm": "paper", "threshold": threshold})
-    solution, calls = getattr(mec_lowering, expected), []
-    monkeypatch.setattr(mec_lowering, expected, lambda *a: calls.append(a) or solution(*a))
+    solution, calls = getattr(lowering, expected), []
+    monkeypatch.setattr(lowering, expected, lambda *a: calls.append(a) or solution(*a))
     assert_close(mec(images), native(images))
     assert len(calls) == 1
 

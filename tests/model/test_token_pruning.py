@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.edge.reduction import Evidence, apply_moves, choose_moves
-from keras_janus.planning.schedule import METHODS, cap_counts
+from keras_janus.core.schedule import METHODS, cap_counts
+from keras_janus.runtime.reduction import Evidence, apply_moves, choose_moves
 from tests.model.oracle import prune_by_loops
 
 to_numpy = keras.ops.convert_to_numpy

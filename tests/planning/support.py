@@ -1,8 +1,8 @@
-from keras_janus.planning.defaults import default_accuracy
-from keras_janus.planning.geometry import Geometry
-from keras_janus.planning.latency import CodecCost, Line, Profile
-from keras_janus.planning.menu import Rules, build_menu
-from keras_janus.planning.schedule import Schedule
+from keras_janus.core.defaults import default_accuracy
+from keras_janus.core.geometry import Geometry
+from keras_janus.core.profile import CodecCost, Line, Profile
+from keras_janus.core.schedule import Schedule
+from keras_janus.planning.options import Rules, build_menu
 from keras_janus.planning.scheduler import Scheduler
 
 # Pooling the patches keeps the last block like the others, so sums by hand stay simple.

@@ -1,7 +1,7 @@
 import pytest
 
+from keras_janus.core.profile import Line
 from keras_janus.planning.controller import PROBE_BYTES, Controller, Exchange
-from keras_janus.planning.latency import Line
 from keras_janus.planning.link import LinkEstimate
 from tests.planning.support import scheduler
 

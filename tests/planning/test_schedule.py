@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from keras_janus import Schedule
-from keras_janus.planning.defaults import default_accuracy
-from keras_janus.planning.schedule import alpha_grid, capped, relative_cost, token_counts
+from keras_janus.core.defaults import default_accuracy
+from keras_janus.core.schedule import alpha_grid, capped, relative_cost, token_counts
 from tests.planning.support import BASE
 
 LARGE = replace(BASE, num_layers=24, num_tokens=577)

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from keras_janus.planning.defaults import default_accuracy
-from keras_janus.planning.schedule import Schedule, capped, token_counts
+from keras_janus.core.defaults import default_accuracy
+from keras_janus.core.schedule import Schedule, capped, token_counts
 from keras_janus.planning.scheduler import Conditions
 from tests.planning.support import BASE, JPEG_BYTES, TOKEN_BYTES, scheduler
 

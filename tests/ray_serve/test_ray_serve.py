@@ -18,7 +18,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.cloud.settings import Settings
-from keras_janus.evaluation.rehearsal import ServerProcess
+from keras_janus.demo.stand_ins import ServerProcess
 from tests.server.support import Caller, certificate, eventually, from_cloud, message, samples
 
 pytestmark = [

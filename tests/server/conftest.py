@@ -5,9 +5,9 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
-from keras_janus.evaluation.rehearsal import ServerProcess
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.plan import Plan
+from keras_janus.core.activations import Activations
+from keras_janus.core.plan import Plan
+from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.wire.packet import Packets
 from tests.server.support import gated_server, message
 

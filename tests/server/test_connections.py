@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from keras_janus.cloud import bodies, server, service
-from keras_janus.evaluation.rehearsal import ServerProcess
+from keras_janus.demo.stand_ins import ServerProcess
 from tests.server.support import (
     PATIENCE_SECONDS,
     Caller,

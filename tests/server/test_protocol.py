@@ -13,7 +13,7 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
-from keras_janus.evaluation.rehearsal import ServerProcess
+from keras_janus.demo.stand_ins import ServerProcess
 from tests.server.support import Caller, message
 
 DOCS = Path(__file__).parents[2] / "docs" / "server.md"

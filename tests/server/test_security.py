@@ -5,7 +5,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.cloud.settings import Fleet, Settings, required_token
-from keras_janus.evaluation.rehearsal import ServerProcess
+from keras_janus.demo.stand_ins import ServerProcess
 from tests.server.support import Caller, certificate, from_cloud, message
 
 TOKEN = "only-for-this-test"

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from keras_janus.bundle.folder import Bundle
-from keras_janus.planning.activations import Activations
-from keras_janus.planning.plan import Plan
-from keras_janus.planning.schedule import Schedule
-from keras_janus.wire import compression
-from keras_janus.wire.codecs import IMAGE_CODECS, TOKEN_CODECS
-from keras_janus.wire.errors import TooLargeError, WireError
+from keras_janus.codecs import compression
+from keras_janus.codecs.quantizer import Quantizer, Transform
+from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.core.activations import Activations
+from keras_janus.core.errors import TooLargeError, WireError
+from keras_janus.core.plan import Plan
+from keras_janus.core.schedule import Schedule
 from keras_janus.wire.packet import Packets
-from keras_janus.wire.quantizer import Quantizer, Transform
 
 SCHEDULE = Schedule([4, 2, 0, 0], [0, 1, 0, 0], "weighted")
 RNG = np.random.default_rng(0)

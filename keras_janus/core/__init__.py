@@ -1,0 +1,1 @@
+"""Frozen records that all folders share, errors, and atomic files."""

@@ -1,0 +1,35 @@
+"""Checks of numeric arguments. NumPy's scalars count as numbers, and booleans do not."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def positive_number(name: str, value: Any) -> float:
+    """Returns `value` as a float, or raises unless it is finite and above 0."""
+    if not is_number(value) or not 0 < value < math.inf:
+        raise ValueError(f"`{name}` must be a positive number. Received: {name}={value!r}")
+    return float(value)
+
+
+def positive_integer(name: str, value: Any, most: int | None = None) -> int:
+    """Returns `value` as an int, or raises unless it is from 1 to `most`."""
+    if not is_integer(value) or not 0 < value <= (most or math.inf):
+        limit = f" of at most {most}" if most else ""
+        raise ValueError(f"`{name}` must be a positive integer{limit}. Received: {name}={value!r}")
+    return int(value)
+
+
+def share(name: str, value: Any) -> float:
+    """Returns `value` as a float, or raises unless it is from 0 to 1."""
+    if not is_number(value) or not 0 <= value <= 1:
+        raise ValueError(f"`{name}` must be a share from 0 to 1. Received: {name}={value!r}")
+    return float(value)

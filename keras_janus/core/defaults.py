@@ -1,0 +1,135 @@
+"""The ladder and codec figures of a bundle that has not been calibrated.
+
+They are what calibration found for ViT-B/16 on ImageNet. They rank plans sensibly for other models;
+only `keras-janus calibrate` makes them true.
+"""
+
+import math
+from bisect import bisect_left
+
+import numpy as np
+
+from keras_janus.core.checks import is_number
+from keras_janus.core.geometry import Geometry
+from keras_janus.core.plan import DEFAULT_TOKEN_CODEC
+from keras_janus.core.quality import Accuracy, CodecRecord, Quality, Rung
+from keras_janus.core.schedule import Schedule, alpha_grid, cap_counts, capped, relative_cost
+
+_PATCHES = 196
+_STEPS = 256  # From one default schedule to the next.
+_LADDER = (
+    (Schedule([0, 0, 0, 0, 0, 0, 0, 20, 22, 0, 38, 0]), Quality(0.99, 0.0002)),
+    (Schedule([0, 0, 0, 0, 13, 15, 17, 15, 17, 0, 30, 0]), Quality(0.99, 0.0016)),
+    (Schedule([0, 0, 0, 15, 24, 13, 15, 32, 12, 0, 21, 0]), Quality(0.97, 0.0054)),
+    (Schedule([0, 0, 0, 15, 51, 11, 31, 22, 8, 0, 29, 0]), Quality(0.96, 0.0104)),
+    (Schedule([0, 0, 24, 13, 45, 10, 27, 19, 7, 0, 25, 0]), Quality(0.96, 0.0145)),
+    (Schedule([0, 0, 24, 42, 37, 8, 22, 16, 6, 0, 20, 0]), Quality(0.955, 0.0295)),
+    (Schedule([0, 0, 24, 42, 63, 6, 16, 11, 4, 0, 15, 0]), Quality(0.935, 0.072)),
+    (Schedule([0, 0, 58, 34, 50, 5, 13, 9, 3, 0, 12, 0]), Quality(0.915, 0.159)),
+    (Schedule([21, 0, 52, 30, 45, 4, 12, 8, 12, 0, 6, 0]), Quality(0.855, 0.4)),
+    (
+        Schedule([21, 0, 41, 24, 36, 3, 10, 6, 9, 4, 3, 0], [0, 36, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
+        Quality(0.76, 0.76),
+    ),
+)
+_JPEG = {
+    "jpeg95": Quality(0.99, 0.0012),
+    "jpeg90": Quality(0.975, 0.014),
+    "jpeg75": Quality(0.97, 0.035),
+    "jpeg50": Quality(0.95, 0.068),
+}
+_TOKENS = Quality(0.975, 0.005)
+
+
+def default_accuracy(geometry: Geometry) -> Accuracy:
+    """The default ladder, scaled to the model's depth and token count, and the unfitted codecs."""
+    ladder = {Schedule([0] * geometry.num_layers): Quality()}
+    for original, quality in _LADDER:
+        if (schedule := _scaled(original, geometry)).prunes:
+            ladder.setdefault(schedule, quality)
+    codecs = [CodecRecord(0, name, quality) for name, quality in _JPEG.items()]
+    points = range(1, geometry.edge_only)
+    codecs += [CodecRecord(point, DEFAULT_TOKEN_CODEC, _TOKENS) for point in points]
+    return Accuracy(tuple(Rung(*rung) for rung in ladder.items()), tuple(codecs))
+
+
+def resolve_schedule(
+    geometry: Geometry,
+    alpha: float | None,
+    schedule: Schedule | None,
+    default: Schedule,
+    cost: float | None = None,
+) -> Schedule:
+    """The capped schedule meant by an `alpha`, `schedule` or `cost` argument; else `default`."""
+    arguments = {"alpha": alpha, "schedule": schedule, "cost": cost}
+    given = [f"{name}={value}" for name, value in arguments.items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(
+            f"Give only one of `alpha`, `schedule` and `cost`. Received: {', '.join(given)}"
+        )
+    if cost is not None:
+        return schedule_for_cost(geometry, cost)
+    if alpha is not None:
+        largest = alpha_grid(geometry)[-1]
+        # The slack admits a float32 spelling of the largest alpha.
+        if not is_number(alpha) or not 0 <= alpha <= largest + 1e-6:
+            raise ValueError(
+                f"`alpha` must be from 0 to {largest} for a model of {geometry.num_layers} blocks "
+                f"and {geometry.num_tokens} tokens. Received: alpha={alpha!r}"
+            )
+        schedule = Schedule.from_alpha(round(float(alpha), 6), geometry.num_layers)
+    if schedule is not None and not isinstance(schedule, Schedule):
+        raise ValueError(f"`schedule` must be a `Schedule`. Received: schedule={schedule!r}")
+    return capped(schedule or default, geometry)
+
+
+def schedule_for_cost(geometry: Geometry, cost: float) -> Schedule:
+    """The mildest schedule that costs at most `cost`, on a path through the default ones."""
+    depth = geometry.num_layers
+    lone_patch = np.array([[0.0] * depth, [geometry.num_tokens] * depth])
+    path = [0 * lone_patch, *(_removed(original, geometry) for original, _ in _LADDER), lone_patch]
+
+    def at(step: int) -> Schedule:
+        leg, rest = divmod(step, _STEPS)
+        removed = path[leg] + (path[leg + 1] - path[leg]) * rest / _STEPS if rest else path[leg]
+        return _following(removed, geometry)
+
+    steps = range(_STEPS * (len(path) - 1) + 1)
+    least = relative_cost(at(steps[-1]), geometry)
+    if not is_number(cost) or not least <= cost <= 1:
+        raise ValueError(
+            f"`cost` must be from {math.ceil(least * 1000) / 1000} to 1 for a model of {depth} "
+            f"blocks and {geometry.num_tokens} tokens. Received: cost={cost!r}"
+        )
+    first = bisect_left(steps, True, key=lambda step: relative_cost(at(step), geometry) <= cost)
+    return at(first) if first else Schedule([0] * depth)
+
+
+def _scaled(original: Schedule, geometry: Geometry) -> Schedule:
+    return _following(_removed(original, geometry), geometry)
+
+
+def _removed(original: Schedule, geometry: Geometry) -> np.ndarray:
+    """The tokens merged, and dropped, up to each block: the same share by the same depth."""
+    patches, depth = geometry.num_tokens - geometry.num_special, len(original.merge)
+    ends = np.arange(1, geometry.num_layers + 1) * depth / geometry.num_layers
+    totals = np.cumsum([[0, *original.merge], [0, *original.drop]], axis=1) * patches / _PATCHES
+    removed = np.array([np.interp(ends, range(depth + 1), total) for total in totals])
+    if not geometry.pools_patches:  # The runtimes skip the last block's patch tokens anyway.
+        removed[:, -1] = removed[:, -2] if geometry.num_layers > 1 else 0
+    return removed
+
+
+def _following(removed: np.ndarray, geometry: Geometry) -> Schedule:
+    """The capped schedule that keeps closest to these running totals."""
+    merges: list[int] = []
+    drops: list[int] = []
+    for merged, dropped in removed.T:
+        tokens = geometry.num_tokens - sum(merges) - sum(drops)
+        wanted = round(merged) - sum(merges), round(dropped) - sum(drops)
+        merge, drop = cap_counts(tokens, geometry.num_special, *wanted)
+        merges.append(merge)
+        drops.append(drop)
+    if not geometry.pools_patches and geometry.num_layers > 1:
+        merges[-1] = drops[-1] = 0
+    return Schedule(merges, drops, "weighted")

@@ -1,0 +1,1 @@
+"""Image lists and network traces, as users save them."""

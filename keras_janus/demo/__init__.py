@@ -1,0 +1,1 @@
+"""The demo, and its stand-ins for a second machine and a network."""

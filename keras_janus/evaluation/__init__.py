@@ -1,1 +1,0 @@
-"""Calibration, simulation and reports."""

@@ -1,4 +1,0 @@
-"""Keras layers."""
-
-# Loading Keras registers our classes, which must not happen halfway through one of their modules.
-import keras  # noqa: F401

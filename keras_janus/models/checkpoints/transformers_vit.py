@@ -1,9 +1,0 @@
-"""The reader for transformers' ViT."""
-
-from keras_janus.models.checkpoints.reading import Reading
-from keras_janus.models.checkpoints.source import Checkpoint
-from keras_janus.models.checkpoints.transformers_config import read_encoder
-
-
-def read(checkpoint: Checkpoint) -> Reading:
-    return read_encoder(checkpoint, processor="ViT")

@@ -1,0 +1,1 @@
+"""Replaying network traces through the planner."""
