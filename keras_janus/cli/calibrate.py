@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.cli.common import BundleArgument, DeviceOut, Threads, print_table
 from keras_janus.core.progress import track
 
@@ -14,6 +15,8 @@ def calibrate(
     images: Annotated[Path, typer.Option(help="A folder, or a CSV of files. Labels are optional.")],
     max_images: Annotated[int, typer.Option(min=4, help="The most images to use.")] = 400,
     minutes: Annotated[float, typer.Option(min=0, help="About the longest it may take.")] = 16.0,
+    file_column: FileColumn = None,
+    label_column: LabelColumn = None,
     device_out: DeviceOut = None,
     threads: Threads = None,
 ) -> None:
@@ -27,7 +30,14 @@ def calibrate(
     opened = Bundle.open(bundle)
     if device_out:
         check_device_folder(bundle, device_out)
-    samples = load_samples(images, opened.manifest, max_images, track)
+    samples = load_samples(
+        images,
+        opened.manifest,
+        max_images,
+        track,
+        file_column=file_column,
+        label_column=label_column,
+    )
     done, geometry = (
         calibrate(opened, samples, minutes, threads, track),
         opened.manifest.geometry,

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from keras_janus.cli.columns import FileColumn, LabelColumn, RateColumn, TimeColumn
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
 from keras_janus.core.progress import track
 
@@ -36,6 +37,10 @@ def simulate(
     ] = None,
     time_unit: Annotated[str | None, typer.Option(help="us, ms, s or min.")] = None,
     rate_unit: Annotated[str | None, typer.Option(help="Such as Mbit/s, kbps or MB/s.")] = None,
+    time_column: TimeColumn = None,
+    rate_column: RateColumn = None,
+    file_column: FileColumn = None,
+    label_column: LabelColumn = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -57,16 +62,25 @@ def simulate(
     sources = []
     for path in trace:
         try:
-            sources.append(read_trace(path, units, rtt_ms))
+            sources.append(
+                read_trace(path, units, rtt_ms, time_column=time_column, rate_column=rate_column)
+            )
         except ValueError as error:
             logger.error("%s", error)
             continue
         logger.info("%s: %s", path, sources[-1].understood)
-        for doubt in sources[-1].doubts:
-            logger.warning("%s is ambiguous. %s", path, doubt)
+        for warning in sources[-1].warnings:
+            logger.warning("%s: %s", path, warning)
     if not sources:
         raise typer.Exit(1)
-    samples = load_samples(images, opened.manifest, max_images, track)
+    samples = load_samples(
+        images,
+        opened.manifest,
+        max_images,
+        track,
+        file_column=file_column,
+        label_column=label_column,
+    )
     if not latency_only and any(sample.label is None for sample in samples):
         logger.info("An image without a label is correct if it gets the unpruned model's answer")
     comparison = Comparison(opened, samples, assumptions, threads)
@@ -80,7 +94,9 @@ def simulate(
         replays, lambda r: (r.source.name, r.deadline_ms)
     ):
         if as_json:
-            print(*(json.dumps(replay.metrics) for replay in cell), sep="\n")
+            print(
+                *(json.dumps(replay.metrics | replay.source.summary) for replay in cell), sep="\n"
+            )
         else:
             print(f"\n{name} at {deadline:g} ms (simulated)")
             print_table([column[0] for column in COLUMNS], (table_row(r.metrics) for r in cell))

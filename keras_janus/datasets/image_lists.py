@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,46 +29,88 @@ class Sample:
     label: int | None = None
 
 
+@dataclass(frozen=True)
+class Entry:
+    """An image that has not been read yet. `line` is its line in a list, and None in a folder."""
+
+    path: Path
+    name: str
+    label: str | None = None
+    line: int | None = None
+
+
+def list_images(
+    source: Path,
+    *,
+    videos: bool = False,
+    file_column: str | None = None,
+    label_column: str | None = None,
+) -> list[Entry]:
+    """The entries of a folder or a list, in order. No image is decoded."""
+    if source.is_dir():
+        return [
+            Entry(
+                p, p.relative_to(source).as_posix(), None if p.parent == source else p.parent.name
+            )
+            for p in find_inputs(source, videos)
+        ]
+    text, entries = read_text(source), []
+    try:
+        rows, files, labels = _find_columns(split_rows(text))
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error
+    for row in rows:
+        if _names_file(name := _cell(row, files)):
+            entries.append(
+                Entry(_locate(source.parent, name), name, _cell(row, labels) or None, row.line)
+            )
+        else:
+            logger.warning("%s, line %d names no file, and is skipped", source, row.line)
+    return entries
+
+
+def class_indices(
+    entries: Sequence[Entry], labels: Sequence[str] | None, num_outputs: int
+) -> list[int | None]:
+    """Each entry's class in a model with these labels, or None if it is unlabelled."""
+    mark = decimal_mark(entry.label or "" for entry in entries) or "."
+    try:
+        return [_class_of(e.label or "", mark, e.line, labels or (), num_outputs) for e in entries]
+    except ValueError:
+        if entries[0].line is not None:
+            raise
+    logger.warning("The folders are not the model's classes, so the images count as unlabelled")
+    return [None] * len(entries)
+
+
 def load_samples(
-    source: Path, manifest: Manifest, limit: int, track: Track = untracked
+    source: Path,
+    manifest: Manifest,
+    limit: int,
+    track: Track = untracked,
+    *,
+    file_column: str | None = None,
+    label_column: str | None = None,
 ) -> list[Sample]:
     """Up to `limit` images, spread evenly over the list. One that cannot be read is skipped."""
-    if source.is_dir():
-        videos = len(manifest.image_shape) == 4
-        entries: list[tuple[Path, int | None]] = [(p, None) for p in find_inputs(source, videos)]
-    else:
-        entries = read_image_list(source, manifest)
+    videos = len(manifest.image_shape) == 4
+    listed = list_images(source, videos=videos, file_column=file_column, label_column=label_column)
+    entries = list(
+        zip(listed, class_indices(listed, manifest.labels, manifest.num_outputs), strict=True)
+    )
     if len(entries) > limit:
         entries = [entries[i] for i in np.linspace(0, len(entries) - 1, limit).astype(int)]
     samples = []
-    for path, label in track(entries, "Reading images"):
+    for entry, label in track(entries, "Reading images"):
         try:
-            pixels = input_pixels(path, manifest.preprocessing, manifest.image_shape)
+            pixels = input_pixels(entry.path, manifest.preprocessing, manifest.image_shape)
         except ValueError as error:
             logger.warning("Skipped. %s", error)
         else:
-            samples.append(Sample(path.name, pixels, label))
+            samples.append(Sample(entry.path.name, pixels, label))
     if not samples:
         raise ValueError(f"{source} has no readable image")
     return samples
-
-
-def read_image_list(path: Path, manifest: Manifest) -> list[tuple[Path, int | None]]:
-    """Paths, which are relative to the CSV, and labels, given as class numbers or names."""
-    text = read_text(path)
-    try:
-        rows, file_column, label_column = _find_columns(split_rows(text))
-        labels = [_cell(row, label_column) for row in rows]
-        mark, entries = decimal_mark(labels) or ".", []
-        for row, label in zip(rows, labels, strict=True):
-            name = _cell(row, file_column)
-            if not _names_file(name):
-                logger.warning("%s, line %d names no file, and is skipped", path, row.line)
-                continue
-            entries.append((_locate(path.parent, name), _class_of(label, mark, row, manifest)))
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-    return entries
 
 
 def _find_columns(rows: list[Row]) -> tuple[list[Row], int, int | None]:
@@ -111,14 +154,15 @@ def _locate(folder: Path, name: str) -> Path:
     return next((folder / s for s in spellings if (folder / s).exists()), folder / name)
 
 
-def _class_of(text: str, mark: str, row: Row, manifest: Manifest) -> int | None:
+def _class_of(
+    text: str, mark: str, line: int | None, names: Sequence[str], count: int
+) -> int | None:
     if not text:
         return None
-    names = manifest.labels or ()
     if text in names:
         return names.index(text)
     number = parse_number(text, mark)
-    if number is not None and number.is_integer() and 0 <= number < manifest.num_outputs:
+    if number is not None and number.is_integer() and 0 <= number < count:
         return int(number)
     # ImageNet's names list synonyms, and any one of them will do if it fits a single class.
     wanted = text.casefold()
@@ -128,6 +172,6 @@ def _class_of(text: str, mark: str, row: Row, manifest: Manifest) -> int | None:
     if len(matches) == 1:
         return matches[0]
     raise ValueError(
-        f"line {row.line}: a label must be one class's name, or its number from 0 to "
-        f"{manifest.num_outputs - 1}. Received: {text!r}"
+        f"line {line}: a label must be one class's name, or its number from 0 to "
+        f"{count - 1}. Received: {text!r}"
     )

@@ -19,6 +19,7 @@ class Trace:
         rtts_ms: Sequence[float] | np.ndarray,
     ) -> None:
         spans, self.mbps, self.rtts_ms = (np.asarray(x, float) for x in (spans_ms, mbps, rtts_ms))
+        self._spans = spans
         self._edges: list[float] = [0.0, *np.cumsum(spans).tolist()]
         carried = np.cumsum(spans * self.mbps * BYTES_PER_MS_PER_MBPS)
         self._carried: list[float] = [0.0, *carried.tolist()]
@@ -29,6 +30,12 @@ class Trace:
     @classmethod
     def steady(cls, mbps: float, rtt_ms: float) -> "Trace":
         return cls([1000.0], [mbps], [rtt_ms])
+
+    @classmethod
+    def joined(cls, traces: Sequence["Trace"]) -> "Trace":
+        """The traces, one after another."""
+        parts = [(trace._spans, trace.mbps, trace.rtts_ms) for trace in traces]
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def mbps_at(self, time_ms: float) -> float:
         return float(self.mbps[self._index(time_ms)])

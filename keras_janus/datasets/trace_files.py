@@ -2,8 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -18,15 +19,41 @@ _RUN_HEADING = re.compile(r"^[ \t\"]*run[ \t]+\d+\W*?$", re.IGNORECASE | re.MULT
 
 @dataclass(frozen=True)
 class TraceFile:
-    """`understood` says what was read; `doubts` are the guesses that the user should check."""
+    """`understood` says what was read; `warnings` are the guesses that the user should check."""
 
     name: str
     trace: Trace
     understood: str
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    runs: list[tuple[int, Trace]] = field(default_factory=list)
+
+    @property
+    def summary(self) -> dict[str, float]:
+        """What `simulate --json` says of the trace."""
+        return {
+            "trace_mean_mbps": self.trace.mean_mbps,
+            "trace_seconds": self.trace.duration_ms / 1e3,
+        }
+
+    def only(self, parity: Literal["even", "odd"]) -> "TraceFile":
+        """The runs with even numbers, or with odd ones, as a file of their own."""
+        runs = [run for run in self.runs if ("even", "odd")[run[0] % 2] == parity]
+        if not runs:
+            raise ValueError(f"{self.name} has no {parity} runs")
+        trace = Trace.joined([trace for _, trace in runs])
+        return replace(
+            self, trace=trace, runs=runs, understood=f"The {parity} of {self.understood}"
+        )
 
 
-def read_trace(path: Path, units: Units | None = None, rtt_ms: float | None = None) -> TraceFile:
+def read_trace(
+    path: Path,
+    units: Units | None = None,
+    rtt_ms: float | None = None,
+    *,
+    time_column: str | None = None,
+    rate_column: str | None = None,
+) -> TraceFile:
     """Reads runs in `.list` layout, iperf3 JSON, Mahimahi, or a table of time and rate.
 
     Pings come from the same path with `ping` for `throughput`, unless `rtt_ms` is given.
@@ -45,13 +72,16 @@ def read_trace(path: Path, units: Units | None = None, rtt_ms: float | None = No
     except ValueError as error:
         raise ValueError(f"Cannot read the trace {path}: {error}") from error
     rtts, pinged = _round_trips(path, reading.runs, rtt_ms)
-    spans, mbps = (np.concatenate(parts) for parts in zip(*reading.runs, strict=True))
-    trace = Trace(spans, mbps, rtts)
+    each = np.split(rtts, np.cumsum([len(run.mbps) for run in reading.runs])[:-1])
+    runs = [
+        (r.number, Trace(r.spans_ms, r.mbps, t)) for r, t in zip(reading.runs, each, strict=True)
+    ]
+    trace = Trace.joined([trace for _, trace in runs])
     understood = (
         f"{reading.format}; {trace.duration_ms / 1e3:.1f} s, mean {trace.mean_mbps:.3g} Mbit/s, "
         f"nothing carried for {trace.dead_share:.0%} of the time; {pinged}"
     )
-    return TraceFile(str(path), trace, understood, reading.doubts)
+    return TraceFile(str(path), trace, understood, reading.warnings, runs)
 
 
 def _read_iperf(text: str) -> Reading:
@@ -73,7 +103,7 @@ def _read_iperf(text: str) -> Reading:
 
 def _read_runs(text: str, units: Units) -> Reading:
     unit, runs, jumps, sources = units.rate or "Mbit/s", [], 0, set()
-    for lines in _run_lines(text):
+    for number, lines in _run_lines(text):
         lengths = [len(line) for line in lines]
         if len(lines) > 1 and lengths[::2] != lengths[1::2]:
             raise ValueError(
@@ -87,25 +117,25 @@ def _read_runs(text: str, units: Units) -> Reading:
             step = float(np.median(steps[steps > 0])) if timed else units.interval_ms or 100.0
             jumps += int((np.abs(steps - step) > step / 2).sum())
             sources.add(f"{step:.0f} ms apart ({'by their times in s' if timed else 'assumed'})")
-            runs.append(Run(np.full(lengths[index], step), lines[index] * rate_scale(unit)))
-    doubts = [f"Its times jump at {jumps} places; the samples are kept evenly spaced."] * (
+            runs.append(Run(np.full(lengths[index], step), lines[index] * rate_scale(unit), number))
+    warnings = [f"Its times jump at {jumps} places; the samples are kept evenly spaced."] * (
         jumps > 0
     )
     return Reading(
-        f"{len(runs)} runs in {unit}, samples {' or '.join(sorted(sources))}", runs, doubts
+        f"{len(runs)} runs in {unit}, samples {' or '.join(sorted(sources))}", runs, warnings
     )
 
 
-def _run_lines(text: str) -> list[list[np.ndarray]]:
-    runs: list[list[np.ndarray]] = []
+def _run_lines(text: str) -> list[tuple[int, list[np.ndarray]]]:
+    runs: list[tuple[int, list[np.ndarray]]] = []
     for number, line in enumerate(text.split("\n"), 1):
         if _RUN_HEADING.match(line):
-            runs.append([])
+            runs.append((int(re.sub(r"\D", "", line)), []))
         elif runs and line.strip(" \t,;") and not line.lstrip(' \t"').startswith("#"):
-            runs[-1].append(trace_tables.numbers_in_line(line, number))
-    if not any(runs):
+            runs[-1][1].append(trace_tables.numbers_in_line(line, number))
+    if not any(lines for _, lines in runs):
         raise ValueError("its runs hold no samples")
-    return [run for run in runs if run]
+    return [run for run in runs if run[1]]
 
 
 def _round_trips(path: Path, runs: list[Run], rtt_ms: float | None) -> tuple[np.ndarray, str]:
@@ -114,7 +144,7 @@ def _round_trips(path: Path, runs: list[Run], rtt_ms: float | None) -> tuple[np.
         rtt = DEFAULT_RTT_MS if rtt_ms is None else rtt_ms
         return np.full(sum(len(run.mbps) for run in runs), rtt), f"round trip taken as {rtt:g} ms"
     try:
-        pings = [lines[-1] for lines in _run_lines(read_text(ping_path))]
+        pings = [lines[-1] for _, lines in _run_lines(read_text(ping_path))]
     except ValueError as error:
         raise ValueError(f"Cannot read the pings {ping_path}: {error}") from error
     # Pings were logged apart from the rates and carry no times: each run's are spread over one.

@@ -56,6 +56,7 @@ class Units:
 class Run(NamedTuple):
     spans_ms: np.ndarray
     mbps: np.ndarray
+    number: int = 1
 
 
 class _Column(NamedTuple):
@@ -67,7 +68,7 @@ class _Column(NamedTuple):
 class Reading:
     format: str
     runs: list[Run]
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def rate_scale(unit: str) -> float:
@@ -101,26 +102,26 @@ def numbers_in_line(line: str, number: int) -> np.ndarray:
 
 def read_table(text: str, units: Units) -> Reading:
     """Mahimahi's packet times, a list of rates, or columns of time and rate."""
-    doubts: list[str] = []
-    columns = _numeric_columns(split_rows(text, _delimiter(text)), doubts)
+    warnings: list[str] = []
+    columns = _numeric_columns(split_rows(text, _delimiter(text)), warnings)
     first = next(iter(columns.values()))
     if len(columns) == 1:
-        return _one_column(first.values, first.heading, units, doubts)
+        return _one_column(first.values, first.heading, units, warnings)
     if len(first.values) == 1 and len(columns) > 2:
-        return _untimed(np.concatenate([c.values for c in columns.values()]), "", units, doubts)
+        return _untimed(np.concatenate([c.values for c in columns.values()]), "", units, warnings)
     headings = {index: column.heading for index, column in columns.items()}
-    time, rate = (columns[index] for index in _choose_columns(headings, doubts))
-    time_unit = units.time or _time_unit(time.heading, time.values, doubts)
-    rate_unit = _rate_unit(rate.heading, units, doubts)
+    time, rate = (columns[index] for index in _choose_columns(headings, warnings))
+    time_unit = units.time or _time_unit(time.heading, time.values, warnings)
+    rate_unit = _rate_unit(rate.heading, units, warnings)
     run = _timed_run(time.values * TIME_UNITS[time_unit], rate.values * rate_scale(rate_unit))
-    return Reading(f"times in {time_unit} and rates in {rate_unit}", [run], doubts)
+    return Reading(f"times in {time_unit} and rates in {rate_unit}", [run], warnings)
 
 
-def _numeric_columns(rows: list[Row], doubts: list[str]) -> dict[int, _Column]:
+def _numeric_columns(rows: list[Row], warnings: list[str]) -> dict[int, _Column]:
     """The columns of numbers, each with its heading and with any unit that its cells repeat."""
     mark = decimal_mark(_split_unit(cell)[0] for row in rows for cell in row.cells)
     if mark is None:
-        doubts.append("Numbers such as 1,234 are read with a decimal comma.")
+        warnings.append("Numbers such as 1,234 are read with a decimal comma.")
         mark = ","
 
     def numeric(row: Row) -> list[int]:
@@ -137,7 +138,7 @@ def _numeric_columns(rows: list[Row], doubts: list[str]) -> dict[int, _Column]:
     strays = [row for row in rows[:first] if numeric(row)]
     if len(body) > 1 and indices[0] not in numeric(body[-1]):
         strays.append(body.pop())
-    doubts += [f"Line {row.line} is not a sample, and is left out." for row in strays]
+    warnings += [f"Line {row.line} is not a sample, and is left out." for row in strays]
     headings = [cells for cells in titles if len(cells) > indices[-1]] or titles[-1:]
     columns = {}
     for index in indices:
@@ -170,7 +171,7 @@ def _number(cell: str, mark: str, line: int) -> float:
     return value
 
 
-def _choose_columns(headings: dict[int, str], doubts: list[str]) -> tuple[int, int]:
+def _choose_columns(headings: dict[int, str], warnings: list[str]) -> tuple[int, int]:
     rates = [
         c for c, text in headings.items() if _RATE_UNIT.search(text) or _RATE_COLUMN.search(text)
     ]
@@ -179,50 +180,52 @@ def _choose_columns(headings: dict[int, str], doubts: list[str]) -> tuple[int, i
     others = [c for c in rates if c != time] or [c for c in headings if c != time]
     rate = next((c for c in others if re.search(r"(?i)\bu[pl]", headings[c])), others[0])
     if len(headings) > 2 and (len(times) != 1 or len(others) != 1):
-        doubts.append(f"Column {time + 1} is read as the time, and column {rate + 1} as the rate.")
+        warnings.append(
+            f"Column {time + 1} is read as the time, and column {rate + 1} as the rate."
+        )
     return time, rate
 
 
-def _time_unit(heading: str, times: np.ndarray, doubts: list[str]) -> str:
+def _time_unit(heading: str, times: np.ndarray, warnings: list[str]) -> str:
     for unit, words in _TIME_WORDS.items():
         if re.search(rf"(?<![a-z])({words})(?![a-z])", heading, re.IGNORECASE):
             return unit
     unit = "ms" if len(times) > 1 and np.median(np.diff(times)) >= 10 else "s"
-    doubts.append(f"The time has no unit, and is read as {unit}; --time-unit says otherwise.")
+    warnings.append(f"The time has no unit, and is read as {unit}; --time-unit says otherwise.")
     return unit
 
 
-def _rate_unit(heading: str, units: Units, doubts: list[str]) -> str:
+def _rate_unit(heading: str, units: Units, warnings: list[str]) -> str:
     if units.rate:
         return units.rate
     if match := _RATE_UNIT.search(heading):
         return match[0]
-    doubts.append("The rate has no unit, and is read as Mbit/s; --rate-unit says otherwise.")
+    warnings.append("The rate has no unit, and is read as Mbit/s; --rate-unit says otherwise.")
     return "Mbit/s"
 
 
-def _one_column(values: np.ndarray, heading: str, units: Units, doubts: list[str]) -> Reading:
+def _one_column(values: np.ndarray, heading: str, units: Units, warnings: list[str]) -> Reading:
     rising = (np.diff(values) >= 0).all() and (values % 1 == 0).all() and values[0] >= 0
     said_rates = units.rate or _RATE_UNIT.search(heading) or _RATE_COLUMN.search(heading)
     if said_rates or not rising or not 0 < values[-1] <= _MAX_MAHIMAHI_MS:
         if _TIME_COLUMN.search(heading) and not said_rates:
             raise ValueError(f"it has the times {heading!r}, but no column of rates")
-        return _untimed(values, heading, units, doubts)
+        return _untimed(values, heading, units, warnings)
     if len(values) < 100:
-        doubts.append(
+        warnings.append(
             "Rising whole numbers are read as Mahimahi times; --rate-unit makes them rates."
         )
     packets = np.bincount((values - 1).clip(0).astype(int) // _MAHIMAHI_BIN_MS)
     spans = np.diff(np.append(np.arange(len(packets)) * _MAHIMAHI_BIN_MS, values[-1]))
     run = Run(spans, packets * _MAHIMAHI_PACKET_BITS / spans / 1e3)
-    return Reading("Mahimahi, one 1500-byte packet at each time in ms", [run], doubts)
+    return Reading("Mahimahi, one 1500-byte packet at each time in ms", [run], warnings)
 
 
-def _untimed(rates: np.ndarray, heading: str, units: Units, doubts: list[str]) -> Reading:
-    unit, interval = _rate_unit(heading, units, doubts), units.interval_ms or 100.0
+def _untimed(rates: np.ndarray, heading: str, units: Units, warnings: list[str]) -> Reading:
+    unit, interval = _rate_unit(heading, units, warnings), units.interval_ms or 100.0
     if units.interval_ms is None:
-        doubts.append(
+        warnings.append(
             "There are no times, so samples are 100 ms apart; --interval-ms says otherwise."
         )
     run = Run(np.full(len(rates), interval), rates * rate_scale(unit))
-    return Reading(f"rates in {unit}, {interval:g} ms apart", [run], doubts)
+    return Reading(f"rates in {unit}, {interval:g} ms apart", [run], warnings)

@@ -63,6 +63,15 @@ def load_image(
     )
 
 
+def image_decoding_bytes(
+    data: bytes, min_side: int | None = None, max_pixels: int = MAX_PIXELS
+) -> int:
+    """At most how much memory `load_image` takes for `data`. Only the header is read."""
+    with _naming(f"the {len(data)} bytes given"):
+        image = _header(io.BytesIO(data), min_side, max_pixels)
+    return 16 * image.width * image.height
+
+
 def looks_like_image(path: Path) -> bool:
     """Whether the file starts as an image does, whatever its name."""
     try:
@@ -86,7 +95,7 @@ def _naming(name: str) -> Iterator[None]:
         raise ImageError(f"Cannot read {name}: {cause}") from error
 
 
-def _decode(file: BinaryIO, min_side: int | None, max_pixels: int) -> Image.Image:
+def _header(file: BinaryIO, min_side: int | None, max_pixels: int) -> Image.Image:
     start = file.read(12)
     if not start:
         raise ValueError("it is empty")
@@ -97,6 +106,11 @@ def _decode(file: BinaryIO, min_side: int | None, max_pixels: int) -> Image.Imag
     if min_side and image.width * image.height > _DRAFT_ABOVE_PIXELS:
         image.draft(None, (min_side, min_side))
     _check_size(image, max_pixels)
+    return image
+
+
+def _decode(file: BinaryIO, min_side: int | None, max_pixels: int) -> Image.Image:
+    image = _header(file, min_side, max_pixels)
     if image.width * image.height > (Image.MAX_IMAGE_PIXELS or max_pixels):
         with _without_pillow_limit():
             image.load()

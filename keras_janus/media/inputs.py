@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_janus.media.images import MAX_PIXELS, ImageSource, load_image
+from keras_janus.media.images import MAX_PIXELS, ImageSource, image_decoding_bytes, load_image
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import VideoError, is_video, read_clips
+from keras_janus.media.video_decoder import open_video
 
 # An image, or a clip: a video, an array of frames, or a list of images.
 InputSource = ImageSource | Sequence[ImageSource]
@@ -47,6 +48,22 @@ def input_pixels(
     chosen = (2 * np.arange(count) + 1) * len(item) // (2 * count)
     frames = {i: _frame(item[i], preprocessing, image_shape[1:], max_pixels) for i in set(chosen)}
     return np.stack([frames[i] for i in chosen])
+
+
+def decoding_bytes(
+    data: bytes,
+    preprocessing: Preprocessing,
+    image_shape: tuple[int, ...],
+    max_pixels: int = MAX_PIXELS,
+) -> int:
+    """At most how much memory `input_pixels` takes for the encoded `data`, told from its header.
+
+    A header that `input_pixels` would refuse raises the same error here.
+    """
+    if len(image_shape) == 3:
+        return image_decoding_bytes(data, preprocessing.min_side, max_pixels)
+    with open_video(data, max_pixels) as video:
+        return video.decoding_bytes()
 
 
 def input_batch(

@@ -66,10 +66,14 @@ class Preprocessing:
             resize = (round(resize[0] * rows), round(resize[1] * columns))
         return replace(self, size=size, resize=resize)
 
+    @property
+    def min_side(self) -> int:
+        """The smallest size at which a large JPEG may be decoded."""
+        return 2 * max(*self.size, int(np.max(self.resize or 0)))
+
     def pixels(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> np.ndarray:
         """Loads, resizes and crops one image to uint8 of shape (height, width, channels)."""
-        longest = max(*self.size, int(np.max(self.resize or 0)))
-        image = load_image(source, min_side=2 * longest, max_pixels=max_pixels)
+        image = load_image(source, min_side=self.min_side, max_pixels=max_pixels)
         if len(self.mean) == 1:
             image = image.convert("L")
         return np.asarray(self._fit(image)).reshape(*self.size, -1)

@@ -116,6 +116,11 @@ class Decoder:
             raise ValueError("it has no frames")
         return end
 
+    def decoding_bytes(self) -> int:
+        """About the most memory that decoding takes, for frames of the size that is stated."""
+        self._reopen()
+        return 64 * self._stream.codec_context.width * self._stream.codec_context.height
+
     def advance(self, seconds: float) -> None:
         """Makes `shown` the frame on display at `seconds`, or the nearest one."""
         if self._frames is None:

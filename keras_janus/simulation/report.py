@@ -67,7 +67,7 @@ def _section(cell: list[Replay], geometry: Geometry) -> str:
     picture = base64.b64encode(_plots(cell, geometry)).decode()
     return (
         f"<h2>{escape(source.name)} at {cell[0].deadline_ms:g} ms</h2>"
-        f"<p>{escape(' '.join([source.understood + '.', *source.doubts]))}</p>"
+        f"<p>{escape(' '.join([source.understood + '.', *source.warnings]))}</p>"
         f'<div class="scroll"><table><tr>{head}</tr>{rows}</table></div>'
         f'<img src="data:image/png;base64,{picture}" alt="Bandwidth and the chosen plan over '
         'time, then latency, pruning and split point against bandwidth">'

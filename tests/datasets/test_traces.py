@@ -41,13 +41,13 @@ def test_every_spelling_gives_the_same_link(tmp_path, name, encoding):
     source = read(tmp_path, SPELLINGS[name], encoding)
     np.testing.assert_allclose(source.trace.mbps, RATES)
     assert source.trace.duration_ms == pytest.approx(400)
-    assert bool(source.doubts) == (name in ("two columns", "one column"))
+    assert bool(source.warnings) == (name in ("two columns", "one column"))
 
 
 def test_a_runs_times_may_jump(tmp_path):
     source = read(tmp_path, "Run 1\n0,0.1,3.2,0.3,0.4,0.5\n1,2,3,4,5,6\n")
     assert source.trace.duration_ms == pytest.approx(600)
-    assert "jump at 2 places" in source.doubts[0]
+    assert "jump at 2 places" in source.warnings[0]
 
 
 def test_mahimahi(tmp_path):
@@ -58,7 +58,7 @@ def test_mahimahi(tmp_path):
 def test_the_user_settles_the_units(tmp_path):
     source = read(tmp_path, "0 8\n1 16\n", units=Units("min", "kbit/s"))
     assert (source.trace.mean_mbps, source.trace.duration_ms) == pytest.approx((0.012, 120_000))
-    assert not source.doubts
+    assert not source.warnings
 
 
 def test_pings_are_found_beside_the_rates(tmp_path):
