@@ -10,18 +10,20 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keras_janus import __version__
 from keras_janus.cloud.bodies import Bodies
 from keras_janus.cloud.service import Finished, Service
 from keras_janus.cloud.settings import check_model_name
+from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.stopwatch import now_ms
 from keras_janus.wire import packet, protocol
 
 _CLIENT_LEFT = 499
 
 
-def create_app(service: Service, name: str = "vit", token: str | None = None) -> FastAPI:
+def create_app(service: Service, name: str = "vit", token: str | None = None) -> ASGIApp:
     """The ASGI application. With `token`, all but the health routes need it as a bearer token."""
     check_model_name(name)
     app = FastAPI(openapi_url=None)
@@ -31,6 +33,7 @@ def create_app(service: Service, name: str = "vit", token: str | None = None) ->
         "model_hash": manifest.model_hash,
         "tables_hash": service.packets.tables_hash,
         "packet_version": packet.VERSION,
+        "codecs": list(dict.fromkeys([*IMAGE_CODECS, *TOKEN_CODECS])),
     }
     fingerprint = hashlib.sha256(repr([identity, service.profile.engine]).encode()).hexdigest()[:16]
 
@@ -117,7 +120,21 @@ def create_app(service: Service, name: str = "vit", token: str | None = None) ->
     app.add_route("/metrics", prometheus, ["GET"])
     for kind in (HTTPException, ValueError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)
-    return app
+    return _signed(app)
+
+
+def _signed(app: ASGIApp) -> ASGIApp:
+    signature = protocol.SERVER_HEADER.encode(), __version__.encode()
+
+    async def signed(scope: Scope, receive: Receive, send: Send) -> None:
+        async def sign(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], signature]
+            await send(message)
+
+        await app(scope, receive, sign)
+
+    return signed
 
 
 def _describe(error: Exception) -> tuple[int, str, Any]:

@@ -4,10 +4,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI
 from ray import serve, util
 from ray.serve._private import replica as ray_replica
 from ray.serve.context import _get_global_client
+from starlette.types import ASGIApp
 
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cloud.app import create_app
@@ -83,7 +83,7 @@ class _Replica:
         self._service.metrics.labels["replica"] = serve.get_replica_context().replica_id.unique_id
         self._app = create_app(self._service, settings.name, token)
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
 

@@ -57,7 +57,7 @@ class Remote:
         # The caller cancels when it has another answer, so this timeout is only a backstop.
         reply = self.connections.request(route, body, headers, timeout_ms + 30_000, cancellation)
         try:
-            logits, told = protocol.read_response(
+            logits, told, _ = protocol.read_response(
                 reply.body, reply.headers[protocol.HEADER_LENGTH], self._manifest.num_outputs
             )
             server_ms, compute_ms, queue_ms = (

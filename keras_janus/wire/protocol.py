@@ -4,7 +4,7 @@ import base64
 import json
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,10 @@ INPUTS = ("packet", "image")
 # Our two routes beside the protocol's. Their version is that of the replies' contents.
 INFO_ROUTE = "/janus/v1/info"
 PROBE_ROUTE = "/janus/v1/probe"
+# A query parameter of those two and of the infer route. It picks one of the server's bundles.
+MODEL_HASH = "model_hash"
+# On every reply, with the server's version. A reply without it may be a proxy's.
+SERVER_HEADER = "Keras-Janus"
 TOKEN_VARIABLE = "KERAS_JANUS_TOKEN"
 # A message has a few dozen. Parsing millions would stall every connection for seconds.
 _MAX_JSON_VALUES = 10_000
@@ -31,6 +35,14 @@ class InferRequest:
     id: str | None = None
 
 
+class InferResponse(NamedTuple):
+    """`id` is that of the request which this answers."""
+
+    logits: np.ndarray
+    parameters: dict[str, Any]
+    id: str | None
+
+
 def write_request(request: InferRequest) -> tuple[bytes, dict[str, str]]:
     """The body and the HTTP headers of a binary request."""
     tensor = struct.pack("<I", len(request.data)) + request.data
@@ -39,7 +51,8 @@ def write_request(request: InferRequest) -> tuple[bytes, dict[str, str]]:
         parameters["timeout"] = max(round(request.timeout_ms * 1000), 1)
     entry = {"name": request.input_name, "shape": [1], "datatype": "BYTES"}
     inputs = [{**entry, "parameters": {"binary_data_size": len(tensor)}}]
-    return _join({"inputs": inputs, "parameters": parameters}, tensor)
+    identity = {} if request.id is None else {"id": request.id}
+    return _join({**identity, "inputs": inputs, "parameters": parameters}, tensor)
 
 
 def read_request(body: bytes, header_length: str | None) -> InferRequest:
@@ -69,14 +82,13 @@ def write_response(
     return _join(header, tensor)
 
 
-def read_response(
-    body: bytes, header_length: str | None, num_outputs: int
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """The logits and the parameters of a binary response."""
+def read_response(body: bytes, header_length: str | None, num_outputs: int) -> InferResponse:
+    """Parses the binary response to one frame."""
     header, tail = _divide(body, header_length)
     if len(tail) != 4 * num_outputs:
         raise WireError(f"The reply has {len(tail)} bytes of logits, not {4 * num_outputs}")
-    return np.frombuffer(tail, "<f4").copy(), header.get("parameters", {})
+    logits = np.frombuffer(tail, "<f4").copy()
+    return InferResponse(logits, header.get("parameters", {}), header.get("id"))
 
 
 def _join(header: dict[str, Any], tensor: bytes) -> tuple[bytes, dict[str, str]]:

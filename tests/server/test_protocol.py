@@ -14,6 +14,7 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 from keras_janus.demo.stand_ins import ServerProcess
+from keras_janus.wire import protocol
 from tests.server.support import Caller, message
 
 DOCS = Path(__file__).parents[2] / "docs" / "server.md"
@@ -75,6 +76,16 @@ def test_plain_json_carries_base64(url, packet, assert_right):
     reply = Caller(url).post(body, {})
     assert_right(reply)
     assert reply.headers.get_all("Content-Type") == ["application/json"]
+
+
+def test_a_reply_carries_its_requests_id(url, cut_frames):
+    packet, logits = cut_frames[1][0]
+    reply = Caller(url).post(
+        *protocol.write_request(protocol.InferRequest("packet", packet, id="7"))
+    )
+    answer = protocol.read_response(reply.body, reply.headers[protocol.HEADER_LENGTH], 7)
+    assert answer.id == "7"
+    np.testing.assert_allclose(answer.logits, logits, atol=1e-4)
 
 
 def run_documented(language, marker, program, url, photo, folder):

@@ -11,6 +11,7 @@ import pytest
 import zstandard
 from PIL import Image
 
+import keras_janus as kj
 from tests.server.support import INFER, LENGTH, Caller, head, message, raw_socket, reply_on
 
 # Offsets in the packet: version, model hash, codec, point, and the first merge count.
@@ -101,6 +102,7 @@ def test_refused_then_served(url, packet, good, assert_right, case):
     caller = Caller(url)
     reply = caller.post(*make(packet))
     assert (reply.status, cause in reply.json["error"]) == (status, True), reply.body
+    assert reply.headers["Keras-Janus"] == kj.__version__
     assert_right(caller.post(*good))
 
 
@@ -126,7 +128,7 @@ def test_a_failing_engine_is_the_servers_fault(gated, good, assert_right):
     server = gated()
     server.engine.failure = ValueError("/secret/path")
     reply = Caller(server.url).post(*good, INFER)
-    assert reply.status == 500
+    assert (reply.status, reply.headers["Keras-Janus"]) == (500, kj.__version__)
     assert b"secret" not in reply.body
     server.engine.failure = None
     assert_right(Caller(server.url).post(*good))
