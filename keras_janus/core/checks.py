@@ -4,6 +4,8 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 
 def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
@@ -11,6 +13,15 @@ def is_number(value: object) -> bool:
 
 def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def plain(value: Any) -> Any:
+    """Returns `value` with NumPy's scalars as Python's, for code that takes only those."""
+    if type(value) in (tuple, list):
+        return type(value)(map(plain, value))
+    if type(value) is dict:
+        return {key: plain(item) for key, item in value.items()}
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def positive_number(name: str, value: Any) -> float:

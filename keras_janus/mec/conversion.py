@@ -26,6 +26,12 @@ def convert_to_mec(
         algorithm: As for `MECConv2D`.
         threshold: As for `MECConv2D`.
         max_workspace_bytes: As for `MECConv2D`; the limit of each layer.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 3)])
+    >>> [type(layer).__name__ for layer in convert_to_mec(model).layers]
+    ['MECConv2D']
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a `keras.Model`. Received: model={model!r}")

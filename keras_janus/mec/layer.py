@@ -1,11 +1,11 @@
 """A `Conv2D` that computes with MEC's compact lowering."""
 
-from numbers import Integral
 from typing import Any
 
 import keras
 from keras import ops
 
+from keras_janus.core import checks
 from keras_janus.mec import passes
 from keras_janus.mec.tiling import Axis, Convolution, Size, choose_tile, workspace_bytes
 
@@ -46,17 +46,17 @@ class MECConv2D(keras.layers.Conv2D):
         max_workspace_bytes: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*checks.plain(args), **checks.plain(kwargs))
         if algorithm not in _ALGORITHMS:
             raise ValueError(
                 f"`algorithm` must be one of {_ALGORITHMS}. Received: algorithm={algorithm!r}"
             )
-        if not _is_int(threshold) or threshold < 0:
+        if not checks.is_integer(threshold) or threshold < 0:
             raise ValueError(
                 f"`threshold` must be a non-negative integer. Received: threshold={threshold!r}"
             )
         limit = max_workspace_bytes
-        if limit is not None and (not _is_int(limit) or limit < 1):
+        if limit is not None and (not checks.is_integer(limit) or limit < 1):
             raise ValueError(
                 "`max_workspace_bytes` must be a positive integer or None. "
                 f"Received: max_workspace_bytes={limit!r}"
@@ -161,7 +161,3 @@ class MECConv2D(keras.layers.Conv2D):
         outputs = (size + stride - 1) // stride
         zeros = passes.non_negative((outputs - 1) * stride + span - size)
         return Axis(size, outputs, zeros // 2, taps, stride, rate)
-
-
-def _is_int(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)

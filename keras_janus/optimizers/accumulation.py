@@ -1,6 +1,5 @@
 """Gradient accumulation for any Keras optimizer, equal to training on the large batch."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -8,16 +7,27 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_janus.optimizers import replicas, saved_classes
+from keras_janus.core import checks
+from keras_janus.optimizers import batch_normalization, pickling, replicas, saved_classes
+from keras_janus.optimizers.keras_internals import OptimizerInternals
 from keras_janus.optimizers.tensors import Tensor, assign_where, dense, only_after, value_if_eager
 from keras_janus.optimizers.window import Gradients, Window, is_statistic
 
 _register = keras.saving.register_keras_serializable("keras_janus", "GradientAccumulation")
 _WRAPPERS = (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
 _subclasses: dict[tuple[type, str], type["GradientAccumulation"]] = {}
+_DOCSTRING = """`{base}` that updates once every `grad_accum_steps` batches (default 2).
+
+Example:
+    >>> optimizer, weight = {name}(grad_accum_steps=4), keras.Variable([0.0])
+    >>> for _ in range(8):
+    ...     optimizer.apply([keras.ops.ones(1)], [weight])
+    >>> int(optimizer.iterations.numpy())
+    2
+"""
 
 
-class GradientAccumulation(keras.optimizers.Optimizer):
+class GradientAccumulation(OptimizerInternals):
     """The behaviour that `extend_with_gradient_accumulation` puts in front of a base optimizer.
 
     Every step runs the base's whole update on the window's mean gradient, and then keeps
@@ -29,17 +39,13 @@ class GradientAccumulation(keras.optimizers.Optimizer):
     _saved_class: ClassVar[dict[str, Any]]
 
     def __init__(self, *args: Any, grad_accum_steps: int = 2, **kwargs: Any) -> None:
-        if (
-            isinstance(grad_accum_steps, bool)
-            or not isinstance(grad_accum_steps, numbers.Integral)
-            or grad_accum_steps < 1
-        ):
+        if not checks.is_integer(grad_accum_steps) or grad_accum_steps < 1:
             raise ValueError(
                 "`grad_accum_steps` must be an integer of at least 1. "
                 f"Received: grad_accum_steps={grad_accum_steps!r}"
             )
-        kwargs.pop("lineage", None)  # so that `cls(**optimizer.get_config())` works
-        super().__init__(*args, **kwargs)
+        kwargs.pop(saved_classes.KEY, None)  # so that `cls(**optimizer.get_config())` works
+        super().__init__(*checks.plain(args), **checks.plain(kwargs))
         if self.gradient_accumulation_steps is not None:
             raise ValueError(
                 "`grad_accum_steps` replaces Keras's `gradient_accumulation_steps`, which must "
@@ -50,6 +56,9 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         self._strategy: Any | None = replicas.current_strategy()
         self._window: Window | None = None
         self._flush_on_finalize: bool = False
+        self._pickled_state: pickling.PickledState | None = None
+        self._has_warned: bool = False
+        self._has_stepped: bool = False
 
     @property
     def grad_accum_steps(self) -> int:
@@ -62,6 +71,9 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         super().build(variables)
         if self.grad_accum_steps > 1:
             self._window = Window(self, variables)
+        if self._pickled_state is not None:
+            self._pickled_state.restore(self)
+            self._pickled_state = None
 
     def apply(
         self, grads: Sequence[Tensor], trainable_variables: Sequence[keras.Variable] | None = None
@@ -70,9 +82,7 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         if all(grad is None for grad in grads) or (trainable_variables is None and not self.built):
             super().apply(grads, trainable_variables)  # does nothing, or raises Keras's own error
             return
-        weights = list(
-            self._trainable_variables if trainable_variables is None else trainable_variables
-        )
+        weights = self._built_weights() if trainable_variables is None else [*trainable_variables]
         if len(grads) != len(weights):
             raise ValueError(
                 "There must be one gradient, or `None`, for each variable. "
@@ -80,14 +90,16 @@ class GradientAccumulation(keras.optimizers.Optimizer):
             )
         if not self.built:
             self.build(weights)
-        self._check_variables_are_known(weights)
+        positions = self._positions(weights)
         grads = self._dense_sums_over_replicas(grads, weights)
         window = self._window
         if window is None:
             super().apply(grads, weights)
             return
 
-        positions = [self._get_variable_index(weight) for weight in weights]
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._warn_of_batch_normalization(window.weights)
         given = {p: grad for p, grad in zip(positions, grads, strict=True) if grad is not None}
         with only_after(given.values()):
             self._step(window, given, positions)
@@ -123,7 +135,7 @@ class GradientAccumulation(keras.optimizers.Optimizer):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
             "grad_accum_steps": self.grad_accum_steps,
-            "lineage": dict(self._saved_class),
+            saved_classes.KEY: dict(self._saved_class),
         }
 
     @classmethod
@@ -131,7 +143,7 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> "GradientAccumulation":
         config = dict(config)
-        record = config.pop("lineage", None)
+        record = config.pop(saved_classes.KEY, None)
         if record is not None:
             saved_classes.check_version(record)
         # A subclass's own `from_config` need not take `custom_objects`.
@@ -139,6 +151,20 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         if cls is not GradientAccumulation:
             return super().from_config(config, **extra)
         return _saved_class(record, custom_objects).from_config(config, **extra)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = self._pickled_state
+        if self.built:
+            state = pickling.PickledState([variable.numpy() for variable in self.variables])
+        return type(self).from_config, (self.get_config(),), state
+
+    def __setstate__(self, state: pickling.PickledState) -> None:
+        state.restore(self)
+        self._pickled_state = state
+
+    def _warn_of_batch_normalization(self, weights: Sequence[keras.Variable]) -> None:
+        if self.grad_accum_steps > 1 and not self._has_warned:
+            self._has_warned = batch_normalization.warn_if_trained(weights)
 
     def _step(self, window: Window, given: Gradients, positions: Sequence[int]) -> None:
         window.add(given)
@@ -165,19 +191,18 @@ class GradientAccumulation(keras.optimizers.Optimizer):
         sums = [None if grad is None else dense(grad) for grad in grads]
         if replicas.current_strategy() is not None:
             shared = [i for i, w in enumerate(weights) if not (sums[i] is None or is_statistic(w))]
-            pairs = super()._all_reduce_sum_gradients([(sums[i], weights[i]) for i in shared])
-            for i, (total, _) in zip(shared, pairs, strict=True):
+            totals = self._sum_over_replicas(
+                [sums[i] for i in shared], [weights[i] for i in shared]
+            )
+            for i, total in zip(shared, totals, strict=True):
                 sums[i] = total
         return sums
 
-    def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
-        # Keras would reduce again after clipping, and has no public way to turn that off.
-        return grads_and_vars
-
-    def _backend_maybe_overwrite_model_variables(self, weights: Sequence[keras.Variable]) -> None:
-        # Keras's own version would be the one branch in the graph. It calls this from 3.16 on.
+    def _overwrite_if_due(
+        self, weights: Sequence[keras.Variable], averages: Sequence[keras.Variable | None]
+    ) -> None:
         is_due = ops.equal((self.iterations + 1) % self.ema_overwrite_frequency, 0)
-        for weight, average in zip(weights, self._model_variables_moving_average, strict=True):
+        for weight, average in zip(weights, averages, strict=True):
             if average is not None:
                 assign_where(is_due, weight, average)
 
@@ -232,15 +257,25 @@ def extend_with_gradient_accumulation(
 def _new_subclass(base: type, name: str) -> type[GradientAccumulation]:
     members = {
         "__module__": __name__,
-        "__doc__": f"`{base.__name__}` that updates once every `grad_accum_steps` batches.",
+        "__doc__": _DOCSTRING.format(base=base.__name__, name=name),
         "_saved_class": saved_classes.describe(base, name),
     }
-    subclass = type(name, (GradientAccumulation, base), members)
+    subclass = pickling.metaclass(type(base), _reduce_class)(
+        name, (GradientAccumulation, base), members
+    )
     # All generated classes are saved under one name. It must lead back to the common parent,
     # which exists in every process and whose `from_config` generates the class again.
     _register(subclass)
     _register(GradientAccumulation)
     return subclass
+
+
+def _reduce_class(cls: type) -> Any:
+    """Pickle a generated class as the call that makes it, and a user's subclass of one by name."""
+    arguments = cls.__bases__[-1], cls.__name__
+    if _subclasses.get(arguments) is cls:
+        return extend_with_gradient_accumulation, arguments
+    return cls.__qualname__
 
 
 def _saved_class(

@@ -1,6 +1,5 @@
 """A callback that applies a partly filled accumulation window."""
 
-import warnings
 from typing import Any, Literal
 
 import keras
@@ -17,10 +16,17 @@ class FlushAccumulation(keras.callbacks.Callback):
     last batch, so validation and checkpoints see it. If the dataset's length is unknown, list
     this callback first to have the same order.
 
-    It also warns, once, if the model trains a `BatchNormalization` layer.
-
     Args:
         when: `"epoch"` flushes at the end of every epoch, `"train"` only when training ends.
+
+    Example:
+        >>> import numpy as np, keras_janus as kj
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        >>> model.compile(kj.AccumAdam(grad_accum_steps=4), "mse")
+        >>> x, y = np.ones((6, 2)), np.ones((6, 1))
+        >>> _ = model.fit(x, y, batch_size=1, verbose=0, callbacks=[kj.FlushAccumulation()])
+        >>> int(model.optimizer.iterations.numpy())  # one update of 4 micro-batches, one of 2
+        2
     """
 
     def __init__(self, when: Literal["epoch", "train"] = "epoch") -> None:
@@ -29,7 +35,6 @@ class FlushAccumulation(keras.callbacks.Callback):
             raise ValueError(f'`when` must be "epoch" or "train". Received: when={when!r}')
         self.when = when
         self._due = False
-        self._warned = False
 
     def on_train_begin(self, logs: Logs = None) -> None:
         optimizers = self._optimizers()
@@ -38,8 +43,9 @@ class FlushAccumulation(keras.callbacks.Callback):
                 "`FlushAccumulation` needs an optimizer from `extend_with_gradient_accumulation`, "
                 f"such as `AccumAdam`. Received: optimizer={self.model.optimizer!r}"
             )
-        if not self._warned and any(optimizer.grad_accum_steps > 1 for optimizer in optimizers):
-            self._warn_of_batch_normalization()
+        for optimizer in optimizers:
+            # An optimizer cannot see a layer that has no trainable weights.
+            optimizer._warn_of_batch_normalization(self.model.weights)
         self._flush_if_training_stops(True)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -82,20 +88,3 @@ class FlushAccumulation(keras.callbacks.Callback):
         inner = getattr(outer, "inner_optimizer", outer)
         candidates = getattr(inner, "optimizers", [inner])
         return [each for each in candidates if isinstance(each, GradientAccumulation)]
-
-    def _warn_of_batch_normalization(self) -> None:
-        # `model.layers` does not reach the layers inside a custom layer.
-        names = [
-            layer.name
-            for layer in self.model._flatten_layers()
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-        ]
-        if names:
-            self._warned = True
-            warnings.warn(
-                f"The model trains {len(names)} BatchNormalization layer(s), such as "
-                f"{names[0]!r}. They normalize each micro-batch by itself, so accumulation will "
-                "not equal the large batch. Freeze them, or use GroupNormalization or "
-                "LayerNormalization.",
-                stacklevel=2,
-            )

@@ -5,6 +5,9 @@ from typing import Any
 
 import keras
 
+KEY = "lineage"
+"""Where an optimizer's config holds the record."""
+
 FORMAT_VERSION = 1
 _BUILT_IN = "keras.optimizers."
 

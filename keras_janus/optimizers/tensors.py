@@ -35,6 +35,15 @@ def only_after(gradients: Iterable[Tensor]) -> AbstractContextManager[Any]:
     return tf.control_dependencies([tf.group(*gradients)])
 
 
+def eagerly() -> AbstractContextManager[Any]:
+    """Return a scope whose operations run now and once, even while a step is being traced."""
+    if keras.config.backend() != "tensorflow":
+        return nullcontext()
+    import tensorflow as tf
+
+    return tf.init_scope()
+
+
 def assign_where(condition: Tensor, variable: keras.Variable, value: Tensor) -> None:
     """Set a variable to `value` if the scalar `condition` holds, without a branch."""
     variable.assign(keras.ops.where(condition, value, keras.ops.convert_to_tensor(variable)))

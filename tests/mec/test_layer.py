@@ -1,5 +1,6 @@
 """MECConv2D as a Keras layer: arguments, errors, saving and export."""
 
+import json
 from pathlib import Path
 
 import keras
@@ -50,6 +51,14 @@ def test_invalid_conv2d_arguments_fail_as_in_conv2d(arguments):
 def test_invalid_options_are_refused(name, value):
     with pytest.raises(ValueError, match=f"Received: {name}={value!r}"):
         kj.MECConv2D(4, 3, **{name: value})
+
+
+def test_numpy_scalars_are_numbers():
+    def config(n):
+        options = {"threshold": n(9), "max_workspace_bytes": n(8000), "groups": n(2), "name": "a"}
+        return kj.MECConv2D(n(4), n(3), strides=(n(2), n(1)), **options).get_config()
+
+    assert json.dumps(config(np.int64)) == json.dumps(config(int))
 
 
 @pytest.mark.parametrize("options", [{"algorithm": "paper"}, {"max_workspace_bytes": 1 << 20}])

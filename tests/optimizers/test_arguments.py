@@ -1,5 +1,7 @@
 """The factory's classes, and what they refuse."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -24,8 +26,11 @@ def test_positional_arguments_reach_the_base():
     assert optimizer.grad_accum_steps == 2
 
 
-def test_numpy_integer_is_accepted():
-    assert type(kj.AccumAdam(grad_accum_steps=np.int64(4)).get_config()["grad_accum_steps"]) is int
+def test_numpy_scalars_are_numbers():
+    numbers = {"grad_accum_steps": 4, "beta_1": 0.25, "ema_overwrite_frequency": 3}
+    scalars = {k: (np.int64 if type(v) is int else np.float32)(v) for k, v in numbers.items()}
+    config = kj.AccumAdam(np.float32(0.5), use_ema=True, **scalars).get_config()
+    assert json.loads(json.dumps(config)).items() >= {"learning_rate": 0.5, **numbers}.items()
 
 
 @pytest.mark.parametrize("steps", [0, -1, 2.5, 2.0, True, "2", None])

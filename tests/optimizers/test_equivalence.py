@@ -9,7 +9,6 @@ from keras import ops
 from keras.optimizers import SGD, Adam, AdamW
 
 import keras_janus as kj
-from keras_janus.optimizers import accumulation
 from tests.optimizers.support import (
     BUILT_IN,
     LARGE,
@@ -179,7 +178,11 @@ def test_float8_statistics_take_the_maximum():
     assert seen == [[1, 1], [3, 5], [3, 5], [0.5, 0.5]]
 
 
-def test_docstring_example():
-    failed, attempted = doctest.testmod(accumulation)
-    assert attempted
-    assert not failed
+@pytest.mark.parametrize("name", ["AccumAdam", "AccumAdamW"])
+def test_examples_of_the_generated_classes(name):
+    """They are in no module's source, where the docs' tests would find them."""
+    cls = getattr(kj, name)
+    example = doctest.DocTestParser().get_doctest(
+        cls.__doc__, {"keras": keras, name: cls}, name, None, 0
+    )
+    assert doctest.DocTestRunner().run(example) == (0, 3)

@@ -1,7 +1,5 @@
 """What becomes of a partly filled window."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -107,30 +105,6 @@ def test_flush_tells_a_zero_gradient_from_none():
     optimizer.apply([keras.ops.zeros(1), None], [zero, none])
     optimizer.flush()
     assert (zero.numpy(), none.numpy()) == (0.75, 1.0)
-
-
-class Block(keras.layers.Layer):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.norm = keras.layers.BatchNormalization(name="nested_norm")
-
-    def build(self, input_shape):
-        self.norm.build(input_shape)
-
-    def call(self, inputs, training=False):
-        return self.norm(inputs, training=training)
-
-
-@pytest.mark.parametrize(("trainable", "expected"), [(True, 1), (False, 0)])
-def test_warns_once_of_a_training_batch_normalization(trainable, expected):
-    block = Block()
-    block.trainable = trainable
-    model, callback = network(accumulating(SGD), [block]), kj.FlushAccumulation()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            fit(model, X, Y, MICRO, callbacks=[callback])
-    assert sum("'nested_norm'" in str(warning.message) for warning in caught) == expected
 
 
 def test_needs_an_accumulating_optimizer():

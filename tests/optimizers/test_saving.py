@@ -1,7 +1,9 @@
 """Saving, loading and resuming in the middle of a window."""
 
+import abc
 import copy
 import json
+import pickle
 from pathlib import Path
 
 import keras
@@ -10,6 +12,7 @@ import pytest
 from keras.optimizers import SGD, Adam
 
 import keras_janus as kj
+from keras_janus.optimizers import saved_classes
 from tests.optimizers.support import (
     BUILT_IN,
     LARGE,
@@ -31,12 +34,16 @@ X, Y = data(2 * LARGE)
 CUT = LARGE + MICRO  # one update done, one micro-batch waiting
 
 FRESH_PROCESS = """
-import json, pathlib, sys
-import keras_janus
-import keras, numpy as np
+import json, pathlib, pickle, sys
 
 folder = pathlib.Path(sys.argv[1])
-found = {}
+cls, optimizer = pickle.loads((folder / "pickled").read_bytes())  # before any import of ours
+import keras, numpy as np
+
+optimizer.build([keras.Variable(np.zeros((2, 2), "f"))])
+found = {"pickled": [cls.__name__, cls.__bases__[-1].__name__]}
+assert type(optimizer) is cls
+np.savez(folder / "pickled.npz", *(v.numpy() for v in optimizer.variables))
 for path in folder.glob("*.keras"):
     model = keras.saving.load_model(path)
     kind = type(model.optimizer)
@@ -60,6 +67,8 @@ def test_fresh_process_reloads_every_base_named_or_not(tmp_path):
             model.save(tmp_path / f"{key}.keras")
             classes[key] = [name or f"Accum{base.__name__}", base.__name__]
             weights[key] = values
+    (tmp_path / "pickled").write_bytes(pickle.dumps((cls, model.optimizer)))
+    classes["pickled"], weights["pickled"] = classes[key], values
     wait_for(start_python("-c", FRESH_PROCESS, tmp_path))
     assert json.loads((tmp_path / "found.json").read_text()) == classes
     for key, expected in weights.items():
@@ -134,10 +143,43 @@ def test_own_base_is_found_if_registered_or_given():
 
 
 def test_subclass_of_a_generated_class_stays_itself():
-    class Tuned(kj.AccumAdam):
-        pass
-
     assert type(round_trip(Tuned(), Tuned=Tuned)) is Tuned
+    assert type(pickle.loads(pickle.dumps(Tuned()))) is Tuned
+
+
+class Abstract(SGD, abc.ABC):
+    pass
+
+
+class Tuned(kj.AccumAdam):
+    pass
+
+
+@pytest.mark.parametrize("base", [Adam, keras.optimizers.Lion, Unregistered, Abstract])
+@pytest.mark.parametrize("name", [None, "Patient"])
+def test_classes_and_instances_pickle(base, name):
+    cls = kj.extend_with_gradient_accumulation(base, name)
+    optimizer = cls(learning_rate=0.5, grad_accum_steps=7)
+    same_class, restored = pickle.loads(pickle.dumps((cls, optimizer)))
+    assert same_class is cls is type(restored)
+    assert restored.get_config() == optimizer.get_config()
+
+
+def test_a_pickled_optimizer_resumes_in_the_middle_of_a_window(uninterrupted):
+    first = fit(network(accumulating(Adam, learning_rate=0.05)), X[:CUT], Y[:CUT], MICRO)
+    restored = pickle.loads(pickle.dumps(copy.deepcopy(first.optimizer)))
+    assert restored.iterations.numpy() == 1
+    second = network(restored)
+    second.set_weights(first.get_weights())
+    assert_same_training(fit(second, X[CUT:], Y[CUT:], MICRO), uninterrupted)
+
+
+def test_a_pickled_optimizer_starts_afresh_on_other_variables():
+    used = Regression(accumulating(Adam)).train(X, Y, MICRO).optimizer
+    restored = pickle.loads(pickle.dumps(used))
+    with pytest.warns(UserWarning, match="other shapes"):
+        restored.build([keras.Variable([1.0])])
+    assert restored.iterations.numpy() == 0
 
 
 def test_config_round_trips():
@@ -154,7 +196,7 @@ def test_config_round_trips():
 
 def test_later_format_is_refused():
     config = kj.AccumAdam().get_config()
-    config["lineage"]["format_version"] = 2
+    config[saved_classes.KEY]["format_version"] = 2
     with pytest.raises(ValueError, match="Received: format_version=2"):
         kj.AccumAdam.from_config(config)
 
