@@ -14,6 +14,7 @@ from keras_janus.core.files import staged, write_atomically
 
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",
+    "msgspec>=0.19",
     "ncompress>=1.0",
     "numpy>=2",
     "pillow>=11",

@@ -5,13 +5,17 @@ from typing import Annotated
 
 import typer
 
-from keras_janus.cli.common import BundleArgument
-
 _RAY = "Ray Serve"
 
 
 def serve(
-    bundle: BundleArgument,
+    bundles: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="BUNDLE...",
+            help="Folders written by `export`. A device reaches its own; the first is the default.",
+        ),
+    ],
     host: Annotated[
         str, typer.Option(help="Any but a loopback address needs $KERAS_JANUS_TOKEN or --no-auth.")
     ] = "127.0.0.1",
@@ -20,7 +24,7 @@ def serve(
     engine: Annotated[
         str, typer.Option(help="keras (float32), litert (the edge's file), or auto: the faster.")
     ] = "auto",
-    max_queue: Annotated[int, typer.Option(min=1, help="Requests held before a 503.")] = 32,
+    max_queue: Annotated[int, typer.Option(min=1, help="Frames held before a 503.")] = 32,
     max_batch: Annotated[int, typer.Option(min=1, help="Frames that Keras runs at once.")] = 8,
     no_auth: Annotated[
         bool, typer.Option("--no-auth", help="Serve other machines without a token.")
@@ -33,6 +37,10 @@ def serve(
     workers: Annotated[
         int | None,
         typer.Option(min=1, help="Frames computed side by side. Default: 2 on keras, 1 on litert."),
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="Let pages from this origin call the server. Repeatable."),
     ] = None,
     replicas: Annotated[
         int | None,
@@ -50,15 +58,26 @@ def serve(
         typer.Option(help="Join this cluster. Default: start one here.", rich_help_panel=_RAY),
     ] = None,
 ) -> None:
-    """Run the cloud half, speaking the Open Inference Protocol."""
+    """Run the cloud half, speaking the Open Inference Protocol. SIGHUP reloads the bundles."""
     from keras_janus.cloud import ray_launch, server
     from keras_janus.cloud.settings import Fleet, Settings
 
     settings = Settings(
-        host, port, name, engine, threads, max_queue, max_batch, no_auth, tls_cert, tls_key, workers
+        host,
+        port,
+        name,
+        engine,
+        threads,
+        max_queue,
+        max_batch,
+        no_auth,
+        tls_cert,
+        tls_key,
+        workers,
+        cors_origin or (),
     )
     if (replicas, max_replicas, replica_gpus, ray_address) == (None,) * 4:
-        server.serve(bundle, settings)
+        server.serve(bundles, settings)
     else:
         fleet = Fleet(replicas or 1, max_replicas, replica_gpus or 0)
-        ray_launch.serve(bundle, settings, fleet, ray_address)
+        ray_launch.serve(bundles, settings, fleet, ray_address)

@@ -1,161 +1,187 @@
 """The HTTP routes: the Open Inference Protocol, our two of discovery and probing, and metrics."""
 
 import asyncio
-import hashlib
 import hmac
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from keras_janus import __version__
+from keras_janus.cloud import metadata
 from keras_janus.cloud.bodies import Bodies
+from keras_janus.cloud.catalog import Catalog, Model, UnknownModelError
+from keras_janus.cloud.inputs import frames_of
+from keras_janus.cloud.memory import DecodingMemory
+from keras_janus.cloud.outputs import output, wanted_outputs
+from keras_janus.cloud.replies import refusal, with_headers
 from keras_janus.cloud.service import Finished, Service
-from keras_janus.cloud.settings import check_model_name
-from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.cloud.settings import Settings
+from keras_janus.core.errors import MismatchError, WireError
 from keras_janus.core.stopwatch import now_ms
-from keras_janus.wire import packet, protocol
+from keras_janus.wire import protocol
+from keras_janus.wire.inference import Call, read_call, write_answer
 
-_CLIENT_LEFT = 499
 
-
-def create_app(service: Service, name: str = "vit", token: str | None = None) -> ASGIApp:
+def create_app(
+    catalog: Catalog, service: Service, settings: Settings, token: str | None = None
+) -> ASGIApp:
     """The ASGI application. With `token`, all but the health routes need it as a bearer token."""
-    check_model_name(name)
-    app = FastAPI(openapi_url=None)
-    manifest, metrics, bodies = service.manifest, service.metrics, Bodies()
-    identity = {
-        "name": name,
-        "model_hash": manifest.model_hash,
-        "tables_hash": service.packets.tables_hash,
-        "packet_version": packet.VERSION,
-        "codecs": list(dict.fromkeys([*IMAGE_CODECS, *TOKEN_CODECS])),
-    }
-    fingerprint = hashlib.sha256(repr([identity, service.profile.engine]).encode()).hexdigest()[:16]
+    app, routes = FastAPI(openapi_url=None), _Routes(catalog, service, settings.name, token)
+    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        app.add_route(f"{model}/infer", routes.infer, ["POST"])
+        app.add_route(f"{model}/ready", routes.health, ["GET"])
+        app.add_route(f"{model}/config", routes.model_config, ["GET"])
+        app.add_route(model, routes.model_metadata, ["GET"])
+    app.add_route(protocol.PROBE_ROUTE, routes.probe, ["POST"])
+    app.add_route(protocol.INFO_ROUTE, routes.info, ["GET"])
+    app.add_route("/v2", routes.server_metadata, ["GET"])
+    app.add_route("/v2/health/live", routes.health, ["GET"])
+    app.add_route("/v2/health/ready", routes.health, ["GET"])
+    app.add_route("/metrics", routes.prometheus, ["GET"])
+    for kind in (HTTPException, ValueError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, routes.refuse)
+    return with_headers(app, settings.cors_origin)
 
-    def status() -> dict[str, Any]:
-        return {"fingerprint": fingerprint, "queue_ms": round(service.queue_ms(), 2)}
 
-    def admit(request: Request, *, public: bool = False) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if token and not public:
-            matches = hmac.compare_digest(given.encode(), token.encode())
-            if scheme.lower() != "bearer" or not matches:
-                challenge = {"WWW-Authenticate": "Bearer"}
-                raise HTTPException(401, "The bearer token is missing or wrong", challenge)
-        asked = request.path_params
-        if asked.get("model", name) != name or asked.get("version", "1") != "1":
-            raise HTTPException(404, f"This server has version 1 of {name!r}. Received: {asked}")
+class _Routes:
+    def __init__(self, catalog: Catalog, service: Service, name: str, token: str | None) -> None:
+        self._catalog, self._service, self._name, self._token = catalog, service, name, token
+        self._bearer = HTTPBearer(auto_error=False)
+        self._bodies, self._memory = Bodies(), DecodingMemory()
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        code, message, headers = _describe(error)
-        if message in ("Not Found", "Method Not Allowed"):  # The router's own.
-            message += f": {request.method} {request.scope['path']!r:.200}"
-        metrics.errors.labels(code).inc()
-        return JSONResponse({"error": message}, code, headers)
-
-    async def health(request: Request) -> Response:
-        admit(request, public=True)
+    async def health(self, request: Request) -> Response:
+        try:
+            self._named(request)
+        except UnknownModelError:  # This route needs no token, so it lists nothing.
+            raise UnknownModelError(f"No such model: {request.path_params!r:.200}") from None
         return JSONResponse({"live": True, "ready": True})
 
-    async def server_metadata(request: Request) -> Response:
-        admit(request)
-        extensions = ["binary_tensor_data"]
+    async def server_metadata(self, request: Request) -> Response:
+        await self._admit(request)
         return JSONResponse(
-            {"name": "keras-janus", "version": __version__, "extensions": extensions}
+            {"name": "keras-janus", "version": __version__, "extensions": metadata.EXTENSIONS}
         )
 
-    async def model_metadata(request: Request) -> Response:
-        admit(request)
-        inputs = [{"name": n, "datatype": "BYTES", "shape": [1]} for n in protocol.INPUTS]
-        outputs = [{"name": "logits", "datatype": "FP32", "shape": [1, manifest.num_outputs]}]
-        parameters = {**identity, **status(), "profile": service.profile.to_json()}
-        described = {"name": name, "versions": ["1"], "platform": "keras_janus"}
-        return JSONResponse(
-            {**described, "inputs": inputs, "outputs": outputs, "parameters": parameters}
+    async def model_metadata(self, request: Request) -> Response:
+        await self._admit(request)
+        model, versions = self._named(request), len(self._catalog.models)
+        queue_ms = self._service.queue_ms(model)
+        return JSONResponse(metadata.model_metadata(self._name, model, versions, queue_ms))
+
+    async def model_config(self, request: Request) -> Response:
+        await self._admit(request)
+        return JSONResponse(metadata.model_config(self._name, self._named(request)))
+
+    async def info(self, request: Request) -> Response:
+        await self._admit(request)
+        model = self._devices_model(request)
+        return JSONResponse(metadata.info(self._name, model, self._service.queue_ms(model)))
+
+    async def probe(self, request: Request) -> Response:
+        await self._admit(request)
+        with self._bodies.share() as read:
+            await read(request)
+        model = self._devices_model(request)
+        return JSONResponse(metadata.status(self._name, model, self._service.queue_ms(model)))
+
+    async def prometheus(self, request: Request) -> Response:
+        await self._admit(request)
+        return Response(self._service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    async def infer(self, request: Request) -> Response:
+        self._service.metrics.requests.inc()
+        await self._admit(request)
+        self._named(request)
+        with self._bodies.share() as read:
+            body = await read(request)
+            arrived = now_ms()
+            call = read_call(body, request.headers.get(protocol.HEADER_LENGTH))
+            del body  # The call has its own copy.
+            return await self._answer(request, call, arrived)
+
+    async def refuse(self, request: Request, error: Exception) -> Response:
+        response = refusal(request, error)
+        self._service.metrics.errors.labels(response.status_code).inc()
+        return response
+
+    async def _answer(self, request: Request, call: Call, arrived: float) -> Response:
+        given, first = call.parameters, next(iter(call.inputs.get("packet", np.empty(0)).flat), b"")
+        version, model = self._catalog.choose(
+            request.path_params.get("version"),
+            request.query_params.get(protocol.MODEL_HASH, given.model_hash),
+            first if isinstance(first, bytes) else b"",
         )
-
-    async def info(request: Request) -> Response:
-        admit(request)
-        return JSONResponse({**identity, **status(), "profile": service.profile.to_json()})
-
-    async def probe(request: Request) -> Response:
-        admit(request)
-        await bodies.read(request)
-        return JSONResponse(status())
-
-    async def prometheus(request: Request) -> Response:
-        admit(request)
-        return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
-
-    async def infer(request: Request) -> Response:
-        metrics.requests.inc()
-        admit(request)
-        body = await bodies.read(request)
-        arrived = now_ms()
-        message = protocol.read_request(body, request.headers.get(protocol.HEADER_LENGTH))
-        finished = await _unless_client_leaves(
-            request, asyncio.wrap_future(service.submit(message))
-        )
+        manifest, frames = model.manifest, frames_of(call, model.packets, self._memory)
+        wanted = wanted_outputs(call, manifest)
+        answers = self._service.submit(model, frames, given.timeout and given.timeout / 1e3)
+        finished = await _unless_client_leaves(request, answers)
+        logits = np.stack([frame.logits for frame in finished])
+        outputs = {
+            name: output(name, classes, logits, manifest) for name, classes in wanted.items()
+        }
         server_ms = now_ms() - arrived
-        metrics.latency.observe(server_ms / 1e3)
-        times = {"server_ms": server_ms, "compute_ms": finished.compute_ms}
-        times["queue_ms"] = service.queue_ms()
-        content, headers = protocol.write_response(message, name, finished.logits, times)
-        return Response(content, headers={"Content-Type": "application/octet-stream", **headers})
+        self._service.metrics.latency.observe(server_ms / 1e3)
+        told = {
+            "server_ms": server_ms,
+            "compute_ms": max(frame.compute_ms for frame in finished),
+            "queue_ms": self._service.queue_ms(model),
+        }
+        content, headers = write_answer(
+            call, outputs, model_name=self._name, model_version=version, parameters=told
+        )
+        return Response(content, headers=headers)
 
-    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
-        app.add_route(f"{model}/infer", infer, ["POST"])
-        app.add_route(f"{model}/ready", health, ["GET"])
-        app.add_route(model, model_metadata, ["GET"])
-    app.add_route(protocol.PROBE_ROUTE, probe, ["POST"])
-    app.add_route(protocol.INFO_ROUTE, info, ["GET"])
-    app.add_route("/v2", server_metadata, ["GET"])
-    app.add_route("/v2/health/live", health, ["GET"])
-    app.add_route("/v2/health/ready", health, ["GET"])
-    app.add_route("/metrics", prometheus, ["GET"])
-    for kind in (HTTPException, ValueError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, refuse)
-    return _signed(app)
+    async def _admit(self, request: Request) -> None:
+        if self._token:
+            given = await self._bearer(request)
+            if not (
+                given and hmac.compare_digest(given.credentials.encode(), self._token.encode())
+            ):
+                challenge = {"WWW-Authenticate": "Bearer"}
+                raise HTTPException(401, "The bearer token is missing or wrong", challenge)
 
+    def _named(self, request: Request) -> Model:
+        """The model that the route's path names."""
+        if (name := request.path_params.get("model", self._name)) != self._name:
+            raise UnknownModelError(f"The model here is {self._name!r}. Received: {name!r:.200}")
+        return self._catalog.choose(request.path_params.get("version"))[1]
 
-def _signed(app: ASGIApp) -> ASGIApp:
-    signature = protocol.SERVER_HEADER.encode(), __version__.encode()
-
-    async def signed(scope: Scope, receive: Receive, send: Send) -> None:
-        async def sign(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], signature]
-            await send(message)
-
-        await app(scope, receive, sign)
-
-    return signed
-
-
-def _describe(error: Exception) -> tuple[int, str, Any]:
-    if isinstance(error, HTTPException):
-        return error.status_code, error.detail, error.headers
-    if isinstance(error, ClientDisconnect):
-        return _CLIENT_LEFT, "The client left", None
-    if isinstance(error, ValueError):  # A `WireError`, or an image or a clip that cannot be read.
-        code = getattr(error, "status", 400)
-        return code, str(error), {"Retry-After": "1"} if code == 503 else None
-    return 500, f"The server failed: {type(error).__name__}", None
+    def _devices_model(self, request: Request) -> Model:
+        """A device whose model is not here is told of the first, and sees that it differs."""
+        try:
+            return self._catalog.choose(None, request.query_params.get(protocol.MODEL_HASH))[1]
+        except MismatchError:
+            return self._catalog.models[0]
 
 
-async def _unless_client_leaves(request: Request, work: "asyncio.Future[Finished]") -> Finished:
+async def _unless_client_leaves(
+    request: Request, answers: Sequence[Future[Finished]]
+) -> list[Finished]:
     # The body has been read, so the only message still to come is a disconnect.
     leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+    finished: list[Finished] = []
+    work = None
     try:
-        await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not work.done():
-            raise ClientDisconnect
-        return work.result()
+        for answer in answers:
+            work = asyncio.wrap_future(answer)
+            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ClientDisconnect
+            finished.append(work.result())
+    except WireError as error:
+        which = f"Frame {len(finished)}, counting from 0: " if len(answers) > 1 else ""
+        raise type(error)(f"{which}{error}") from None
     finally:
-        leaving.cancel()
-        work.cancel()
+        for future in (leaving, work, *answers):
+            if future:
+                future.cancel()
+    return finished

@@ -8,27 +8,31 @@ from typing import Protocol, TypeVar
 class Waiting(Protocol):
     """Frames of equal `shape` can share a batch."""
 
-    shape: Hashable
-    predicted_ms: float
     expires_ms: float
+
+    @property
+    def shape(self) -> Hashable: ...
+
+    @property
+    def predicted_ms(self) -> float: ...
 
 
 W = TypeVar("W", bound=Waiting)
 
 
-def next_batch(waiting: Sequence[W], now_ms: float, pace: float, limit: int) -> list[W]:
+def next_batch(waiting: Sequence[W], now_ms: float, limit: int) -> list[W]:
     """The oldest frame that can still be in time, and as many of its shape as make nobody late.
 
     Serving strictly in order would, under overload, finish every frame just too late. A frame that
     looks hopeless still runs when no other waits, since the prediction may be wrong.
-    `pace` is actual over predicted time, and a batch is taken to cost the sum of its frames.
+    A batch is taken to cost the sum of its frames.
     """
-    timely = [job for job in waiting if now_ms + job.predicted_ms * pace <= job.expires_ms]
+    timely = [job for job in waiting if now_ms + job.predicted_ms <= job.expires_ms]
     candidates = timely or waiting
     batch: list[W] = []
     ends_ms, latest_ms, passed_ms = now_ms, math.inf, 0.0
     for job in candidates:
-        cost_ms = job.predicted_ms * pace
+        cost_ms = job.predicted_ms
         fits = ends_ms + cost_ms <= min(latest_ms, job.expires_ms)
         if not batch or (job.shape == batch[0].shape and fits):
             batch.append(job)

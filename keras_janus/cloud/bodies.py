@@ -1,6 +1,8 @@
 """Reading request bodies within limits of size, memory and silence."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -10,40 +12,55 @@ from keras_janus.core.errors import TooLargeError
 
 MAX_BODY_BYTES = 32 * 2**20
 SILENCE_SECONDS = 10.0
-# Unfinished uploads share one allowance. Small ones are never refused for it, so that a few slow
-# senders of large files cannot shut out the devices.
-MAX_UPLOADING_BYTES = 256 * 2**20
+# Bodies share one allowance from their first byte to their answer. Small ones get twice as much,
+# so that a few senders of large files cannot shut out the devices.
+MAX_HELD_BYTES = 256 * 2**20
 SMALL_BODY_BYTES = 2**20
 
 
 class Bodies:
-    """The uploads of one event loop."""
+    """The bodies of one event loop."""
 
     def __init__(self) -> None:
-        self._uploading = 0
+        self._held = 0
 
-    async def read(self, request: Request) -> bytes:
-        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-            raise HTTPException(415, f"Send the body uncompressed. Received: {encoding!r}")
-        _check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
+    @contextmanager
+    def share(self) -> Iterator[Callable[[Request], Awaitable[bytes]]]:
+        """Yields the call that reads a body, which counts as held until the block ends."""
+        size = 0
+
+        def hold(more: int) -> None:
+            nonlocal size
+            size += more
+            self._held += more
+            _check_size(size)
+            limit = MAX_HELD_BYTES * (2 if size <= SMALL_BODY_BYTES else 1)
+            if self._held > limit:
+                raise OverloadedError(f"The requests in hand are past the limit of {limit} bytes")
+
         try:
-            async with asyncio.timeout(SILENCE_SECONDS) as silence:
-                async for chunk in request.stream():
-                    body += chunk
-                    self._uploading += len(chunk)
-                    _check_size(len(body))
-                    if len(body) > SMALL_BODY_BYTES and self._uploading > MAX_UPLOADING_BYTES:
-                        raise OverloadedError(
-                            f"Uploads in progress are past the limit of {MAX_UPLOADING_BYTES} bytes"
-                        )
-                    silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
-        except TimeoutError:
-            message = f"The body stalled for {SILENCE_SECONDS:g} s"
-            raise HTTPException(408, message, {"Connection": "close"}) from None
+            yield lambda request: _read(request, hold)
         finally:
-            self._uploading -= len(body)
+            self._held -= size
+
+
+async def _read(request: Request, hold: Callable[[int], None]) -> bytes:
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise HTTPException(415, f"Send the body uncompressed. Received: {encoding!r}")
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS) as silence:
+            async for chunk in request.stream():
+                hold(len(chunk))
+                body += chunk
+                silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
         return bytes(body)
+    except TimeoutError:
+        message = f"The body stalled for {SILENCE_SECONDS:g} s"
+        raise HTTPException(408, message, {"Connection": "close"}) from None
+    finally:
+        body.clear()  # An error's traceback would keep it.
 
 
 def _check_size(size: int) -> None:

@@ -27,13 +27,15 @@ class Metrics(Collector):
         self.errors = Counter(
             "janus_errors", "Refused or failed requests.", ["status"], registry=registry
         )
+        self.frames = Counter("janus_frames", "Frames computed.", ["model_hash"], registry=registry)
+        self.reloads = Counter("janus_reloads", "Reloads ended.", ["outcome"], registry=registry)
         self.latency = Histogram(
             "janus_latency_seconds", "Whole body to answer.", buckets=_SECONDS, registry=registry
         )
         self.batch_size = Histogram(
             "janus_batch_size", "Frames a run.", buckets=(1, 2, 4, 8, 16, 32), registry=registry
         )
-        queued = Gauge("janus_queue_depth", "Requests admitted, not answered.", registry=registry)
+        queued = Gauge("janus_queue_depth", "Frames admitted, not answered.", registry=registry)
         queued.set_function(depth)
         delay = Gauge("janus_queue_seconds", "A new request's predicted wait.", registry=registry)
         delay.set_function(lambda: delay_ms() / 1e3)

@@ -8,13 +8,15 @@ import signal
 import site
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from keras_janus.bundle.folder import Bundle
-from keras_janus.cloud.server import IDLE_CONNECTION_SECONDS, bind, url_of
-from keras_janus.cloud.settings import Fleet, Settings, required_token
+from keras_janus.cloud.catalog import check_bundles
+from keras_janus.cloud.connections import IDLE_SECONDS, bind
+from keras_janus.cloud.server import Hangups, url_of
+from keras_janus.cloud.settings import Fleet, Settings, check_machine, required_token
 from keras_janus.core.files import cache_folder
 from keras_janus.core.threads import resolve_threads
 
@@ -25,10 +27,14 @@ _APPLICATION = "keras-janus"
 _OBJECT_STORE_BYTES = 2**28
 
 
-def serve(folder: Path, settings: Settings, fleet: Fleet, address: str | None = None) -> None:
-    """Serves until SIGTERM or SIGINT, then drains the replicas and removes them."""
+def serve(
+    folders: Sequence[Path], settings: Settings, fleet: Fleet, address: str | None = None
+) -> None:
+    """Serves until SIGTERM or SIGINT, then drains and removes the replicas. SIGHUP reloads."""
     required_token(settings.host, settings.no_auth)
-    Bundle.open(folder).require("edge" if settings.engine == "litert" else "cloud")
+    if address is None:
+        check_machine(threads=settings.threads, workers=settings.workers, replicas=fleet.most)
+    check_bundles(folders, settings)
     if settings.tls_cert and not settings.tls_key:
         raise ValueError(f"On Ray, --tls-cert needs --tls-key. Received only {settings.tls_cert}")
     if importlib.util.find_spec("ray") is None:
@@ -41,8 +47,9 @@ def serve(folder: Path, settings: Settings, fleet: Fleet, address: str | None = 
         settings, cluster = replace(settings, threads=threads), local_cluster(threads * fleet.most)
     else:
         cluster = _joined_cluster(address)
+    hangups = Hangups()
     with cluster:
-        _run(folder, settings, fleet, own_cluster=address is None)
+        _run(folders, settings, fleet, hangups, own_cluster=address is None)
 
 
 @contextlib.contextmanager
@@ -67,6 +74,8 @@ def local_cluster(cpus: int) -> Iterator[str]:
         )
         import ray
 
+        from keras_janus.cloud.ray_private import LOOPBACK_NODE
+
         logger.info("Starting Ray on this machine")
         try:
             context = ray.init(
@@ -76,7 +85,7 @@ def local_cluster(cpus: int) -> Iterator[str]:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
-                _node_ip_address="127.0.0.1",
+                **LOOPBACK_NODE,
             )
             yield context.address_info["gcs_address"]
         finally:
@@ -92,11 +101,14 @@ def _joined_cluster(address: str) -> Iterator[str]:
         yield address
 
 
-def _run(folder: Path, settings: Settings, fleet: Fleet, own_cluster: bool) -> None:
+def _run(
+    folders: Sequence[Path], settings: Settings, fleet: Fleet, hangups: Hangups, own_cluster: bool
+) -> None:
     import ray
     from ray import serve as ray_serve
 
-    from keras_janus.cloud.ray_serve import application, proxy_options
+    from keras_janus.cloud.ray_private import proxy_options
+    from keras_janus.cloud.ray_serve import application
 
     # Another cluster may yet grow, but this one would wait for the GPUs for ever.
     gpus = ray.cluster_resources().get("GPU", 0)
@@ -107,7 +119,7 @@ def _run(folder: Path, settings: Settings, fleet: Fleet, own_cluster: bool) -> N
     options = {
         "host": settings.host,
         "port": settings.port,
-        "keep_alive_timeout_s": IDLE_CONNECTION_SECONDS,
+        "keep_alive_timeout_s": IDLE_SECONDS,
         "ssl_certfile": settings.tls_cert and str(settings.tls_cert.absolute()),
         "ssl_keyfile": settings.tls_key and str(settings.tls_key.absolute()),
     }
@@ -122,11 +134,14 @@ def _run(folder: Path, settings: Settings, fleet: Fleet, own_cluster: bool) -> N
         try:
             logger.info("Waiting for %d replicas", fleet.replicas)
             replica_settings = replace(settings, tls_cert=None, tls_key=None)
-            ray_serve.run(application(folder, replica_settings, fleet), name=_APPLICATION)
+            replicas = ray_serve.run(
+                application(folders, replica_settings, fleet), name=_APPLICATION
+            )
             url = url_of(proxy["host"], proxy["port"], bool(proxy.get("ssl_certfile")))
             logger.info("Serving %s on Ray Serve at %s", settings.name, url)
-            while True:
-                time.sleep(3600)
+            with hangups.calling(lambda: _reload(replicas)):
+                while True:
+                    time.sleep(1)  # A signal that another thread receives does not end a sleep.
         finally:
             ray_serve.delete(_APPLICATION)
     except KeyboardInterrupt:
@@ -134,3 +149,16 @@ def _run(folder: Path, settings: Settings, fleet: Fleet, own_cluster: bool) -> N
     except (RuntimeError, ray.serve.exceptions.RayServeException) as error:
         cause = str(error).strip().splitlines()[-1]  # Ray puts a replica's traceback before it.
         raise OSError(f"Ray Serve could not start the server: {cause}") from error
+
+
+def _reload(replicas: Any) -> list[tuple[int, str]]:
+    """Reloads every replica, and returns each distinct line of their reports."""
+    try:
+        reports = replicas.broadcast("reload").results(return_exceptions=True)
+    except Exception as error:  # Such as there being no replica just now.
+        reports = [error]
+    lines: list[tuple[int, str]] = []
+    for report in reports:
+        failed = isinstance(report, BaseException)
+        lines += [(logging.WARNING, f"A replica did not reload: {report!r}")] if failed else report
+    return list(dict.fromkeys(lines))

@@ -1,22 +1,24 @@
 """The server as a Ray Serve application. A Serve config file imports `build`."""
 
+import asyncio
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ray import serve, util
-from ray.serve._private import replica as ray_replica
-from ray.serve.context import _get_global_client
+from ray import serve
 from starlette.types import ASGIApp
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.cloud import ray_private, server
 from keras_janus.cloud.app import create_app
-from keras_janus.cloud.server import DRAIN_SECONDS, open_service
+from keras_janus.cloud.catalog import Catalog
+from keras_janus.cloud.service import Service
 from keras_janus.cloud.settings import (
+    DRAIN_SECONDS,
     Fleet,
     Settings,
+    check_machine,
     environment_token,
-    is_loopback,
     required_token,
 )
 
@@ -40,11 +42,16 @@ def build(args: dict[str, Any]) -> Any:
         )
     settings = Settings(**{name: args[name] for name in args.keys() & of_server})
     fleet = Fleet(**{name: args[name] for name in args.keys() & of_fleet})
-    return application(Path(args["bundle"]), settings, fleet)
+    folders = args["bundle"] if isinstance(args["bundle"], list | tuple) else [args["bundle"]]
+    if not folders or not all(isinstance(folder, str | Path) for folder in folders):
+        raise ValueError(
+            f"`bundle` must be a folder or a list of them. Received: bundle={args['bundle']!r}"
+        )
+    return application([Path(folder) for folder in folders], settings, fleet)
 
 
-def application(folder: Path, settings: Settings, fleet: Fleet) -> Any:
-    """Every node that may hold a replica needs the bundle at `folder`."""
+def application(folders: Sequence[Path], settings: Settings, fleet: Fleet) -> Any:
+    """Every node that may hold a replica needs the bundles at these paths."""
     threads = settings.threads or DEFAULT_THREADS
     scaling: dict[str, Any] = {"num_replicas": fleet.replicas}
     if fleet.most > fleet.replicas:
@@ -65,35 +72,23 @@ def application(folder: Path, settings: Settings, fleet: Fleet) -> Any:
         **scaling,
     )(serve.ingress()(_Replica))
     settings = replace(settings, threads=threads)
-    return deployment.bind(folder.absolute(), settings, environment_token())
-
-
-def proxy_options() -> dict[str, Any]:
-    """Where the cluster's proxies really listen. Ray has no public call for this."""
-    client: Any = _get_global_client()
-    return client.get_serve_details()["http_options"]
+    return deployment.bind([folder.absolute() for folder in folders], settings, environment_token())
 
 
 class _Replica:
-    def __init__(self, folder: Path, settings: Settings, token: str | None) -> None:
-        token = token or required_token(proxy_options()["host"], settings.no_auth)
-        _stay_on_loopback()
-        self._service = open_service(Bundle.open(folder), settings)
+    def __init__(self, folders: Sequence[Path], settings: Settings, token: str | None) -> None:
+        token = token or required_token(ray_private.proxy_options()["host"], settings.no_auth)
+        ray_private.keep_replica_on_loopback()
+        check_machine(threads=settings.threads, workers=settings.workers)
+        self._catalog = Catalog(folders, settings)
+        self._service = Service(settings.max_queue, settings.max_batch)
         # A scrape reaches any one replica. Unlabelled, its counters would seem to jump about.
         self._service.metrics.labels["replica"] = serve.get_replica_context().replica_id.unique_id
-        self._app = create_app(self._service, settings.name, token)
+        self._app = create_app(self._catalog, self._service, settings, token)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
-
-def _stay_on_loopback() -> None:
-    """Once a replica is built, Ray opens a port for calls between deployments on every interface,
-    and has no setting for it. A node that is on loopback must not be reachable that way.
-    """
-    node, module = util.get_node_ip_address(), vars(ray_replica)
-    if is_loopback(node) and (add_port := module.get("add_port_to_grpc_server")):
-        host = f"[{node}]" if ":" in node else node
-        module["add_port_to_grpc_server"] = lambda server, address: add_port(
-            server, address.replace("[::]", host)
-        )
+    async def reload(self) -> list[tuple[int, str]]:
+        """Reads this replica's bundles again, while it serves."""
+        return await asyncio.to_thread(server.reload, self._catalog, self._service)

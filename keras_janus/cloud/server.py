@@ -1,58 +1,98 @@
 """Running the application on uvicorn."""
 
-import asyncio
+import contextlib
 import logging
+import queue
 import signal
-import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from starlette.types import ASGIApp
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.cloud import connections
 from keras_janus.cloud.app import create_app
-from keras_janus.cloud.engines import open_engine
+from keras_janus.cloud.catalog import Catalog, check_bundles
 from keras_janus.cloud.service import Service
-from keras_janus.cloud.settings import Settings, required_token
+from keras_janus.cloud.settings import DRAIN_SECONDS, Settings, check_machine, required_token
 
 logger = logging.getLogger("keras_janus")
 
-DRAIN_SECONDS = 30
-IDLE_CONNECTION_SECONDS = 75
 
-
-def open_service(bundle: Bundle, settings: Settings) -> Service:
-    engine = open_engine(bundle, settings.engine, settings.threads, settings.workers)
-    return Service(bundle, engine, settings.max_queue, settings.max_batch)
-
-
-def serve(folder: Path, settings: Settings) -> None:
-    """Serves until SIGTERM or SIGINT, then finishes the requests in hand."""
+def serve(folders: Sequence[Path], settings: Settings) -> None:
+    """Serves until SIGTERM or SIGINT, then finishes the requests in hand. SIGHUP reloads."""
     token = required_token(settings.host, settings.no_auth)
-    bundle = Bundle.open(folder)
-    with bind(settings.host, settings.port) as listener:
-        service = open_service(bundle, settings)
-        server = http_server(create_app(service, settings.name, token), settings)
+    check_machine(threads=settings.threads, workers=settings.workers)
+    check_bundles(folders, settings)
+    hangups = Hangups()
+    with connections.bind(settings.host, settings.port) as listener:
+        catalog, service = (
+            Catalog(folders, settings),
+            Service(settings.max_queue, settings.max_batch),
+        )
+        server = http_server(create_app(catalog, service, settings, token), listener, settings)
         # uvicorn raises the signal again once it has drained, which would kill the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         listener.listen(server.config.backlog)
+        if len(folders) > 1:
+            for version, (folder, model) in enumerate(zip(folders, catalog.models, strict=True), 1):
+                logger.info("Version %d, from %r, is %s", version, str(folder), str(model))
+            del model  # A reload must be able to free it.
         url = url_of(settings.host, listener.getsockname()[1], bool(settings.tls_cert))
-        logger.info("Serving %s on the %s engine at %s", settings.name, service.profile.engine, url)
-        server.run([listener])
+        engine = catalog.models[0].engine.profile.engine
+        logger.info("Serving %s on the %s engine at %s", settings.name, engine, url)
+        with hangups.calling(lambda: reload(catalog, service)):
+            server.run([listener])
         service.close()
 
 
-def http_server(app: Any, settings: Settings) -> uvicorn.Server:
+def reload(catalog: Catalog, service: Service) -> list[tuple[int, str]]:
+    report = catalog.reload()
+    failed = any(level > logging.INFO for level, _ in report)
+    service.metrics.reloads.labels("failed" if failed else "done").inc()
+    return report
+
+
+class Hangups:
+    """Keeps each SIGHUP from now on, so that one which comes while a model loads is not fatal."""
+
+    def __init__(self) -> None:
+        self._pending: queue.SimpleQueue[bool] = queue.SimpleQueue()  # Safe in a signal handler.
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, lambda *_: self._pending.put(True))
+
+    @contextlib.contextmanager
+    def calling(self, reload: Callable[[], Iterable[tuple[int, str]]]) -> Iterator[None]:
+        """Within the block, a thread answers each by calling `reload` and logging its lines."""
+
+        def answer() -> None:
+            while self._pending.get():
+                for level, line in reload():
+                    with contextlib.suppress(OSError):  # A terminal that closes sends SIGHUP too.
+                        logger.log(level, "%s", line)
+
+        thread = threading.Thread(target=answer, name="reload", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._pending.put(False)
+            thread.join(DRAIN_SECONDS)
+
+
+def http_server(app: ASGIApp, listener: connections.Listener, settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
-        app,
-        http=_WatchedConnection,
+        listener.watching(app),
+        loop="asyncio",  # uvloop would go round the listener's `accept`.
+        http="h11",
         ws="none",
-        log_level="warning",
+        proxy_headers=False,
+        log_level="error",  # Anyone could flood the log with its warnings of malformed requests.
         access_log=False,
         server_header=False,
-        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        timeout_keep_alive=connections.IDLE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
@@ -62,48 +102,3 @@ def http_server(app: Any, settings: Settings) -> uvicorn.Server:
 
 def url_of(host: str, port: int, secure: bool) -> str:
     return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Claims the port before the model loads, so that a taken one is reported at once."""
-    listener = None
-    try:
-        lookup = "127.0.0.1" if host == "localhost" else host
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            lookup, port, type=socket.SOCK_STREAM
-        )[0]
-        # asyncio turns Nagle's delay off only on a socket that names its protocol.
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        if listener:
-            listener.close()
-        raise OSError(f"Cannot listen on {host}:{port}: {error.strerror}") from error
-    return listener
-
-
-class _WatchedConnection(H11Protocol):
-    """uvicorn times a connection out only in silence after a reply. One that vanishes before or
-    amid a request's headers, as on a mobile link, would keep its descriptor for ever.
-    """
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self._watch()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
-
-    def _watch(self) -> None:
-        answered = self.cycle is None or self.cycle.response_complete
-        self._timer: asyncio.TimerHandle = self.loop.call_later(
-            self.timeout_keep_alive, self._check, answered, self.cycle
-        )
-
-    def _check(self, answered: bool, cycle: object) -> None:
-        if answered and self.cycle is cycle:
-            self.transport.abort()
-        else:
-            self._watch()

@@ -1,14 +1,21 @@
 """What a server is told, and the rule on who may reach it."""
 
 import ipaddress
+import math
 import os
 import re
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from keras_janus.cloud.engines import check_engine
+from keras_janus.core.checks import is_number, positive_integer
 from keras_janus.wire.protocol import TOKEN_VARIABLE
+
+DRAIN_SECONDS = 30
+_MAX_COUNT = 1_000_000
+_ORIGIN = r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?/?"
 
 
 @dataclass(frozen=True)
@@ -26,13 +33,16 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     workers: int | None = None
+    cors_origin: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        check_model_name(self.name)
+        _check_model_name(self.name)
         check_engine(self.engine)
-        _check_counts(max_queue=self.max_queue, max_batch=self.max_batch)
-        optional = {"threads": self.threads, "workers": self.workers}
-        _check_counts(**{name: count for name, count in optional.items() if count is not None})
+        given = [name for name in ("threads", "workers") if getattr(self, name) is not None]
+        _check_counts(self, "max_queue", "max_batch", *given)
+        several = isinstance(self.cors_origin, list | tuple)  # A config file may give just one.
+        origins = self.cors_origin if several else [self.cors_origin]
+        object.__setattr__(self, "cors_origin", tuple(map(_origin, origins)))
         if not isinstance(self.no_auth, bool):  # A config file's "false" would count as true.
             raise ValueError(f"`no_auth` must be true or false. Received: {self.no_auth!r}")
         _check_tls(self.tls_cert, self.tls_key)
@@ -47,7 +57,11 @@ class Fleet:
     replica_gpus: float = 0
 
     def __post_init__(self) -> None:
-        _check_counts(replicas=self.replicas, max_replicas=self.most)
+        _check_counts(self, "replicas", *([] if self.max_replicas is None else ["max_replicas"]))
+        if not is_number(self.replica_gpus) or not 0 <= self.replica_gpus < math.inf:
+            raise ValueError(
+                f"`replica_gpus` must be 0 or more. Received: replica_gpus={self.replica_gpus!r}"
+            )
         if self.most < self.replicas:
             raise ValueError(
                 f"`max_replicas` must be at least `replicas`, {self.replicas}. "
@@ -59,13 +73,38 @@ class Fleet:
         return self.replicas if self.max_replicas is None else self.max_replicas
 
 
-def _check_counts(**counts: object) -> None:
+def check_machine(**counts: int | None) -> None:
+    """Refuses more threads or copies than this machine could make any use of."""
+    most = max(4 * (os.cpu_count() or 1), 16)
     for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"`{name}` must be a positive integer. Received: {name}={count!r}")
+        if count is not None and count > most:
+            raise ValueError(
+                f"`{name}` must be at most {most} on this machine of {os.cpu_count()} cores. "
+                f"Received: {name}={count}"
+            )
 
 
-def check_model_name(name: str) -> None:
+def _check_counts(record: object, *names: str) -> None:
+    for name in names:
+        object.__setattr__(record, name, positive_integer(name, getattr(record, name), _MAX_COUNT))
+
+
+def _origin(url: object) -> str:
+    """`url` as a browser spells it in its Origin header."""
+    if url == "*":
+        return "*"
+    spelt = re.fullmatch(_ORIGIN, url.lower()) if isinstance(url, str) else None
+    if not spelt:
+        raise ValueError(
+            "`cors_origin` must be `*` or a page's origin with no path, such as "
+            f"https://example.com or http://localhost:8080. Received: cors_origin={url!r}"
+        )
+    scheme, host, port = spelt.groups()
+    usual = port in (None, {"http": ":80", "https": ":443"}.get(scheme))
+    return f"{scheme}://{host}{'' if usual else port}"
+
+
+def _check_model_name(name: str) -> None:
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII)):
         raise ValueError(f"A model name has letters, digits, '_', '.' and '-'. Received: {name!r}")
 

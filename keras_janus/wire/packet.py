@@ -27,6 +27,12 @@ def overhead_bytes(num_layers: int, tokens: int) -> int:
     return _HEADER.size + 4 * num_layers + 2 * tokens + 4
 
 
+def hashes_of(packet: bytes) -> tuple[str, str]:
+    """The starts of the model's hash and of the tables' hash, in hex and unchecked."""
+    model, tables = _HEADER.unpack(packet[: _HEADER.size].ljust(_HEADER.size, b"\0"))[2:4]
+    return model.hex(), tables.hex()
+
+
 class Packets:
     """Writes and reads the packets of one model."""
 

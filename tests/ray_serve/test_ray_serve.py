@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib.util
+import inspect
 import ipaddress
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,7 +21,15 @@ import pytest
 import keras_janus as kj
 from keras_janus.cloud.settings import Settings
 from keras_janus.demo.stand_ins import ServerProcess
-from tests.server.support import Caller, certificate, eventually, from_cloud, message, samples
+from tests.server.support import (
+    RELEASED,
+    Caller,
+    certificate,
+    eventually,
+    from_cloud,
+    message,
+    samples,
+)
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra"),
@@ -133,8 +143,18 @@ def expected(tiny_model, photo):
     return np.asarray(tiny_model(tiny_model.preprocess([photo])))[0]
 
 
-def test_two_replicas_survive_a_kill_under_load(tiny_bundle, photo, expected):
-    flags = "--engine", "litert", "--replicas", "2", "--threads", "1"
+def assert_released_packet_is_finished(url, headers=None):
+    stored = np.load(RELEASED / "expected.npz")
+    body, length = message(stored["packet 1 float32"].tobytes())
+    logits = Caller(url).post(body, length | (headers or {})).logits
+    np.testing.assert_allclose(logits, stored["logits"], atol=1e-4)
+
+
+def test_two_replicas_survive_a_reload_and_a_kill_under_load(
+    tiny_bundle, photo, expected, tmp_path
+):
+    second = shutil.copytree(tiny_bundle, tmp_path / "second")
+    flags = str(second), "--engine", "litert", "--replicas", "2", "--threads", "1"
     server = ServerProcess(tiny_bundle, *flags, KERAS_JANUS_TOKEN=TOKEN)
     options = {"token": TOKEN, "point": 2, "codec": "float32", "threads": 1}
     with (
@@ -158,6 +178,11 @@ def test_two_replicas_survive_a_kill_under_load(tiny_bundle, photo, expected):
         seen = set()
         with load(lambda: client.classify(photo), threads=4) as results:
             await_working_replicas(server.url, 2, seen, BEARER)
+            shutil.copytree(RELEASED / "bundle", second, dirs_exist_ok=True)
+            server.process.send_signal(signal.SIGHUP)
+            eventually(lambda: "is now" in "".join(server.log.copy()), STARTUP_SECONDS)
+            for _ in range(20):  # Either replica may get it.
+                assert_released_packet_is_finished(server.url, BEARER)
             victim, _ = replicas_among(descendants())
             victim.kill()
             killed_at = len(results)
@@ -173,7 +198,9 @@ def test_the_config_file_serves_and_scales_up(tiny_bundle, photo, expected, tmp_
         port = free.getsockname()[1]
     config, url = tmp_path / "config.yaml", f"http://127.0.0.1:{port}"
     text = CONFIG.read_text().replace("8000", str(port)).replace("engine: auto", "engine: litert")
-    config.write_text(text.replace("bundle: bundle", f"bundle: {tiny_bundle}"))
+    config.write_text(
+        text.replace("bundle: bundle", f"bundle: [{tiny_bundle}, {RELEASED / 'bundle'}]")
+    )
     process = subprocess.Popen([sys.executable, "-c", SERVE_RUN, config])
 
     def ready():
@@ -183,6 +210,7 @@ def test_the_config_file_serves_and_scales_up(tiny_bundle, photo, expected, tmp_
 
     with stopped_by(signal.SIGINT, process):
         eventually(ready, STARTUP_SECONDS)
+        assert_released_packet_is_finished(url)
         request = message(photo.read_bytes(), "image")
         with load(lambda: Caller(url).post(*request).logits, threads=16) as answers:
             await_working_replicas(url, 2, set())
@@ -208,18 +236,34 @@ def test_joining_a_cluster_brings_tls_and_the_token(tiny_bundle, photo, tmp_path
         eventually(lambda: not replicas_among(descendants()))
 
 
-def test_a_replica_behind_an_open_proxy_needs_a_token(tiny_bundle, monkeypatch):
-    from keras_janus.cloud import ray_serve
+@pytest.mark.parametrize(
+    ("owner", "name", "text"),
+    [
+        ("ray.serve._private.replica", None, 'add_port_to_grpc_server(self._server, "[::]'),
+        ("ray.serve.context", None, "def _get_global_client("),
+        ("ray.serve._private.client", None, "def get_serve_details("),
+        ("ray", "init", '"_node_ip_address"'),
+    ],
+)
+def test_ray_still_has_the_private_names_that_we_use(owner, name, text):
+    module = importlib.import_module(owner)
+    source = inspect.getsource(getattr(module, name) if name else module)
+    assert text in source, f"{owner} has changed: adapt keras_janus/cloud/ray_private.py"
 
-    monkeypatch.setattr(ray_serve, "proxy_options", lambda: {"host": "0.0.0.0"})
+
+def test_a_replica_behind_an_open_proxy_needs_a_token(tiny_bundle, monkeypatch):
+    from keras_janus.cloud import ray_private, ray_serve
+
+    monkeypatch.setattr(ray_private, "proxy_options", lambda: {"host": "0.0.0.0"})
     with pytest.raises(ValueError, match="KERAS_JANUS_TOKEN"):
-        ray_serve._Replica(tiny_bundle, Settings(), None)
+        ray_serve._Replica([tiny_bundle], Settings(), None)
 
 
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
         ({}, "needs `bundle`"),
+        ({"bundle": []}, "a list of them"),
         ({"bundle": "b", "port": 1}, "http_options"),
         ({"bundle": "b", "replicas": 0}, "replicas=0"),
     ],

@@ -2,6 +2,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import tritonclient.http as triton
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
@@ -9,21 +10,29 @@ from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Plan
 from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.wire.packet import Packets
-from tests.server.support import gated_server, message
+from tests.server.support import RELEASED, gated_server, message
 
 
 @pytest.fixture(scope="package")
 def url(tiny_bundle):
-    with ServerProcess(
-        tiny_bundle, "--engine", "litert", "--threads", "2", "--workers", "2"
-    ) as server:
+    """A server of `tiny_bundle`, with the released bundle as its second version."""
+    flags = "--engine", "litert", "--threads", "2", "--workers", "2"
+    with ServerProcess(tiny_bundle, str(RELEASED / "bundle"), *flags) as server:
         yield server.url
+
+
+@pytest.fixture
+def triton_client(url):
+    with triton.InferenceServerClient(url.removeprefix("http://")) as opened:
+        yield opened
 
 
 @pytest.fixture
 def gated(tiny_bundle):
     with contextlib.ExitStack() as stack:
-        yield lambda **limits: stack.enter_context(gated_server(tiny_bundle, **limits))
+        yield lambda *folders, **settings: stack.enter_context(
+            gated_server(*(folders or [tiny_bundle]), **settings)
+        )
 
 
 @pytest.fixture(scope="package")

@@ -10,19 +10,22 @@ import subprocess
 import threading
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from keras_janus.bundle.folder import Bundle
-from keras_janus.cloud import server
+from keras_janus.bundle.folder import Bundle, commit
+from keras_janus.cloud import connections, server
 from keras_janus.cloud.app import create_app
-from keras_janus.cloud.engines import open_engine
+from keras_janus.cloud.catalog import Catalog
 from keras_janus.cloud.service import Service
 from keras_janus.cloud.settings import Settings
 
+# What the first release stored: a bundle of another model than `tiny_bundle`'s, and its packets.
+RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
 INFER = "/v2/models/vit/infer"
 LENGTH = "Inference-Header-Content-Length"
 PATIENCE_SECONDS = 60  # Only a failing test waits this long.
@@ -43,6 +46,16 @@ def message(data, name="packet", **parameters):
     entry["parameters"] = {"binary_data_size": len(tensor)}
     text = json.dumps({"inputs": [entry], "parameters": parameters}).encode()
     return text + tensor, {LENGTH: str(len(text))}
+
+
+def tensors(parameters=None, outputs=None, **arrays):
+    """The body and headers of a plain JSON request."""
+    datatypes = {"float32": "FP32", "float16": "FP16", "uint8": "UINT8"}
+    inputs = [
+        {"name": n, "datatype": datatypes[x.dtype.name], "shape": x.shape, "data": x.tolist()}
+        for n, x in arrays.items()
+    ]
+    return json.dumps({"inputs": inputs, "parameters": parameters, "outputs": outputs}), {}
 
 
 @dataclass
@@ -141,6 +154,7 @@ class GatedServer:
     url: str
     engine: GatedEngine
     service: Service
+    catalog: Catalog
 
     def occupy(self, request):
         """Shuts the gate, and returns once a worker is held at it with `request`."""
@@ -159,26 +173,35 @@ class GatedServer:
 
 
 @contextlib.contextmanager
-def gated_server(folder, max_queue=32, max_batch=1, workers=1):
-    """The real HTTP server, on a thread of this process."""
-    bundle = Bundle.open(folder)
-    profiled = open_engine(bundle, "litert", threads=1)
+def gated_server(*folders, max_queue=32, max_batch=1, workers=1, token=None, **settings):
+    """The real HTTP server, on a thread of this process. The first bundle's engine is gated."""
+    settings = Settings(engine="litert", threads=1, **settings)
+    catalog, service = Catalog(folders, settings), Service(max_queue, max_batch)
+    profiled = catalog.models[0].engine
     engine = GatedEngine(profiled.workers[0])
-    gated = replace(profiled, workers=(engine,) * workers, batches=True)
-    service = Service(bundle, gated, max_queue, max_batch)
-    running = server.http_server(create_app(service), Settings())
-    with server.bind("127.0.0.1", 0) as listener:
+    catalog.models[0].engine = replace(profiled, workers=(engine,) * workers, batches=True)
+    with connections.bind("127.0.0.1", 0) as listener:
+        app = create_app(catalog, service, settings, token)
+        running = server.http_server(app, listener, settings)
         listener.listen()
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        scheme = "https" if settings.tls_cert else "http"
+        url = f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
         thread.start()
         try:
-            yield GatedServer(url, engine, service)
+            yield GatedServer(url, engine, service, catalog)
         finally:
             engine.gate.set()
             running.should_exit = True
             thread.join()
             service.close()
+
+
+def altered_bundle(source, folder, **changes):
+    """A copy of a bundle, with these fields of its manifest changed."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    commit(folder, replace(Bundle.open(source).manifest, **changes))
+    return folder
 
 
 def from_cloud(client, image):

@@ -1,17 +1,22 @@
 """Connections that misbehave, and shutting down."""
 
 import contextlib
+import re
 import signal
 import socket
+import ssl
+import subprocess
+import sys
 import threading
 
 import pytest
 
-from keras_janus.cloud import bodies, server, service
+from keras_janus.cloud import bodies, connections, inputs, memory
 from keras_janus.demo.stand_ins import ServerProcess
 from tests.server.support import (
     PATIENCE_SECONDS,
     Caller,
+    certificate,
     eventually,
     head,
     message,
@@ -44,8 +49,8 @@ def test_a_client_that_reads_no_replies_holds_up_nobody(url, good, assert_right)
 
 
 def test_slow_images_hold_up_no_packet(gated, good, photo, assert_right, monkeypatch):
-    gate, decode = threading.Event(), service.input_pixels
-    monkeypatch.setattr(service, "input_pixels", lambda *a: gate.wait(600) and decode(*a))
+    gate, decode = threading.Event(), inputs.input_pixels
+    monkeypatch.setattr(inputs, "input_pixels", lambda *a: gate.wait(600) and decode(*a))
     url = gated().url
     try:
         images = [Caller(url).start(*message(photo.read_bytes(), "image")) for _ in range(6)]
@@ -65,13 +70,13 @@ def test_a_stalled_body_gets_408(gated, monkeypatch):
 
 @pytest.mark.parametrize("sent", [b"", b"POST /v2/mod"])
 def test_a_connection_with_no_request_is_closed(gated, monkeypatch, sent):
-    monkeypatch.setattr(server, "IDLE_CONNECTION_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.05)
     with contextlib.suppress(ConnectionError), raw_socket(gated().url, sent) as connection:
         assert connection.recv(1) == b""
 
 
 def test_a_connection_that_waits_for_the_engine_is_not_idle(gated, good, assert_right, monkeypatch):
-    monkeypatch.setattr(server, "IDLE_CONNECTION_SECONDS", 1)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
     busy = gated()
     waiting = busy.occupy(good)
     with raw_socket(busy.url) as younger:
@@ -80,15 +85,93 @@ def test_a_connection_that_waits_for_the_engine_is_not_idle(gated, good, assert_
     assert_right(waiting.reply())
 
 
+def test_the_longest_idle_connection_gives_way(gated, good, assert_right, monkeypatch, caplog):
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 4)
+    server = gated()
+    waiting = server.occupy(good)
+    oldest, older, newer = callers = [Caller(server.url) for _ in range(3)]
+    for caller in (*callers, oldest):
+        assert caller.get("/v2").status == 200
+    with raw_socket(server.url), raw_socket(server.url):
+        assert (older.sock.recv(1), newer.sock.recv(1)) == (b"", b"")
+        server.engine.gate.set()
+        assert_right(waiting.reply())
+        assert_right(oldest.post(*good))
+    assert caplog.text.count("closing the longest idle") == 1
+
+
+def test_a_stalled_tls_handshake_counts_as_idle(gated, monkeypatch, tmp_path):
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 1)
+    chain, key = certificate(tmp_path)
+    url, trusting = gated(tls_cert=chain, tls_key=key).url, ssl.create_default_context(cafile=chain)
+    with raw_socket(url) as stalled, raw_socket(url) as plain:
+        stalled.settimeout(30)  # asyncio gives up on a handshake by itself after a minute.
+        assert stalled.recv(1) == b""
+        with trusting.wrap_socket(plain, server_hostname="127.0.0.1") as secure:
+            secure.sendall(b"GET /v2 HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert reply_on(secure).status == 200
+
+
+def test_more_connections_than_descriptors_block_nobody(tiny_bundle, good, assert_right):
+    command = [sys.executable, "-m", "keras_janus", "serve", tiny_bundle, "--engine", "litert"]
+    limited = ["sh", "-c", 'ulimit -n 200 && exec "$@" --port 0', "sh", *command]
+    with contextlib.ExitStack() as stack:
+        process = stack.enter_context(subprocess.Popen(limited, stderr=subprocess.PIPE, text=True))
+        stack.callback(process.kill)
+        url = next(filter(None, (re.search(r"^Serving .* at (.*)", x) for x in process.stderr)))[1]
+        process.send_signal(signal.SIGSTOP)  # So that they all come in one burst.
+        for index in range(500):
+            stack.enter_context(raw_socket(url, [b"", b"POST /v2", b"?\r\n\r\n"][index % 3]))
+        process.send_signal(signal.SIGCONT)
+        assert_right(Caller(url).post(*good))
+        process.terminate()
+        (logged,) = process.stderr
+    assert "closing the longest idle" in logged
+
+
+def test_files_take_turns_within_the_decoding_memory(gated, photo, monkeypatch):
+    needs, running, together, gate = iter([60, 60, 101]), [], [], threading.Event()
+    decode = inputs.input_pixels
+
+    def watched(*arguments):
+        running.append(None)
+        together.append(len(running))
+        gate.wait(PATIENCE_SECONDS)
+        running.pop()
+        return decode(*arguments)
+
+    monkeypatch.setattr(memory, "MAX_DECODING_BYTES", 100 * 2**20)
+    monkeypatch.setattr(inputs, "decoding_bytes", lambda *_: next(needs) * 2**20)
+    monkeypatch.setattr(inputs, "input_pixels", watched)
+    url, request = gated().url, message(photo.read_bytes(), "image")
+    callers = [Caller(url).start(*request) for _ in range(2)]
+    eventually(lambda: metric(url, "janus_queue_depth") == 2 and needs.__length_hint__() == 1)
+    gate.set()
+    assert [caller.reply().status for caller in callers] == [200, 200]
+    assert together == [1, 1]
+    refused = Caller(url).post(*request)
+    assert (refused.status, "101 MiB of memory" in refused.json["error"]) == (413, True)
+
+
+def test_a_queued_body_still_counts_against_the_allowance(gated, good, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", len(good[0]) + 10)
+    server = gated()
+    held = [server.occupy(good), server.enqueue(good)]
+    assert Caller(server.url).post(*good).status == 503
+    server.engine.gate.set()
+    assert [caller.reply().status for caller in held] == [200, 200]
+    assert Caller(server.url).post(*good).status == 200
+
+
 def test_large_uploads_share_an_allowance(gated, good, assert_right, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_UPLOADING_BYTES", 3 * 2**20)
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 3 * 2**20)
     url, large = gated().url, bytes(2**21)
 
     def status():
         return Caller(url).post(large, {}, "/janus/v1/probe").status
 
     assert status() == 200
-    # Small bodies are exempt, so these stay, and together they use up the allowance.
+    # Small bodies get twice as much, so these stay, and together they use up the allowance.
     with contextlib.ExitStack() as stack:
         for _ in range(4):
             stack.enter_context(raw_socket(url, head(2**20) + bytes(2**20 - 1)))

@@ -13,17 +13,12 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
+import keras_janus as kj
 from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.wire import protocol
-from tests.server.support import Caller, message
+from tests.server.support import Caller, message, tensors
 
 DOCS = Path(__file__).parents[2] / "docs" / "server.md"
-
-
-@pytest.fixture
-def client(url):
-    with triton.InferenceServerClient(url.removeprefix("http://")) as opened:
-        yield opened
 
 
 def inputs(name, data):
@@ -32,47 +27,78 @@ def inputs(name, data):
     return [tensor]
 
 
-def test_health_and_metadata(client):
-    assert client.is_server_live()
-    assert client.is_server_ready()
-    assert client.is_model_ready("vit")
-    assert client.is_model_ready("vit", "1")
-    assert not client.is_model_ready("other")
-    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
-    model = client.get_model_metadata("vit")
-    assert {(i["name"], i["datatype"]) for i in model["inputs"]} == {
-        ("packet", "BYTES"),
-        ("image", "BYTES"),
-    }
-    assert model["outputs"] == [{"name": "logits", "datatype": "FP32", "shape": [1, 7]}]
+def test_health_and_metadata(triton_client):
+    assert triton_client.is_server_live()
+    assert triton_client.is_server_ready()
+    assert triton_client.is_model_ready("vit")
+    assert triton_client.is_model_ready("vit", "1")
+    assert not triton_client.is_model_ready("other")
+    assert "binary_tensor_data" in triton_client.get_server_metadata()["extensions"]
+    model = triton_client.get_model_metadata("vit")
+    assert model["versions"] == ["1", "2"]
+    assert [(i["name"], i["datatype"], i["shape"], i["optional"]) for i in model["inputs"]] == [
+        ("packet", "BYTES", [-1, 1], True),
+        ("image", "BYTES", [-1, 1], True),
+        ("pixels", "UINT8", [-1, -1, -1, 3], True),
+        ("images", "FP32", [-1, 48, 48, 3], True),
+        ("tokens", "FP32", [-1, -1, 32], True),
+        ("sizes", "FP32", [-1, -1], True),
+    ]
+    assert model["outputs"] == [
+        {"name": name, "datatype": "FP32", "shape": [-1, 7]} for name in ("logits", "scores")
+    ]
+
+
+def test_the_configuration_agrees_with_the_metadata(triton_client):
+    config = triton_client.get_model_config("vit", "2")
+    model = triton_client.get_model_metadata("vit", "2")
+    assert config["max_batch_size"] == 64
+    assert {entry["optional"] for entry in config["input"]} == {True}
+    for side in ("input", "output"):
+        assert [
+            (e["name"], e["data_type"].replace("STRING", "BYTES"), [-1, *e["dims"]])
+            for e in config[side]
+        ] == [(e["name"], f"TYPE_{e['datatype']}", e["shape"]) for e in model[f"{side}s"]]
+    assert config["output"][0]["dims"] == [3]
 
 
 @pytest.mark.parametrize("binary", [None, True, False])
-def test_an_image_runs_unpruned(client, photo, photo_logits, binary):
+def test_an_image_runs_unpruned(triton_client, photo, photo_logits, binary):
     outputs = None if binary is None else [triton.InferRequestedOutput("logits", binary)]
-    result = client.infer("vit", inputs("image", photo.read_bytes()), "1", outputs, "frame-7")
+    result = triton_client.infer(
+        "vit", inputs("image", photo.read_bytes()), "1", outputs, "frame-7"
+    )
     np.testing.assert_allclose(result.as_numpy("logits"), photo_logits, atol=1e-4)
     assert result.get_response()["id"] == "frame-7"
     assert ("data" in result.get_output("logits")) == (binary is False)
 
 
-def test_a_packet_is_finished(client, cut_frames):
+def test_a_packet_is_finished(triton_client, cut_frames):
     for packet, logits in (cut_frames[1][3], cut_frames[2][4]):
-        result = client.infer("vit", inputs("packet", packet), timeout=60_000_000)
+        result = triton_client.infer("vit", inputs("packet", packet), timeout=60_000_000)
         np.testing.assert_allclose(result.as_numpy("logits")[0], logits, atol=1e-4)
 
 
-def test_tritonclient_shows_the_cause_of_a_refusal(client, packet):
+def test_tritonclient_shows_the_cause_of_a_refusal(triton_client):
     with pytest.raises(InferenceServerException, match="Not a Janus packet"):
-        client.infer("vit", inputs("packet", b"hello"))
-    wish = triton.InferRequestedOutput("logits", class_count=3)
-    with pytest.raises(InferenceServerException, match="classification"):
-        client.infer("vit", inputs("packet", packet), outputs=[wish])
+        triton_client.infer("vit", inputs("packet", b"hello"))
 
 
-def test_plain_json_carries_base64(url, packet, assert_right):
+@pytest.mark.parametrize(
+    "spell",
+    [
+        pytest.param(lambda data: base64.b64encode(data).decode(), id="one line"),
+        pytest.param(lambda data: base64.encodebytes(data).decode(), id="lines"),
+        pytest.param(
+            lambda data: base64.encodebytes(data).decode().replace("\n", "\r\n"), id="MIME"
+        ),
+        pytest.param(lambda data: {"b64": base64.b64encode(data).decode()}, id="TF Serving"),
+        pytest.param(lambda data: [base64.b64encode(data).decode()], id="nested"),
+    ],
+)
+def test_plain_json_carries_base64(url, packet, assert_right, spell):
     entry = {"name": "packet", "datatype": "BYTES", "shape": [1]}
-    body = json.dumps({"inputs": [{**entry, "data": [base64.b64encode(packet).decode()]}]})
+    body = json.dumps({"inputs": [{**entry, "data": [spell(packet)]}]})
     reply = Caller(url).post(body, {})
     assert_right(reply)
     assert reply.headers.get_all("Content-Type") == ["application/json"]
@@ -110,7 +136,9 @@ def test_the_documented_tritonclient_call(url, photo, photo_logits, tmp_path):
     assert int(printed) == photo_logits.argmax()
 
 
-def test_keras_under_another_name_answers_concurrent_frames(tiny_bundle, cut_frames):
+def test_keras_under_another_name_answers_concurrent_frames(
+    tiny_model, photos, tiny_bundle, cut_frames
+):
     flags = "--engine", "keras", "--name", "birds-2"
     with ServerProcess(tiny_bundle, *flags) as server:
         frames = [*cut_frames[1], *cut_frames[2]]
@@ -118,5 +146,10 @@ def test_keras_under_another_name_answers_concurrent_frames(tiny_bundle, cut_fra
         callers = [Caller(server.url).start(*message(packet), route) for packet, _ in frames]
         for caller, (_, logits) in zip(callers, frames, strict=True):
             np.testing.assert_allclose(caller.reply().logits, logits, atol=1e-4)
+        images = tiny_model.preprocess(sorted(photos.iterdir())[:3])
+        cut = kj.split(tiny_model, 1, alpha=0.5)[0](images)
+        request = tensors({"point": 1, "alpha": 0.5}, **{k: np.asarray(x) for k, x in cut.items()})
+        expected = np.ravel(kj.prune(tiny_model, 0.5)(images))
+        np.testing.assert_allclose(callers[0].post(*request, route).logits, expected, atol=1e-4)
         assert callers[0].get("/v2/models/vit").status == 404
         assert callers[0].get("/janus/v1/info").json["profile"]["engine"].startswith("keras")

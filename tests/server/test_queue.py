@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from keras_janus.cloud.backlog import next_batch
+from keras_janus.cloud.inputs import frames_of
+from keras_janus.cloud.memory import DecodingMemory
 from keras_janus.cloud.service import OverloadedError
-from keras_janus.wire.protocol import InferRequest
-from tests.server.support import Caller, eventually, message, metric
+from keras_janus.wire.inference import read_call
+from tests.server.support import LENGTH, Caller, eventually, message, metric, tensors
 
 
 def test_a_full_queue_answers_503_at_once_and_recovers(gated, good, assert_right):
@@ -70,6 +72,19 @@ def test_frames_of_one_shape_share_a_batch_and_get_their_own_logits(gated, good,
     assert metric(server.url, "janus_batch_size_count") == 4
 
 
+def test_each_frame_of_a_batch_takes_a_place_until_its_client_leaves(gated, good):
+    server = gated(max_queue=4)
+    first = server.occupy(good)
+    batch = server.enqueue(tensors(pixels=np.zeros((6, 48, 48, 3), np.uint8)))
+    assert metric(server.url, "janus_queue_depth") == 7
+    assert Caller(server.url).post(*good).status == 503
+    batch.close()
+    eventually(lambda: metric(server.url, "janus_queue_depth") == 1)
+    server.engine.gate.set()
+    assert first.reply().status == 200
+    assert server.engine.batches == [1]
+
+
 def test_workers_run_side_by_side(gated, good, assert_right):
     server = gated(workers=2)
     callers = [server.occupy(good), server.occupy(good), server.enqueue(good)]
@@ -87,13 +102,15 @@ def test_a_worker_leaves_no_frames_for_one_that_is_busy(gated, good):
     assert server.engine.batches == [1, 1, 6]
 
 
-def test_closing_finishes_what_was_admitted(gated, packet):
-    service = gated(workers=2).service
-    answers = [service.submit(InferRequest("packet", packet)) for _ in range(20)]
+def test_closing_finishes_what_was_admitted(gated, good):
+    server = gated(workers=2)
+    service, (model,) = server.service, server.catalog.models
+    frames = frames_of(read_call(good[0], good[1][LENGTH]), model.packets, DecodingMemory())
+    answers = [service.submit(model, frames)[0] for _ in range(20)]
     service.close()
     assert all(answer.result(0).logits.shape == (7,) for answer in answers)
     with pytest.raises(OverloadedError, match="shutting down"):
-        service.submit(InferRequest("packet", packet))
+        service.submit(model, frames)
 
 
 def test_metrics_count_what_happened(gated, good):
@@ -113,24 +130,24 @@ def test_metrics_count_what_happened(gated, good):
 
 
 @pytest.mark.parametrize(
-    ("waiting", "pace", "expected"),
+    ("waiting", "cost_ms", "expected"),
     [
-        pytest.param("a99 a99 a99 a99 a99", 1, [0, 1, 2, 3], id="up to the limit"),
-        pytest.param("a25 a99 a99", 1, [0, 1], id="the first stays in time"),
-        pytest.param("a25 a99 a99", 2, [0], id="on a slow day"),
+        pytest.param("a99 a99 a99 a99 a99", 10, [0, 1, 2, 3], id="up to the limit"),
+        pytest.param("a25 a99 a99", 10, [0, 1], id="the first stays in time"),
+        pytest.param("a25 a99 a99", 20, [0], id="on a slow day"),
         pytest.param(
-            "a99 a99 a25 a99", 1, [0, 1], id="one that cannot join is not delayed further"
+            "a99 a99 a25 a99", 10, [0, 1], id="one that cannot join is not delayed further"
         ),
-        pytest.param("a99 b35 a99 a99", 1, [0, 2], id="an overtaken frame stays in time"),
-        pytest.param("a5 b99 a99", 1, [1], id="a hopeless frame gives way"),
-        pytest.param("a5 a6", 1, [0], id="but runs if nothing else waits"),
-        pytest.param("", 1, [], id="nothing waits"),
+        pytest.param("a99 b35 a99 a99", 10, [0, 2], id="an overtaken frame stays in time"),
+        pytest.param("a5 b99 a99", 10, [1], id="a hopeless frame gives way"),
+        pytest.param("a5 a6", 10, [0], id="but runs if nothing else waits"),
+        pytest.param("", 10, [], id="nothing waits"),
     ],
 )
-def test_batches_keep_deadlines(waiting, pace, expected):
-    """Each frame is a shape and a deadline, and takes 10 ms."""
+def test_batches_keep_deadlines(waiting, cost_ms, expected):
+    """Each frame is a shape and a deadline."""
     jobs = [
-        SimpleNamespace(index=i, shape=word[0], expires_ms=int(word[1:]), predicted_ms=10)
+        SimpleNamespace(index=i, shape=word[0], expires_ms=int(word[1:]), predicted_ms=cost_ms)
         for i, word in enumerate(waiting.split())
     ]
-    assert [job.index for job in next_batch(jobs, 0, pace, limit=4)] == expected
+    assert [job.index for job in next_batch(jobs, 0, limit=4)] == expected

@@ -1,5 +1,6 @@
 """Bad requests get a 4xx that names the cause, and the same connection then gets a good answer."""
 
+import functools
 import io
 import json
 import struct
@@ -36,6 +37,12 @@ def plain(entry=None, **header):
     return json.dumps({"inputs": [ENTRY | (entry or {})], **header}), {}
 
 
+def unprefixed(packet):
+    body, headers = message(packet)
+    return body[: -len(packet) - 4] + packet + bytes(4), headers
+
+
+@functools.cache
 def huge_png():
     buffer = io.BytesIO()
     Image.new("1", (8000, 8000)).save(buffer, "PNG")
@@ -73,24 +80,36 @@ CASES = {
     "too many pixels": (400, "8000", lambda p: message(huge_png(), "image")),
     "empty body": (400, "JSON", lambda p: (b"", {})),
     "file without the header": (400, LENGTH, lambda p: (huge_png(), {})),
-    "deep JSON": (400, "JSON", lambda p: ("[" * 100_000, {})),
-    "wide JSON": (413, "10000 values", lambda p: plain({"data": [0.5] * 20_000})),
+    "deep JSON": (400, "JSON", lambda p: ('{"a":' + "[" * 100_000, {})),
+    "binary without the header": (400, f"its length as `{LENGTH}`", lambda p: (message(p)[0], {})),
+    "a control character": (
+        400,
+        "`\\x1b[2J\\n`",
+        lambda p: plain(outputs=[{"name": "logits", "parameters": {"\x1b[2J\n": 1}}]),
+    ),
+    "a number for bytes": (400, "got `int`", lambda p: plain({"data": [7]})),
+    "no data": (400, "`data`", lambda p: plain({"data": None})),
+    "too many frames": (413, "limit is 64", lambda p: plain({"shape": [65], "data": [""] * 65})),
+    "a plan beside a packet": (400, "own plan", lambda p: message(p, cost=0.5)),
+    "wide JSON": (413, "1000000 values", lambda p: plain({"data": [[]] * 600_000})),
     "a list": (400, "JSON object", lambda p: ("[]", {})),
     "no inputs": (400, "inputs", lambda p: ("{}", {})),
-    "unknown input": (400, "'pixels'", lambda p: plain({"name": "pixels"})),
-    "datatype": (400, "FP32", lambda p: plain({"datatype": "FP32"})),
+    "unknown input": (400, "'photo'", lambda p: plain({"name": "photo"})),
+    "datatype": (400, "FP32", lambda p: plain({"datatype": "FP32", "data": [1]})),
+    "unknown datatype": (400, "'FP64'", lambda p: plain({"datatype": "FP64"})),
     "shape": (400, "[2]", lambda p: plain({"shape": [2]})),
     "base64": (400, "base64", lambda p: plain({"data": ["%%"]})),
     "unknown output": (400, "'tokens'", lambda p: plain(outputs=[{"name": "tokens"}])),
     "timeout": (400, "-5", lambda p: message(p, timeout=-5)),
     "header length": (400, "'many'", lambda p: (message(p)[0], {LENGTH: "many"})),
     "header past the body": (400, "'999'", lambda p: (b"{}", {LENGTH: "999"})),
-    "short tensor": (400, "4-byte length", lambda p: (message(p)[0][:-1], message(p)[1])),
+    "short tensor": (400, "bytes follow", lambda p: (message(p)[0][:-1], message(p)[1])),
+    "bytes without their length": (400, "4-byte length", lambda p: unprefixed(p)),
     "compressed": (415, "gzip", lambda p: (b"x", {"Content-Encoding": "gzip"})),
     "long body": (413, "33554432", lambda p: (bytes(2**25 + 1), {})),
     "long chunked body": (413, "33554432", lambda p: (iter([bytes(2**20)] * 33), {})),
     "unknown model": (404, "cats", lambda p: (*message(p), "/v2/models/cats/infer")),
-    "model version": (404, "'2'", lambda p: (*message(p), "/v2/models/vit/versions/2/infer")),
+    "model version": (404, "'3'", lambda p: (*message(p), "/v2/models/vit/versions/3/infer")),
     "unknown route": (404, "/predict", lambda p: (*message(p), "/predict")),
     "method": (405, "POST", lambda p: (*message(p), "/metrics")),
 }

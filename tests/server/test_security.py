@@ -4,30 +4,62 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
+from keras_janus.cloud.server import serve
 from keras_janus.cloud.settings import Fleet, Settings, required_token
 from keras_janus.demo.stand_ins import ServerProcess
-from tests.server.support import Caller, certificate, from_cloud, message
+from tests.server.support import INFER, LENGTH, Caller, certificate, from_cloud, message
 
 TOKEN = "only-for-this-test"
+PAGE = "http://localhost:8080"
 
 
 @pytest.fixture(scope="module")
 def guarded(tiny_bundle):
-    with ServerProcess(tiny_bundle, "--engine", "litert", KERAS_JANUS_TOKEN=TOKEN) as server:
+    flags = "--engine", "litert", "--cors-origin", PAGE, "--cors-origin", "HTTPS://App.example:443/"
+    with ServerProcess(tiny_bundle, *flags, KERAS_JANUS_TOKEN=TOKEN) as server:
         yield server.url
 
 
 @pytest.mark.parametrize("given", ["", "Bearer", f"Bearer {TOKEN}x", f"Basic {TOKEN}", "Bearer é"])
 def test_a_wrong_token_is_refused_everywhere_but_health(guarded, good, assert_right, given):
     caller, wrong = Caller(guarded), {"Authorization": given} if given else {}
-    replies = [
-        caller.get(r, wrong) for r in ("/v2", "/v2/models/vit", "/janus/v1/info", "/metrics")
-    ]
+    routes = "/v2", "/v2/models/vit", "/v2/models/vit/config", "/janus/v1/info", "/metrics"
+    replies = [caller.get(route, wrong) for route in routes]
     replies += [caller.post(good[0], good[1] | wrong), caller.post(b"", wrong, "/janus/v1/probe")]
     assert {(r.status, r.headers["WWW-Authenticate"]) for r in replies} == {(401, "Bearer")}
+    # Devices know a server of the first release by this text, and so must know this one.
+    assert {r.json["error"] for r in replies} == {"The bearer token is missing or wrong"}
     for route in ("/v2/health/live", "/v2/health/ready", "/v2/models/vit/ready"):
         assert caller.get(route, wrong).status == 200
     assert_right(caller.post(good[0], good[1] | {"Authorization": f"bearer {TOKEN}"}))
+
+
+def preflight(url, origin):
+    asked = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    asked["Access-Control-Request-Headers"] = f"authorization,content-type,{LENGTH.lower()}"
+    caller = Caller(url)
+    caller.request("OPTIONS", INFER, headers=asked)
+    return caller.reply()
+
+
+@pytest.mark.parametrize("origin", [PAGE, "https://app.example"])
+def test_a_listed_page_may_call_and_read_our_headers(guarded, good, origin):
+    asked = preflight(guarded, origin)
+    assert (asked.status, asked.headers["Access-Control-Allow-Origin"]) == (200, origin)
+    for token, status in ((TOKEN, 200), ("wrong", 401)):
+        sent = good[1] | {"Origin": origin, "Authorization": f"Bearer {token}"}
+        reply = Caller(guarded).post(good[0], sent)
+        assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (status, origin)
+        assert {LENGTH, "Keras-Janus"} <= {
+            *reply.headers["Access-Control-Expose-Headers"].split(", ")
+        }
+
+
+def test_other_pages_may_not_and_by_default_none_may(guarded, url):
+    for server, origin in ((guarded, "http://localhost:8081"), (url, PAGE)):
+        for reply in (preflight(server, origin), Caller(server).get("/v2", {"Origin": origin})):
+            assert "Access-Control-Allow-Origin" not in reply.headers
+            assert "Keras-Janus" in reply.headers
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.8.0.1", "::1", "localhost"])
@@ -58,6 +90,12 @@ def test_the_command_checks_the_address_first(cli, tmp_path, flags):
     assert "KERAS_JANUS_TOKEN" in done.stderr
 
 
+@pytest.mark.parametrize("name", ["threads", "workers"])
+def test_more_threads_than_the_machine_can_use_are_refused(tmp_path, name):
+    with pytest.raises(ValueError, match=f"cores. Received: {name}=99999"):
+        serve([tmp_path], Settings(**{name: 99_999}))
+
+
 def test_a_taken_port_is_named(cli, tiny_bundle, url):
     port = url.rpartition(":")[2]
     assert f"127.0.0.1:{port}" in cli("serve", tiny_bundle, "--port", port, status=1).stderr
@@ -70,6 +108,10 @@ def test_a_taken_port_is_named(cli, tiny_bundle, url):
         (Settings, {"engine": "onnx"}, "'onnx'"),
         (Settings, {"max_queue": "8"}, "max_queue='8'"),
         (Settings, {"no_auth": "false"}, "'false'"),
+        (Settings, {"threads": 10**20}, f"threads={10**20}"),
+        (Settings, {"cors_origin": "localhost:8080"}, "'localhost:8080'"),
+        (Settings, {"cors_origin": ["https://a.example/page.html"]}, "no path"),
+        (Fleet, {"replica_gpus": float("nan")}, "replica_gpus=nan"),
         (Settings, {"tls_key": "key.pem"}, "--tls-cert"),
         (Settings, {"tls_cert": "missing.pem"}, "missing.pem"),
         (Fleet, {"replicas": 3, "max_replicas": 2}, "max_replicas=2"),

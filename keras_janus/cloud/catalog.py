@@ -1,0 +1,170 @@
+"""The bundles that a server holds: opening them, choosing one for a request, and reloading."""
+
+import contextlib
+import functools
+import gc
+import logging
+import shutil
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from keras_janus.bundle.calibration import open_packets
+from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.manifest import BundleError
+from keras_janus.cloud.engines import open_engine
+from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
+from keras_janus.core.errors import MismatchError, WireError
+from keras_janus.core.schedule import Schedule
+from keras_janus.wire.packet import hashes_of
+
+logger = logging.getLogger("keras_janus")
+
+_SHORTEST_HASH = 8
+
+
+class UnknownModelError(WireError):
+    """A name or a version that this server lacks."""
+
+    status = 404
+
+
+class Model:
+    """One bundle, ready to run. `slowdown` is its engine's recent time over the predicted time."""
+
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        with _private_copy(bundle) as copy:
+            self.packets = open_packets(copy)
+            self.engine = open_engine(copy, settings.engine, settings.threads, settings.workers)
+        self.manifest, self.slowdown = bundle.manifest, 1.0
+        self._cumulative_ms = functools.lru_cache(maxsize=256)(self.engine.profile.cumulative_ms)
+
+    def __str__(self) -> str:
+        return f"model {self.manifest.model_hash[:16]} on the {self.engine.profile.engine} engine"
+
+    def predicted_ms(self, schedule: Schedule, point: int) -> float:
+        """What the profile says that finishing a frame takes."""
+        times = self._cumulative_ms(schedule, self.manifest.geometry)
+        return times[-1] - times[point]
+
+    def has_hash(self, start: str) -> bool:
+        return len(start) >= _SHORTEST_HASH and self.manifest.model_hash.startswith(start.lower())
+
+
+class Catalog:
+    """Version n is whatever the n-th folder held when it was last read."""
+
+    def __init__(self, folders: Sequence[Path], settings: Settings) -> None:
+        self.folders, self._settings = tuple(folders), settings
+        self._reloading = threading.Lock()
+        self.models: tuple[Model, ...] = ()
+        for folder in folders:
+            self.models += (self._open(folder, self.models),)
+
+    def choose(
+        self, version: str | None = None, model_hash: str | None = None, packet: bytes = b""
+    ) -> tuple[str, Model]:
+        """The first version that fits all that is given. A hash may stand for a version."""
+        fitting = {str(number): model for number, model in enumerate(self.models, 1)}
+        held = ", ".join(f"{n} ({m.manifest.model_hash[:16]})" for n, m in fitting.items())
+        if version is not None:
+            fitting = {n: m for n, m in fitting.items() if n == version or m.has_hash(version)}
+            if not fitting:
+                raise UnknownModelError(f"The versions here are {held}. Received: {version!r:.80}")
+        if model_hash is not None:
+            fitting = {n: m for n, m in fitting.items() if m.has_hash(model_hash)}
+            if not fitting:
+                asked = "No version here has" if version is None else "That version does not have"
+                raise MismatchError(
+                    f"{asked} the model hash {model_hash!r:.80}. The versions are {held}"
+                )
+        # Where none fits a packet, the first says why as it reads it.
+        of_model, of_tables = hashes_of(packet)
+
+        def fit(model: Model) -> tuple[bool, bool]:
+            tables = model.packets.tables_hash or ""
+            return model.has_hash(of_model), model.has_hash(of_model) and tables.startswith(
+                of_tables
+            )
+
+        return max(fitting.items(), key=lambda item: fit(item[1]))
+
+    def reload(self) -> list[tuple[int, str]]:
+        """Reads each folder again, and returns a logging level and a line for each.
+
+        A request that has its model keeps it, and the next one gets the new model.
+        """
+        with self._reloading:
+            former = [weakref.ref(model) for model in self.models]
+            report = self._replace_models()
+            retired = [model for model in former if model() not in self.models]
+        if retired:
+            threading.Thread(target=_free, args=[retired], name="free", daemon=True).start()
+        return report
+
+    def _replace_models(self) -> list[tuple[int, str]]:
+        # All change at once, so that a model which moves to another folder is never missing.
+        models, report = list(self.models), []
+        for index, (folder, former) in enumerate(zip(self.folders, self.models, strict=True)):
+            version = f"Version {index + 1}, from {str(folder)!r},"
+            try:
+                models[index] = model = self._open(folder, [*self.models, *models])
+            except Exception as error:  # Whatever is wrong with it, the former one still works.
+                cause = str(error) or type(error).__name__
+                report.append((logging.WARNING, f"{version} stays {former}: {cause}"))
+            else:
+                verb = "is still" if model is former else "is now"
+                report.append((logging.INFO, f"{version} {verb} {model}"))
+        self.models = tuple(models)
+        return report
+
+    def _open(self, folder: Path, loaded: Sequence[Model]) -> Model:
+        bundle = Bundle.open(folder)
+        same = next((model for model in loaded if model.manifest == bundle.manifest), None)
+        return same or Model(bundle, self._settings)
+
+
+def check_bundles(folders: Sequence[Path], settings: Settings) -> None:
+    """Finds what it can before the slow work of loading starts."""
+    for folder in folders:
+        Bundle.open(folder).require("edge" if settings.engine == "litert" else "cloud")
+
+
+@contextlib.contextmanager
+def _private_copy(bundle: Bundle) -> Iterator[Bundle]:
+    """The runtimes map their files into memory, so copying a new bundle over a served one would
+    crash the server. These copies have no name once the block ends, and nothing can change them.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            scratch = tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(scratch))
+            for role, stored in bundle.manifest.files.items():
+                source = bundle.folder.absolute() / Path(stored.name).name
+                if role == "cloud":  # The largest, and Keras reads it whole.
+                    (folder / source.name).symlink_to(source)
+                elif source.is_file():
+                    shutil.copyfile(source, folder / source.name)
+        except OSError as error:
+            logger.warning(
+                "Serving %r in place, so do not overwrite its files: %s", str(bundle.folder), error
+            )
+            folder = bundle.folder
+        try:
+            yield replace(bundle, folder=folder)
+        except BundleError as error:
+            raise BundleError(str(error).replace(str(folder), str(bundle.folder))) from error
+
+
+def _free(retired: Sequence[weakref.ref[Model]]) -> None:
+    """An engine holds cycles, which the collector might not reach for hours."""
+    for _ in range(DRAIN_SECONDS):
+        time.sleep(1)
+        in_use = any(model() for model in retired)
+        gc.collect()
+        if not in_use:
+            return

@@ -1,0 +1,35 @@
+"""One allowance of memory for all the files that are being decoded."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from keras_janus.core.errors import TooLargeError
+
+MAX_DECODING_BYTES = 2**30
+
+
+class DecodingMemory:
+    """Threads get their shares in the order in which they ask."""
+
+    def __init__(self) -> None:
+        self._limit = self._free = MAX_DECODING_BYTES
+        self._turn, self._released = threading.Lock(), threading.Condition()
+
+    @contextmanager
+    def reserve(self, size: int) -> Iterator[None]:
+        """Waits until `size` bytes are free, and holds them until the block ends."""
+        if size > self._limit:
+            raise TooLargeError(
+                f"Decoding this file would take {size / 2**20:.0f} MiB of memory, past the limit "
+                f"of {self._limit / 2**20:.0f} MiB. Send a smaller picture."
+            )
+        with self._turn, self._released:
+            self._released.wait_for(lambda: size <= self._free)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._released:
+                self._free += size
+                self._released.notify()
