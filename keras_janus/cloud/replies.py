@@ -52,5 +52,8 @@ def refusal(request: Request, error: Exception) -> Response:
     elif isinstance(error, ValueError):
         code, message = getattr(error, "status", 400), str(error)
         headers = {"Retry-After": "1"} if code == 503 else None
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message[:_MAX_MESSAGE])
-    return JSONResponse({"error": text}, code, headers)
+    return JSONResponse({"error": printable(message[:_MAX_MESSAGE])}, code, headers)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from keras_janus.cloud import connections
 from keras_janus.cloud.app import create_app
 from keras_janus.cloud.catalog import Catalog, check_bundles
+from keras_janus.cloud.replies import printable
 from keras_janus.cloud.service import Service
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings, check_machine, required_token
 
@@ -71,7 +72,7 @@ class Hangups:
             while self._pending.get():
                 for level, line in reload():
                     with contextlib.suppress(OSError):  # A terminal that closes sends SIGHUP too.
-                        logger.log(level, "%s", line)
+                        logger.log(level, "%s", printable(line))
 
         thread = threading.Thread(target=answer, name="reload", daemon=True)
         thread.start()

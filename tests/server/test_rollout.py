@@ -41,7 +41,7 @@ def test_the_first_releases_packets_are_answered_as_it_reads_them(url):
     cloud = keras.saving.load_model(RELEASED / "cloud.keras")
     whole = keras.saving.load_model(Bundle.open(RELEASED / "bundle").file("cloud"))
     edge = keras.saving.load_model(RELEASED / "edge.keras")
-    sizes = edge(whole.preprocess(STORED["picture"]))["sizes"]
+    sizes = np.asarray(edge(whole.preprocess(STORED["picture"]))["sizes"])
     names = [key.removeprefix("packet ") for key in STORED if key.startswith("packet ")]
     assert len(names) == 11
     for name in names:
