@@ -1,8 +1,10 @@
 """What a reader finds out about a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from keras_janus.core.config import ViTConfig
+from keras_janus.core.outputs import OutputKind
 from keras_janus.media.preprocessing import Preprocessing
 
 
@@ -10,8 +12,9 @@ from keras_janus.media.preprocessing import Preprocessing
 class BlockNames:
     """A block's layers, each holding a `.weight` and a `.bias`, below `path.format(index)`.
 
-    `qkv` is one fused layer or three. `qkv_biases` names their bias tensors, with None for a layer
-    without one, and `scales` the tensors of the attention's and the MLP's layer scale.
+    `qkv` is one fused layer or three, and a gated `mlp_input` one or two, the gate first.
+    `qkv_biases` names their bias tensors, with None for a layer without one, and `scales` the
+    tensors of the attention's and the MLP's layer scale.
     """
 
     path: str
@@ -20,41 +23,65 @@ class BlockNames:
     qkv_biases: tuple[str | None, ...]
     attention_output: str
     mlp_norm: str
-    mlp_input: str
+    mlp_input: tuple[str, ...]
     mlp_output: str
     scales: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PoolNames:
+    """The attention pooling below `path`. With `.weight` or `.bias`, `qkv` names one fused tensor,
+    or the query's and then the other two's. Its MLP is `mlp.fc1` and `mlp.fc2`.
+    """
+
+    path: str
+    probe: str
+    qkv: tuple[str, ...]
+    output: str
+    norm: str
 
 
 @dataclass(frozen=True)
 class Positions:
     """The position embedding of a `grid` of patches. With no `name`, it is the fixed sinusoid.
 
-    `covers_special` says whether it has rows for the special tokens, and `antialias` whether its
-    library resizes it as timm does.
+    It has rows for the first `special` tokens too. `antialias` says whether its library resizes it
+    as timm does.
     """
 
     name: str | None
     grid: tuple[int, int]
-    covers_special: bool = True
+    special: int = 1
     antialias: bool = False
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The `ViT` arguments that a checkpoint describes, and where it keeps each weight.
+    """The model that a checkpoint describes, and where it keeps each weight.
 
-    Several `classifiers` read one special token each, and their logits are averaged. `ignored`
-    holds the prefixes of tensors that only pretraining uses. `new_head` holds the arguments that
-    change when the model gets a classifier of the user's.
+    `special_tokens` gives each tensor's number of tokens. Several `classifiers` read one special
+    token each, and their logits are averaged. `unbiased` holds the endings of dense layers without
+    a bias, and `ignored` the prefixes of tensors that the image model does not use. `new_head`
+    holds the fields that change when the model gets a classifier of the user's.
     """
 
-    arguments: dict[str, Any]
+    config: ViTConfig
     preprocessing: Preprocessing
     projection: str
-    special_tokens: tuple[str, ...]
-    positions: Positions
+    special_tokens: dict[str, int]
+    positions: Positions | None
     blocks: BlockNames
     final_norm: str | None
     classifiers: tuple[str, ...]
+    labels: list[str] | None = None
+    output_kind: OutputKind | None = None
+    embedding_norm: str | None = None
+    pool: PoolNames | None = None
+    pre_logits: str | None = None
+    unbiased: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
-    new_head: dict[str, Any] | None = None
+    new_head: dict[str, Any] = field(default_factory=dict)
+
+    def configured(self, **changes: Any) -> "Reading":
+        """The same, with these fields of its `config` changed."""
+        return replace(self, config=replace(self.config, **changes))

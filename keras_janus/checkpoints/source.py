@@ -1,7 +1,9 @@
-"""A checkpoint's files, from a folder or the Hugging Face hub."""
+"""A checkpoint's configs and tensors."""
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,41 +11,53 @@ import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from keras_janus.checkpoints.files import Files
+
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_COMPILED = "_orig_mod."  # What `torch.compile` puts before the names of the module it wraps.
 
 
 class Checkpoint:
-    """Gives a checkpoint's JSON files and tensors, and keeps count of the tensors taken."""
+    """Gives a checkpoint's JSON files and tensors, and keeps count of the tensors taken.
 
-    def __init__(self, preset: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(preset)
-        path = Path(self.name).expanduser()
-        self._folder = path if path.is_dir() else None
-        spelled_as_path = self.name.startswith((".", "/", "~")) or isinstance(preset, os.PathLike)
-        if self._folder is None and (spelled_as_path or path.exists()):
-            raise FileNotFoundError(f"There is no checkpoint folder at {self.name}")
-        self._homes: dict[str, Path] = {}
+    Readers add to `warnings` what the user should be told. `hub` is as for `Files`.
+    """
+
+    def __init__(self, preset: str | os.PathLike[str], **hub: Any) -> None:
+        self.files = Files(preset, **hub)
+        self.name = self.files.name
+        self.warnings: list[str] = []
+        self._homes: dict[str, tuple[Path, str]] = {}
         self._taken: set[str] = set()
         config = self.read_json("config.json")
         if config is None:
             raise ValueError(f"{self.name} is not a checkpoint: it has no config.json")
         self.config = config
 
-    def read_json(self, filename: str) -> dict[str, Any] | None:
-        """The file's object, or None if the checkpoint has no such file."""
-        path = self._find(filename)
-        if path is None:
-            return None
+    def read_json(self, *filenames: str) -> dict[str, Any] | None:
+        """The object in the first of these files, or None if the checkpoint has none of them."""
+        path = self.files.first(*filenames)
+        return None if path is None else self._parse(path)
+
+    def _parse(self, path: Path) -> dict[str, Any]:
         try:
             data = json.loads(path.read_bytes())
         except ValueError as error:
-            raise ValueError(f"{filename} of {self.name} is not valid JSON: {error}") from error
+            raise ValueError(f"{path.name} of {self.name} is not valid JSON: {error}") from error
         if not isinstance(data, dict):
-            raise ValueError(f"{filename} of {self.name} must hold a JSON object")
+            raise ValueError(f"{path.name} of {self.name} must hold a JSON object")
         return data
+
+    @contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Reports a config value of the wrong type as the checkpoint's fault."""
+        try:
+            yield
+        except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
+            raise ValueError(f"The config of {self.name} is malformed: {error!r}") from error
 
     @property
     def tensor_names(self) -> set[str]:
@@ -51,26 +65,28 @@ class Checkpoint:
             for path in self._weight_files():
                 try:
                     with safe_open(path, "numpy") as file:
-                        self._homes |= dict.fromkeys(file.keys(), path)
+                        keys = file.keys()
+                        self._homes |= {key.replace(_COMPILED, ""): (path, key) for key in keys}
                 except SafetensorError as error:
                     raise ValueError(f"{path.name} of {self.name} is damaged: {error}") from error
         return set(self._homes)
 
     def take(self, name: str, *shape: int) -> np.ndarray:
-        """The tensor as float32. It must exist and have this shape."""
+        """The tensor as float32. It must exist and have this shape, but for leading 1s."""
         if name not in self.tensor_names:
             raise ValueError(f"{self.name} lacks the tensor {name}")
-        with safe_open(self._homes[name], "numpy") as file:
-            if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
+        path, key = self._homes[name]
+        with safe_open(path, "numpy") as file:
+            if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
                 raise self.unsupported(f"tensor {name} must be one of {_FLOATS}", dtype=dtype)
-            tensor = file.get_tensor(name)
-        if tensor.shape != shape:
+            tensor = file.get_tensor(key)
+        if (1,) * len(shape) + tensor.shape != (1,) * tensor.ndim + shape:
             raise ValueError(
                 f"Tensor {name} of {self.name} has shape {tensor.shape}, "
                 f"but its config calls for {shape}"
             )
         self._taken.add(name)
-        return tensor.astype(np.float32, copy=False)
+        return tensor.astype(np.float32, copy=False).reshape(shape)
 
     def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
         """Raises if a tensor was left, since the model would then compute something else.
@@ -91,46 +107,28 @@ class Checkpoint:
         return ValueError(f"Cannot load {self.name}: {rule}. Received: {values}")
 
     def _weight_files(self) -> list[Path]:
-        if whole := self._find(WEIGHTS):
-            return [whole]
-        index = self.read_json(INDEX)
-        if index is None:
-            files = self._folder.iterdir() if self._folder else ()
+        found = self.files.first(WEIGHTS, INDEX)
+        if found is None:
+            files = self.files.folder.iterdir() if self.files.folder else ()
             pickles = sorted(path.name for path in files if path.suffix in _PICKLES)
             raise ValueError(
                 f"{self.name} has no {WEIGHTS}. Pickled weights such as "
                 f"{', '.join(pickles[:3]) or 'pytorch_model.bin'} can run code, and are never "
                 "loaded: convert them to safetensors."
             )
+        if found.name == WEIGHTS:
+            return [found]
+        index = self._parse(found)
         if not isinstance(index.get("weight_map"), dict):
             raise ValueError(f"{INDEX} of {self.name} has no weight_map")
         shards = []
         for shard in sorted(set(map(str, index["weight_map"].values()))):
             if Path(shard).name != shard:
                 raise self.unsupported(f"each shard must lie beside {INDEX}", shard=shard)
-            if (path := self._find(shard)) is None:
+            if (path := self.files.find(shard)) is None:
                 raise ValueError(f"{self.name} lacks {shard}, which its {INDEX} lists")
             shards.append(path)
         return shards
-
-    def _find(self, filename: str) -> Path | None:
-        if self._folder is not None:
-            path = self._folder / filename
-            return path if path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name.removeprefix("hf://"), filename))
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError, ValueError, OSError) as error:
-            # Once config.json has come, the repository exists and only this file is absent.
-            absent = isinstance(error, errors.EntryNotFoundError)
-            if absent and filename != "config.json":
-                return None
-            cause = str(error).strip().splitlines()[0]
-            raise FileNotFoundError(
-                f"{self.name} is not a folder, and fetching its {filename} from the Hugging Face "
-                f"hub failed: {cause}"
-            ) from error
 
 
 def pair(size: Any) -> tuple[int, int]:

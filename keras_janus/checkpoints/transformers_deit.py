@@ -10,16 +10,12 @@ _DISTILLED = ("cls_classifier", "distillation_classifier")
 
 
 def read(checkpoint: Checkpoint) -> Reading:
-    plain = read_encoder(checkpoint, processor="DeiT")
+    plain = read_encoder(checkpoint, checkpoint.config, processor="DeiT")
     distilled = any(name.startswith(_DISTILLED) for name in checkpoint.tensor_names)
     token = f"{backbone_prefix(checkpoint)}embeddings.distillation_token"
     return replace(
         plain,
-        arguments={
-            **plain.arguments,
-            "distillation_token": True,
-            "pooling": "special" if distilled else "token",
-        },
-        special_tokens=(*plain.special_tokens, token),
+        special_tokens=plain.special_tokens | {token: 1},
+        positions=plain.positions and replace(plain.positions, special=2),
         classifiers=_DISTILLED if distilled else plain.classifiers,
-    )
+    ).configured(distillation_token=True, pooling="special" if distilled else "token")

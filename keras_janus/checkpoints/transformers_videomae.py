@@ -11,34 +11,27 @@ _FC_NORM_EPSILON = 1e-5
 
 
 def read(checkpoint: Checkpoint) -> Reading:
-    config, plain = checkpoint.config, read_encoder(checkpoint, processor="VideoMAE")
-    arguments = {
-        **plain.arguments,
-        "image_shape": (config.get("num_frames", 16), *plain.arguments["image_shape"]),
-        "tubelet_size": config.get("tubelet_size", 2),
-        "class_token": False,
-        "pooling": "mean",
-        "proportional_attention": False,
-    }
-    final_norm = plain.final_norm
-    if not config.get("use_mean_pooling", True):
-        if plain.classifiers:
-            rule = "its classifier must read the mean, since pruning may remove the first patch"
-            raise checkpoint.unsupported(rule, use_mean_pooling=False)
-        arguments["head_norm"] = "tokens"
-    elif plain.classifiers:
-        final_norm, arguments["head_norm_epsilon"] = "fc_norm", _FC_NORM_EPSILON
-    else:
-        final_norm, arguments["head_norm"] = None, "none"
-    return replace(
+    config = checkpoint.config
+    plain = read_encoder(checkpoint, config, processor="VideoMAE")
+    video = replace(
         plain,
-        arguments=arguments,
-        special_tokens=(),
-        positions=replace(plain.positions, name=None),
+        special_tokens={},
+        positions=plain.positions and replace(plain.positions, name=None),
         blocks=replace(plain.blocks, qkv_biases=_biases(checkpoint, plain)),
-        final_norm=final_norm,
         ignored=(*plain.ignored, "encoder_to_decoder.", "mask_token"),
+    ).configured(
+        image_shape=(config.get("num_frames", 16), *plain.config.image_shape),
+        tubelet_size=config.get("tubelet_size", 2),
+        class_token=False,
+        pooling="mean",
+        proportional_attention=False,
     )
+    if not config.get("use_mean_pooling", True):
+        pooling = "first_patch" if plain.classifiers else "mean"
+        return video.configured(pooling=pooling, head_norm="tokens")
+    if plain.classifiers:
+        return replace(video, final_norm="fc_norm").configured(head_norm_epsilon=_FC_NORM_EPSILON)
+    return replace(video, final_norm=None).configured(head_norm="none")
 
 
 def _biases(checkpoint: Checkpoint, plain: Reading) -> tuple[str | None, ...]:

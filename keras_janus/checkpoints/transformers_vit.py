@@ -6,4 +6,4 @@ from keras_janus.checkpoints.transformers_config import read_encoder
 
 
 def read(checkpoint: Checkpoint) -> Reading:
-    return read_encoder(checkpoint, processor="ViT")
+    return read_encoder(checkpoint, checkpoint.config, processor="ViT")

@@ -1,26 +1,25 @@
 """The vision transformer."""
 
-import math
 import os
-from collections.abc import Iterable, Sequence
-from numbers import Integral
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_janus.core.geometry import Geometry
-from keras_janus.core.outputs import default_kind
+from keras_janus.core.checks import is_integer
+from keras_janus.core.config import FIELDS, ViTConfig, count_classes, plain
+from keras_janus.core.outputs import OUTPUT_KINDS, OutputKind, default_kind
 from keras_janus.core.schedule import Schedule, capped
 from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.vit.embedding import PatchEmbedding
-from keras_janus.vit.encoder import FeedForward, SelfAttention
-from keras_janus.vit.graph import Parts
-from keras_janus.vit.head import ClassifierHead
+from keras_janus.vit.parts import Parts, make_parts, parts_of
+from keras_janus.vit.presets import ARGUMENTS, load_preset, refuse_unknown
 
-# Stored in every saved ViT. Raise it when a config or weight changes meaning.
-FORMAT_VERSION = 1
+__all__ = ["ViT", "architecture_of", "arguments_of", "parts_of"]
+
+# The newest format of a saved ViT. A model is saved in the oldest that can hold it.
+FORMAT_VERSION = 2
 
 
 @keras.saving.register_keras_serializable(package="keras_janus")
@@ -41,14 +40,29 @@ class ViT(keras.Model):
         preprocessing: What `preprocess` does, as a dict of `resize`, `interpolation`, `scale`,
             `mean` and `std`. By default a bilinear resize, and pixels scaled to [-1, 1].
         schedule: The tokens to prune. See `prune`.
-        pooling: "token", "special" (class and distillation tokens), "mean" (of the patches),
-            "token_and_mean" or "mean_of_all".
+        output_kind: What the outputs mean: logits for a "softmax" over the classes, logits for a
+            "sigmoid" of each, or an "embedding", which is used as it is. By default the number
+            of classes decides: several, one, or none.
+        pooling: "token", "special" (all special tokens), "mean" (of the patches),
+            "token_and_mean", "mean_of_all", "attention" (a learned probe, then an MLP of width
+            `pooling_mlp_dim`), "first_patch", or "flatten", which rules out pruning.
         head_norm: What the last layer norm acts on: the "tokens", the "pooled" result, or "none".
             By default "pooled" for "mean" pooling, and otherwise "tokens".
         head_norm_epsilon: That norm's epsilon, where it is not `layer_norm_epsilon`.
-        pre_logits_dim: The width of a tanh layer between the pooling and the classifier.
-        class_token: Whether there is a class token. Without one, `pooling` must be a mean.
+        pre_logits_dim: The width of a dense layer before the classifier, or a list of widths.
+        pre_logits_activation: Those layers' activation: "tanh", "linear", or as `activation`.
+        normalize_features: Whether what the classifier reads is scaled to length 1.
+        class_token: Whether there is a class token. Without one, `pooling` reads the patches.
         distillation_token: Whether DeiT's second special token follows it.
+        num_registers: Further special tokens, after those.
+        rotary_base: With this, attention rotates queries and keys by each token's place, as in
+            DINOv3, and there is no position embedding.
+        resize_to: `(height, width)` to which the model itself resizes its input, bilinearly.
+        crop_to_patches: Whether pixels past the last whole patch are ignored, and not refused.
+        embedding_norm: Whether a layer norm comes before the first block, as in CLIP.
+        head_dim: The width of an attention head, where it is not `hidden_dim / num_heads`.
+        gated_mlp: Whether the MLP's activation is a gate; with "silu", that is SwiGLU.
+        mlp_output_activation: Whether the activation also follows the MLP's second layer.
         layer_scale: Whether each residual branch has a learned per-channel scale.
         proportional_attention: Whether attention weighs a merged token by its size. Models
             pretrained as masked autoencoders do better without.
@@ -80,7 +94,7 @@ class ViT(keras.Model):
         pooling: str = "token",
         head_norm: str | None = None,
         head_norm_epsilon: float | None = None,
-        pre_logits_dim: int | None = None,
+        pre_logits_dim: int | Sequence[int] | None = None,
         class_token: bool = True,
         distillation_token: bool = False,
         layer_scale: bool = False,
@@ -90,76 +104,84 @@ class ViT(keras.Model):
         dropout_rate: float = 0.0,
         tubelet_size: int = 1,
         stem_filters: Sequence[int] = (),
+        output_kind: OutputKind | None = None,
+        num_registers: int = 0,
+        rotary_base: float | None = None,
+        resize_to: Sequence[int] | None = None,
+        crop_to_patches: bool = False,
+        embedding_norm: bool = False,
+        head_dim: int | None = None,
+        gated_mlp: bool = False,
+        mlp_output_activation: bool = False,
+        pooling_mlp_dim: int | None = None,
+        pre_logits_activation: str = "tanh",
+        normalize_features: bool = False,
         dtype: Any = None,
         name: str = "vit",
         trainable: bool = True,
         _parts: Parts | None = None,
         **kwargs: Any,
     ) -> None:
-        if isinstance(labels, str):
-            raise ValueError(f"`labels` must be a list of names. Received: labels={labels!r}")
-        if labels is not None and num_classes not in (None, len(labels)):
-            raise ValueError(
-                "`labels` must name each class once. "
-                f"Received: {len(labels)} labels, num_classes={num_classes}"
-            )
-        architecture: dict[str, Any] = {
-            "image_shape": list(image_shape),
-            "patch_size": patch_size,
-            "num_layers": num_layers,
-            "num_heads": num_heads,
-            "hidden_dim": hidden_dim,
-            "mlp_dim": 4 * hidden_dim if mlp_dim is None else mlp_dim,
-            "num_classes": (num_classes if labels is None else len(labels)) or None,
-            "pooling": pooling,
-            "head_norm": head_norm,
-            "head_norm_epsilon": head_norm_epsilon,
-            "pre_logits_dim": pre_logits_dim,
-            "class_token": class_token,
-            "distillation_token": distillation_token,
-            "layer_scale": layer_scale,
-            "proportional_attention": proportional_attention,
-            "activation": activation,
-            "layer_norm_epsilon": layer_norm_epsilon,
-            "dropout_rate": dropout_rate,
-            "tubelet_size": tubelet_size,
-            "stem_filters": list(stem_filters),
+        refuse_unknown("ViT", kwargs, ARGUMENTS)
+        given = {name: value for name, value in locals().items() if name in FIELDS}
+        given["num_classes"] = count_classes(labels, num_classes)
+        if mlp_dim is None and is_integer(hidden_dim):
+            given["mlp_dim"] = 4 * int(hidden_dim)
+        given |= {
+            n: tuple(given[n]) for n in ("image_shape", "stem_filters") if np.iterable(given[n])
         }
-        if isinstance(mlp_dim, Sequence):
-            architecture["mlp_dim"] = list(mlp_dim)
-        _check(architecture)
-        geometry = _geometry(architecture)
-        schedule = capped(schedule or Schedule([0] * num_layers), geometry)
-        parts = _parts or _make_parts(architecture, geometry.num_special, dtype)
-        images = keras.Input(tuple(image_shape), dtype="float32", name="images")
+        config = ViTConfig(**given)
+        geometry, shape = config.geometry, config.image_shape
+        output_kind = _checked_kind(output_kind, config.num_classes)
+        schedule = capped(schedule or Schedule([0] * config.num_layers), geometry)
+        parts = _parts or make_parts(config, dtype)
+        images = keras.Input(shape, dtype="float32", name="images")
         logits = parts.connect({"images": images}, schedule, 0, geometry.edge_only)["logits"]
-        super().__init__(inputs=images, outputs=logits, name=name, **kwargs)
+        super().__init__(inputs=images, outputs=logits, name=name)
         if not trainable:
             self.trainable = False
+        self.config = config
         self.geometry = geometry
         self.schedule = schedule
-        self.output_kind = default_kind(architecture["num_classes"])
+        self.output_kind = output_kind
         self.labels = None if labels is None else [str(label) for label in labels]
-        halves = (0.5,) * (1 if image_shape[-1] == 1 else 3)
-        recipe = {"mean": halves, "std": halves, **(preprocessing or {})}
-        self.preprocessing = Preprocessing(**{**recipe, "size": tuple(image_shape[-3:-1])})
-        self._architecture_keys = tuple(architecture)
-        for key, value in architecture.items():
-            setattr(self, key, tuple(value) if isinstance(value, list) else value)
+        halves = (0.5,) * (1 if shape[-1] == 1 else 3)
+        recipe = {"mean": halves, "std": halves, **(preprocessing or {}), "size": shape[-3:-1]}
+        self.preprocessing = Preprocessing(**{key: plain(value) for key, value in recipe.items()})
+        for field in FIELDS:
+            setattr(self, field, getattr(config, field))
 
     @classmethod
-    def from_preset(cls, preset: str | os.PathLike[str], **overrides: Any) -> "ViT":
+    def from_preset(
+        cls,
+        preset: str | os.PathLike[str],
+        *,
+        prompts: Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        **overrides: Any,
+    ) -> "ViT":
         """Loads a pretrained ViT from a Hugging Face id, an `hf://` id or a folder.
 
-        It reads transformers' ViT, DeiT, DINOv2 and VideoMAE, and timm's ViTs, from safetensors.
+        It reads transformers' ViT, DeiT, DINOv2, DINOv3, SigLIP, CLIP and VideoMAE, and timm's
+        ViTs, from safetensors.
 
-        `overrides` replace the checkpoint's arguments. With another `image_shape`, the position
-        embedding is interpolated. `num_classes` or `labels` gives a new, untrained head, and
-        `num_classes=0` none.
+        Args:
+            preset: The id or the folder.
+            prompts: Makes SigLIP or CLIP a classifier with no training: a text for each class, or
+                `{label: text or texts}`. It needs the extra `text`.
+            revision: The hub's branch, tag or commit.
+            token: The hub's access token, for a private or gated model.
+            cache_dir: Where downloads are kept.
+            overrides: Arguments of `ViT` that replace the checkpoint's. With another
+                `image_shape`, the position embedding is interpolated. `num_classes` or `labels`
+                gives a new, untrained head, and `num_classes=0` none.
+
+        >>> model = ViT.from_preset("facebook/dinov2-small")  # doctest: +SKIP
         """
-        from keras_janus.vit.presets import load_preset
-
-        return load_preset(cls, preset, overrides)
+        hub = {"revision": revision, "token": token, "cache_dir": cache_dir}
+        return load_preset(cls, preset, hub, prompts, overrides)
 
     @classmethod
     def from_keras(
@@ -186,9 +208,11 @@ class ViT(keras.Model):
         return input_batch(images, self.preprocessing, self.image_shape)
 
     def get_config(self) -> dict[str, Any]:
+        stated = self.output_kind != default_kind(self.num_classes)
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": 2 if stated else self.config.format_version,
             **architecture_of(self),
+            **({"output_kind": self.output_kind} if stated else {}),
             "labels": None if self.labels is None else list(self.labels),
             "preprocessing": self.preprocessing.get_config(),
             "schedule": self.schedule.get_config(),
@@ -217,97 +241,28 @@ class ViT(keras.Model):
 
 def architecture_of(model: ViT) -> dict[str, Any]:
     """The arguments that decide what the model's weights mean."""
-    values = {key: getattr(model, key) for key in model._architecture_keys}
-    return {k: list(v) if isinstance(v, tuple | list) else v for k, v in values.items()}
+    return model.config.to_json()
 
 
-def parts_of(model: ViT) -> Parts:
-    """The model's weight-holding layers, by role."""
-    blocks = range(1, model.num_layers + 1)
-    return Parts(
-        model.get_layer("embedding"),
-        [model.get_layer(f"attention_{block}") for block in blocks],
-        [model.get_layer(f"mlp_{block}") for block in blocks],
-        model.get_layer("head"),
-    )
+def arguments_of(model: ViT) -> dict[str, Any]:
+    """The arguments that make a ViT like `model`."""
+    return {
+        **architecture_of(model),
+        "labels": model.labels,
+        "output_kind": model.output_kind,
+        "preprocessing": model.preprocessing.get_config(),
+        "schedule": model.schedule,
+        "dtype": model.get_layer("embedding").dtype_policy.name,
+        "name": model.name,
+    }
 
 
-def _check(a: dict[str, Any]) -> None:
-    def require(holds: bool, rule: str, *names: str) -> None:
-        if not holds:
-            raise ValueError(f"{rule}. Received: " + ", ".join(f"{n}={a[n]!r}" for n in names))
-
-    def positive(value: object) -> bool:
-        return isinstance(value, Integral) and int(value) > 0
-
-    for name in ("patch_size", "num_layers", "num_heads", "hidden_dim", "tubelet_size"):
-        require(positive(a[name]), f"`{name}` must be a positive integer", name)
-    widths = a["mlp_dim"] if isinstance(a["mlp_dim"], list) else [a["mlp_dim"]] * a["num_layers"]
-    require(
-        len(widths) == a["num_layers"] and all(map(positive, widths)),
-        "`mlp_dim` must be a positive integer, or a list with one for each block",
-        "mlp_dim",
-    )
-    for name in ("num_classes", "pre_logits_dim"):
-        require(a[name] is None or positive(a[name]), f"`{name}` must be positive", name)
-    shape = a["image_shape"]
-    require(
-        len(shape) in (3, 4) and all(map(positive, shape)),
-        "`image_shape` must be (height, width, channels) or (frames, height, width, channels)",
-        "image_shape",
-    )
-    require(
-        all(side % a["patch_size"] == 0 for side in shape[-3:-1]),
-        "`patch_size` must divide the height and the width",
-        "image_shape",
-        "patch_size",
-    )
-    require(
-        math.prod(shape[:-3]) % a["tubelet_size"] == 0,
-        "`tubelet_size` must divide the number of frames",
-        "image_shape",
-        "tubelet_size",
-    )
-    require(
-        a["hidden_dim"] % a["num_heads"] == 0,
-        "`num_heads` must divide `hidden_dim`",
-        "hidden_dim",
-        "num_heads",
-    )
-    require(
-        a["patch_size"] % 2 ** len(a["stem_filters"]) == 0,
-        "Each stem layer halves the image, so 2 ** len(stem_filters) must divide `patch_size`",
-        "patch_size",
-        "stem_filters",
-    )
-    require(
-        a["class_token"] or not a["distillation_token"],
-        "A distillation token needs a class token",
-        "class_token",
-        "distillation_token",
-    )
-
-
-def _geometry(a: dict[str, Any]) -> Geometry:
-    special = int(a["class_token"]) + int(a["distillation_token"])
-    patches = math.prod(a["image_shape"][:-1]) // (a["tubelet_size"] * a["patch_size"] ** 2)
-    pools_patches = a["pooling"] in ("mean", "token_and_mean", "mean_of_all")
-    return Geometry(
-        a["num_layers"], patches + special, special, a["hidden_dim"], a["mlp_dim"], pools_patches
-    )
-
-
-def _make_parts(a: dict[str, Any], special: int, dtype: Any) -> Parts:
-    common = {"epsilon": a["layer_norm_epsilon"], "dtype": dtype}
-    head_epsilon = a["head_norm_epsilon"] or a["layer_norm_epsilon"]
-    head = (a["pooling"], special, head_epsilon, a["head_norm"], a["pre_logits_dim"])
-    branch = {**common, "layer_scale": a["layer_scale"], "dropout": a["dropout_rate"]}
-    attention = (a["num_heads"], a["class_token"], a["proportional_attention"])
-    embedding = (a["patch_size"], a["hidden_dim"], special, a["tubelet_size"], a["stem_filters"])
-    blocks, widths = range(1, a["num_layers"] + 1), _geometry(a).mlp_dims
-    return Parts(
-        PatchEmbedding(*embedding, dtype=dtype, name="embedding"),
-        [SelfAttention(*attention, **branch, name=f"attention_{block}") for block in blocks],
-        [FeedForward(widths[b - 1], a["activation"], **branch, name=f"mlp_{b}") for b in blocks],
-        ClassifierHead(a["num_classes"], *head, dtype=dtype, name="head"),
-    )
+def _checked_kind(kind: OutputKind | None, num_classes: int | None) -> OutputKind:
+    # Each kind needs one class fewer than the one before it.
+    possible = OUTPUT_KINDS[OUTPUT_KINDS.index(default_kind(num_classes)) :]
+    if kind not in (None, *possible):
+        raise ValueError(
+            f"`output_kind` must be one of {possible} for a model of {num_classes or 'no'} "
+            f"classes. Received: output_kind={kind!r}"
+        )
+    return kind or possible[0]

@@ -1,112 +1,85 @@
 """Building a ViT from a checkpoint."""
 
+import difflib
 import os
 import warnings
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import keras
 
-from keras_janus.checkpoints import (
-    timm_vit,
-    transformers_deit,
-    transformers_dinov2,
-    transformers_videomae,
-    transformers_vit,
-)
-from keras_janus.checkpoints.reading import Reading
+from keras_janus.checkpoints.pretrained import HEAD_ARGUMENTS, read_pretrained
 from keras_janus.checkpoints.source import Checkpoint
-from keras_janus.vit.model import ViT, parts_of
-from keras_janus.vit.weights import load_backbone, load_classifier
+from keras_janus.core.config import FIELDS
+from keras_janus.vit.parts import assign, named_weights, parts_of
+from keras_janus.vit.prompts import Prompts, ZeroShot
 
-_READERS = {
-    "vit": transformers_vit.read,
-    "deit": transformers_deit.read,
-    "dinov2": transformers_dinov2.read,
-    "videomae": transformers_videomae.read,
-    "timm_wrapper": timm_vit.read,
-}
-# The arguments that decide which weights exist, or how they are cut into heads, with the value
-# that a reader means by leaving one out.
-_FIXED = {
-    **dict.fromkeys(("patch_size", "num_layers", "num_heads", "hidden_dim", "mlp_dim")),
-    "head_norm": None,
-    "pre_logits_dim": None,
-    "class_token": True,
-    "distillation_token": False,
-    "layer_scale": False,
-    "tubelet_size": 1,
-    "stem_filters": (),
+Model = TypeVar("Model", bound=keras.Model)
+
+_OTHERS = ("preprocessing", "schedule", "output_kind", "dtype", "name", "trainable")
+ARGUMENTS = (*FIELDS, "labels", *_OTHERS)
+# Arguments of transformers' `from_pretrained`, and ours for the same purpose.
+_MEANT = {
+    "num_labels": "num_classes",
+    "id2label": "labels",
+    "problem_type": "output_kind",
+    "use_auth_token": "token",
 }
 
 
 def load_preset(
-    model_class: type[ViT], preset: str | os.PathLike[str], overrides: dict[str, Any]
-) -> ViT:
+    model_class: type[Model],
+    preset: str | os.PathLike[str],
+    hub: dict[str, Any],
+    prompts: Prompts | None,
+    overrides: dict[str, Any],
+) -> Model:
     """The implementation of `ViT.from_preset`."""
-    checkpoint = Checkpoint(preset)
-    reading = _read(checkpoint)
-    heads = ("num_classes", "labels")
-    overrides = {k: v for k, v in overrides.items() if v is not None or k not in heads}
-    replaces_head = any(key in overrides for key in heads)
-    _check_overrides(checkpoint, reading, overrides, replaces_head)
+    refuse_unknown("from_preset", overrides, (*ARGUMENTS, *hub, "prompts"))
+    overrides = {k: v for k, v in overrides.items() if v is not None or k not in HEAD_ARGUMENTS}
+    others = {name: overrides.pop(name) for name in _OTHERS if name in overrides}
+    checkpoint = Checkpoint(preset, **hub)
+    zero_shot = None if prompts is None else ZeroShot(checkpoint, prompts, overrides)
+    if zero_shot:
+        overrides |= {"labels": zero_shot.labels, "normalize_features": True}
+    pretrained = read_pretrained(checkpoint, **overrides)
+    if zero_shot:
+        pretrained = zero_shot.completed(pretrained)
 
-    arguments = dict(reading.arguments)
-    if replaces_head:
-        arguments |= dict.fromkeys(heads)
-        if overrides.get("num_classes") != 0:
-            arguments |= reading.new_head or {}
-    arguments |= overrides
-    height, width = arguments["image_shape"][-3:-1]
-    recipe = reading.preprocessing.for_size((height, width)).get_config()
-    arguments["preprocessing"] = recipe | (overrides.get("preprocessing") or {})
-    model = model_class(**arguments)
-
-    load_backbone(checkpoint, reading, model)
-    dropped = tuple(f"{path}." for path in reading.classifiers) if replaces_head else ()
-    if model.num_classes and not replaces_head:
-        load_classifier(checkpoint, reading, model)
-    checkpoint.check_all_taken(ignored=reading.ignored + dropped)
-    if model.num_classes and replaces_head:
-        kernel = parts_of(model).head.classifier.kernel
-        kernel.assign(keras.initializers.TruncatedNormal(stddev=0.02)(kernel.shape))
-        warnings.warn(
+    others["preprocessing"] = pretrained.preprocessing.get_config() | (
+        others.get("preprocessing") or {}
+    )
+    others["output_kind"] = others.get("output_kind") or pretrained.output_kind
+    model = model_class(**pretrained.config.to_json(), labels=pretrained.labels, **others)
+    weights, notes = named_weights(parts_of(model)), checkpoint.warnings
+    if model.num_classes and "head/classifier/kernel" not in pretrained.weights:
+        del weights["head/classifier/kernel"], weights["head/classifier/bias"]
+        reset_classifier(model)
+        notes.append(
             f"The classifier for {model.num_classes} classes is new and randomly initialised: "
-            f"train the model before using it. All other weights are from {checkpoint.name}.",
-            stacklevel=3,
+            f"train the model before using it. All other weights are from {checkpoint.name}."
         )
+    elif model.labels and model.output_kind == pretrained.output_kind == "embedding":
+        notes.append(
+            f"{checkpoint.name} is a regression model, so its outputs are given as they are, as an "
+            "embedding. Their cosine, by which levels are compared, does not see a change of scale."
+        )
+    assign(weights, pretrained.weights)
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
     return model
 
 
-def _read(checkpoint: Checkpoint) -> Reading:
-    config = checkpoint.config
-    family = config.get("model_type", "timm_wrapper" if "architecture" in config else None)
-    if not isinstance(family, str) or family not in _READERS:
-        rule = "it must be a ViT, DeiT, DINOv2 or VideoMAE from transformers, or a ViT from timm"
-        raise checkpoint.unsupported(rule, model_type=family)
-    try:
-        return _READERS[family](checkpoint)
-    except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
-        raise ValueError(f"The config of {checkpoint.name} is malformed: {error!r}") from error
+def reset_classifier(model: keras.Model) -> None:
+    """Gives the classifier small random weights, from which training starts gently."""
+    layer = parts_of(model).head.classifier
+    layer.kernel.assign(keras.initializers.TruncatedNormal(stddev=0.02)(layer.kernel.shape))
+    layer.bias.assign(keras.ops.zeros_like(layer.bias))
 
 
-def _check_overrides(
-    checkpoint: Checkpoint, reading: Reading, overrides: dict[str, Any], replaces_head: bool
-) -> None:
-    fixed = dict(_FIXED)
-    if reading.classifiers and not replaces_head:
-        fixed["pooling"] = "token"
-    for key in fixed.keys() & overrides.keys():
-        if overrides[key] != (own := reading.arguments.get(key, fixed[key])):
-            raise ValueError(
-                f"The weights of {checkpoint.name} need {key}={own!r}. "
-                f"Received: {key}={overrides[key]!r}"
-            )
-    own = reading.arguments["image_shape"]
-    shape = overrides.get("image_shape", own)
-    sides = isinstance(shape, list | tuple) and all(side and side > 0 for side in shape)
-    if not sides or len(shape) != len(own) or shape[-1] != own[-1]:
-        axes = ", ".join(("frames", "height", "width")[4 - len(own) :])
-        raise ValueError(
-            f"`image_shape` must be ({axes}, {own[-1]}) for {checkpoint.name}. "
-            f"Received: image_shape={shape!r}"
-        )
+def refuse_unknown(function: str, given: Iterable[str], known: tuple[str, ...]) -> None:
+    """Raises for an argument that is not `known`, and suggests the one that was meant."""
+    for name in sorted(set(given) - set(known)):
+        close = difflib.get_close_matches(_MEANT.get(name, name), known, 1, 0.75)
+        hint = f" Did you mean `{close[0]}`?" if close else ""
+        raise ValueError(f"`{function}` has no argument `{name}`.{hint}")

@@ -1,4 +1,4 @@
-"""Reshaping that stays simple in an exported graph."""
+"""What the layers share: reshaping that stays simple in an exported graph, and configs."""
 
 from typing import Any
 
@@ -18,3 +18,8 @@ def reshape_tokens(x: Tensor, *features: int) -> Tensor:
     if leading == [-1, -1]:
         leading = list(ops.shape(x)[:2])
     return ops.reshape(x, (*leading, *features))
+
+
+def in_use(**arguments: Any) -> dict[str, Any]:
+    """The arguments that are set. A config without the others opens in earlier releases too."""
+    return {name: value for name, value in arguments.items() if value}

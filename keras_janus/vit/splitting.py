@@ -4,8 +4,8 @@ import keras
 
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.schedule import Schedule
-from keras_janus.vit.graph import State
-from keras_janus.vit.model import ViT, architecture_of, parts_of
+from keras_janus.vit.model import ViT, arguments_of
+from keras_janus.vit.parts import State, parts_of
 
 
 def prune(
@@ -18,22 +18,20 @@ def prune(
     """Returns a ViT that removes tokens as it goes, and shares `model`'s weights.
 
     Args:
-        model: The ViT. It keeps its own schedule; training either model trains both. A KerasHub
-            or KerasCV model is first copied by `ViT.from_keras`.
+        model: The ViT. It keeps its own schedule; training either model trains both. Any other
+            Keras model is first copied by `ViT.from_keras`.
         alpha: The Janus paper's pruning level, from 0 (none) to a limit set by the model's size.
         schedule: Explicit counts.
         cost: The most work to do, as a share of the unpruned model's. For the same work it loses
             less accuracy than `alpha`. Give one of the three, or none for the model's own schedule.
+
+    >>> prune(ViT((32, 32, 3), 4, 2, 2, 8), alpha=1).schedule.merge
+    (2, 1)
     """
     model = as_vit(model)
-    return ViT(
-        **architecture_of(model),
-        labels=model.labels,
-        preprocessing=model.preprocessing.get_config(),
-        schedule=resolve_schedule(model.geometry, alpha, schedule, model.schedule, cost),
-        name=model.name,
-        _parts=parts_of(model),
-    )
+    arguments = arguments_of(model)
+    arguments["schedule"] = _resolve(model, alpha, schedule, cost)
+    return ViT(**arguments, _parts=parts_of(model))
 
 
 def split(
@@ -47,17 +45,22 @@ def split(
     """Cuts a ViT into `(edge, cloud)`, so that `cloud(edge(images))` gives the logits.
 
     Args:
-        model: The ViT. The halves share its weights and leave it unchanged. A KerasHub or KerasCV
+        model: The ViT. The halves share its weights and leave it unchanged. Any other Keras
             model is first copied by `ViT.from_keras`.
-        point: The last block on the edge. The edge then gives `{"tokens", "sizes"}`. At 0 it
-            gives `{"images"}`, and at `num_layers + 1` it gives `{"logits"}`.
+        point: The last block on the edge. The edge then gives `{"tokens", "sizes"}`, and with
+            rotary positions also `"positions"`. At 0 it gives `{"images"}`, and at
+            `num_layers + 1` it gives `{"logits"}`.
         alpha: As for `prune`.
         schedule: As for `prune`.
         cost: As for `prune`.
+
+    >>> edge, cloud = split(ViT((32, 32, 3), 4, 2, 2, 8), 1, alpha=1)
+    >>> edge.output["tokens"].shape
+    (None, 63, 8)
     """
     model = as_vit(model)
     point = model.geometry.check_point(point)
-    schedule = resolve_schedule(model.geometry, alpha, schedule, model.schedule, cost)
+    schedule = _resolve(model, alpha, schedule, cost)
     parts = parts_of(model)
 
     images = keras.Input(model.image_shape, dtype="float32", name="images")
@@ -75,8 +78,20 @@ def split(
 
 
 def as_vit(model: keras.Model) -> ViT:
-    """Returns `model` if it is a `ViT`, and a converted copy if it is KerasHub's or KerasCV's."""
+    """Returns `model` if it is a `ViT`, and a converted copy if it is another Keras model."""
     return model if isinstance(model, ViT) else ViT.from_keras(model)
+
+
+def _resolve(
+    model: ViT, alpha: float | None, schedule: Schedule | None, cost: float | None
+) -> Schedule:
+    prunes = alpha or cost not in (None, 1) or getattr(schedule, "prunes", False)
+    if prunes and model.pooling == "flatten":
+        raise ValueError(
+            "A head that flattens the tokens reads each by its place, so none can be pruned: train "
+            "the model with a mean or a class token instead. Received: pooling='flatten'"
+        )
+    return resolve_schedule(model.geometry, alpha, schedule, model.schedule, cost)
 
 
 def _as_outputs(inputs: State) -> State:

@@ -32,7 +32,7 @@ class TokenPruning(keras.layers.Layer):
     Args:
         merge: Tokens to merge, capped at half of the patch tokens.
         drop: Tokens to drop first, capped so that one patch token stays.
-        num_special: Leading tokens (class, distillation) that stay as they are.
+        num_special: Leading tokens (class, distillation, registers) that stay as they are.
         method: "bipartite" or "weighted". See `Schedule`.
 
     Call arguments:
@@ -40,9 +40,16 @@ class TokenPruning(keras.layers.Layer):
         sizes: `(batch, count)`, the number of patches that each token stands for.
         keys: `(batch, count, any width)`, whose cosine is the similarity. Defaults to `tokens`.
         importance: `(batch, count)`, needed for dropping and for the weighted method.
+        positions: `(batch, count, 2)`, each token's place in the image.
 
     Returns:
-        The remaining `(tokens, sizes)`.
+        The remaining `(tokens, sizes)`, then their `positions` if any were given. A merged token
+        lies at the size-weighted mean of its members.
+
+    >>> import numpy as np
+    >>> tokens, sizes = TokenPruning(merge=2)(np.random.rand(1, 9, 4), np.ones((1, 9)))
+    >>> tuple(tokens.shape), float(ops.sum(sizes))
+    ((1, 7, 4), 9.0)
     """
 
     def __init__(
@@ -57,7 +64,7 @@ class TokenPruning(keras.layers.Layer):
         super().__init__(**{**kwargs, "autocast": False})
         counts = Schedule([merge], [drop], method)
         self.merge, self.drop = counts.merge[0], counts.drop[0]
-        self.num_special = num_special
+        self.num_special = int(num_special)
         self.method = method
 
     def call(
@@ -66,7 +73,8 @@ class TokenPruning(keras.layers.Layer):
         sizes: Tensor,
         keys: Tensor | None = None,
         importance: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
         merge, drop = self._counts(tokens.shape[1])
         if importance is None and (drop or self.method == "weighted"):
             raise ValueError(
@@ -76,25 +84,38 @@ class TokenPruning(keras.layers.Layer):
         keys = tokens if keys is None else keys
         importance = sizes if importance is None else importance
         state = Tokens(*(ops.cast(x, "float32") for x in (tokens, sizes, keys, importance)))
+        if positions is not None:  # They move as two more channels.
+            joined = ops.concatenate([state.values, ops.cast(positions, "float32")], axis=2)
+            state = state._replace(values=joined)
         if drop:
             state = drop_tokens(state, drop, self.num_special)
         values, sizes = state[:2]
         if merge:
             values, sizes = merge_tokens(state, merge, self.num_special, self.method)
-        return ops.cast(values, tokens.dtype), sizes
+        if positions is None:
+            return ops.cast(values, tokens.dtype), sizes
+        return ops.cast(values[:, :, :-2], tokens.dtype), sizes, values[:, :, -2:]
 
     def _counts(self, count: int | None) -> tuple[int, int]:
         if count is None:
             raise ValueError("`TokenPruning` needs a static token count. Received: None")
         return cap_counts(count, self.num_special, self.merge, self.drop)
 
-    def compute_output_spec(self, tokens: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def compute_output_spec(
+        self,
+        tokens: Tensor,
+        sizes: Tensor,
+        keys: Tensor | None = None,
+        importance: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
         batch, count, width = tokens.shape
         count -= sum(self._counts(count))
         return (
             keras.KerasTensor((batch, count, width), tokens.dtype),
             keras.KerasTensor((batch, count), "float32"),
-        )
+            keras.KerasTensor((batch, count, 2), "float32"),
+        )[: 2 if positions is None else 3]
 
     def get_config(self) -> dict[str, Any]:
         return {

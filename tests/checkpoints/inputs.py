@@ -31,6 +31,11 @@ PROCESSORS = {
             **_IMAGENET,
         },
     ),
+    "clip_old": (
+        "clip",
+        {"feature_extractor_type": "CLIPFeatureExtractor", "size": 16, "crop_size": 16},
+    ),
+    "siglip": ("siglip", {"size": _SQUARE}),
     "videomae_old": (
         "videomae",
         {"feature_extractor_type": "VideoMAEFeatureExtractor", "size": 18, "crop_size": 16},
@@ -41,6 +46,8 @@ TIMM_RECIPES = {
     "timm_center": {**_TIMM, "interpolation": "bicubic", "crop_pct": 0.84},
     "timm_squash": {**_TIMM, "interpolation": "bilinear", "crop_pct": 0.9, "crop_mode": "squash"},
 }
+
+REAL_PROMPTS = ["A naval officer's portrait.", "a cat and/or <a> dog", "un café  à Paris", "a flag"]
 
 
 def noise(shape):

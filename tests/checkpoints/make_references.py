@@ -1,6 +1,6 @@
 """Writes `fixtures/`: more tiny checkpoints, and what transformers and timm compute from them.
 
-    python -m tests.checkpoints.make_references  # needs torch, transformers, timm, matplotlib
+    python -m tests.checkpoints.make_references  # needs torch, transformers, timm, sentencepiece
 
 Nothing here uses keras_janus, and the tests that read the results need no PyTorch.
 """
@@ -21,6 +21,7 @@ from transformers.models.videomae.modeling_videomae import get_sinusoid_encoding
 from tests.checkpoints.inputs import (
     FIXTURES,
     PROCESSORS,
+    REAL_PROMPTS,
     TIMM_RECIPES,
     TINY,
     noise,
@@ -40,12 +41,20 @@ MLP = {**SMALL, "intermediate_size": 16}
 VIDEO = {**MLP, "num_frames": 4, "decoder_hidden_size": 4, "decoder_intermediate_size": 4}
 VIDEO |= {"decoder_num_hidden_layers": 1, "decoder_num_attention_heads": 1}
 TIMM = {"img_size": 16, "patch_size": 4, "embed_dim": 8, "depth": 2, "num_heads": 2}
+ACTIVATIONS = ("GELU", "GELUTanh", "QuickGELU", "ReLU", "SiLU")
 TIMM_VARIANTS = {
     "timm_deit3": ("deit3_small_patch16_224", {}),
     "timm_distilled": ("deit_tiny_distilled_patch16_224", {}),
     "timm_gap": ("vit_medium_patch16_gap_256", {}),
     "timm_fc_norm": ("vit_tiny_patch16_224", {"global_pool": "avg", "act_layer": "gelu_tanh"}),
     "timm_headless": ("vit_small_patch14_dinov2", {"num_classes": 0}),
+    "timm_registers": ("vit_small_patch14_reg4_dinov2", {}),
+    "timm_swiglu": ("vit_giant_patch14_dinov2", {}),
+    "timm_clip": ("vit_base_patch16_clip_quickgelu_224", {}),
+    "timm_siglip": ("vit_base_patch32_siglip_256", {"num_classes": 0}),
+    "timm_siglip_gap": ("vit_so400m_patch14_siglip_gap_384", {"img_size": 18}),
+    "timm_dinov3": ("vit_small_patch16_dinov3", {"embed_dim": 16}),
+    "timm_dinov3_gated": ("vit_small_plus_patch16_dinov3_qkvb", {"global_pool": "token"}),
 }
 
 
@@ -98,7 +107,32 @@ def variants():
         arguments = {**TIMM, "num_classes": 3, **extra}
         model = shaken(timm.create_model(architecture, **arguments))
         save_for_hf(model, FIXTURES / name, model_args=arguments, safe_serialization=True)
-        yield f"variant/{name}", model(channels_first((16, 16, 3)))
+        side = arguments["img_size"]
+        yield f"variant/{name}", model(channels_first((side, side, 3)))
+
+
+def towers():
+    """CLIP, SigLIP and DINOv3 as they are saved with other heads, or none."""
+    text = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "vocab_size": 4}
+    both = {"vision_config": MLP, "text_config": text, "num_labels": 3}
+    odd = {**MLP, "image_size": 18}
+    gated = {**MLP, "hidden_size": 16, "use_gated_mlp": True, "hidden_act": "silu"}
+    gated |= {"key_bias": True, "mlp_bias": False, "proj_bias": False, "rope_theta": 10.0}
+    clip = hf.CLIPVisionConfig(**MLP, projection_dim=6)
+    cases = {
+        "clip_classifier": (hf.CLIPForImageClassification(hf.CLIPConfig(**both)), "logits"),
+        "clip_vision": (hf.CLIPVisionModel(clip), "pooler_output"),
+        "clip_projected": (hf.CLIPVisionModelWithProjection(clip), "image_embeds"),
+        "siglip_classifier": (hf.SiglipForImageClassification(hf.SiglipConfig(**both)), "logits"),
+        "siglip_vision": (hf.SiglipVisionModel(hf.SiglipVisionConfig(**odd)), "pooler_output"),
+        "dinov3_gated": (hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**gated)), "pooler_output"),
+    }
+    for name, (model, output) in cases.items():
+        shaken(model).save_pretrained(FIXTURES / name)
+        side = 18 if name == "siglip_vision" else 16
+        processor = {"size": {"height": side, "width": side}, "do_center_crop": False}
+        (FIXTURES / name / "preprocessor_config.json").write_text(json.dumps(processor))
+        yield f"variant/{name}", getattr(model(channels_first((side, side, 3))), output)
 
 
 def resolutions():
@@ -115,6 +149,14 @@ def resolutions():
         model = timm.create_model(f"local-dir:{TINY / 'timm'}", pretrained=True).eval()
         model.set_input_size(img_size=(height, width))
         yield f"resized/timm/{height}x{width}", model(x)
+        for family in ("clip", "siglip"):
+            model = hf.AutoModel.from_pretrained(TINY / family)
+            vectors = model.get_image_features(x, interpolate_pos_encoding=True).pooler_output
+            yield f"resized/{family}/{height}x{width}", vectors
+        model = hf.AutoModelForImageClassification.from_pretrained(TINY / "dinov2-registers")
+        yield f"resized/dinov2-registers/{height}x{width}", model(x).logits
+        model = hf.AutoModel.from_pretrained(TINY / "dinov3")
+        yield f"resized/dinov3/{height}x{width}", model(x).pooler_output
 
     load = hf.VideoMAEForVideoClassification.from_pretrained
     model = load(TINY / "videomae", num_frames=12)
@@ -145,20 +187,34 @@ def real_model():
     processor = hf.AutoImageProcessor.from_pretrained(name, backend="pil")
     inputs = processor(real_photo(), return_tensors="pt")
     yield "real/dinov2-small", hf.AutoModel.from_pretrained(name)(**inputs).pooler_output
+    name = "google/siglip-base-patch16-224"
+    processor = hf.AutoProcessor.from_pretrained(name, backend="pil")
+    inputs = processor(real_photo(), REAL_PROMPTS, padding="max_length", return_tensors="pt")
+    yield "real/siglip", hf.AutoModel.from_pretrained(name)(**inputs).logits_per_image
 
 
 def timm_architectures():
-    """The shape of each timm model whose name has no more than a size, a patch and a resolution."""
-    plain = r"(vit|deit3?)_[a-z]+(_distilled)?_patch\d+_((gap_)?\d+(_miil)?|dinov2)"
+    """The shape of each timm model whose name has no more than a family, a size and a patch."""
+    sized = r"(clip_(quickgelu_)?|(siglip_)?(gap_)?)\d+(_miil)?"
+    plain = rf"(vit|deit3?)_\w+?_patch\d+_({sized}|(reg4_)?dinov2|dinov3(_qkvb)?)"
     for name in timm.list_models():
-        if re.fullmatch(plain, name) and name != "vit_giant_patch14_dinov2":
+        others = re.search(r"_(relpos|srelpos|pe|7b|r\d+|resnet\w+|plus_clip)_", name)
+        if re.fullmatch(plain, name) and not others:
             with torch.device("meta"):
                 model = timm.create_model(name)
             block = model.blocks[0]
             shape = [model.embed_dim, len(model.blocks), block.attn.num_heads]
-            flags = [model.has_class_token, hasattr(block.ls1, "gamma")]
-            flags += [block.attn.qkv.bias is not None, not model.no_embed_class]
-            yield f"timm/{name}", [*shape, block.mlp.fc1.out_features, *flags]
+            shape += [block.mlp.fc2.in_features, model.num_prefix_tokens]
+            biased = (
+                block.attn.qkv.bias is not None or getattr(block.attn, "q_bias", None) is not None
+            )
+            scaled = hasattr(block, "gamma_1") or hasattr(block.ls1, "gamma")
+            rows = 0 if model.pos_embed is None else model.pos_embed.shape[1]
+            activation = ACTIVATIONS.index(type(block.mlp.act).__name__)
+            yield (
+                f"timm/{name}",
+                [*shape, scaled, biased, rows, activation, round(1 / block.norm1.eps)],
+            )
 
 
 if __name__ == "__main__":
@@ -166,6 +222,6 @@ if __name__ == "__main__":
     shutil.rmtree(FIXTURES, ignore_errors=True)
     FIXTURES.mkdir()
     with torch.no_grad():
-        parts = (variants, resolutions, preprocessing, real_model, timm_architectures)
+        parts = (variants, towers, resolutions, preprocessing, real_model, timm_architectures)
         results = {key: np.asarray(value) for part in parts for key, value in part()}
     np.savez_compressed(FIXTURES / "references.npz", **results)

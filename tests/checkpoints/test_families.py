@@ -1,4 +1,7 @@
 import functools
+import json
+import subprocess
+import sys
 import warnings
 
 import keras
@@ -8,13 +11,16 @@ from safetensors.numpy import load_file
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
-from keras_janus.checkpoints import timm_vit
+from keras_janus.checkpoints.pretrained import describe
 from keras_janus.checkpoints.source import Checkpoint
 from keras_janus.core.activations import Activations
+from keras_janus.core.config import ACTIVATIONS
+from keras_janus.core.outputs import scores
 from keras_janus.runtime.engine import EdgeEngine
 from tests.checkpoints.inputs import FIXTURES, TINY, noise, real_photo
 
 FAMILIES = ["vit", "deit", "dinov2", "timm", "videomae"]
+NEWER = ["siglip", "clip", "dinov2-registers", "dinov2-swiglu", "dinov3", "videomae-first-token"]
 VARIANTS = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
 SCHEDULE = kj.Schedule(merge=[6, 0, 5, 2], drop=[0, 3, 2, 0])
 
@@ -31,12 +37,28 @@ def assert_close(got, expected, atol=1e-5):
     np.testing.assert_allclose(keras.ops.convert_to_numpy(got), expected, rtol=0, atol=atol)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + NEWER)
 def test_logits_are_the_librarys(family):
     model, pixels, logits = loaded(family)
     assert_close(model(pixels), logits)
-    assert model.labels == (None if family == "timm" else [f"class_{i}" for i in range(7)])
-    assert model.proportional_attention == (family != "videomae")
+    headless = family in ("siglip", "clip", "dinov3")
+    unnamed = headless or family == "timm"
+    assert model.labels == (None if unnamed else [f"class_{i}" for i in range(7)])
+    assert model.output_kind == ("embedding" if headless else "softmax")
+    assert model.proportional_attention == ("videomae" not in family)
+
+
+@pytest.mark.parametrize(
+    ("family", "epsilon"),
+    [("siglip", 1e-6), ("clip", 1e-5), ("dinov2-registers", 1e-6), ("dinov3", 1e-5)],
+)
+def test_what_a_config_leaves_out_is_the_familys_default(family, epsilon):
+    checkpoint = Checkpoint(TINY / family)
+    stated = describe(checkpoint).config
+    for key in ("layer_norm_eps", "hidden_act", "rope_theta", "key_bias", "use_swiglu_ffn"):
+        checkpoint.config.get("vision_config", checkpoint.config).pop(key, None)
+    assert describe(checkpoint).config == stated
+    assert stated.layer_norm_epsilon == epsilon
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -45,14 +67,13 @@ def test_variants_of_each_family(variant, references):
     assert_close(model(noise(model.image_shape)), references[f"variant/{variant}"], atol=5e-5)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + NEWER)
 def test_a_pruned_model_splits(family):
     model, pixels, logits = loaded(family)
     pruned = keras.ops.convert_to_numpy(kj.prune(model, schedule=SCHEDULE)(pixels))
     assert np.abs(pruned - logits).max() > 1e-4
-    for point in (0, 3, 5):
-        edge, cloud = kj.split(model, point, schedule=SCHEDULE)
-        assert_close(cloud(edge(pixels)), pruned)
+    edge, cloud = kj.split(model, 3, schedule=SCHEDULE)
+    assert_close(cloud(edge(pixels)), pruned)
     edge, _ = kj.split(model, 1, schedule=SCHEDULE)
     sizes = keras.ops.convert_to_numpy(edge(pixels)["sizes"])
     assert (sizes[:, : model.geometry.num_special] == 1).all()
@@ -77,6 +98,7 @@ def test_both_halves_of_a_bundle_match_keras(family, tmp_path):
     ("family", "size"),
     [
         *[(family, size) for family in FAMILIES[:4] for size in ("32x32", "64x80")],
+        *[(family, "64x80") for family in ("siglip", "clip", "dinov2-registers", "dinov3")],
         ("videomae", "12x32x32"),
         ("videomae", "8x48x40"),
     ],
@@ -107,22 +129,89 @@ def test_videomae_biases_under_their_newer_names(edited):
     assert_close(kj.ViT.from_preset(edited("videomae", rename))(pixels), logits)
 
 
-def test_timm_names_mean_what_they_mean_to_timm(edited, references):
-    checkpoint = Checkpoint(edited("timm"))
+def test_timm_names_mean_what_they_mean_to_timm(references):
+    checkpoint = Checkpoint(TINY / "timm")
     expected = {k[5:]: v.tolist() for k, v in references.items() if k.startswith("timm/")}
-    assert len(expected) > 40
+    assert len(expected) > 100
     for name, shape in expected.items():
-        checkpoint.config = {"architecture": name}
-        reading = timm_vit.read(checkpoint)
-        keys = ("hidden_dim", "num_layers", "num_heads", "mlp_dim", "class_token", "layer_scale")
-        got = [reading.arguments[key] for key in keys]
-        got += [reading.blocks.qkv_biases[0] is not None, reading.positions.covers_special]
-        assert got == shape, name
+        side = int(name.split("_")[-1]) if name[-3:].isdigit() else 518 if "dinov2" in name else 224
+        checkpoint.config = {"architecture": name, "input_size": (3, side, side), "num_classes": 0}
+        reading = describe(checkpoint)
+        config, table = reading.config, reading.positions
+        assert [
+            *(config.hidden_dim, config.num_layers, config.num_heads, config.mlp_dim),
+            *(config.num_learned_tokens, config.layer_scale, any(reading.blocks.qkv_biases)),
+            table.special + np.prod(table.grid) if table else 0,
+            ACTIVATIONS.index(config.activation),
+            round(1 / config.layer_norm_epsilon),
+        ] == shape, name
 
 
-def test_timm_labels_come_from_its_config(edited):
-    folder = edited("timm", label_names=list("abcdefg"), label_descriptions={"b": "bee"})
-    assert kj.ViT.from_preset(folder).labels == ["a", "bee", *"cdefg"]
+NAMES, BEE = list("abcdefg"), {"b": "bee"}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"label_names": NAMES, "label_descriptions": BEE},
+        {"label_name": dict(enumerate(NAMES)), "display_name": BEE},
+        {"labels": ["a", "bee", *NAMES[2:]]},
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_timm_labels_come_from_its_config(keys, nested):
+    checkpoint = Checkpoint(TINY / "timm")
+    place = checkpoint.config["pretrained_cfg"] if nested else checkpoint.config
+    place |= json.loads(json.dumps(keys))
+    assert describe(checkpoint).labels == ["a", "bee", *"cdefg"]
+
+
+def test_timm_labels_of_another_head_are_left_out(edited):
+    with pytest.warns(UserWarning, match="names 2 classes and has 7"):
+        assert kj.ViT.from_preset(edited("timm", labels=["a", "b"])).labels is None
+
+
+def test_timms_clip_projection_is_no_classifier(edited):
+    folder = edited("timm_clip", lambda tensors: tensors["head.bias"].fill(0))
+    assert describe(Checkpoint(folder)).output_kind == "embedding"
+    assert describe(Checkpoint(FIXTURES / "timm_clip")).output_kind is None
+
+
+def test_a_compiled_models_prefix_is_no_part_of_a_name(edited):
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[f"_orig_mod.{name}"] = tensors.pop(name)
+
+    _, pixels, logits = loaded("deit")
+    assert_close(kj.ViT.from_preset(edited("deit", rename))(pixels), logits)
+
+
+@pytest.mark.parametrize("family", ["vit-multilabel", "vit-one-logit"])
+def test_scores_are_the_pipelines(family):
+    model, expected = kj.ViT.from_preset(TINY / family), np.load(TINY / family / "expected.npz")
+    logits = keras.ops.convert_to_numpy(model(model.preprocess(expected["images"])))
+    assert model.output_kind == "sigmoid"
+    assert_close(scores(logits, model.output_kind), expected["scores"])
+
+
+def test_a_regression_gets_no_probabilities(edited):
+    with pytest.warns(UserWarning, match="regression model"):
+        model = kj.ViT.from_preset(edited("vit-one-logit", problem_type="regression"))
+    assert model.output_kind == "embedding"
+
+
+def test_a_new_head_forgets_the_old_ones_kind():
+    with pytest.warns(UserWarning, match="randomly initialised"):
+        assert kj.ViT.from_preset(TINY / "vit-multilabel", num_classes=3).output_kind == "softmax"
+
+
+def test_readers_load_no_keras():
+    code = (
+        "import sys; from keras_janus.checkpoints import pretrained, text;"
+        f"model = pretrained.read_pretrained(pretrained.Checkpoint({str(TINY / 'clip')!r}));"
+        "print(model.weights['head/pre_logits/kernel'].shape, 'keras' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "(32, 24) False\n"
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,17 @@
+import json
 import subprocess
 import sys
+import zipfile
 
 import keras
 import numpy as np
 import pytest
 
 import keras_janus as kj
+from keras_janus.bundle.folder import Bundle
+from keras_janus.export.bundles import _model_hash
+from tests.checkpoints.inputs import FIXTURES, TINY
+from tests.conftest import DATA
 
 RELOAD = """
 import sys, numpy as np
@@ -32,3 +38,66 @@ def test_reloads_in_a_fresh_process(tiny_model, photo, tmp_path, imports):
 def test_a_newer_format_is_refused(tiny_model):
     with pytest.raises(ValueError, match="format 99"):
         kj.ViT.from_config({**tiny_model.get_config(), "format_version": 99})
+
+
+def test_the_released_bundles_model_keeps_its_hash_and_its_config():
+    bundle = Bundle.open(DATA / "formats" / "v1" / "bundle")
+    model = kj.prune(keras.saving.load_model(bundle.file("cloud")))
+    assert _model_hash(model) == bundle.manifest.model_hash
+    with zipfile.ZipFile(bundle.file("cloud")) as file:
+        assert model.get_config() == json.loads(file.read("config.json"))["config"]
+    model.output_kind = "sigmoid"
+    assert _model_hash(model) == bundle.manifest.model_hash
+
+
+def test_the_released_halves_layers_keep_their_configs():
+    for half in ("edge", "cloud"):
+        path = DATA / "formats" / "v1" / f"{half}.keras"
+        with zipfile.ZipFile(path) as file:
+            stored = json.loads(file.read("config.json"))["config"]["layers"]
+        ours = {s["name"]: s["config"].keys() for s in stored if "janus" in s["module"]}
+        model = keras.saving.load_model(path)
+        assert ours
+        assert {name: model.get_layer(name).get_config().keys() for name in ours} == ours
+
+
+# As the first release computed them. No position table of these is interpolated, so no rounding
+# can differ between machines.
+RELEASED_HASHES = {
+    "vit": "83bf33cf81ac98fc",
+    "deit": "95c1b4a20160019f",
+    "timm": "cd28580f867cd70f",
+    "dinov2_headless": "0623ae78932394a1",
+    "timm_deit3": "5f843039c8131c93",
+    "timm_distilled": "62a8f0eb9b30c338",
+    "timm_gap": "0e8c796ee8c7c9be",
+    "vit_headless": "88495045e26a6fcc",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_HASHES)
+def test_a_released_checkpoint_keeps_its_hash(name):
+    model = kj.ViT.from_preset((FIXTURES if "_" in name else TINY) / name)
+    assert _model_hash(model).startswith(RELEASED_HASHES[name])
+    assert model.get_config()["format_version"] == 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"output_kind": "sigmoid"}, {"mlp_dim": [4]}, {"pooling": "attention"}, {"num_registers": 1}],
+    ids=str,
+)
+def test_only_a_new_feature_needs_the_new_format(arguments):
+    config = kj.ViT((4, 4, 3), 2, 1, 1, 4, num_classes=2, **arguments).get_config()
+    assert config["format_version"] == 2
+    assert kj.ViT.from_config(config).get_config() == config
+
+
+def test_numpy_numbers_are_saved_as_plain_ones():
+    def make(whole, real, shape):
+        sizes = map(whole, (2, 1, 1, 4, 8, 2))
+        recipe = {"mean": shape([0.25] * 3), "scale": real(0.5), "resize": whole(6)}
+        return kj.ViT(shape([4, 4, 3]), *sizes, dropout_rate=real(0.5), preprocessing=recipe)
+
+    configs = make(np.int64, np.float32, np.array).get_config(), make(int, float, list).get_config()
+    assert json.dumps(configs[0]) == json.dumps(configs[1])

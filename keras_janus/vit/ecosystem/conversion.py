@@ -11,7 +11,8 @@ import numpy as np
 from keras_janus.vit.ecosystem import cv, hub
 from keras_janus.vit.ecosystem.reading import Layer, Reading, unsupported
 from keras_janus.vit.head import ClassifierHead
-from keras_janus.vit.model import ViT, parts_of
+from keras_janus.vit.model import ViT
+from keras_janus.vit.parts import parts_of
 
 # The relative error that rounding may explain. GPUs multiply float32 at reduced precision.
 _TOLERANCES = {"float32": 3e-3, "float16": 2e-2, "bfloat16": 1e-1}

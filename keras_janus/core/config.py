@@ -1,0 +1,245 @@
+"""What decides the meaning of a ViT's weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import MISSING, asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from keras_janus.core.checks import is_integer, is_number
+from keras_janus.core.geometry import Geometry
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
+PRE_LOGITS_ACTIVATIONS = ("tanh", "linear", *ACTIVATIONS)
+HEAD_NORMS = ("tokens", "pooled", "none")
+POOLINGS = (
+    *("token", "special", "token_and_mean"),
+    *("mean", "mean_of_all", "attention", "first_patch", "flatten"),
+)
+_NEED_A_CLASS_TOKEN = POOLINGS[:3]
+# Format 1 has the fields before this one, and the poolings before "attention".
+_FIRST_OPTIONAL = "num_registers"
+
+
+@dataclass(frozen=True)
+class ViTConfig:
+    """A ViT's architecture. `ViT` describes each field.
+
+    >>> ViTConfig(image_shape=(32, 32, 3), num_registers=4).geometry.num_tokens
+    9
+    """
+
+    image_shape: tuple[int, ...] = (224, 224, 3)
+    patch_size: int = 16
+    num_layers: int = 12
+    num_heads: int = 12
+    hidden_dim: int = 768
+    mlp_dim: int | tuple[int, ...] = 3072
+    num_classes: int | None = None
+    pooling: str = "token"
+    head_norm: str | None = None
+    head_norm_epsilon: float | None = None
+    pre_logits_dim: int | tuple[int, ...] | None = None
+    class_token: bool = True
+    distillation_token: bool = False
+    layer_scale: bool = False
+    proportional_attention: bool = True
+    activation: str = "gelu"
+    layer_norm_epsilon: float = 1e-6
+    dropout_rate: float = 0.0
+    tubelet_size: int = 1
+    stem_filters: tuple[int, ...] = ()
+
+    num_registers: int = 0
+    rotary_base: float | None = None
+    resize_to: tuple[int, ...] | None = None
+    crop_to_patches: bool = False
+    embedding_norm: bool = False
+    head_dim: int | None = None
+    gated_mlp: bool = False
+    mlp_output_activation: bool = False
+    pooling_mlp_dim: int | None = None
+    pre_logits_activation: str = "tanh"
+    normalize_features: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, plain(value))
+        self._check_numbers()
+        self._check_shape()
+        self._check_choices()
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of patches in a frame."""
+        height, width = self.resize_to or self.image_shape[-3:-1]
+        return height // self.patch_size, width // self.patch_size
+
+    @property
+    def num_learned_tokens(self) -> int:
+        """The class, distillation and register tokens, which come first in that order."""
+        return int(self.class_token) + int(self.distillation_token) + self.num_registers
+
+    @property
+    def geometry(self) -> Geometry:
+        steps = math.prod(self.image_shape[:-3]) // self.tubelet_size
+        special = self.num_learned_tokens
+        tokens = special + steps * math.prod(self.grid)
+        # A patch that the head reads by its place is kept like a special token. Where that is
+        # every patch, the one left over has no partner to merge with, and is never dropped.
+        kept = {"first_patch": special + 1, "flatten": tokens - 1}.get(self.pooling, special)
+        pools_patches = self.pooling not in ("token", "special", "first_patch")
+        widths = self.hidden_dim, self.mlp_dim
+        return Geometry(self.num_layers, tokens, kept, *widths, pools_patches, self.gated_mlp)
+
+    @property
+    def format_version(self) -> int:
+        """The first format of a saved ViT that can hold this."""
+        listed = isinstance(self.mlp_dim, tuple) or isinstance(self.pre_logits_dim, tuple)
+        pooled = self.pooling in POOLINGS[POOLINGS.index("attention") :]
+        return 2 if listed or pooled or self.to_json().keys() & _OPTIONAL else 1
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON data from which `ViTConfig(**data)` rebuilds this.
+
+        A bundle's model hash covers it, so fields newer than format 1 are left out at their
+        defaults, and numbers keep their type: a model then has one hash in every release.
+        """
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in asdict(self).items()
+            if _OPTIONAL.get(name, MISSING) != value
+        }
+
+    def _require(self, holds: object, rule: str, *names: str) -> None:
+        if not holds:
+            values = (getattr(self, name) for name in names)
+            shown = (list(value) if isinstance(value, tuple) else value for value in values)
+            received = ", ".join(f"{n}={value!r}" for n, value in zip(names, shown, strict=True))
+            raise ValueError(f"{rule}. Received: {received}")
+
+    def _check_numbers(self) -> None:
+        for name in ("patch_size", "num_layers", "num_heads", "hidden_dim", "tubelet_size"):
+            self._require(_count(getattr(self, name)), f"`{name}` must be a positive integer", name)
+        for name in ("num_classes", "head_dim", "pooling_mlp_dim"):
+            value = getattr(self, name)
+            self._require(value is None or _count(value), f"`{name}` must be positive", name)
+        for name in ("layer_norm_epsilon", "head_norm_epsilon", "rotary_base", "dropout_rate"):
+            value, optional = getattr(self, name), name in ("head_norm_epsilon", "rotary_base")
+            self._require(
+                (optional and value is None) or (is_number(value) and 0 <= value < math.inf),
+                f"`{name}` must be a number of at least 0",
+                name,
+            )
+        self._require(
+            _count(self.mlp_dim) or _counts(self.mlp_dim, self.num_layers),
+            "`mlp_dim` must be a positive integer, or a list with one for each block",
+            "mlp_dim",
+        )
+        widths = self.pre_logits_dim
+        self._require(
+            widths is None or _count(widths) or _counts(widths),
+            "`pre_logits_dim` must be positive, or a list of such widths",
+            "pre_logits_dim",
+        )
+        self._require(_counts(self.stem_filters), "`stem_filters` must list counts", "stem_filters")
+        self._require(
+            is_integer(self.num_registers) and self.num_registers >= 0,
+            "`num_registers` must be an integer of at least 0",
+            "num_registers",
+        )
+        self._require(
+            self.hidden_dim % self.num_heads == 0
+            or (self.head_dim and self.pooling != "attention"),
+            "`num_heads` must divide `hidden_dim`",
+            *("hidden_dim", "num_heads"),
+        )
+
+    def _check_shape(self) -> None:
+        shape = self.image_shape
+        self._require(
+            _counts(shape, 3, 4),
+            "`image_shape` must be (height, width, channels) or (frames, height, width, channels)",
+            "image_shape",
+        )
+        self._require(
+            self.resize_to is None or _counts(self.resize_to, 2),
+            "`resize_to` must be (height, width)",
+            "resize_to",
+        )
+        whole = all(side % self.patch_size == 0 for side in self.resize_to or shape[-3:-1])
+        self._require(
+            whole or (self.crop_to_patches and all(self.grid)),
+            "`patch_size` must divide the height and the width",
+            *("resize_to" if self.resize_to else "image_shape", "patch_size"),
+        )
+        self._require(
+            math.prod(shape[:-3]) % self.tubelet_size == 0,
+            "`tubelet_size` must divide the number of frames",
+            *("image_shape", "tubelet_size"),
+        )
+        self._require(
+            self.patch_size % 2 ** len(self.stem_filters) == 0,
+            "Each stem layer halves the image, so 2 ** len(stem_filters) must divide `patch_size`",
+            *("patch_size", "stem_filters"),
+        )
+        head_dim = self.head_dim or self.hidden_dim // self.num_heads
+        self._require(
+            self.rotary_base is None or (self.rotary_base and len(shape) == 3 and not head_dim % 4),
+            "Rotary positions need a positive base, an image, and heads whose width 4 divides",
+            *("rotary_base", "image_shape", "hidden_dim", "num_heads"),
+        )
+
+    def _check_choices(self) -> None:
+        for name, choices in (
+            ("activation", ACTIVATIONS),
+            ("pre_logits_activation", PRE_LOGITS_ACTIVATIONS),
+            ("pooling", POOLINGS),
+            ("head_norm", (*HEAD_NORMS, None)),
+        ):
+            self._require(
+                getattr(self, name) in choices, f"`{name}` must be one of {choices}", name
+            )
+        self._require(
+            self.class_token or self.pooling not in _NEED_A_CLASS_TOKEN,
+            "Without a class token, `pooling` must read the patches, as a mean does",
+            *("class_token", "pooling"),
+        )
+        self._require(
+            self.class_token or not self.distillation_token,
+            "A distillation token needs a class token",
+            *("class_token", "distillation_token"),
+        )
+
+
+FIELDS = tuple(field.name for field in fields(ViTConfig))
+_OPTIONAL = {f.name: f.default for f in fields(ViTConfig)[FIELDS.index(_FIRST_OPTIONAL) :]}
+
+
+def count_classes(labels: Sequence[str] | None, num_classes: int | None) -> int | None:
+    """The number of classes that these two arguments mean."""
+    if isinstance(labels, str):
+        raise ValueError(f"`labels` must be a list of names. Received: labels={labels!r}")
+    if labels is not None and num_classes not in (None, len(labels)):
+        raise ValueError(
+            "`labels` must name each class once. "
+            f"Received: {len(labels)} labels, num_classes={num_classes}"
+        )
+    return (num_classes if labels is None else len(labels)) or None
+
+
+def plain(value: Any) -> Any:
+    """`value` with Python's numbers for NumPy's, and tuples for lists and arrays."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _count(value: Any) -> bool:
+    return is_integer(value) and value > 0
+
+
+def _counts(values: Any, *lengths: int) -> bool:
+    listed = isinstance(values, tuple) and all(map(_count, values))
+    return listed and (not lengths or len(values) in lengths)

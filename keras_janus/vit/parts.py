@@ -1,0 +1,146 @@
+"""The layers that hold a ViT's weights, and wiring them into a whole model or a part of one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_janus.core.config import ViTConfig
+from keras_janus.core.schedule import Schedule
+from keras_janus.vit.embedding import PatchEmbedding
+from keras_janus.vit.encoder import FeedForward, SelfAttention
+from keras_janus.vit.head import ClassifierHead
+from keras_janus.vit.shapes import Tensor
+from keras_janus.vit.token_pruning import TokenPruning
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The layers that hold a ViT's weights. Pruned and split models share them."""
+
+    embedding: PatchEmbedding
+    attentions: Sequence[SelfAttention]
+    mlps: Sequence[FeedForward]
+    head: ClassifierHead
+
+    @property
+    def layers(self) -> list[keras.layers.Layer]:
+        return [self.embedding, *self.attentions, *self.mlps, self.head]
+
+    def connect(self, state: State, schedule: Schedule, start: int, stop: int) -> State:
+        """Carries what crosses split point `start` to what crosses split point `stop`."""
+        if start == stop:
+            return state
+        names = ("tokens", "sizes", "positions")[: 3 if self.embedding.rotary else 2]
+        inputs = self.embedding(state["images"]) if start == 0 else [state[n] for n in names]
+        tokens, sizes, *positions = inputs
+        for block in range(start, min(stop, len(self.mlps))):
+            placed = {"positions": positions[0]} if positions else {}
+            tokens, keys, importance = self.attentions[block](tokens, sizes, **placed)
+            if schedule.merge[block] or schedule.drop[block]:
+                pruning = TokenPruning(
+                    schedule.merge[block],
+                    schedule.drop[block],
+                    self.head.num_special,
+                    schedule.method,
+                    name=f"pruning_{block + 1}",
+                )
+                tokens, sizes, *positions = pruning(tokens, sizes, keys, importance, **placed)
+            tokens = self.mlps[block](tokens)
+        if stop > len(self.mlps):
+            return {"logits": self.head(tokens, sizes)}
+        return dict(zip(names, (tokens, sizes, *positions), strict=True))
+
+
+def make_parts(config: ViTConfig, dtype: Any = None) -> Parts:
+    """New layers, which get their weights when they are first connected."""
+    embedding = PatchEmbedding(
+        config.patch_size,
+        config.hidden_dim,
+        config.num_learned_tokens,
+        config.tubelet_size,
+        config.stem_filters,
+        rotary=config.rotary_base is not None,
+        resize_to=config.resize_to,
+        norm_epsilon=config.layer_norm_epsilon if config.embedding_norm else None,
+        dtype=dtype,
+        name="embedding",
+    )
+    branch = {
+        "epsilon": config.layer_norm_epsilon,
+        "layer_scale": config.layer_scale,
+        "dropout": config.dropout_rate,
+        "dtype": dtype,
+    }
+    attentions = [
+        SelfAttention(
+            config.num_heads,
+            config.class_token,
+            config.proportional_attention,
+            key_dim=config.head_dim,
+            rotary_base=config.rotary_base,
+            name=f"attention_{block}",
+            **branch,
+        )
+        for block in range(1, config.num_layers + 1)
+    ]
+    mlps = [
+        FeedForward(
+            width,
+            config.activation,
+            gated=config.gated_mlp,
+            output_activation=config.mlp_output_activation,
+            name=f"mlp_{block}",
+            **branch,
+        )
+        for block, width in enumerate(config.geometry.mlp_dims, 1)
+    ]
+    pool = {
+        "num_heads": config.num_heads,
+        "mlp_dim": config.pooling_mlp_dim or 4 * config.hidden_dim,
+        "activation": config.activation,
+    }
+    head = ClassifierHead(
+        config.num_classes,
+        config.pooling,
+        config.geometry.num_special,
+        config.head_norm_epsilon or config.layer_norm_epsilon,
+        config.head_norm,
+        config.pre_logits_dim,
+        pre_logits_activation=config.pre_logits_activation,
+        normalize=config.normalize_features,
+        pool_arguments=pool if config.pooling == "attention" else None,
+        dtype=dtype,
+        name="head",
+    )
+    return Parts(embedding, attentions, mlps, head)
+
+
+def parts_of(model: keras.Model) -> Parts:
+    """A ViT's weight-holding layers, by role."""
+    blocks = range(1, model.num_layers + 1)
+    return Parts(
+        model.get_layer("embedding"),
+        [model.get_layer(f"attention_{block}") for block in blocks],
+        [model.get_layer(f"mlp_{block}") for block in blocks],
+        model.get_layer("head"),
+    )
+
+
+def named_weights(layers: Parts | Sequence[keras.layers.Layer]) -> dict[str, keras.Variable]:
+    """The layers' weights under names such as `attention_1/qkv/kernel`."""
+    return {
+        f"{layer.name}/" + f"/{weight.path}".rpartition(f"/{layer.name}/")[2]: weight
+        for layer in (layers.layers if isinstance(layers, Parts) else layers)
+        for weight in layer.weights
+    }
+
+
+def assign(weights: dict[str, keras.Variable], arrays: dict[str, np.ndarray]) -> None:
+    """Fills each of `weights` from `arrays`, which lets go of what is used."""
+    for name, weight in weights.items():
+        weight.assign(arrays.pop(name))

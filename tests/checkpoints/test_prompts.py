@@ -1,0 +1,133 @@
+import json
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import keras_janus as kj
+from keras_janus.checkpoints.source import Checkpoint
+from keras_janus.checkpoints.text import read_text_tower
+from keras_janus.vit.prompts import encode
+from tests.checkpoints.inputs import FIXTURES, REAL_PROMPTS, TINY, real_photo
+
+pytest.importorskip("tokenizers")
+SIGLIP = "google/siglip-base-patch16-224"
+ENDS = {"clip": ([62], [63]), "siglip": ([], [1])}
+
+
+@pytest.fixture
+def spoken(edited):
+    """A tiny checkpoint whose word for id 5 is `w5`, its oracle, and the oracle's texts."""
+
+    def make(family):
+        folder, (first, last) = edited(family), ENDS[family]
+        marks = {f"w{i}": {"id": f"w{i}", "ids": [i], "tokens": [f"w{i}"]} for i in first + last}
+        single = [{"SpecialToken": {"id": name, "type_id": 0}} for name in marks]
+        single.insert(len(first), {"Sequence": {"id": "A", "type_id": 0}})
+        pair = [*single, {"Sequence": {"id": "B", "type_id": 0}}]
+        template = {"single": single, "pair": pair, "special_tokens": marks}
+        words = {f"w{i}": i for i in range(64)}
+        tokenizer = {
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": {"type": "WhitespaceSplit"},
+            "post_processor": {"type": "TemplateProcessing", **template},
+            "model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"},
+        }
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        oracle = dict(np.load(folder / "expected.npz"))
+        rows = ([i for i in row if i not in first + last] for row in oracle["input_ids"])
+        return folder, oracle, [" ".join(f"w{i}" for i in row) for row in rows]
+
+    return make
+
+
+def outputs(model, images):
+    return keras.ops.convert_to_numpy(model(images))
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize("family", ENDS)
+def test_text_vectors_are_transformers(family):
+    oracle = np.load(TINY / family / "expected.npz")
+    tower = read_text_tower(Checkpoint(TINY / family), oracle["logits"].shape[1])
+    np.testing.assert_allclose(encode(tower, oracle["input_ids"]), oracle["text_embeds"], atol=1e-5)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("clip", "softmax"), ("siglip", "sigmoid")])
+def test_logits_are_transformers_and_need_no_text_model(family, kind, spoken, tmp_path):
+    folder, oracle, texts = spoken(family)
+    kj.ViT.from_preset(folder, prompts=texts).save(tmp_path / "named.keras")
+    model = keras.saving.load_model(tmp_path / "named.keras")
+    assert (model.labels, model.output_kind) == (texts, kind)
+    got = outputs(model, oracle["pixels"])
+    np.testing.assert_allclose(got, oracle["logits_per_image"], rtol=0, atol=5e-5)
+
+
+def test_a_labels_prompts_are_averaged(spoken):
+    folder, oracle, texts = spoken("clip")
+    model = kj.ViT.from_preset(folder, prompts={"two": texts[:2], "one": texts[2]})
+    vectors, images = unit(oracle["text_embeds"]), unit(oracle["logits"])
+    scale = oracle["logits_per_image"][0, 0] / (images[0] @ vectors[0])
+    expected = scale * images @ np.stack([unit(vectors[0] + vectors[1]), vectors[2]]).T
+    assert model.labels == ["two", "one"]
+    np.testing.assert_allclose(outputs(model, oracle["pixels"]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments", "message"),
+    [
+        ("siglip", {"prompts": "w5"}, "must be a list of texts.*prompts='w5'"),
+        ("siglip", {"prompts": []}, "Received: 0"),
+        ("siglip", {"prompts": ["w5", " "]}, "must be a text"),
+        ("siglip", {"prompts": {"a": 3}}, "Received: 3 for 'a'"),
+        ("siglip", {"prompts": ["w5", "w5"]}, "'w5' twice"),
+        ("siglip", {"prompts": ["w5 " * 12]}, "at most 12 tokens. Received: 13"),
+        ("siglip", {"prompts": ["</>"]}, "must hold a word"),
+        ("siglip", {"prompts": ["w5"], "labels": ["a"]}, r"\{label: prompt\}"),
+        ("clip", {"prompts": ["w5"]}, "at least two"),
+    ],
+)
+def test_bad_prompts_are_named(family, arguments, message, spoken):
+    with pytest.raises(ValueError, match=message):
+        kj.ViT.from_preset(spoken(family)[0], **arguments)
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [
+        (TINY / "vit", "need a CLIP or SigLIP"),
+        (FIXTURES / "siglip_classifier", "with its text tower"),
+        (TINY / "clip", "no tokenizer.json"),
+    ],
+)
+def test_a_checkpoint_that_cannot_read_is_named(folder, message):
+    with pytest.raises(ValueError, match=message):
+        kj.ViT.from_preset(folder, prompts=["a", "b"])
+
+
+@pytest.mark.real_model
+def test_the_real_siglip_gives_transformers_logits(references):
+    model = kj.ViT.from_preset(SIGLIP, prompts=REAL_PROMPTS)
+    got = outputs(model, model.preprocess(real_photo()))
+    np.testing.assert_allclose(got, references["real/siglip"], rtol=0, atol=1e-3)
+
+
+@pytest.mark.real_model
+@pytest.mark.skipif(
+    "KERAS_JANUS_DATA" not in os.environ,
+    reason="KERAS_JANUS_DATA must name the reference data, whose images cannot be shipped",
+)
+@pytest.mark.parametrize("key", ["siglip_image", "siglip_logits", "dinov2_registers"])
+def test_real_models_on_the_reference_images(key):
+    data = Path(os.environ["KERAS_JANUS_DATA"])
+    oracle = np.load(data / "real-models.npz")
+    name = SIGLIP if "siglip" in key else "facebook/dinov2-with-registers-small"
+    model = kj.ViT.from_preset(name, prompts=oracle["siglip_prompts"] if "logits" in key else None)
+    images = model.preprocess([data / "imagenet-val" / "eval" / file for file in oracle["files"]])
+    assert np.abs(outputs(model, images) - oracle[key]).max() < 1e-3 * oracle[key].std()
