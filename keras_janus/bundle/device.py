@@ -14,10 +14,12 @@ from keras_janus.core.files import staged, write_atomically
 
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",
+    "beautifulsoup4>=4.13",
     "msgspec>=0.19",
     "ncompress>=1.0",
     "numpy>=2",
     "pillow>=11",
+    "python-dateutil>=2.9",
     "rich>=13",
     "threadpoolctl>=3.5",
     "typer>=0.16",

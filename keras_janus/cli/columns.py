@@ -13,3 +13,6 @@ LabelColumn = Annotated[
 ]
 TimeColumn = Annotated[str | None, typer.Option(help=f"The trace's column of times, {_HOW}.")]
 RateColumn = Annotated[str | None, typer.Option(help=f"The trace's column of rates, {_HOW}.")]
+DecimalMark = Annotated[
+    str | None, typer.Option(help="The trace's decimal mark, `.` or `,`, where 1.234 is ambiguous.")
+]

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from keras_janus.cli.columns import FileColumn, LabelColumn, RateColumn, TimeColumn
+from keras_janus.cli.columns import DecimalMark, FileColumn, LabelColumn, RateColumn, TimeColumn
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
 from keras_janus.core.progress import track
 
@@ -37,6 +37,7 @@ def simulate(
     ] = None,
     time_unit: Annotated[str | None, typer.Option(help="us, ms, s or min.")] = None,
     rate_unit: Annotated[str | None, typer.Option(help="Such as Mbit/s, kbps or MB/s.")] = None,
+    decimal_mark: DecimalMark = None,
     time_column: TimeColumn = None,
     rate_column: RateColumn = None,
     file_column: FileColumn = None,
@@ -53,7 +54,7 @@ def simulate(
     from keras_janus.datasets.trace_tables import Units
     from keras_janus.simulation.comparison import COLUMNS, Assumptions, Comparison, table_row
 
-    opened, units = Bundle.open(bundle), Units(time_unit, rate_unit, interval_ms)
+    opened, units = Bundle.open(bundle), Units(time_unit, rate_unit, interval_ms, decimal_mark)
     assumptions = Assumptions(cloud_speedup, edge_slowdown, frames, latency_only)
     for deadline in deadline_ms:
         check_deadline(deadline)

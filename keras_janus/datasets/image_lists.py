@@ -1,8 +1,7 @@
-"""The user's images, from a folder or a CSV, with labels if they have them."""
+"""The user's images, from a folder or a list, with labels if they have them."""
 
 import logging
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +10,17 @@ import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.progress import Track, untracked
-from keras_janus.datasets.tables import Row, decimal_mark, parse_number, read_text, split_rows
+from keras_janus.datasets.labels import explain, match_labels
+from keras_janus.datasets.list_columns import is_file_name, read_list
+from keras_janus.datasets.list_paths import Locator, is_file
+from keras_janus.datasets.tables import is_none, read_text
 from keras_janus.media.folders import find_inputs
 from keras_janus.media.inputs import input_pixels
 
 logger = logging.getLogger("keras_janus")
 
-_FILE_COLUMN = re.compile(r"\b(file|path|image|img|photo|picture|video|clip)(s|name|path)?\b")
-_LABEL_COLUMN = re.compile(r"\b(labels?|class|category|target)\b")
-_LOOKS_LIKE_FILE = re.compile(r"\S\.[A-Za-z][A-Za-z0-9]{1,3}$")
+# What R, pandas and spreadsheets write for a missing value. "None" and "-" may be classes.
+_NO_LABEL = re.compile(r"|NA|N/A|n/a|#N/A|NaN|nan|<NA>|NULL")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Entry:
-    """An image that has not been read yet. `line` is its line in a list, and None in a folder."""
+    """An image that has not been read yet.
+
+    `name` is as the list has it, or the path within the folder. `line` is None in a folder.
+    """
 
     path: Path
     name: str
@@ -46,41 +50,61 @@ def list_images(
     file_column: str | None = None,
     label_column: str | None = None,
 ) -> list[Entry]:
-    """The entries of a folder or a list, in order. No image is decoded."""
-    if source.is_dir():
-        return [
-            Entry(
-                p, p.relative_to(source).as_posix(), None if p.parent == source else p.parent.name
-            )
-            for p in find_inputs(source, videos)
-        ]
-    text, entries = read_text(source), []
-    try:
-        rows, files, labels = _find_columns(split_rows(text))
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from error
-    for row in rows:
-        if _names_file(name := _cell(row, files)):
-            entries.append(
-                Entry(_locate(source.parent, name), name, _cell(row, labels) or None, row.line)
-            )
-        else:
-            logger.warning("%s, line %d names no file, and is skipped", source, row.line)
-    return entries
+    """The entries of a folder or a list, in order. No image is decoded.
+
+    In a folder, an image's label is the name of the subfolder that holds it. A list's columns may
+    be given by heading or by number from 1, and `label_column="none"` ignores all labels.
+    """
+    if not source.is_dir():
+        try:
+            return _list_entries(source, file_column, label_column)
+        except ValueError as error:
+            raise ValueError(f"Cannot read the list {source}: {error}") from error
+    labelled = not is_none(label_column)
+    return [
+        Entry(
+            path,
+            path.relative_to(source).as_posix(),
+            path.parent.name if labelled and path.parent != source else None,
+        )
+        for path in find_inputs(source, videos)
+    ]
 
 
 def class_indices(
     entries: Sequence[Entry], labels: Sequence[str] | None, num_outputs: int
 ) -> list[int | None]:
-    """Each entry's class in a model with these labels, or None if it is unlabelled."""
-    mark = decimal_mark(entry.label or "" for entry in entries) or "."
-    try:
-        return [_class_of(e.label or "", mark, e.line, labels or (), num_outputs) for e in entries]
-    except ValueError:
-        if entries[0].line is not None:
-            raise
-    logger.warning("The folders are not the model's classes, so the images count as unlabelled")
-    return [None] * len(entries)
+    """Each entry's class in a model with these labels, or None if it has none.
+
+    Whether labels are names or numbers is decided for all entries together. A list's label that
+    is not one class raises. Folders may be mere albums, so theirs give a warning.
+    """
+    texts = list(dict.fromkeys(entry.label for entry in entries if entry.label is not None))
+    matches = match_labels(texts, labels or (), num_outputs)
+    classes: dict[str | None, int] = {
+        text: found[0] for text, found in matches.items() if len(found) == 1
+    }
+    strays = [text for text in matches if text not in classes]
+    if strays and entries[0].line is not None:
+        line = next(entry.line for entry in entries if entry.label == strays[0])
+        raise ValueError(f"line {line}: {explain(strays[0], matches, num_outputs)}")
+    if strays:
+        # One album may well be called "pizza", so a few matches are taken for chance.
+        albums = len(strays) > len(classes)
+        logger.warning(
+            "%d of %d subfolders are not the model's classes, so %s images count as unlabelled: %s",
+            len(strays),
+            len(matches),
+            "all" if albums else "their",
+            ", ".join(map(repr, strays[:5])) + ", ..." * (len(strays) > 5),
+        )
+        classes = {} if albums else classes
+    if classes and entries[0].line is None:
+        logger.info(
+            "The names of %d subfolders are read as labels; `--label-column none` ignores them",
+            len(classes),
+        )
+    return [classes.get(entry.label) for entry in entries]
 
 
 def load_samples(
@@ -94,84 +118,43 @@ def load_samples(
 ) -> list[Sample]:
     """Up to `limit` images, spread evenly over the list. One that cannot be read is skipped."""
     videos = len(manifest.image_shape) == 4
-    listed = list_images(source, videos=videos, file_column=file_column, label_column=label_column)
-    entries = list(
-        zip(listed, class_indices(listed, manifest.labels, manifest.num_outputs), strict=True)
-    )
+    if manifest.output_kind == "embedding":
+        label_column = "none"
+    entries = list_images(source, videos=videos, file_column=file_column, label_column=label_column)
+    try:
+        classes = class_indices(entries, manifest.labels, manifest.num_outputs)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error
+    chosen = np.arange(len(entries))
     if len(entries) > limit:
-        entries = [entries[i] for i in np.linspace(0, len(entries) - 1, limit).astype(int)]
+        chosen = np.linspace(0, len(entries) - 1, limit).astype(int)
     samples = []
-    for entry, label in track(entries, "Reading images"):
+    for index in track(chosen.tolist(), "Reading images"):
+        path = entries[index].path
         try:
-            pixels = input_pixels(entry.path, manifest.preprocessing, manifest.image_shape)
+            pixels = input_pixels(path, manifest.preprocessing, manifest.image_shape)
         except ValueError as error:
             logger.warning("Skipped. %s", error)
         else:
-            samples.append(Sample(entry.path.name, pixels, label))
+            samples.append(Sample(path.name, pixels, classes[index]))
     if not samples:
-        raise ValueError(f"{source} has no readable image")
+        raise ValueError(f"{source} has no readable {'video' if videos else 'image'}")
     return samples
 
 
-def _find_columns(rows: list[Row]) -> tuple[list[Row], int, int | None]:
-    def words(cell: str) -> str:
-        return re.sub(r"[\W_]+", " ", cell).lower()
-
-    first = next((i for i, row in enumerate(rows) if any(map(_names_file, row.cells))), None)
-    if first is None:
-        raise ValueError("no row names an image file")
-    # The header may have a row of units or notes under it.
-    above = [row.cells for row in reversed(rows[:first])] or [[]]
-    header = next((r for r in above if any(_LABEL_COLUMN.search(words(c)) for c in r)), above[0])
-    width = len(rows[first].cells)
-    files = [i for i, cell in enumerate(rows[first].cells) if _names_file(cell)]
-    named = [i for i in files if i < len(header) and _FILE_COLUMN.search(words(header[i]))]
-    file_column = (named or files)[0]
-    labels = [
-        i
-        for i, c in enumerate(header)
-        if i != file_column and len(header) > 1 and _LABEL_COLUMN.search(words(c))
-    ]
-    if not labels and width == 2 and len(header) < 2:
-        labels = [1 - file_column]
-    if not labels and width > 1:
-        logger.warning("No column is headed 'label', so the images count as unlabelled")
-    body = [row for row in rows[first:] if row.cells != header]
-    return body, file_column, labels[0] if labels else None
-
-
-def _names_file(cell: str) -> bool:
-    return bool(_LOOKS_LIKE_FILE.search(cell))
-
-
-def _cell(row: Row, column: int | None) -> str:
-    return row.cells[column] if column is not None and column < len(row.cells) else ""
-
-
-def _locate(folder: Path, name: str) -> Path:
-    spellings = [name, name.replace("\\", "/")]
-    spellings += [unicodedata.normalize(form, spellings[1]) for form in ("NFC", "NFD")]
-    return next((folder / s for s in spellings if (folder / s).exists()), folder / name)
-
-
-def _class_of(
-    text: str, mark: str, line: int | None, names: Sequence[str], count: int
-) -> int | None:
-    if not text:
-        return None
-    if text in names:
-        return names.index(text)
-    number = parse_number(text, mark)
-    if number is not None and number.is_integer() and 0 <= number < count:
-        return int(number)
-    # ImageNet's names list synonyms, and any one of them will do if it fits a single class.
-    wanted = text.casefold()
-    matches = [
-        i for i, n in enumerate(names) if wanted in [n.casefold(), *n.casefold().split(", ")]
-    ]
-    if len(matches) == 1:
-        return matches[0]
-    raise ValueError(
-        f"line {line}: a label must be one class's name, or its number from 0 to "
-        f"{count - 1}. Received: {text!r}"
-    )
+def _list_entries(path: Path, file_column: str | None, label_column: str | None) -> list[Entry]:
+    rows = read_list(read_text(path), file_column, label_column)
+    locator = Locator(path, [row.name for row in rows if row.name])
+    files = [locator.locate(row.name) for row in rows]
+    if not any(map(is_file, files)):
+        raise ValueError(
+            f"no row names an image file that exists, such as {rows[0].name[:200]!r}. "
+            "Paths are relative to the list"
+        )
+    entries = []
+    for (line, name, label), file in zip(rows, files, strict=True):
+        if is_file_name(name) or is_file(file):
+            entries.append(Entry(file, name, None if _NO_LABEL.fullmatch(label) else label, line))
+        else:
+            logger.warning("%s, line %d is skipped: there is no file %r", path, line, name[:200])
+    return entries

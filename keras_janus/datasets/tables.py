@@ -1,97 +1,129 @@
-"""Reading text tables as spreadsheets, editors and people save them."""
+"""Text files as rows of cells, and the columns that a user names."""
 
-import codecs
 import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-_DELIMITERS = ("\t", ";", "|", ",")
-_GROUPING = re.compile(r"[ '\u2019_]")
-# "1,234" or "1.234": a thousands separator to some, a decimal point to others.
-_THREE_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+from bs4 import UnicodeDammit
+
+MAX_FILE_BYTES = 200_000_000
+# Titles, notes and headings lie within this many rows of the top.
+TOP_ROWS = 200
+_COMMENT = re.compile(r"#(\s|#|$)|sep=|```")
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     line: int
     cells: list[str]
+    comment: bool = False
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
 
 
 def read_text(path: Path) -> str:
-    """The file's text, in UTF-8, UTF-16 or Windows' Western encoding, with plain line ends."""
+    """The file's text, from UTF-8, UTF-16 or Windows' Western encoding, with plain line ends."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}") from error
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    elif b"\0" in data:
-        raise ValueError(f"{path} is not a text file. Save a spreadsheet as CSV first.")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+        raise ValueError(error.strerror) from error
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"it is past the limit of {MAX_FILE_BYTES:,} bytes")
+    if not data:
+        raise ValueError("it is empty")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    if re.search(r"[\x01-\x06]", text[:1000]):
+        raise ValueError("it is not a text file. Save a spreadsheet as CSV first")
+    return re.sub(r"\r\n?", "\n", re.sub(r"[\0\x1a\ufeff]", "", text))
 
 
-def split_rows(text: str, delimiter: str | None = None) -> list[Row]:
-    """The rows that hold something, without `#` comments and empty trailing cells."""
-    delimiter = delimiter or find_delimiter(text)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = []
+def top_lines(text: str) -> list[str]:
+    """The first lines that are neither empty nor comments."""
+    lines = (line.strip(" ") for line in text.split("\n", TOP_ROWS)[:TOP_ROWS])
+    return [line for line in lines if line and not _COMMENT.match(line)]
+
+
+def delimiter_of(text: str, candidates: str = "\t;|,") -> str | None:
+    """The candidate that the most lines hold, if over half do. In a tie, commas are decimal."""
+    # csv.Sniffer takes decimal commas for delimiters, and gives up at a title.
+    lines = [re.sub(r'"[^"]*"', "", line) for line in top_lines(text)]
+    counts = {mark: sum(mark in line for line in lines) for mark in candidates}
+    best = max(candidates, key=counts.__getitem__)
+    return best if 2 * counts[best] > len(lines) else None
+
+
+def split_rows(text: str, delimiter: str) -> list[Row]:
+    """The rows that hold something, without empty trailing cells."""
+    # The reader lets an open quote swallow the rest of the file, and with it this last row.
+    lines = io.StringIO(text + "\n\nend")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows, line = [], 1
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not re.match(r"#(\s|#|$)|sep=", cells[0]):
-                rows.append(Row(reader.line_num, cells))
-    except csv.Error as error:
-        raise ValueError(f"line {reader.line_num}: {error}") from error
-    return rows
+            if cells:
+                rows.append(Row(line, cells, bool(_COMMENT.match(cells[0]))))
+            line = reader.line_num + 1
+    except csv.Error:
+        raise ValueError(f"line {line} has an unclosed quote, or an overlong cell") from None
+    if rows[-1].cells != ["end"] or rows[-1].line != reader.line_num:
+        raise ValueError(f"line {rows[-1].line} has an unclosed quote")
+    return rows[:-1]
 
 
-def find_delimiter(text: str, candidates: Iterable[str] = _DELIMITERS) -> str:
-    """The first candidate that most lines hold. The comma comes last: it may be a decimal one."""
-    lines = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in text.split("\n")[:2000]]
-    lines = [line for line in lines if line and not line.startswith("#")]
-    if lines and re.fullmatch(r"sep=.", lines[0]):
-        return lines[0][-1]
-    for candidate in candidates:
-        if 2 * sum(candidate in line for line in lines) > len(lines):
-            return candidate
-    return ","
+def spaced(heading: str) -> str:
+    """`UploadMbps` as `Upload Mbps`. Units such as `kB/s` and `MiB/s` stay whole."""
+    text = unicodedata.normalize("NFKC", heading)
+    return re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{3})", " ", text)
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The file's decimal mark, or None if its commas could as well be thousands separators."""
-    doubtful = False
-    for cell in cells:
-        marks = re.findall(r"[.,]", cell)
-        if not marks or not _NUMBER.fullmatch(re.sub(r"[.,]", "", _tidy(cell))):
-            continue
-        if len(marks) > 1:
-            return marks[-1] if marks[0] != marks[-1] else ",."[marks[0] == ","]
-        if not _THREE_DIGITS.fullmatch(cell):
-            return marks[0]
-        doubtful |= marks[0] == ","
-    return None if doubtful else "."
+def words(heading: str) -> list[str]:
+    """A heading's words in lower case, however they were joined."""
+    return re.findall(r"[^\W\d_]+|\d+", spaced(heading).casefold())
 
 
-def parse_number(cell: str, mark: str = ".") -> float | None:
-    """The cell's value, or None if it is not a number written with this decimal mark."""
-    text, grouping = _tidy(cell), ",."[mark == ","]
-    if grouping in text and not re.match(rf"[+-]?\d{{1,3}}([{grouping}]\d{{3}})+(?!\d)", text):
-        return None
-    text = text.replace(grouping, "").replace(mark, ".")
-    return float(text) if _NUMBER.fullmatch(text) else None
+def vocabulary(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
-def _tidy(cell: str) -> str:
-    return _GROUPING.sub("", unicodedata.normalize("NFKC", cell)).replace("\u2212", "-")
+def is_none(option: str | None) -> bool:
+    """Whether a column option says that there is no such column."""
+    return option is not None and option.casefold() == "none"
+
+
+def is_heading(cell: str, option: str | None) -> bool:
+    return option is not None and _folded(cell) == _folded(option) != ""
+
+
+def named_column(flag: str, option: str, headings: Sequence[str], width: int) -> int:
+    """The column that `option` gives by its heading or by its number from 1."""
+    found = [i for i, heading in enumerate(headings) if heading == option]
+    found = found or [i for i, heading in enumerate(headings) if is_heading(heading, option)]
+    if len(found) == 1:
+        return found[0]
+    if not found and option in map(str, range(1, width + 1)):
+        return int(option) - 1
+    raise ValueError(
+        f"{flag} must be one column's heading, or its number. The columns are "
+        f"{describe(headings, range(width))}. Received: {option!r}"
+    )
+
+
+def describe(headings: Sequence[str], columns: Sequence[int]) -> str:
+    """The columns, for a message."""
+    names = [
+        f"{i + 1} {headings[i][:40]!r}" if any(headings[i : i + 1]) else str(i + 1)
+        for i in columns[:20]
+    ]
+    return ", ".join(names + ["..."] * (len(columns) > 20))
+
+
+def _folded(heading: str) -> str:
+    return "".join(words(heading))

@@ -1,231 +1,295 @@
-"""Traces laid out in rows and columns, and their units."""
+"""Traces laid out in rows and columns."""
 
 import re
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from keras_janus.datasets.tables import (
-    Row,
-    decimal_mark,
-    find_delimiter,
+from keras_janus.datasets import iperf_text, mahimahi
+from keras_janus.datasets.numbers import (
+    is_missing,
+    is_number,
+    likely_mark,
     parse_number,
-    split_rows,
+    shown_mark,
+    split_unit,
+)
+from keras_janus.datasets.readings import (
+    DEFAULT_INTERVAL_MS,
+    TIME_UNITS,
+    Reading,
+    Run,
+    Units,
+    rate_scale,
+    rate_unit_in,
+)
+from keras_janus.datasets.tables import Row, delimiter_of, split_rows, top_lines, words
+from keras_janus.datasets.times import (
+    date_in,
+    has_date,
+    is_stamp,
+    likely_unit,
+    stamps_ms,
+    time_unit_in,
+)
+from keras_janus.datasets.trace_columns import (
+    Table,
+    choose_columns,
+    find_table,
+    is_date_heading,
+    is_duration_heading,
 )
 
-TIME_UNITS = {"us": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4}
-_TIME_WORDS = {
-    "us": r"[uµμ]s|microsec\w*",
-    "ms": r"ms|msecs?|millis\w*",
-    "s": r"s|secs?|seconds?",
-    "min": r"mins?|minutes?",
+# Tools that do not state their unit: the headings that mark each, and the unit.
+_TOOLS = {
+    "G-NetTrack": ({"timestamp", "dlbitrate", "ulbitrate"}, "kbit/s"),
+    "speedtest-cli": ({"timestamp", "sponsor", "serverid", "download", "upload"}, "bit/s"),
 }
-_RATE_UNIT = re.compile(
-    r"(?<![a-z])(ki|mi|gi|k|m|g|kilo|mega|giga)?(bits?|bytes?|b)"
-    r"\s*(?:ps|(?:/|p|_|[ _]?per[ _]?)\s*s(?:ec|econd)?)(?![a-z])"
-    r"|(?<![a-z])(k|m|g)(bits?)(?![a-z])",
-    re.IGNORECASE,
-)
-_TIME_COLUMN = re.compile(r"time|elapsed|zeit|^t\b|^(sec|seconds?|ms)$", re.IGNORECASE)
-_RATE_COLUMN = re.compile(r"rate|throughput|bandwidth|speed|uplink|upload|tput|\bbw", re.IGNORECASE)
-_MAHIMAHI_PACKET_BITS = 1500 * 8
-_MAHIMAHI_BIN_MS = 10
-_MAX_MAHIMAHI_MS = 10**8
+# Above this usual rate, numbers without a unit are not Mbit/s.
+_MAX_LIKELY_MBPS = 5000
+_INTERVAL = re.compile(r"(\d+(?:\.\d+)?) ?- ?\d+(?:\.\d+)?(?: secs?)?")
 
 
-@dataclass(frozen=True)
-class Units:
-    """What the user says of a trace. It overrides what the file says or suggests."""
-
-    time: str | None = None
-    rate: str | None = None
-    interval_ms: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.time is not None and self.time not in TIME_UNITS:
-            raise ValueError(
-                f"The time unit must be in {list(TIME_UNITS)}. Received: {self.time!r}"
-            )
-        if self.rate is not None:
-            rate_scale(self.rate)
-        if self.interval_ms is not None and not 0 < self.interval_ms < np.inf:
-            raise ValueError(f"The interval must be positive. Received: {self.interval_ms}")
-
-
-class Run(NamedTuple):
-    spans_ms: np.ndarray
-    mbps: np.ndarray
-    number: int = 1
-
-
-class _Column(NamedTuple):
-    heading: str
-    values: np.ndarray
-
-
-@dataclass(frozen=True)
-class Reading:
-    format: str
-    runs: list[Run]
-    warnings: list[str] = field(default_factory=list)
-
-
-def rate_scale(unit: str) -> float:
-    """Mbit/s in one of `unit`. As usual, a capital B is bytes."""
-    match = _RATE_UNIT.search(unit)
-    if not match:
-        raise ValueError(f"A rate unit looks like Mbit/s, kbps or MB/s. Received: {unit!r}")
-    prefix, base = (match[1] or match[3] or "").lower(), match[2] or match[4]
-    power = "kmg".index(prefix[0]) + 1 if prefix else 0
-    bits = 8 if base.lower().startswith("byte") or (base == "B" and "PS" not in match[0]) else 1
-    return bits * (1024 if prefix in ("ki", "mi", "gi") else 1000) ** power / 1e6
-
-
-def _timed_run(times_ms: np.ndarray, mbps: np.ndarray) -> Run:
-    """Each rate holds until the next time, and the last for a usual step."""
-    steps = np.diff(times_ms)
-    if (steps < 0).any():
-        where = int(np.argmax(steps < 0))
-        raise ValueError(f"time runs backwards after sample {where + 1}")
-    if not steps.any():
-        raise ValueError("it needs samples at two different times")
-    return Run(np.append(steps, np.median(steps[steps > 0])), mbps)
-
-
-def numbers_in_line(line: str, number: int) -> np.ndarray:
-    """The numbers of one line of samples."""
-    cells = split_rows(line, find_delimiter(line, ("\t", ";", ",", " ")))[0].cells
-    mark = decimal_mark(cells) or ","
-    return np.array([_number(cell, mark, number) for cell in cells if cell])
-
-
-def read_table(text: str, units: Units) -> Reading:
-    """Mahimahi's packet times, a list of rates, or columns of time and rate."""
+def read_table(
+    text: str, units: Units, time_column: str | None, rate_column: str | None
+) -> Reading:
+    """Columns of time and rate, or rates alone."""
     warnings: list[str] = []
-    columns = _numeric_columns(split_rows(text, _delimiter(text)), warnings)
-    first = next(iter(columns.values()))
-    if len(columns) == 1:
-        return _one_column(first.values, first.heading, units, warnings)
-    if len(first.values) == 1 and len(columns) > 2:
-        return _untimed(np.concatenate([c.values for c in columns.values()]), "", units, warnings)
-    headings = {index: column.heading for index, column in columns.items()}
-    time, rate = (columns[index] for index in _choose_columns(headings, warnings))
-    time_unit = units.time or _time_unit(time.heading, time.values, warnings)
-    rate_unit = _rate_unit(rate.heading, units, warnings)
-    run = _timed_run(time.values * TIME_UNITS[time_unit], rate.values * rate_scale(rate_unit))
-    return Reading(f"times in {time_unit} and rates in {rate_unit}", [run], warnings)
-
-
-def _numeric_columns(rows: list[Row], warnings: list[str]) -> dict[int, _Column]:
-    """The columns of numbers, each with its heading and with any unit that its cells repeat."""
-    mark = decimal_mark(_split_unit(cell)[0] for row in rows for cell in row.cells)
-    if mark is None:
-        warnings.append("Numbers such as 1,234 are read with a decimal comma.")
-        mark = ","
-
-    def numeric(row: Row) -> list[int]:
-        numbers = [parse_number(_split_unit(cell)[0], mark) for cell in row.cells]
-        return [index for index, number in enumerate(numbers) if number is not None]
-
-    counts = [len(numeric(row)) for row in rows]
-    if not any(counts):
-        raise ValueError("it holds no rows of numbers")
-    first = next(i for i, count in enumerate(counts) if count >= min(max(counts), 2))
-    indices = numeric(rows[first])
-    titles = [row.cells for row in rows[max(first - 2, 0) : first]]
-    body = [row for row in rows[first:] if row.cells not in titles]
-    strays = [row for row in rows[:first] if numeric(row)]
-    if len(body) > 1 and indices[0] not in numeric(body[-1]):
-        strays.append(body.pop())
-    warnings += [f"Line {row.line} is not a sample, and is left out." for row in strays]
-    headings = [cells for cells in titles if len(cells) > indices[-1]] or titles[-1:]
-    columns = {}
-    for index in indices:
-        cells = [_split_unit("".join(row.cells[index : index + 1])) for row in body]
-        values = [_number(c[0], mark, row.line) for c, row in zip(cells, body, strict=True)]
-        suffixes = sorted({unit for _, unit in cells if unit})
-        if len(suffixes) > 1:
-            raise ValueError(f"column {index + 1} mixes the units {suffixes}")
-        words = suffixes + [row[index] for row in headings if index < len(row)]
-        columns[index] = _Column(" ".join(words), np.array(values))
-    return columns
-
-
-def _split_unit(cell: str) -> tuple[str, str]:
-    match = re.fullmatch(r"(.*\d)\s*([A-Za-zµ/]+)", cell)
-    return (match[1], match[2]) if match and re.match(r"[-+.\d]", cell) else (cell, "")
-
-
-def _delimiter(text: str) -> str:
-    # Spaces delimit only where they stand between two digits, and the comma is then a decimal one.
-    lines = [line for line in text.split("\n")[:2000] if line.strip()]
-    spaced = sum(bool(re.fullmatch(r" *[\d.,eE+-]*\d( +[\d.,eE+-]*\d)+ *", line)) for line in lines)
-    return " " if 2 * spaced > len(lines) else find_delimiter(text)
-
-
-def _number(cell: str, mark: str, line: int) -> float:
-    value = parse_number(cell, mark)
-    if value is None:
-        raise ValueError(f"line {line} has {cell[:40]!r} where a number belongs")
-    return value
-
-
-def _choose_columns(headings: dict[int, str], warnings: list[str]) -> tuple[int, int]:
-    rates = [
-        c for c, text in headings.items() if _RATE_UNIT.search(text) or _RATE_COLUMN.search(text)
-    ]
-    times = [c for c, text in headings.items() if _TIME_COLUMN.search(text) and c not in rates]
-    time = (times or [c for c in headings if c not in rates] or list(headings))[0]
-    others = [c for c in rates if c != time] or [c for c in headings if c != time]
-    rate = next((c for c in others if re.search(r"(?i)\bu[pl]", headings[c])), others[0])
-    if len(headings) > 2 and (len(times) != 1 or len(others) != 1):
-        warnings.append(
-            f"Column {time + 1} is read as the time, and column {rate + 1} as the rate."
+    delimiter = _delimiter(text)
+    rows = split_rows(text, delimiter or "\t")
+    if samples := iperf_text.csv_rows(rows):
+        return iperf_text.read_csv(samples)
+    table = find_table(rows, (time_column, rate_column), delimiter == " ", warnings)
+    if not table.headings and len(table.body) == 1 and table.width > 2:
+        (row,) = table.body
+        table = Table([], [""], [Row(row.line, [cell]) for cell in row.cells], 1)
+    if table.width == 1 and not any(rate_unit_in(n) or "rate" in words(n) for n in table.notes):
+        reading = (
+            mahimahi.read([row.cells[0] for row in table.body], units)
+            if rate_column is None
+            else None
         )
-    return time, rate
+        if reading:
+            return replace(reading, warnings=warnings + reading.warnings)
+    time, rate = choose_columns(table, time_column, rate_column, warnings)
+    return _Samples(table, time, rate, delimiter, units, warnings).reading()
 
 
-def _time_unit(heading: str, times: np.ndarray, warnings: list[str]) -> str:
-    for unit, words in _TIME_WORDS.items():
-        if re.search(rf"(?<![a-z])({words})(?![a-z])", heading, re.IGNORECASE):
-            return unit
-    unit = "ms" if len(times) > 1 and np.median(np.diff(times)) >= 10 else "s"
-    warnings.append(f"The time has no unit, and is read as {unit}; --time-unit says otherwise.")
-    return unit
+def _delimiter(text: str) -> str | None:
+    lines = top_lines(text)
+    if 2 * sum(map(_is_spaced, lines)) > len(lines):
+        return delimiter_of(text, "\t") or " "
+    if lines and rate_unit_in(lines[0]) and "," not in lines[0] and all(map(is_number, lines[1:])):
+        return None  # Under a single heading, commas are decimal ones.
+    return delimiter_of(text) or delimiter_of(text, " ") or delimiter_of("\n".join(lines[-3:]))
 
 
-def _rate_unit(heading: str, units: Units, warnings: list[str]) -> str:
-    if units.rate:
-        return units.rate
-    if match := _RATE_UNIT.search(heading):
-        return match[0]
-    warnings.append("The rate has no unit, and is read as Mbit/s; --rate-unit says otherwise.")
-    return "Mbit/s"
+def _is_spaced(line: str) -> bool:
+    """Whether spaces divide the line's numbers, so that any commas are decimal ones."""
+    parts = line.split()
+    others = [part for part in parts if not (part[-1].isdigit() and is_number(part))]
+    return len(parts) - len(others) > 1 and not re.search("[,;|:]", "".join(others))
 
 
-def _one_column(values: np.ndarray, heading: str, units: Units, warnings: list[str]) -> Reading:
-    rising = (np.diff(values) >= 0).all() and (values % 1 == 0).all() and values[0] >= 0
-    said_rates = units.rate or _RATE_UNIT.search(heading) or _RATE_COLUMN.search(heading)
-    if said_rates or not rising or not 0 < values[-1] <= _MAX_MAHIMAHI_MS:
-        if _TIME_COLUMN.search(heading) and not said_rates:
-            raise ValueError(f"it has the times {heading!r}, but no column of rates")
-        return _untimed(values, heading, units, warnings)
-    if len(values) < 100:
-        warnings.append(
-            "Rising whole numbers are read as Mahimahi times; --rate-unit makes them rates."
+class _Samples:
+    """Parses the chosen columns, and no others."""
+
+    def __init__(
+        self,
+        table: Table,
+        time: int | None,
+        rate: int,
+        delimiter: str | None,
+        units: Units,
+        warnings: list[str],
+    ) -> None:
+        self._table, self._time, self._rate = table, time, rate
+        self._delimiter, self._units, self._warnings = delimiter, units, warnings
+        self._rows = self._sample_rows()
+        self._lines = [row.line for row in self._rows]
+
+    def reading(self) -> Reading:
+        mbps, rates_are = self._rates()
+        if self._time is None:
+            interval = self._units.interval_ms or DEFAULT_INTERVAL_MS
+            if self._units.interval_ms is None:
+                self._warnings.append(
+                    "There are no times, so samples are 100 ms apart; --interval-ms says otherwise."
+                )
+            run, times_are = Run(np.full(len(mbps), interval), mbps), f"{interval:g} ms apart"
+        else:
+            times, times_are = self._times(self._time)
+            if is_duration_heading(self._table.notes[self._time]) and not _rising(times):
+                run = Run(times, mbps)
+            else:
+                run = self._timed_run(times, mbps)
+        return Reading(f"{rates_are}, {times_are}", [run], self._warnings)
+
+    def _sample_rows(self) -> list[Row]:
+        rows, columns = (
+            list(self._table.body),
+            [c for c in (self._time, self._rate) if c is not None],
         )
-    packets = np.bincount((values - 1).clip(0).astype(int) // _MAHIMAHI_BIN_MS)
-    spans = np.diff(np.append(np.arange(len(packets)) * _MAHIMAHI_BIN_MS, values[-1]))
-    run = Run(spans, packets * _MAHIMAHI_PACKET_BITS / spans / 1e3)
-    return Reading("Mahimahi, one 1500-byte packet at each time in ms", [run], warnings)
-
-
-def _untimed(rates: np.ndarray, heading: str, units: Units, warnings: list[str]) -> Reading:
-    unit, interval = _rate_unit(heading, units, warnings), units.interval_ms or 100.0
-    if units.interval_ms is None:
-        warnings.append(
-            "There are no times, so samples are 100 ms apart; --interval-ms says otherwise."
+        # Totals and remarks under the table.
+        last = max(
+            (
+                i
+                for i in range(len(rows))[-10:]
+                if re.search(r"^\W*\d|\d:\d", rows[i].cell(columns[0]))
+            ),
+            default=len(rows) - 1,
         )
-    run = Run(np.full(len(rates), interval), rates * rate_scale(unit))
-    return Reading(f"rates in {unit}, {interval:g} ms apart", [run], warnings)
+        kept = [
+            row for row in rows[: last + 1] if not any(is_missing(row.cell(c)) for c in columns)
+        ]
+        if not kept:
+            raise ValueError(f"its column of rates, column {self._rate + 1}, holds no samples")
+        if lines := sorted({row.line for row in rows} - {row.line for row in kept}):
+            more = f", like {len(lines) - 1} more" * (len(lines) > 1)
+            self._warnings.append(f"Line {lines[0]} holds no sample, and is left out{more}.")
+        return kept
+
+    def _rates(self) -> tuple[np.ndarray, str]:
+        own = [split_unit(row.cell(self._rate))[1] for row in self._rows]
+        if (beside := self._unit_column()) is not None:
+            own = [unit or row.cell(beside) for unit, row in zip(own, self._rows, strict=True)]
+        for unit in set(own) - {""}:
+            if not rate_unit_in(unit):
+                raise ValueError(
+                    f"line {self._lines[own.index(unit)]} has {unit[:40]!r} where a unit such as "
+                    "Mbit/s belongs"
+                )
+        if self._units.rate and len(set(own)) == 1:
+            own = [""] * len(own)
+        tool, tools_unit = self._tool()
+        stated = self._units.rate or rate_unit_in(self._table.notes[self._rate]) or tools_unit
+        if not stated and len(set(own) - {""}) == 1:
+            stated = max(own)
+        names = [unit or stated or "Mbit/s" for unit in own]
+        scales = {name: rate_scale(rate_unit_in(name) or name) for name in dict.fromkeys(names)}
+        values = self._numbers(self._rate, max(scales.values()) < 0.1)
+        if not stated and not all(own):
+            if np.median(values) > _MAX_LIKELY_MBPS:
+                raise ValueError(
+                    f"the rate has no unit, and {np.median(values):,.0f} is too much for Mbit/s. "
+                    "Give the unit with --rate-unit, such as kbit/s or bit/s"
+                )
+            self._warnings.append(
+                "The rate has no unit, and is read as Mbit/s; --rate-unit says otherwise."
+            )
+        if values.min() < 0:
+            raise ValueError(
+                f"line {self._lines[values.argmin()]}: a rate must be at least 0. "
+                f"Received: {values.min():g}"
+            )
+        return values * [scales[name] for name in names], f"{tool}rates in {' and '.join(scales)}"
+
+    def _unit_column(self) -> int | None:
+        beside = self._rate + 1
+        headed = [
+            i for i, h in enumerate(self._table.headings) if words(h) in (["unit"], ["units"])
+        ]
+        for column in [beside, *headed]:
+            cell = self._rows[0].cell(column)
+            if rate_unit_in(cell) == cell:
+                return column
+        return None
+
+    def _tool(self) -> tuple[str, str | None]:
+        headings = ["".join(words(heading)) for heading in self._table.headings]
+        for name, (signature, unit) in _TOOLS.items():
+            if (
+                signature <= set(headings)
+                and self._rate < len(headings)
+                and (headings[self._rate] in signature)
+            ):
+                return f"{name}, ", unit
+        return "", None
+
+    def _times(self, column: int) -> tuple[np.ndarray, str]:
+        cells = [row.cell(column) for row in self._rows]
+        if is_stamp(cells[0]):
+            cells = cells if has_date(cells[0]) else self._with_dates(cells)
+            unit = self._units.time or _clock_unit(self._table.notes[column])
+            return stamps_ms(cells, self._lines, unit, self._warnings), "times by the clock"
+        own = [split_unit(cell)[1] for cell in cells]
+        named = {text: time_unit_in(text) for text in set(own) - {""}}
+        if self._units.time and len(set(own)) == 1:
+            named = dict.fromkeys(named, self._units.time)
+        for text, unit in named.items():
+            if unit is None:
+                raise ValueError(
+                    f"line {self._lines[own.index(text)]} has {text[:40]!r} where a unit of time "
+                    "belongs"
+                )
+        unit = self._units.time or time_unit_in(self._table.notes[column]) or named.get(max(own))
+        values = self._numbers(column, unit in ("ms", "us", "ns"))
+        unit = unit or likely_unit(values, self._warnings)
+        return values * [TIME_UNITS[named.get(text) or unit] for text in own], f"times in {unit}"
+
+    def _with_dates(self, clocks: list[str]) -> list[str]:
+        """Times of day, with the dates from another column if every row has one."""
+        for column, heading in enumerate(self._table.headings):
+            if column != self._time and is_date_heading(heading):
+                dates = [date_in(row.cell(column)) for row in self._rows]
+                if all(dates):
+                    return [f"{date} {clock}" for date, clock in zip(dates, clocks, strict=True)]
+        return clocks
+
+    def _numbers(self, column: int, small_unit: bool) -> np.ndarray:
+        cells = self._digits(column)
+        other = self._rate if column == self._time else self._time
+        mark = (
+            self._units.decimal_mark
+            or shown_mark(cells)
+            or (other is not None and shown_mark(self._digits(other)))
+            or (self._tool()[1] is not None and column == self._rate and _whole_mark(cells))
+            or likely_mark(cells, self._delimiter, small_unit, self._warnings)
+        )
+        values = [parse_number(cell, mark) for cell in cells]
+        if None in values:
+            row = self._rows[values.index(None)]
+            raise ValueError(
+                f"line {row.line} has {row.cell(column)[:40]!r} where a number belongs"
+            )
+        return np.array(values)
+
+    def _digits(self, column: int) -> list[str]:
+        cells = [row.cell(column) for row in self._rows]
+        if column == self._time and _INTERVAL.fullmatch(cells[0]):
+            return [match[1] if (match := _INTERVAL.fullmatch(cell)) else cell for cell in cells]
+        return [split_unit(cell)[0] for cell in cells]
+
+    def _timed_run(self, times: np.ndarray, mbps: np.ndarray) -> Run:
+        """Each rate holds until the next time, and the last for a usual step."""
+        if self._table.headings and (np.diff(times) <= 0).all():  # The newest comes first.
+            times, mbps = times[::-1], mbps[::-1]
+        steps = np.diff(times)
+        if (steps < 0).any():
+            raise ValueError(f"time runs backwards on line {self._lines[np.argmax(steps < 0) + 1]}")
+        if not steps.any():
+            raise ValueError("it needs samples at two different times")
+        # A staircase is drawn with two rows for each time, and the first only ends the last step.
+        ends_step = np.append(steps == 0, False) & np.insert(
+            (np.diff(mbps) == 0) & (steps > 0), 0, False
+        )
+        times, mbps = times[~ends_step], mbps[~ends_step]
+        # Other rows with one time, from a coarse clock, share it.
+        starts, counts = np.unique(times, return_counts=True)
+        spans = np.append(np.diff(starts), np.median(np.diff(starts)))
+        return Run(np.repeat(spans / counts, counts), mbps)
+
+
+def _rising(times: np.ndarray) -> bool:
+    return bool(times[0] == 0 or (len(times) > 3 and (np.diff(times) > 0).all()))
+
+
+def _clock_unit(heading: str) -> str | None:
+    """The unit of the last part of `12:30`, from a heading such as `time (mm:ss)`."""
+    found = words(heading)
+    return "s" if "ss" in found else "min" if "hh" in found else None
+
+
+def _whole_mark(cells: list[str]) -> str:
+    """The decimal mark that leaves 1.322 or 1,322 whole, as the known tools' rates are."""
+    return "," if any("." in cell for cell in cells) else "."

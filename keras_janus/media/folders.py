@@ -1,34 +1,95 @@
 """Finding the images or videos in a folder."""
 
+import logging
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from keras_janus.media.images import looks_like_image
 from keras_janus.media.video import is_video
 
-_IMAGE_SUFFIXES = frozenset(
+logger = logging.getLogger("keras_janus")
+
+IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+    | {".hif", ".jfif", ".jpe", ".pgm", ".ppm"}
 )
-_VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm"})
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".avi", ".flv", ".h264", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".webm", ".wmv"}
+)
+# Thumbnails, deleted files and snapshots, as network drives, archivers and systems keep them.
+_SYSTEM_FOLDERS = frozenset(
+    {
+        "@eadir",
+        "@__thumb",
+        "@recycle",
+        "@recently-snapshot",
+        "#recycle",
+        "#snapshot",
+        "__macosx",
+        "$recycle.bin",
+        "system volume information",
+        "lost+found",
+    }
+)
 
 
 def find_inputs(folder: Path, videos: bool | None = False) -> Iterator[Path]:
     """Yields the images, the videos, or with None both, under `folder` in name order.
 
     Hidden and stray files are passed over. A file counts by its name or by its content, so that
-    a damaged photo is reported by whoever reads it, not silently skipped.
+    a damaged photo is reported by whoever reads it, not silently skipped. Links are followed, and
+    no folder is entered twice. One that cannot be read gives a warning.
     """
 
     def wanted(path: Path) -> bool:
         suffix = path.suffix.lower()
-        if videos is not False and (suffix in _VIDEO_SUFFIXES or is_video(path)):
-            return True
-        return not videos and (suffix in _IMAGE_SUFFIXES or looks_like_image(path))
+        named = (videos is not False and suffix in VIDEO_SUFFIXES) or (
+            not videos and suffix in IMAGE_SUFFIXES
+        )
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                return False
+        except OSError as error:  # Such as a link to a drive that is not mounted.
+            if not named:
+                _report(error)
+            return named
+        return (
+            named
+            or (videos is not False and is_video(path))
+            or (not videos and looks_like_image(path))
+        )
 
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+    root = folder.resolve()
+    seen = {root}
+
+    def entered(path: Path) -> bool:
+        real = path.resolve()
+        if real in seen or real in root.parents:
+            return False
+        # A folder that is reached anyway goes under its own name, which may be its class.
+        if (
+            path.is_symlink()
+            and real.is_relative_to(root)
+            and all(map(_is_shown, real.relative_to(root).parts))
+        ):
+            return False
+        seen.add(real)
+        return True
+
+    for parent, folders, names in os.walk(folder, onerror=_report, followlinks=True):
+        folders[:] = [
+            name for name in sorted(folders) if _is_shown(name) and entered(Path(parent, name))
+        ]
         for name in sorted(names):
-            path = Path(parent, name)
-            if not name.startswith(".") and path.is_file() and wanted(path):
-                yield path
+            if not name.startswith(".") and wanted(Path(parent, name)):
+                yield Path(parent, name)
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS
+
+
+def _report(error: OSError) -> None:
+    logger.warning("Skipped. Cannot read %s: %s", error.filename, error.strerror)

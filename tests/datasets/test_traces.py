@@ -27,6 +27,26 @@ SPELLINGS = {
     "other units": "note,kB/s,t [ms]\na,1562.5,0\nb,0,100\nc,281.25,200\nd,1000,300\n",
     "units in cells": "0 ms;12,5 Mbps\n100 ms;0 Mbps\n200 ms;2,25 Mbps\n300 ms;8 Mbps\n",
     "thousands": "time (s)\trate (kbps)\n0.0\t12,500\n0.1\t0\n0.2\t2,250\n0.3\t8,000\n",
+    "decimal commas and spaces": "# t[s] rate[Mbps]\n0,0 12,5\n0,1 0\n0,2 2,25\n0,3 8\n",
+    "units after spaces": "Time (s)  Rate (Mbit/s)\n0  12.5\n0.1  0\n0.2  2.25\n0.3  8\n",
+    "headings in a comment": "# time_ms,upload_kbps\n0,12500\n100,0\n200,2250\n300,8000\n",
+    "a row of units": "Upload test\nInterval,1\nTime,Upload\nms,kB/s\n"
+    "0,1562.5\n100,0\n200,281.25\n300,1000\n",
+    "grouped headings": ",Download,,Upload,\nt_ms,Mbps,ping,Mbps,ping\n"
+    "0,9,1,12.5,1\n100,9,1,0,1\n200,9,1,2.25,1\n300,9,1,8,1\n",
+    "look-alike headings": "#,ping_time,loss_rate,Speed (km/h),UL_MCS,ElapsedMs,ULThroughputMbps\n"
+    "1,9,1,3,7,0,12.5\n2,8,1,3,7,100,0\n3,7,1,3,7,200,2.25\n4,6,1,3,7,300,8\n",
+    "mixed units": "0 s,12.5 Mbps\n100 ms,0 bps\n0.2 s,2250 kbps\n0.3 s,1 MB/s\n",
+    "Unix time": "timestamp,tx_bps\n1700000000000,12.5e6\n1700000000100,0\n"
+    "1700000000200,2.25e6\n1700000000300,8e6\n",
+    "newest first": "time_s,mbps\n0.3,8\n0.2,2.25\n0.1,0\n0,12.5\n",
+    "durations": "duration_ms,mbps\n100,12.5\n100,0\n100,2.25\n100,8\n",
+    "intervals": "Interval (s),Mbps\n0.0-0.1,12.5\n0.1-0.2,0\n0.2-0.3,2.25\n0.3-0.4,8\n",
+    "a coarse clock": "ms,mbps\n0,12.5\n0,0\n200,2.25\n200,8\n",
+    "a staircase": "ms,mbps\n0,12.5\n100,12.5\n100,0\n200,0\n200,2.25\n300,2.25\n300,8\n",
+    "repeated headings": "ms,mbps\n0,12.5\n100,0\nms,mbps\n200,2.25\n300,8\n",
+    "a table called Run 1": "Run 1\nms,mbps\n0,12.5\n100,0\n200,2.25\n300,8\n",
+    "runs from a spreadsheet": "Run 1;;\n12,5;0;\nRun 2;;\n2,25;8;\n",
 }
 
 
@@ -42,6 +62,95 @@ def test_every_spelling_gives_the_same_link(tmp_path, name, encoding):
     np.testing.assert_allclose(source.trace.mbps, RATES)
     assert source.trace.duration_ms == pytest.approx(400)
     assert bool(source.warnings) == (name in ("two columns", "one column"))
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["23:59:58", "23:59:59", "00:00:01"],
+        ["11:59:58 PM", "11:59:59 PM", "12:00:01 AM"],
+        ["59:58.0", "59:59.0", "00:01.0"],
+        ["2024-03-31T01:59:58+01:00", "2024-03-31T01:59:59+01:00", "2024-03-31T03:00:01+02:00"],
+        ["01/02/2024 23:59:58", "01/02/2024 23:59:59", "02/02/2024 00:00:01"],
+        ["2/1/24 11:59:58 PM", "2/1/24 11:59:59 PM", "2/2/24 12:00:01 AM"],
+        ["31.01.2024 23:59:58", "31.01.2024 23:59:59", "01.02.2024 00:00:01"],
+        [f"Sat Dec 28 04:50:{second} CET 2024" for second in (10, 11, 13)],
+        ["20241231235958", "20241231235959", "20250101000001"],
+        [f"{45322.5 + second / 86400:.10f}" for second in (0, 1, 3)],
+        [str((1_700_000_000 + second) * 10**9) for second in (0, 1, 3)],
+    ],
+    ids=lambda times: times[0],
+)
+def test_times(tmp_path, times):
+    rows = [f"{time},{rate}" for time, rate in zip(times, (9, 0, 3), strict=True)]
+    summary = read(tmp_path, "\n".join(["time,upload_mbps", *rows])).summary
+    assert summary == pytest.approx({"trace_mean_mbps": 3, "trace_seconds": 4.5}, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "mbps", "seconds", "warning"),
+    [
+        ("Date,Time,Mbps\n2024-01-01,10:00:00,2\n2024-01-03,10:00:00,4\n", 3, 4 * 86400, None),
+        ("Date,Time,Mbps\n45292,10:00:00,2\n45294,10:00:00,4\n", 3, 4 * 86400, None),
+        ("Timestamp;DL_bitrate;UL_bitrate\n10:00:00;9;2.000\n10:00:01;9;4.000\n", 3, 2, None),
+        ("date,ms,mbps\n2024-01-01,0,2\n2024-01-01,500,4\n", 3, 1, None),
+        ("Uplink throughput test\n0 2\n1 4\n", 3, 2, "no unit"),
+        ("Date,2024-01-01\n0,2\n1,4\n", 3, 2, "no unit"),
+        ("s,rx_mbps\n0,2\n1,4\n", 3, 2, "only if the server logged it"),
+        ("time (hh:mm),Mbps\n09:14,2\n09:15,4\n", 3, 120, None),
+        ("09:14:00 2 Mbps\n09:14:01 4 Mbps\n", 3, 2, None),
+        ("s;Mbps\n0;1,125\n1;2\n", 1.5625, 2, None),
+        ("s\tkbps\n0\t850.125\n1\t149.875\n", 0.5, 2, "decimal mark"),
+        ("ms;Mbps\n0;2\n500;2\n1.000;5\n", 3, 1.5, "thousands separator"),
+        ("Rate (Mbit/s)\n12,5\n3,25\n2,25\n", 6, 0.3, "no times"),
+        (",upload_mbps\n0,2\n1,4\n", 3, 0.2, "no times"),
+        ("x,y,note\n0,2,a\n1,4,b\n", 3, 2, "2 'y' is read as the rate"),
+        ("s,mbps\n0,2\n1,#N/A\n2,2\n", 2, 4, "Line 3 holds no sample"),
+        ("s,mbps\n0,2\n1,4\nTotal,6\nMean,3\n", 3, 2, "Line 4 holds no sample"),
+        ("1\n" * 4, 48, 0.001, "Mahimahi"),
+        ("12\n", 1, 0.012, "Mahimahi"),
+        ("5\n90000000\n", 24e-3 / 9e4, 9e4, "Mahimahi"),
+    ],
+)
+def test_layouts(tmp_path, text, mbps, seconds, warning):
+    source = read(tmp_path, text)
+    assert source.summary == pytest.approx({"trace_mean_mbps": mbps, "trace_seconds": seconds})
+    assert warning in " ".join(source.warnings) if warning else not source.warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "mbps", "seconds"),
+    [
+        ("s,download_mbps\n0,2\n1,4\n", {"rate_column": "Download Mbps"}, 3, 2),
+        ("My test\na,b,c\n7,0,2\n7,1,4\n", {"time_column": "b", "rate_column": "c"}, 3, 2),
+        ("2,7,0\n4,7,1\n", {"time_column": "3", "rate_column": "1"}, 3, 2),
+        ("s,mbps\n0,2\n1,4\n", {"time_column": "none"}, 3, 0.2),
+        ("s;kbps\n0;2.000\n1;4.000\n", {"units": Units(decimal_mark=",")}, 3, 2),
+        ("time,mbps\n09:14,2\n09:15,4\n", {"units": Units("s")}, 3, 2),
+        ("20\n" * 10, {"units": Units(rate="Mbps")}, 20, 1),
+        ("20\n" * 10, {"units": Units("ms")}, 6, 0.02),
+    ],
+)
+def test_options_settle_what_is_ambiguous(tmp_path, text, arguments, mbps, seconds):
+    summary = read(tmp_path, text, **arguments).summary
+    assert summary == pytest.approx({"trace_mean_mbps": mbps, "trace_seconds": seconds})
+
+
+def test_an_unknown_column_lists_the_columns(tmp_path):
+    with pytest.raises(ValueError, match=r"1 's', 2 'mbps'. Received: '3'"):
+        read(tmp_path, "s,mbps\n0,2\n1,4\n", rate_column="3")
+
+
+def test_runs_keep_their_numbers(tmp_path):
+    source = read(tmp_path, "Run 1\n1,1\nRun 4\n0,0.1\n2,2\n0,0.1\n4,4\nRun 3\n9,9\n")
+    assert [(number, run.mean_mbps) for number, run in source.runs] == [
+        (1, 1),
+        (4, 2),
+        (4, 4),
+        (3, 9),
+    ]
+    assert source.only("even").trace.mbps.tolist() == [2, 2, 4, 4]
+    assert source.only("odd").trace.mbps.tolist() == [1, 1, 9, 9]
 
 
 def test_a_runs_times_may_jump(tmp_path):
@@ -72,10 +181,27 @@ def test_pings_are_found_beside_the_rates(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "no rows of numbers"),
+        ("", "it is empty"),
+        ("time,rate\n", "no rows of numbers"),
         ("0,1\n1,oops\n2,3\n", "line 2 has 'oops'"),
-        ("time,rate\n0,\n0.5,\n", "no column of rates"),
-        ("0 s,1 Mbps\n1 s,9 kbps\n", "mixes the units"),
+        ("time,rate\n0,\n0.5,\n", "column 2, holds no samples"),
+        ("time_s\n0\n0.5\n", "no column of rates"),
+        ("time_s,ping_ms\n0,30\n1,40\n", "no column of rates"),
+        ("time_s,download_mbps\n0,30\n1,40\n", "only the downlink.*--rate-column"),
+        ("t,wifi_mbps,lte_mbps\n0,1,2\n1,3,4\n", "2 'wifi_mbps', 3 'lte_mbps'.*--rate-column"),
+        ("a,b,upload_mbps\n0,1,2\n1,3,4\n", "--time-column"),
+        ("0,1,2\n1,3,4\n", "no headings.*--time-column.*--rate-column"),
+        ("time,upload\n0,9000000\n1,8000000\n", "--rate-unit"),
+        ("time,mbps\n09:14,1\n09:15,2\n", "'09:14' on line 2.*--time-unit"),
+        ("time,mbps\n09:14:00,1\n99:99:xx,2\n09:14:02,2\n", "line 3.*where a time belongs"),
+        ("s;kbps\n0;1.500\n1;2.250\n", "1.500.*--decimal-mark"),
+        ("0,1 Mbps\n1,2 knots\n2,1 Mbps\n", "line 2 has 'knots'"),
+        ('time,mbps,note\n0,1,"open\n1,2,x\n', "line 2 has an unclosed quote"),
+        ('Run 1\n"\n"1,2\n', "line 3 has an unclosed quote"),
+        pytest.param('0,"1\n' + "1,2\n" * 40_000, "line 1 has an unclosed quote", id="long quote"),
+        ("0,1\n1,1e999\n2,3\n", "line 2"),
+        ("0,1\n1e300,2\n", "days"),
+        ("PK\x03\x04", "Save a spreadsheet as CSV"),
         ("0,1\n2,1\n1,1\n", "backwards"),
         ("0,1\n1,-4\n", "at least 0"),
         ("Run 1\n1,2\n1,2,3\n", r"\[2, 3\]"),

@@ -1,0 +1,210 @@
+"""Which columns of a list hold the files and their labels."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras_janus.datasets.numbers import is_number
+from keras_janus.datasets.tables import (
+    TOP_ROWS,
+    Row,
+    delimiter_of,
+    describe,
+    is_heading,
+    is_none,
+    named_column,
+    split_rows,
+    top_lines,
+    vocabulary,
+    words,
+)
+from keras_janus.media.folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+logger = logging.getLogger("keras_janus")
+
+_SUFFIX = "(?:{})".format("|".join(map(re.escape, sorted(IMAGE_SUFFIXES | VIDEO_SUFFIXES))))
+_FILE_NAME = re.compile(rf".{_SUFFIX}$", re.IGNORECASE)
+_FILE_THEN_SPACE = re.compile(rf'([^,;|\t]+?{_SUFFIX})"? +([^\s,;|].*)', re.IGNORECASE)
+
+_PATH = vocabulary("path paths filepath filepaths imagepath imgpath fullpath pfad chemin ruta")
+_FILE = vocabulary("file files filename filenames fname datei dateiname fichier archivo 文件名")
+_IMAGE = vocabulary(
+    "image images img photo photos picture video videos clip imagename imageid bild imagen"
+)
+_NOT_FILE = vocabulary(
+    "mask thumbnail thumb size width height type format count label labels class"
+)
+_LABEL = vocabulary(
+    "label labels class classes target classid classname labelid labelname klasse classe clase 标签"
+)
+_KIND = vocabulary(
+    "category categories species breed diagnosis synset wnid y kategorie catégorie categoría 类别"
+)
+_TRUE = vocabulary("true truth ground groundtruth gt actual correct")
+_FILLER = vocabulary("id ids idx index name names number no nr num code text str full relative rel")
+_NOT_LABEL = vocabulary(
+    "predicted prediction pred confidence conf score prob probability count weight source "
+    "annotator time date path file"
+)
+
+
+class Listed(NamedTuple):
+    line: int
+    name: str
+    label: str
+
+
+def is_file_name(cell: str) -> bool:
+    return bool(_FILE_NAME.search(cell))
+
+
+def read_list(text: str, file_option: str | None, label_option: str | None) -> list[Listed]:
+    """The file and the label in each row under the headings."""
+    lines = top_lines(text)
+    at_spaces = 2 * sum(
+        bool(_FILE_THEN_SPACE.match(line[:1000])) and not is_file_name(line) for line in lines
+    ) > len(lines)
+    rows = split_rows(text, " " if at_spaces else delimiter_of(text) or ",")
+    headings, body = _find_header(rows, (file_option, label_option))
+    if at_spaces and len(headings) <= 2:
+        body = [_rejoined(row) for row in body]
+    if not body:
+        raise ValueError("no row names an image file")
+    width = max(len(headings), *(len(row.cells) for row in body))
+    if file_option is None:
+        files = _file_column(headings, body[:TOP_ROWS], width)
+    else:
+        files = named_column("--file-column", file_option, headings, width)
+    if label_option is None:
+        labels = _label_column(headings, body, width, files)
+    else:
+        labels = (
+            None
+            if is_none(label_option)
+            else named_column("--label-column", label_option, headings, width)
+        )
+    return [
+        Listed(row.line, row.cell(files), "" if labels is None else row.cell(labels))
+        for row in body
+    ]
+
+
+def _find_header(rows: list[Row], options: tuple[str | None, ...]) -> tuple[list[str], list[Row]]:
+    """Tells the headings, if there are any, from the titles and notes above the files."""
+    top = rows[:TOP_ROWS]
+    first = next(
+        (i for i, row in enumerate(top) if not row.comment and any(map(is_file_name, row.cells))),
+        None,
+    )
+    width = max((len(row.cells) for row in top[first or 0 :] if not row.comment), default=1)
+
+    def headings(index: int) -> list[str]:
+        return [top[index].cells[0].lstrip("# "), *top[index].cells[1:]]
+
+    def merit(index: int) -> tuple[bool, int, bool, int]:
+        cells = headings(index)
+        if len(cells) < min(width, 2) or (len(cells) == 2 and is_number(cells[1])):
+            return False, 0, False, 0
+        named = any(is_heading(cell, option) for cell in cells for option in options)
+        # A title may mention photos or labels. A heading says nothing else.
+        known = sum(max(map(rank, cells)) > 1 for rank in (_file_rank, _label_rank))
+        fits = not top[index].comment and (
+            (width > 1 and any(map(_label_rank, cells)))
+            or (
+                index + 1 == first
+                and len(cells) == width
+                and (width > 2 or " " not in "".join(cells))
+            )
+        )
+        return named, known, fits, index if first is not None else -index
+
+    header = max(range(len(top) if first is None else first), key=merit, default=None)
+    if header is None or not any(merit(header)[:3]):
+        return [], [row for row in rows[first or 0 :] if not row.comment]
+    # The headings may have a row of units or notes under them.
+    body = rows[header + 1 if first is None else first :]
+    return headings(header), [r for r in body if not r.comment and r.cells != top[header].cells]
+
+
+def _rejoined(row: Row) -> Row:
+    """Split at spaces, `my cat.jpg tiger cat` is still one file and one label."""
+    end = next((i + 1 for i, cell in enumerate(row.cells) if is_file_name(cell)), len(row.cells))
+    name, rest = " ".join(row.cells[:end]), row.cells[end:]
+    return Row(row.line, [name, *(rest if all(map(is_number, rest)) else [" ".join(rest)])])
+
+
+def _file_column(headings: list[str], rows: list[Row], width: int) -> int:
+    # Of `image_id` and `image`, the one with suffixes is the file.
+    suffixed = [i for i in range(width) if any(is_file_name(row.cell(i)) for row in rows)]
+    best = _best(headings, _file_rank, suffixed or list(range(width))) or suffixed
+    if len(best) > 1:
+        raise ValueError(
+            f"any of the columns {describe(headings, best)} may hold the files. "
+            "Say which with --file-column"
+        )
+    if not best and headings and width > 2:
+        raise ValueError(
+            f"no heading of {describe(headings, range(width))} says file, path or image. "
+            "Name the column of files with --file-column"
+        )
+    return best[0] if best else int(bool(headings) and width > 1 and _label_rank(headings[0]) > 0)
+
+
+def _label_column(headings: list[str], rows: list[Row], width: int, files: int) -> int | None:
+    others = [i for i in range(width) if i != files]
+    if not headings and width == 2:
+        return others[0]
+    best = _best(headings, _label_rank, others)
+    # Columns such as `class_id` and `class_name` that sort the images alike are one answer.
+    groups = {tuple(row.cell(i) for i in best) for row in rows}
+    if any(len({group[i] for group in groups}) < len(groups) for i in range(len(best))):
+        raise ValueError(
+            f"any of the columns {describe(headings, best)} may hold the labels. "
+            "Say which with --label-column"
+        )
+    if not best and others:
+        logger.warning(
+            "No column is headed 'label', so the images count as unlabelled. "
+            "--label-column names one of %s",
+            describe(headings, others),
+        )
+    return best[0] if best else None
+
+
+def _best(headings: list[str], rank: Callable[[str], int], columns: list[int]) -> list[int]:
+    ranks = {i: rank(headings[i]) for i in columns if i < len(headings)}
+    best = max(ranks.values(), default=0)
+    return [i for i, value in ranks.items() if value == best > 0]
+
+
+def _file_rank(heading: str) -> int:
+    """0 if the heading is not of files, 1 if it only mentions them, and more if it names them."""
+    found = set(words(heading))
+    if found & _NOT_FILE or not found:
+        return 0
+    if not found <= _PATH | _FILE | _IMAGE | _FILLER:
+        return int(bool(found & (_PATH | _FILE | _IMAGE)))
+    return (
+        5
+        if found & _PATH
+        else 4
+        if found & _FILE
+        else 3
+        if found & _IMAGE
+        else 2 * bool(found & {"id", "name"})
+    )
+
+
+def _label_rank(heading: str) -> int:
+    """As for files. `predicted_label` and `label_confidence` are not the labels."""
+    found = set(words(heading))
+    if found & _NOT_LABEL:
+        return 0
+    if not found <= _LABEL | _KIND | _TRUE | _FILLER:
+        return int(bool(found & (_LABEL | _KIND - {"y"})))
+    if found & _TRUE and (
+        found & (_LABEL | _KIND) or found & {"truth", "groundtruth", "gt", "actual"}
+    ):
+        return 4
+    return 3 if found & _LABEL else 2 * bool(found & _KIND)

@@ -1,0 +1,127 @@
+"""A trace's times: numbers in some unit, times of day, or dates with times."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+
+import numpy as np
+from dateutil import parser
+
+from keras_janus.datasets.readings import TIME_UNITS
+from keras_janus.datasets.tables import words
+
+_UNIT_WORDS = {
+    "ns": "ns|nsecs?|nanos.*",
+    "us": "us|μs|usecs?|micros.*",
+    "ms": "ms|msecs?|millis.*",
+    "s": "s|secs?|seconds?|sek|sekunden?",
+    "min": "mins?|minutes?|minuten",
+    "h": "hrs?|hours?",
+}
+_CLOCK = re.compile(r"(\d{1,4}):(\d\d?)(?::(\d\d?))?([.,]\d+)?")
+# 2024.01.31_10.16.30 and 20240131101630, as loggers write them.
+_LOGGED = re.compile(
+    r"((?:19|20)\d\d)[-.]?([01]\d)[-.]?([0-3]\d)[_ T-]?"
+    r"([0-2]\d)[-.]?([0-5]\d)[-.]?([0-5]\d(?:\.\d+)?)"
+)
+_DATE = re.compile(
+    r"\d([-/.])\d\d?\1\d|^\d{8}[_ T-]?\d\d:?\d\d:?\d\d(?!\d)"
+    r"|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\W{1,2}\d",
+    re.IGNORECASE,
+)
+_DAY_MS = TIME_UNITS["d"]
+_SOME_DAY = datetime(2000, 1, 1)
+
+
+def time_unit_in(text: str) -> str | None:
+    """The unit of time that a heading or a cell names."""
+    found = words(text)
+    return next(
+        (unit for unit, names in _UNIT_WORDS.items() if any(re.fullmatch(names, w) for w in found)),
+        None,
+    )
+
+
+def is_stamp(cell: str) -> bool:
+    """Whether the cell holds a time of day, with or without a date."""
+    return bool(re.search(r"\d:\d", cell) or _LOGGED.fullmatch(cell))
+
+
+def has_date(cell: str) -> bool:
+    return bool(_DATE.search(cell))
+
+
+def date_in(cell: str) -> str | None:
+    """The date in a cell that holds only that, perhaps as a spreadsheet's count of days."""
+    if re.fullmatch(r"[3-7]\d{4}", cell):
+        return str(date(1899, 12, 30) + timedelta(int(cell)))
+    return cell if has_date(cell) and not is_stamp(cell) else None
+
+
+def likely_unit(times: np.ndarray, warnings: list[str]) -> str:
+    """The unit of times that state none."""
+    for unit in ("s", "ms", "us", "ns"):
+        if 1e12 <= times[0] * TIME_UNITS[unit] < 4e12:  # Unix time, from 2001 to 2096.
+            return unit
+    steps = np.abs(np.diff(times))
+    step = np.median(steps[steps > 0]) if steps.any() else 1
+    # A spreadsheet counts days, from 1900 if the times have dates.
+    in_days = step < 5e-4 or (step < 5e-3 and 36_000 < times[0] < 73_000)
+    unit = "d" if in_days else "ms" if step >= 10 else "s"
+    warnings.append(f"The time has no unit, and is read as {unit}; --time-unit says otherwise.")
+    return unit
+
+
+def stamps_ms(
+    cells: Sequence[str], lines: Sequence[int], unit: str | None, warnings: list[str]
+) -> np.ndarray:
+    """Times of day, or dates with times, as milliseconds from the first."""
+    if not has_date(cells[0]):
+        clocks = np.array([_clock_ms(*pair, unit) for pair in zip(cells, lines, strict=True)])
+        # What seems a step of most of a day, or of an hour in 59:59.9, is the clock going round.
+        hourly = cells[0].count(":") == 1 and clocks.max() < TIME_UNITS["h"] and unit != "min"
+        times = np.unwrap(clocks, period=TIME_UNITS["h"] if hourly else _DAY_MS)
+        return times - times[0]
+    year_first = re.match(r"\d{4}", cells[0])
+    orders = []
+    for day_first in (False,) if year_first else (False, True):
+        moments = [_moment(*pair, day_first) for pair in zip(cells, lines, strict=True)]
+        orders.append(np.array([(m - moments[0]).total_seconds() * 1e3 for m in moments]))
+    # Within one day, the order of day and month makes no difference.
+    shortest = int(np.argmin([np.abs(np.diff(times)).sum() for times in orders]))
+    if not np.array_equal(orders[0], orders[-1]):
+        warnings.append(
+            f"Dates such as {cells[0]!r} are read with the {('month', 'day')[shortest]} first, "
+            "which leaves the smaller gaps."
+        )
+    return orders[shortest]
+
+
+def _clock_ms(cell: str, line: int, unit: str | None) -> float:
+    match = _CLOCK.fullmatch(cell)
+    if not match:
+        return (_moment(cell, line, False) - _SOME_DAY.replace(tzinfo=UTC)).total_seconds() * 1e3
+    fields = [int(field) for field in match.groups()[:3] if field]
+    fraction = float((match[4] or "0").replace(",", "."))
+    last = "s" if len(fields) == 3 or match[4] else unit
+    if last not in ("s", "min"):
+        raise ValueError(
+            f"the time {cell!r} on line {line} may be minutes and seconds, or hours and minutes. "
+            "Give the unit of its last part with --time-unit s or min"
+        )
+    return (float(np.polyval(fields, 60)) + fraction) * TIME_UNITS[last]
+
+
+def _moment(cell: str, line: int, day_first: bool) -> datetime:
+    match = _LOGGED.fullmatch(cell)
+    text = "{}-{}-{} {}:{}:{}".format(*match.groups()) if match else cell
+    try:
+        try:
+            moment = datetime.fromisoformat(text)  # A hundred times as fast as the parser.
+        except ValueError:
+            moment = parser.parse(
+                text, default=_SOME_DAY, dayfirst=day_first, tzinfos=lambda _, offset: offset
+            )
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, ArithmeticError):
+        raise ValueError(f"line {line} has {cell[:40]!r} where a time belongs") from None

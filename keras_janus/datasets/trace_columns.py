@@ -1,0 +1,277 @@
+"""Which columns of a table hold the time and the uplink's rate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from keras_janus.datasets.numbers import is_missing, is_number, split_unit
+from keras_janus.datasets.readings import rate_unit_in
+from keras_janus.datasets.tables import (
+    TOP_ROWS,
+    Row,
+    describe,
+    is_heading,
+    is_none,
+    named_column,
+    vocabulary,
+    words,
+)
+from keras_janus.datasets.times import has_date, is_stamp, time_unit_in
+
+_TIME = vocabulary(
+    "time times timestamp timestamps datetime elapsed t ts epoch unixtime clock utc "
+    "zeit uhrzeit zeitstempel temps heure tiempo hora tempo tijd tid czas время 时间 時間 時刻 시간"
+)
+_DATE = vocabulary("date datum fecha дата 日期 日付")
+_RATE = vocabulary(
+    "rate bitrate datarate throughput goodput bandwidth capacity bw tput thpt thp "
+    "datenrate durchsatz bandbreite débit debit velocidad скорость 速率 带宽"
+)
+_UP = vocabulary("upload uplink upstream uploadspeed subida montant 上行")
+_SHORT_UP = vocabulary("ul up tx sent")
+_DOWN = vocabulary("download downlink downstream downloadspeed dl down bajada descendant 下行")
+_DERIVED = vocabulary("avg average mean median min max peak std target total smoothed predicted")
+_OTHER = vocabulary(
+    "ping rtt latency delay jitter response timeout zone loss error drop retransmit retr frame "
+    "rsrp rsrq rssi snr sinr cqi mcs bler signal power lat latitude lon longitude km kmh mph hz "
+    "bytes size packets count index idx sample seq id no n row unnamed"
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    """`headings` are as written. `notes` add what stands under each, such as its unit."""
+
+    headings: list[str]
+    notes: list[str]
+    body: list[Row]
+    width: int
+
+
+def is_value(cell: str) -> bool:
+    number, unit = split_unit(cell)
+    if is_number(number):
+        return not unit or bool(rate_unit_in(unit) or time_unit_in(unit))
+    return is_stamp(cell) and cell[0].isdigit()
+
+
+def is_date_heading(heading: str) -> bool:
+    return bool(_DATE.intersection(words(heading)))
+
+
+def is_duration_heading(heading: str) -> bool:
+    return bool({"duration", "dauer"}.intersection(words(heading)))
+
+
+def find_table(
+    rows: list[Row], options: Sequence[str | None], spaced: bool, warnings: list[str]
+) -> Table:
+    """Tells the headings and the samples from the titles and notes above them."""
+    top = rows[:TOP_ROWS]
+    values = [0 if row.comment else sum(map(is_value, row.cells)) for row in top]
+    if not any(values):
+        raise ValueError("it holds no rows of numbers")
+    # Notes such as "Samples,40" come before a heading of rates, or have fewer values than a sample.
+    headed = (
+        i
+        for i, row in enumerate(top[:10])
+        if not values[i] and not row.comment and any(map(_rate_rank, row.cells))
+    )
+    start = next((i for i in headed if any(values[i:])), 0)
+    enough = 2 if max(values[start:]) > 1 else 1
+    sample = next(i for i in range(start, len(top)) if values[i] >= enough)
+    width = max(len(row.cells) for row in top[sample:-1] or top[-1:] if not row.comment)
+
+    def merit(index: int) -> tuple[bool, int, bool, bool, int]:
+        cells = _headings(top[index], width)
+        times = {i for i, cell in enumerate(cells) if _time_rank(cell)}
+        rates = {i for i, cell in enumerate(cells) if _rate_rank(cell)}
+        known = min(bool(times) + bool(rates), len(times | rates))
+        named = any(is_heading(cell, option) for cell in cells for option in options)
+        return named, known, len(cells) >= width, not _is_units(top[index]), index
+
+    fitting = [i for i in range(sample) if _may_be_header(top[i], values[i], width, spaced)]
+    if not fitting:
+        warnings += [
+            f"Line {top[i].line} is not a sample, and is left out."
+            for i in range(sample)
+            if values[i]
+        ]
+        return Table([], [""] * width, [r for r in rows[sample:] if not r.comment], width)
+    header = max(fitting, key=merit)
+    first = next(i for i in range(header + 1, sample + 1) if values[i])
+    headings = _headings(top[header], width)
+    width = max(width, len(headings))
+    under = [_headings(row, width) for row in top[header + 1 : first] if not row.comment]
+    groups = _groups(top[header - 1], width) if header else []
+    notes = [
+        " ".join("".join(cells[i : i + 1]) for cells in (*under, headings, groups))
+        for i in range(width)
+    ]
+    repeats = [row.cells for row in top[:first]]
+    body = [row for row in rows[first:] if not row.comment and row.cells not in repeats]
+    return Table(headings, notes, body, width)
+
+
+def choose_columns(
+    table: Table, time_option: str | None, rate_option: str | None, warnings: list[str]
+) -> tuple[int | None, int]:
+    """The columns of the time, if there is one, and of the rate."""
+    headings, time, rate = table.headings, None, None
+    if time_option is not None and not is_none(time_option):
+        time = named_column("--time-column", time_option, headings, table.width)
+    if rate_option is not None:
+        rate = named_column("--rate-column", rate_option, headings, table.width)
+    elif rates := _best(table, _rate_rank, time):
+        if len(rates) > 1:
+            raise ValueError(
+                f"any of the columns {describe(headings, rates)} may be the uplink's rate. "
+                "Say which with --rate-column"
+            )
+        (rate,) = rates
+        if "rx" in words(table.notes[rate]):
+            warnings.append(
+                f"Column {describe(headings, rates)} is the uplink only if the server logged it."
+            )
+    days = [
+        i for i, cell in enumerate(table.body[0].cells) if has_date(cell) and not is_stamp(cell)
+    ]
+    if time_option is None and (times := _best(table, _time_rank, rate, *days)):
+        time = times[0]
+        if len(times) > 1:
+            warnings.append(
+                f"Column {describe(headings, [time])} is read as the time; "
+                "--time-column says otherwise."
+            )
+    if time == rate and rate is not None:
+        raise ValueError("--time-column and --rate-column name the same column")
+    if rate is None or (time is None and time_option is None):
+        return _by_position(table, time, rate, time_option is None and time is None, warnings)
+    return time, rate
+
+
+def _by_position(
+    table: Table, time: int | None, rate: int | None, wants_time: bool, warnings: list[str]
+) -> tuple[int | None, int]:
+    """Where headings do not say, a table must leave no choice: a rate, after at most a time."""
+    headings, top = table.headings, table.body[:TOP_ROWS]
+    down = [i for i, note in enumerate(table.notes) if _DOWN.intersection(words(note))]
+    if rate is None and down:
+        raise ValueError(
+            f"it has no uplink, only the downlink in column {describe(headings, down)}. "
+            "To use that, name it with --rate-column"
+        )
+    spare = [
+        i
+        for i, note in enumerate(table.notes)
+        if i not in (time, rate, *down)
+        and not _OTHER.intersection(words(note))
+        and not (_rate_rank(note) or _time_rank(note))
+        and not (i == 0 and headings[:1] == [""])  # The index that pandas and R write.
+        and 2 * sum(is_value(row.cell(i)) for row in top) >= len(top)
+    ]
+    if len(spare) > wants_time + (rate is None):
+        cause = "no heading says" if headings else "it has no headings to say"
+        wanted = [("time", "--time-column (or `none`)")] * wants_time + [
+            ("rate", "--rate-column")
+        ] * (rate is None)
+        names, flags = (" and ".join(parts) for parts in zip(*wanted, strict=True))
+        raise ValueError(
+            f"{cause} which column of {describe(headings, spare)} holds the {names}. "
+            f"Say so with {flags}"
+        )
+    if rate is None:
+        if not spare:
+            raise ValueError(
+                f"it has no column of rates among {describe(headings, range(table.width))}. "
+                "Name one with --rate-column"
+            )
+        rate = spare.pop()
+        if any(headings[rate : rate + 1]):
+            warnings.append(
+                f"Column {describe(headings, [rate])} is read as the rate; "
+                "--rate-column says otherwise."
+            )
+    if spare:
+        (time,) = spare
+        if any(headings[time : time + 1]):
+            warnings.append(
+                f"Column {describe(headings, [time])} is read as the time; "
+                "--time-column says otherwise."
+            )
+    return time, rate
+
+
+def _best(table: Table, rank: Callable[[str], int], *taken: int | None) -> list[int]:
+    ranks = [0 if i in taken else rank(note) for i, note in enumerate(table.notes)]
+    best = max(ranks)
+    return [i for i, value in enumerate(ranks) if value == best > 0]
+
+
+def _rate_rank(heading: str) -> int:
+    """0 unless the heading may be the uplink's rate, and higher the more plainly it says so."""
+    found, unit = set(words(heading)), bool(rate_unit_in(heading))
+    short_up = bool(found & _SHORT_UP)
+    if (found & _DOWN and not (found & _UP or short_up)) or (
+        not unit and (found & (_OTHER | _TIME) or time_unit_in(heading))
+    ):
+        return 0
+    named = 3 if unit else 2 if found & _RATE else 1 if "speed" in found else 0
+    up = bool(found & _UP) or (short_up and (named > 0 or len(found) == 1))
+    return (16 * up + 4 * named + (not found & _DERIVED)) if up or named else 0
+
+
+def _time_rank(heading: str) -> int:
+    found = set(words(heading))
+    if found & (_OTHER - {"sample"} | _UP | _DOWN) or rate_unit_in(heading):
+        return 0
+    unit = bool(time_unit_in(heading))
+    if is_duration_heading(heading):
+        return 1
+    if found & _TIME:
+        return 5 + unit - ("end" in found)
+    return 3 if found & (_DATE | {"start"}) else 2 if unit or "interval" in found else 0
+
+
+def _may_be_header(row: Row, values: int, width: int, spaced: bool) -> bool:
+    cells = _headings(row, width)
+    known = any(_time_rank(cell) or _rate_rank(cell) for cell in cells)
+    if values or any(has_date(cell) and not _rate_rank(cell) for cell in cells):
+        return False
+    if row.comment or spaced:  # Any title has several words.
+        return len(cells) == width and (known or not row.comment)
+    return len(cells) >= width or (known and len(cells) > 1)
+
+
+def _headings(row: Row, width: int) -> list[str]:
+    cells = [row.cells[0].lstrip("# "), *row.cells[1:]]
+    if len(cells) <= width:
+        return cells
+    # Split at spaces, "# Time (s) Rate (kbps)" has more words than the table has columns.
+    joined: list[str] = []
+    for cell in cells[row.comment and not cells[0] :]:
+        if joined and cell.startswith(("(", "[")):
+            joined[-1] += f" {cell}"
+        else:
+            joined.append(cell)
+    return joined
+
+
+def _is_units(row: Row) -> bool:
+    return all(
+        is_missing(cell)
+        or cell[0] in "(["
+        or rate_unit_in(cell) == cell
+        or (len(words(cell)) == 1 and time_unit_in(cell))
+        for cell in row.cells
+    )
+
+
+def _groups(row: Row, width: int) -> list[str]:
+    """`Download` and `Upload` over the headings. A merged cell is saved in its first column."""
+    found = set(words(" ".join(row.cells)))
+    if len(row.cells) < 2 or not (found & _DOWN and found & (_UP | _SHORT_UP)):
+        return []
+    groups = [row.cell(0)]
+    for column in range(1, width):
+        groups.append(row.cell(column) or groups[-1])
+    return groups
