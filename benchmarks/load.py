@@ -1,11 +1,12 @@
 """The client and the server under overload, over a long run, and over many files. Linux only.
 
-    python benchmarks/load.py overload BUNDLE   # ViT-B on two cores: about a minute
+    python benchmarks/load.py overload BUNDLE   # ViT-B on two cores: about two minutes
     python benchmarks/load.py soak BUNDLE       # about half an hour
     python benchmarks/load.py inputs BUNDLE     # about a minute
 
-overload: 64 clients offer twice the server's measured capacity. Expect an answer for every frame,
-          and flat memory.
+overload: 64 clients offer twice the server's measured capacity, for twelve frames each. Expect an
+          answer for every frame, and resident sizes that level off: the peak over the last quarter
+          of the frames within 1% of the peak over the first half.
 soak:     10,000 frames, each under another plan than the last. Expect the resident size of the
           client and of the server to grow by under 5% after the first tenth.
 inputs:   `keras-janus classify` on n files and on ten times as many. Expect ten times the time,
@@ -38,12 +39,12 @@ from keras_janus.bundle.folder import Bundle
 from keras_janus.core.schedule import alpha_grid
 from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.edge.client import Client
-from keras_janus.edge.result import Result
 from keras_janus.runtime.engine import EdgeEngine
 from keras_janus.runtime.profiler import sample_pixels
 
 CLIENTS = 64
 MAX_GROWTH = 0.05
+MAX_LATE_GROWTH = 0.01
 
 
 def progress(message: str) -> None:
@@ -89,15 +90,27 @@ class Memory:
             flat &= peak / warm - 1 < MAX_GROWTH
         return flat
 
+    def levels_off(self) -> bool:
+        """Prints each quarter's peak, and compares the last with the first half's."""
+        level = True
+        for name, sizes in self._sizes.items():
+            peaks = [quarter.max() for quarter in np.array_split(sizes, 4)]
+            growth = peaks[3] / max(peaks[:2]) - 1
+            verdict = "levels off" if growth < MAX_LATE_GROWTH else "still grows"
+            listed = ", ".join(f"{peak:.0f}" for peak in peaks)
+            print(f"{name}: {listed} MB by quarter; {verdict} ({growth:+.1%})")
+            level &= growth < MAX_LATE_GROWTH
+        return level
 
-def server_errors(url: str) -> dict[str, int]:
+
+def server_counts(url: str, counter: str, label: str) -> dict[str, int]:
     with build_opener(ProxyHandler({})).open(f"{url}/metrics", timeout=60) as reply:
         families = list(text_string_to_metric_families(reply.read().decode()))
-    samples = [s for family in families for s in family.samples if s.name == "janus_errors_total"]
-    return {sample.labels["status"]: int(sample.value) for sample in samples}
+    samples = [s for family in families for s in family.samples if s.name == counter]
+    return {sample.labels[label]: int(sample.value) for sample in samples}
 
 
-def overload(bundle: Bundle, server: ServerProcess, seconds: float) -> bool:
+def overload(bundle: Bundle, server: ServerProcess, rounds: int) -> bool:
     pixels, memory = sample_pixels(bundle.manifest.image_shape), Memory(server)
     kind = client_class(bundle)
     with contextlib.ExitStack() as stack:
@@ -111,27 +124,30 @@ def overload(bundle: Bundle, server: ServerProcess, seconds: float) -> bool:
         trial = pool.map(lambda c: [c.classify(pixels) for _ in range(8)], clients[:8])
         served = sum(result.answered_by == "cloud" for results in trial for result in results)
         capacity = served / (time.perf_counter() - started)
-        frames, started = round(2 * capacity * seconds), time.perf_counter()
+        frames, started = rounds * CLIENTS, time.perf_counter()
 
-        def device(first: int) -> list[Result]:
-            results = []
+        answers: list[tuple[str, int]] = []  # Whole results would themselves make memory grow.
+
+        def device(first: int) -> None:
             for frame in range(first, frames, CLIENTS):
                 time.sleep(max(started + frame / (2 * capacity) - time.perf_counter(), 0))
-                results.append(clients[first].classify(pixels))
-            return results
+                result = clients[first].classify(pixels)
+                answers.append((result.answered_by, result.index))
+                sizes = memory.sample()
+                if frame % CLIENTS == 0:
+                    progress(f"{len(answers)}/{frames}: {sizes}")
 
-        devices = [pool.submit(device, first) for first in range(CLIENTS)]
-        while not all(device.done() for device in devices):
-            time.sleep(2)
-            progress(f"{time.perf_counter() - started:3.0f} s: {memory.sample()}")
-        results = [result for device in devices for result in device.result()]
+        list(pool.map(device, range(CLIENTS)))
         elapsed = time.perf_counter() - started
-    by, refused = Counter(result.answered_by for result in results), server_errors(server.url)
-    agreeing = max(Counter(result.index for result in results).values())
+    by, classes = (Counter(column) for column in zip(*answers, strict=True))
+    agreeing, refused = (
+        max(classes.values()),
+        server_counts(server.url, "janus_errors_total", "status"),
+    )
     print(f"capacity {capacity:.1f} frames/s; {frames} frames due at {2 * capacity:.1f} a second")
-    print(f"answered {len(results)} in {elapsed:.0f} s: {dict(by)}; {agreeing} with the same class")
+    print(f"answered {len(answers)} in {elapsed:.0f} s: {dict(by)}; {agreeing} with the same class")
     print(f"the server's refusals by status: {refused}")
-    return memory.report(warm_up=1 / 3) and len(results) == frames and "500" not in refused
+    return memory.levels_off() and len(answers) == frames and "500" not in refused
 
 
 def soak(bundle: Bundle, server: ServerProcess, frames: int) -> bool:
@@ -200,7 +216,7 @@ def main() -> None:
     parser.add_argument("part", choices=["overload", "soak", "inputs"])
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--engine", default="litert", help="the server's")
-    parser.add_argument("--seconds", type=float, default=20, help="of overload")
+    parser.add_argument("--rounds", type=int, default=12, help="a client's frames, in overload")
     parser.add_argument("--frames", type=int, default=10_000, help="of the soak")
     parser.add_argument("--files", type=int, default=20, help="of the smaller run of inputs")
     args = parser.parse_args()
@@ -211,7 +227,7 @@ def main() -> None:
     else:
         with ServerProcess(args.bundle, "--engine", args.engine) as server:
             if args.part == "overload":
-                met = overload(bundle, server, args.seconds)
+                met = overload(bundle, server, args.rounds)
             else:
                 met = soak(bundle, server, args.frames)
     sys.exit(0 if met else "An expectation failed")

@@ -25,7 +25,7 @@ from keras_janus.cloud.outputs import output, wanted_outputs
 from keras_janus.cloud.replies import refusal, with_headers
 from keras_janus.cloud.service import Finished, Service
 from keras_janus.cloud.settings import Settings
-from keras_janus.core.errors import MismatchError, WireError
+from keras_janus.core.errors import MismatchError
 from keras_janus.core.stopwatch import now_ms
 from keras_janus.wire import protocol
 from keras_janus.wire.inference import Call, read_call, write_answer
@@ -177,9 +177,10 @@ async def _unless_client_leaves(
             if not work.done():
                 raise ClientDisconnect
             finished.append(work.result())
-    except WireError as error:
-        which = f"Frame {len(finished)}, counting from 0: " if len(answers) > 1 else ""
-        raise type(error)(f"{which}{error}") from None
+    except ValueError as error:
+        if len(answers) > 1:
+            error.args = (f"Frame {len(finished)}, counting from 0: {error}",)
+        raise
     finally:
         for future in (leaving, work, *answers):
             if future:

@@ -17,6 +17,7 @@ from keras_janus.bundle.calibration import open_packets
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.cloud.engines import open_engine
+from keras_janus.cloud.memory import trim_heap
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, WireError
 from keras_janus.core.schedule import Schedule
@@ -166,5 +167,6 @@ def _free(retired: Sequence[weakref.ref[Model]]) -> None:
         time.sleep(1)
         in_use = any(model() for model in retired)
         gc.collect()
+        trim_heap()
         if not in_use:
             return

@@ -1,12 +1,16 @@
-"""One allowance of memory for all the files that are being decoded."""
+"""One allowance of memory for all the files that are being decoded, and giving memory back."""
 
+import ctypes
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from keras_janus.core.errors import TooLargeError
 
 MAX_DECODING_BYTES = 2**30
+_WORTH_TRIMMING_BYTES = 2**26
 
 
 class DecodingMemory:
@@ -29,7 +33,25 @@ class DecodingMemory:
             self._free -= size
         try:
             yield
+        except Exception as error:
+            _clear_locals(error)
+            raise
         finally:
+            if size > _WORTH_TRIMMING_BYTES:
+                trim_heap()
             with self._released:
                 self._free += size
                 self._released.notify()
+
+
+def trim_heap() -> None:
+    """glibc keeps what a thread has freed for that thread alone, until it is asked for it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _clear_locals(error: BaseException | None) -> None:
+    """A traceback would keep a half-decoded picture alive until the collector found it."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -143,9 +143,6 @@ class Service:
         try:
             state, schedule = decode()
             profiled_ms = model.predicted_ms(schedule, state.point)
-        except ValueError as error:  # Its traceback would keep a half-decoded picture in memory.
-            _refuse(answer, _bare(error))
-            return
         except Exception as error:  # Whoever waits on the future reports it.
             _refuse(answer, error)
             return
@@ -212,10 +209,6 @@ class Service:
                 job.answer.set_result(Finished(row, job.decode_ms + elapsed))
             else:
                 job.answer.set_exception(WireError("The input leads to non-finite logits"))
-
-
-def _bare(error: ValueError) -> WireError:
-    return (type(error) if isinstance(error, WireError) else WireError)(str(error))
 
 
 def _refuse(answer: _Answer, error: Exception) -> None:

@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 
@@ -151,6 +152,26 @@ def test_files_take_turns_within_the_decoding_memory(gated, photo, monkeypatch):
     assert together == [1, 1]
     refused = Caller(url).post(*request)
     assert (refused.status, "101 MiB of memory" in refused.json["error"]) == (413, True)
+
+
+def test_a_failed_decoding_frees_its_picture_at_once():
+    pictures = weakref.WeakSet()
+
+    def decode():
+        picture = threading.Event()  # Any object will do.
+        pictures.add(picture)
+        raise OSError("truncated")
+
+    def load():
+        try:
+            decode()
+        except OSError as error:
+            raise ValueError("unreadable") from error
+
+    with pytest.raises(ValueError, match="unreadable") as kept, memory.DecodingMemory().reserve(1):
+        load()
+    assert kept.value.__cause__ is not None
+    assert not pictures
 
 
 def test_a_queued_body_still_counts_against_the_allowance(gated, good, monkeypatch):
