@@ -12,7 +12,9 @@ applications:
     import_path: keras_janus.cloud.ray_serve:build
     route_prefix: /
     args:
-      bundle: bundle # On several machines, an absolute path that every node has.
+      # One folder, or a list such as [old, new]. On several machines, absolute paths that every
+      # node has.
+      bundle: bundle
       engine: auto
       threads: 1 # Also the CPUs that each replica reserves.
       replicas: 1

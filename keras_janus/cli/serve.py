@@ -12,7 +12,7 @@ def serve(
     bundles: Annotated[
         list[Path],
         typer.Argument(
-            metavar="BUNDLE...",
+            metavar="BUNDLE",
             help="Folders written by `export`. A device reaches its own; the first is the default.",
         ),
     ],

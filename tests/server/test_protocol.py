@@ -132,8 +132,9 @@ def test_the_documented_curl_call(url, photo, photo_logits, tmp_path):
 
 
 def test_the_documented_tritonclient_call(url, photo, photo_logits, tmp_path):
-    printed = run_documented("python", "tritonclient", sys.executable, url, photo, tmp_path)
-    assert int(printed) == photo_logits.argmax()
+    printed = run_documented("python", "class_count", sys.executable, url, photo, tmp_path)
+    best = [int(line.split(":")[1]) for line in printed.splitlines()]
+    assert best == np.argsort(-photo_logits[0])[:3].tolist()
 
 
 def test_keras_under_another_name_answers_concurrent_frames(
