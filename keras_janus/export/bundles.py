@@ -25,11 +25,15 @@ from keras_janus.vit.splitting import as_vit, prune
 logger = logging.getLogger("keras_janus")
 
 
-def load_model(source: str) -> keras.Model:
+def load_model(source: str, prompts: dict[str, list[str]] | None = None) -> keras.Model:
     """Loads a `.keras` file, a checkpoint folder or a hub id."""
     logger.info("Loading %s", source)
     if not source.lower().endswith(".keras"):
-        return ViT.from_preset(source)
+        return ViT.from_preset(source, prompts=prompts)
+    if prompts:
+        raise ValueError(
+            f"Prompts need a SigLIP or CLIP checkpoint's text tower. Received: {source}"
+        )
     try:
         return keras.saving.load_model(source, compile=False)
     except Exception as error:  # A foreign or damaged archive fails in many ways.

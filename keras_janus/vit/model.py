@@ -13,6 +13,7 @@ from keras_janus.core.outputs import OUTPUT_KINDS, OutputKind, default_kind
 from keras_janus.core.schedule import Schedule, capped
 from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
+from keras_janus.vit.ecosystem.conversion import convert
 from keras_janus.vit.parts import Parts, make_parts, parts_of
 from keras_janus.vit.presets import ARGUMENTS, load_preset, refuse_unknown
 
@@ -190,15 +191,17 @@ class ViT(keras.Model):
         *,
         labels: Sequence[str] | None = None,
         preprocessing: dict[str, Any] | None = None,
+        output_kind: OutputKind | None = None,
     ) -> "ViT":
-        """Copies a KerasHub `ViTImageClassifier`, or a model of KerasCV's ViT layers.
+        """Copies a ViT of stock Keras layers, of KerasCV's layers, or from KerasHub.
 
         The copy takes the same input as `model`, and is checked against it. `split`, `prune` and
-        `export_bundle` do this themselves; call it to add `labels` or `preprocessing`.
-        """
-        from keras_janus.vit.ecosystem.conversion import convert
+        `export_bundle` do this themselves; call it to add `labels` or `preprocessing`, or an
+        `output_kind` that neither the model's last activation nor its loss shows.
 
-        return convert(cls, model, labels, preprocessing)
+        >>> vit = ViT.from_keras(classifier, labels=["cat", "dog"])  # doctest: +SKIP
+        """
+        return convert(cls, model, labels, preprocessing, output_kind)
 
     def preprocess(self, images: InputSource | Iterable[InputSource]) -> np.ndarray:
         """Turns paths, encoded bytes, PIL images or uint8 RGB arrays into a float32 batch.

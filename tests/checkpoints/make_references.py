@@ -198,7 +198,7 @@ def timm_architectures():
     sized = r"(clip_(quickgelu_)?|(siglip_)?(gap_)?)\d+(_miil)?"
     plain = rf"(vit|deit3?)_\w+?_patch\d+_({sized}|(reg4_)?dinov2|dinov3(_qkvb)?)"
     for name in timm.list_models():
-        others = re.search(r"_(relpos|srelpos|pe|7b|r\d+|resnet\w+|plus_clip)_", name)
+        others = re.search(r"_(relpos|srelpos|pe|7b|intern300m|r\d+|resnet\w+|plus_clip)_", name)
         if re.fullmatch(plain, name) and not others:
             with torch.device("meta"):
                 model = timm.create_model(name)

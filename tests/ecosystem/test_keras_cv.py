@@ -76,7 +76,7 @@ REFUSED = {
     r"extra \(Conv1D\)": lambda: [*trunk(), layers.Conv1D(16, 1, name="extra"), *head()],
     r"stem \(Conv2D\)": lambda: [layers.Conv2D(3, 1, name="stem"), *trunk(), *head()],
     "activation='tanh'": lambda: [*trunk(activation=keras.activations.tanh), *head()],
-    "activation='relu'": lambda: [*trunk(), first, layers.Dense(8, "relu"), layers.Dense(5)],
+    "activation='elu'": lambda: [*trunk(), first, layers.Dense(8, "elu"), layers.Dense(5)],
     "'num_heads': 4": lambda: [*trunk(), keras_cv.layers.TransformerEncoder(16, 4, 24), *head()],
     r"shapes=\[\(None, 17, 16\)\]": trunk,
     r"shape=\(16, 16, 3\)": lambda: [layers.Resizing(8, 8), *trunk(), *head()],

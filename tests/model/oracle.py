@@ -1,4 +1,7 @@
-"""Token pruning in plain loops, straight from its description."""
+"""Token pruning, and a model whose positions follow it, in plain loops."""
+
+import itertools
+import math
 
 import numpy as np
 
@@ -35,3 +38,59 @@ def prune_by_loops(tokens, sizes, keys, importance, special, merge, drop, method
     groups = [[j, *(i for i in partner if partner[i] == j)] for j in order]
     means = [np.average(tokens[group], axis=0, weights=sizes[group]) for group in groups]
     return np.array(means), np.array([sizes[group].sum() for group in groups])
+
+
+def dinov3_by_loops(tensors, image, schedule, stop=None, heads=4, patch=8):
+    """A DINOv3 checkpoint's output under pruning, or its `(tokens, sizes, positions)` at `stop`."""
+
+    def dense(x, name):
+        return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
+
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return x * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+
+    def rotated(vector, centre):
+        half, result = len(vector) // 2, vector.copy()
+        for i in range(half):
+            axis, step = divmod(i, half // 2)
+            turn = np.exp(2j * np.pi * centre[axis] / 100 ** (step / (half // 2)))
+            pair = complex(vector[i], vector[i + half]) * turn
+            result[i], result[i + half] = pair.real, pair.imag
+        return result
+
+    tokens = [*tensors["embeddings.cls_token"][0], *tensors["embeddings.register_tokens"][0]]
+    special, (rows, columns) = len(tokens), (side // patch for side in image.shape[:2])
+    centres = [(0, 0)] * special
+    kernel, bias = (tensors[f"embeddings.patch_embeddings.{name}"] for name in ("weight", "bias"))
+    for row, column in itertools.product(range(rows), range(columns)):
+        pixels = image[row * patch :, column * patch :][:patch, :patch]
+        tokens.append(np.einsum("dcyx,yxc->d", kernel, pixels) + bias)
+        centres.append(((row + 0.5) / rows * 2 - 1, (column + 0.5) / columns * 2 - 1))
+    tokens, centres, sizes = np.array(tokens, float), np.array(centres), np.ones(len(tokens))
+
+    for block, (merge, drop) in enumerate(zip(schedule.merge, schedule.drop, strict=True)):
+        if block == stop:
+            return tokens, sizes, centres
+        at, normed = f"layer.{block}.", norm(tokens, f"layer.{block}.norm1")
+        query, key, value = (
+            dense(normed, f"{at}attention.{role}_proj").reshape(len(tokens), heads, -1)
+            for role in "qkv"
+        )
+        for x, i, head in itertools.product(
+            (query, key), range(special, len(tokens)), range(heads)
+        ):
+            x[i, head] = rotated(x[i, head], centres[i])
+        weights = np.exp(np.einsum("ihd,jhd->hij", query, key) / key.shape[2] ** 0.5) * sizes
+        weights /= weights.sum(-1, keepdims=True)
+        mixed = np.einsum("hij,jhd->ihd", weights, value).reshape(len(tokens), -1)
+        tokens = (
+            tokens + dense(mixed, f"{at}attention.o_proj") * tensors[f"{at}layer_scale1.lambda1"]
+        )
+        evidence = sizes, key.mean(1), weights[:, 0].mean(0), special, merge, drop, schedule.method
+        centres = prune_by_loops(centres, *evidence)[0]
+        tokens, sizes = prune_by_loops(tokens, *evidence)
+        hidden = dense(norm(tokens, f"{at}norm2"), f"{at}mlp.up_proj")
+        hidden *= (1 + np.vectorize(math.erf)(hidden / 2**0.5)) / 2
+        tokens = tokens + dense(hidden, f"{at}mlp.down_proj") * tensors[f"{at}layer_scale2.lambda1"]
+    return norm(tokens[0], "norm")

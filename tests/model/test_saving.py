@@ -10,8 +10,9 @@ import pytest
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
 from keras_janus.export.bundles import _model_hash
-from tests.checkpoints.inputs import FIXTURES, TINY
+from tests.checkpoints.inputs import FIXTURES, TINY, noise
 from tests.conftest import DATA
+from tests.model.make_fixtures import V2, V2_MODELS
 
 RELOAD = """
 import sys, numpy as np
@@ -91,6 +92,14 @@ def test_only_a_new_feature_needs_the_new_format(arguments):
     config = kj.ViT((4, 4, 3), 2, 1, 1, 4, num_classes=2, **arguments).get_config()
     assert config["format_version"] == 2
     assert kj.ViT.from_config(config).get_config() == config
+
+
+@pytest.mark.parametrize("name", V2_MODELS)
+def test_format_2_opens(name):
+    model = keras.saving.load_model(V2 / f"{name}.keras")
+    got = keras.ops.convert_to_numpy(model(noise(model.image_shape)))
+    np.testing.assert_allclose(got, np.load(V2 / "expected.npz")[name], atol=1e-5)
+    assert (model.get_config()["format_version"], model.output_kind) == (2, "sigmoid")
 
 
 def test_numpy_numbers_are_saved_as_plain_ones():

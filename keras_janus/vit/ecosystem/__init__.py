@@ -1,1 +1,1 @@
-"""Converting the ViTs of KerasHub and KerasCV. Neither package is ever imported here."""
+"""Converting other ViTs written in Keras. KerasHub and KerasCV are never imported here."""

@@ -1,39 +1,55 @@
 """Copying another library's ViT into ours, and checking that the two agree."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
-from keras_janus.vit.ecosystem import cv, hub
-from keras_janus.vit.ecosystem.reading import Layer, Reading, unsupported
+from keras_janus.core.config import PRE_LOGITS_ACTIVATIONS
+from keras_janus.core.outputs import OutputKind
+from keras_janus.vit.ecosystem import cv, hub, stock
+from keras_janus.vit.ecosystem.reading import (
+    Block,
+    Layer,
+    Reading,
+    named,
+    probe_images,
+    to_numpy,
+    unsupported,
+)
 from keras_janus.vit.head import ClassifierHead
-from keras_janus.vit.model import ViT
-from keras_janus.vit.parts import parts_of
+from keras_janus.vit.parts import make_parts, parts_of
+
+Model = TypeVar("Model", bound=keras.Model)
 
 # The relative error that rounding may explain. GPUs multiply float32 at reduced precision.
 _TOLERANCES = {"float32": 3e-3, "float16": 2e-2, "bfloat16": 1e-1}
 _SQUASHING = ("softmax", "sigmoid", "log_softmax")
+_REGRESSION_LOSS = re.compile(r"mean_?(squared|absolute)|huber|log_?cosh|^m[sa][lp]?e$")
 
 
 def convert(
-    model_class: type[ViT],
+    model_class: type[Model],
     model: keras.Model,
     labels: Sequence[str] | None,
     preprocessing: dict[str, Any] | None,
-) -> ViT:
+    output_kind: OutputKind | None,
+) -> Model:
     """The implementation of `ViT.from_keras`."""
-    readers = [r for r in (hub, cv) if isinstance(model, keras.Model) and r.recognises(model)]
-    if not readers:
+    readers = (
+        r for r in (hub, cv, stock) if isinstance(model, keras.Model) and r.recognises(model)
+    )
+    if (reader := next(readers, None)) is None:
         raise ValueError(
             "`model` must be a keras_janus.ViT, a KerasHub `ViTImageClassifier`, or built from "
-            "KerasCV's `PatchingAndEmbedding` and `TransformerEncoder`. "
-            f"Received: {type(model).__name__}"
+            "KerasCV's `TransformerEncoder` or Keras's `MultiHeadAttention`. "
+            f"Received: {type(model).__name__}{_first_weights(model)}"
         )
-    reading = readers[0].read(model)
+    reading = reader.read(model)
     arguments = {
         **_arguments(reading),
         "labels": labels,
@@ -41,61 +57,111 @@ def convert(
     }
     draft = model_class(**arguments, pooling=reading.poolings[0])
     _copy_weights(reading, draft)
-    head = _agreeing_head(model, reading, draft)
+    _check_stages(reading, draft)
+    head, activation = _agreeing_head(model, reading, draft)
+    if activation != "linear":
+        warnings.warn(
+            f"{model.name!r} ends in {activation}. Its copy gives the logits before that.",
+            stacklevel=3,
+        )
     if reading.preprocessing is None and preprocessing is None:
         warnings.warn(
             f"{model.name!r} does not say how its images are scaled, so `preprocess` and bundles "
             "will scale them to [-1, 1]. To choose, pass `preprocessing` to `ViT.from_keras`.",
             stacklevel=3,
         )
-    return model_class(
-        **arguments, pooling=head.pooling, _parts=replace(parts_of(draft), head=head)
-    )
+    if output_kind is None and draft.num_classes:
+        output_kind = _output_kind(model, activation)
+    parts = replace(parts_of(draft), head=head)
+    return model_class(**arguments, pooling=head.pooling, output_kind=output_kind, _parts=parts)
+
+
+def _first_weights(model: object) -> str:
+    layers = [layer for layer in getattr(model, "layers", ()) if layer.weights][:8]
+    return f" of {', '.join(map(named, layers))}" if layers else ""
+
+
+def _output_kind(model: keras.Model, activation: str) -> OutputKind | None:
+    """What the last activation says of the outputs, or else the loss that they were trained on."""
+    if activation != "linear":
+        return "sigmoid" if activation == "sigmoid" else None
+    loss = getattr(model, "loss", None)
+    name = (
+        loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    ).lower()
+    if name.startswith(("binary", "bce")):
+        return "sigmoid"
+    return "embedding" if _REGRESSION_LOSS.search(name) else None
 
 
 def _arguments(reading: Reading) -> dict[str, Any]:
-    def sizes(block: Any) -> dict[str, Any]:
+    def sizes(block: Block) -> dict[str, Any]:
+        attention = block.attention
+        if attention.value_dim not in (None, attention.key_dim):
+            raise unsupported("`value_dim` must be `key_dim`", layer=named(attention))
+        own_width = attention.num_heads * attention.key_dim != width
         return {
-            "num_heads": block.attention.num_heads,
-            "mlp_dim": block.mlp_input.units,
+            "num_heads": attention.num_heads,
+            "head_dim": attention.key_dim if own_width else None,
             "layer_norm_epsilon": block.attention_norm.epsilon,
         }
 
-    first, patch = sizes(reading.blocks[0]), tuple(reading.projection.kernel_size)
-    if other := next((sizes(b) for b in reading.blocks if sizes(b) != first), None):
-        raise unsupported("its blocks must be alike", first=first, other=other)
-    if patch[0] != patch[1]:
-        raise unsupported("patches must be square", patch_size=patch)
+    width = reading.projection.kernel.shape[-1]
+    first = sizes(reading.blocks[0])
+    for block in reading.blocks:
+        if sizes(block) != first:
+            layer = named(block.attention)
+            raise unsupported(
+                "its blocks must be alike", first=first, other=sizes(block), layer=layer
+            )
+        if block.mlp_output.units != width:
+            raise unsupported(f"an MLP must end {width} wide", layer=named(block.mlp_output))
+    patch = reading.arguments.get("patch_size")
+    sides = (patch, patch) if patch else tuple(reading.projection.kernel_size)
+    if sides[0] != sides[1]:
+        raise unsupported("patches must be square", patch_size=sides)
     *hidden, classifier = reading.dense_layers or [None]
-    if hidden and (activation := hidden[0].activation.__name__) != "tanh":
-        raise unsupported("a hidden layer in the head must use tanh", activation=activation)
+    activation = hidden[0].activation.__name__ if hidden else "tanh"
+    if activation not in PRE_LOGITS_ACTIVATIONS:
+        rule = f"the head's hidden layers must use one of {PRE_LOGITS_ACTIVATIONS}"
+        raise unsupported(rule, layer=named(hidden[0]), activation=activation)
+    inner, units = [b.mlp_input.units for b in reading.blocks], [layer.units for layer in hidden]
     return {
+        "pre_logits_activation": activation,
         **reading.arguments,
         **first,
-        "patch_size": patch[0],
+        "patch_size": sides[0],
         "num_layers": len(reading.blocks),
-        "hidden_dim": reading.projection.filters,
+        "hidden_dim": width,
+        "mlp_dim": inner if len(set(inner)) > 1 else inner[0],
         "class_token": reading.class_token is not None,
         "head_norm_epsilon": None if reading.final_norm is None else reading.final_norm.epsilon,
-        "pre_logits_dim": hidden[0].units if hidden else None,
+        "pre_logits_dim": units if len(units) > 1 else next(iter(units), None),
         "num_classes": None if classifier is None else classifier.units,
         "dtype": "float32",
     }
 
 
-def _copy_weights(reading: Reading, vit: ViT) -> None:
+def _copy_weights(reading: Reading, vit: keras.Model) -> None:
     parts, width = parts_of(vit), vit.hidden_dim
 
     def linear(target: Layer, *sources: Layer) -> None:
         inputs, outputs = target.kernel.shape[0], target.units // len(sources)
-        kernels = [_numpy(source.kernel).reshape(inputs, outputs) for source in sources]
-        biases = [np.zeros(outputs) if s.bias is None else _numpy(s.bias).ravel() for s in sources]
+        if odd := [s for s in sources if np.prod(s.kernel.shape) != inputs * outputs]:
+            rule = f"this layer must map {inputs} values to {outputs}"
+            raise unsupported(rule, layer=odd[0].path, kernel=tuple(odd[0].kernel.shape))
+        kernels = [to_numpy(source.kernel).reshape(inputs, outputs) for source in sources]
+        biases = [
+            np.zeros(outputs) if s.bias is None else to_numpy(s.bias).ravel() for s in sources
+        ]
         target.set_weights([np.concatenate(kernels, axis=1), np.concatenate(biases)])
 
     def norm(target: Layer, source: Layer) -> None:
         for name in ("gamma", "beta"):
             if (weight := getattr(source, name)) is not None:
-                getattr(target, name).assign(_numpy(weight))
+                if tuple(weight.shape) != (width,):
+                    raise unsupported("a norm must act on each token", layer=named(source))
+                getattr(target, name).assign(to_numpy(weight))
 
     # The rescaling before the projection is linear too, so the projection absorbs it.
     projection = parts.embedding.projection
@@ -103,9 +169,9 @@ def _copy_weights(reading: Reading, vit: ViT) -> None:
     kernel, bias = projection.get_weights()
     gain, offset = (np.resize(x, len(kernel)) for x in (reading.gain, reading.offset))
     projection.set_weights([gain[:, None] * kernel, bias + offset @ kernel])
-    parts.embedding.positions.assign(_numpy(reading.positions))
+    parts.embedding.positions.assign(to_numpy(reading.positions))
     if reading.class_token is not None:
-        parts.embedding.special_tokens.assign(_numpy(reading.class_token).reshape(1, width))
+        parts.embedding.special_tokens.assign(to_numpy(reading.class_token).reshape(-1, width))
     for block, attention, mlp in zip(reading.blocks, parts.attentions, parts.mlps, strict=True):
         source = block.attention
         norm(attention.norm, block.attention_norm)
@@ -116,49 +182,62 @@ def _copy_weights(reading: Reading, vit: ViT) -> None:
         linear(mlp.projection, block.mlp_output)
     if reading.final_norm is not None:
         norm(parts.head.norm, reading.final_norm)
-    for name, source in zip(("classifier", "pre_logits"), reading.dense_layers[::-1], strict=False):
-        linear(getattr(parts.head, name), source)
+    targets = parts.head.hidden_layers() + ([parts.head.classifier] if vit.num_classes else [])
+    for target, source in zip(targets, reading.dense_layers, strict=True):
+        linear(target, source)
 
 
-def _agreeing_head(model: keras.Model, reading: Reading, vit: ViT) -> ClassifierHead:
-    """`vit`'s head with the pooling that gives `model`'s outputs. Raises if there is none.
+def _check_stages(reading: Reading, vit: keras.Model) -> None:
+    parts = parts_of(vit)
+    halves = (half for block in zip(parts.attentions, parts.mlps, strict=True) for half in block)
+    for stage, layer in zip(reading.stages, (parts.embedding, *halves), strict=False):
+        sizes = [np.ones(stage.input.shape[:2], np.float32)] if layer in parts.attentions else []
+        tokens = keras.tree.flatten(layer(stage.input, *sizes))[0]
+        _require_agreement(reading, _error(tokens, stage.output), stage.suspects)
+
+
+def _agreeing_head(
+    model: keras.Model, reading: Reading, vit: keras.Model
+) -> tuple[ClassifierHead, str]:
+    """`vit`'s head with the pooling, and the last activation, that give `model`'s outputs.
 
     Slicing and averaging leave no layer to inspect, so only the outputs can tell.
     """
-    noise = np.random.default_rng(0).uniform(-1, 1, (2, *vit.image_shape))
-    probe = ((noise - reading.offset) / reading.gain).astype(np.float32)
+    probe = probe_images(vit.image_shape, reading.gain, reading.offset)
     outputs = keras.tree.flatten(model(probe, training=False))
     if [tuple(x.shape) for x in outputs] != [(2, vit.output_shape[-1])]:
         shapes = [(None, *x.shape[1:]) for x in outputs]
         raise unsupported(f"it must have one output, of shape {vit.output_shape}", shapes=shapes)
-    expected, parts = _numpy(outputs[0]), parts_of(vit)
+    expected, parts = to_numpy(outputs[0]), parts_of(vit)
     state = parts.connect({"images": probe}, vit.schedule, 0, vit.num_layers)
 
     trials = []
     for pooling in reading.poolings:
-        head = ClassifierHead.from_config({**parts.head.get_config(), "pooling": pooling})
+        head = make_parts(replace(vit.config, pooling=pooling), "float32").head
         head.build(tuple(state["tokens"].shape))
         head.set_weights(parts.head.get_weights())
         logits = head(state["tokens"], state["sizes"])
         for name in ("linear", *_SQUASHING):
-            difference = _numpy(keras.activations.get(name)(logits)) - expected
-            error = np.linalg.norm(difference) / (np.linalg.norm(expected) + 1e-12)
-            trials.append((float(np.nan_to_num(error, nan=np.inf)), name, head))
-    error, activation, head = min(trials, key=lambda trial: trial[0])
+            if "softmax" not in name or logits.shape[-1] > 1:
+                trials.append((_error(keras.activations.get(name)(logits), expected), head, name))
+    error, head, activation = min(trials, key=lambda trial: trial[0])
+    _require_agreement(reading, error, reading.head_suspects)
+    return head, activation
+
+
+def _error(got: Any, expected: np.ndarray) -> float:
+    if tuple(got.shape) != expected.shape:
+        return np.inf
+    error = np.linalg.norm(to_numpy(got) - expected) / (np.linalg.norm(expected) + 1e-12)
+    return float(np.nan_to_num(error, nan=np.inf))
+
+
+def _require_agreement(reading: Reading, error: float, suspects: str) -> None:
     tolerance = _TOLERANCES.get(reading.projection.compute_dtype, _TOLERANCES["float32"])
     if error > tolerance:
         raise unsupported(
             f"the copy's outputs must agree with its own within {tolerance}, and it computes "
             "something that a plain ViT does not",
+            **({"layers": suspects} if suspects else {}),
             relative_error=float(f"{error:.3g}"),
         )
-    if activation != "linear":
-        warnings.warn(
-            f"{model.name!r} ends in {activation}. Its copy gives the logits before that.",
-            stacklevel=4,
-        )
-    return head
-
-
-def _numpy(x: Any) -> np.ndarray:
-    return keras.ops.convert_to_numpy(keras.ops.cast(x, "float32"))

@@ -6,7 +6,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_janus.vit.ecosystem.reading import Block, Layer, Reading, is_a, unsupported
+from keras_janus.vit.ecosystem.reading import (
+    Block,
+    Layer,
+    Reading,
+    is_a,
+    named,
+    raw_pixels,
+    to_numpy,
+    unsupported,
+)
 
 # KerasCV computes `keras.activations.gelu` by its tanh approximation.
 _ACTIVATIONS = {"gelu": "gelu_tanh", "relu": "relu", "silu": "silu"}
@@ -35,7 +44,7 @@ def read(model: keras.Model) -> Reading:
         raise unsupported(
             "`PatchingAndEmbedding` must be followed by `TransformerEncoder`s, at most one "
             "`LayerNormalization`, and at most two `Dense` layers",
-            layers=[f"{layer.name} ({type(layer).__name__})" for layer in rest],
+            layers=[named(layer) for layer in rest],
         )
     activation = getattr(encoders[0].activation, "__name__", encoders[0].activation)
     if activation not in _ACTIVATIONS:
@@ -57,7 +66,7 @@ def read(model: keras.Model) -> Reading:
         final_norm=norms[0] if norms else None,
         dense_layers=dense_layers,
         poolings=("token", "mean", "mean_of_all"),
-        preprocessing=_preprocessing(gain),
+        preprocessing=raw_pixels(gain),
         gain=gain,
         offset=offset,
     )
@@ -93,14 +102,7 @@ def _rescaling(layers: list[Layer], shape: tuple[int, ...]) -> tuple[np.ndarray,
     for layer in layers:
         if layer.trainable_weights:
             rule = "only rescaling may come before `PatchingAndEmbedding`"
-            raise unsupported(rule, layer=f"{layer.name} ({type(layer).__name__})")
+            raise unsupported(rule, layer=named(layer))
         x = layer(x, training=False)
-    black, white = keras.ops.convert_to_numpy(keras.ops.cast(x, "float32"))[:, 0, 0]
+    black, white = to_numpy(x)[:, 0, 0]
     return (white - black) / 255, black
-
-
-def _preprocessing(gain: np.ndarray) -> dict[str, Any] | None:
-    # A model that scales its input far down takes pixels as they are, from 0 to 255.
-    if np.abs(gain).max() > 0.1:
-        return None
-    return {"scale": 1.0, "mean": [0.0] * len(gain), "std": [1.0] * len(gain)}
