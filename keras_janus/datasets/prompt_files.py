@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,25 @@ def read_prompts(path: Path) -> dict[str, list[str]]:
             pairs = _from_lines(_cells(text) if path.suffix.lower() == ".csv" else _lines(text))
         if not pairs:
             raise ValueError("it holds no prompt")
+        return _grouped([(_tidy(label), _tidy(prompt)) for label, prompt in pairs])
     except (ValueError, RecursionError) as error:
         raise ValueError(f"Cannot read prompts from {path}: {error}") from error
+
+
+def _tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _grouped(pairs: Pairs) -> dict[str, list[str]]:
     prompts: dict[str, list[str]] = {}
+    spellings: dict[str, str] = {}
     for label, prompt in dict.fromkeys(pairs):
+        folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if label != prompt and spellings.setdefault(folded, label) != label:
+            raise ValueError(
+                "labels must be spelled the same, or differ by more than case or a full stop. "
+                f"Received: {spellings[folded]!r} and {label!r}"
+            )
         prompts.setdefault(label, []).append(prompt)
     return prompts
 

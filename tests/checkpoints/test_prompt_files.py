@@ -7,7 +7,7 @@ NAMED = {"cat": ["a cat, asleep", "a kitten"], "cup": ["un café"]}
 FILES = [
     ("p.txt", "a cat, asleep\nun café", PLAIN),
     ("p.txt", "# Pets: and more\r\n\r\n a cat, asleep \r\nun café\r\nun café\r\n", PLAIN),
-    ("p.md", "- a cat, asleep\n- un café\n", PLAIN),
+    ("p.md", "- a\xa0cat,  asleep\n- un café\n", PLAIN),
     ("p.csv", '"a cat, asleep"\nun café\n', PLAIN),
     ("p.csv", 'Prompt\n"a cat, asleep"\nun café\n', PLAIN),
     ("p.json", '["a cat, asleep", "un café"]', PLAIN),
@@ -42,6 +42,7 @@ def test_a_colon_in_some_lines_is_part_of_the_prompt(tmp_path, caplog):
         ("p.csv", "cat,a cat\ndog,a dog\n", "line 1 .* needs the headings"),
         ("p.csv", "label,prompt\ncat,a cat, asleep\n", "line 2 .* in quotes"),
         ("p.csv", "label,prompt\ncat,\n", "line 2 must have one label and one prompt"),
+        ("p.txt", "cat: a cat\nCat: a kitten", "'cat' and 'Cat'"),
         ("p.json", '{"cat": 3}', "Received: 3"),
         ("p.json", '["a cat",\n"a dog"', "line 2"),
     ],
