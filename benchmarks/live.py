@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.bundle.folder import Bundle
+from keras_janus.core.clock import now_ms
 from keras_janus.core.progress import track
-from keras_janus.core.stopwatch import now_ms
 from keras_janus.datasets.image_lists import load_samples
 from keras_janus.datasets.trace import Trace
 from keras_janus.datasets.trace_files import read_trace

@@ -1,24 +1,28 @@
 """A bundle's device copy: no cloud weights, and this package as a wheel without TensorFlow."""
 
-import base64
-import hashlib
-import io
+import re
 import shutil
-import zipfile
+import tempfile
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import keras_janus
-from keras_janus.bundle.folder import Bundle, check_destination, commit, store
-from keras_janus.core.files import staged, write_atomically
+from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.manifest import BundleError
+from keras_janus.bundle.writing import check_destination, writing
 
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",
     "beautifulsoup4>=4.13",
+    "filelock>=3.16",
+    "lazy-loader>=0.4",
     "msgspec>=0.19",
     "ncompress>=1.0",
     "numpy>=2",
     "pillow>=11",
+    "platformdirs>=4",
     "python-dateutil>=2.9",
     "rich>=13",
     "threadpoolctl>=3.5",
@@ -26,8 +30,7 @@ DEVICE_REQUIREMENTS = (
     "wrapt>=1.16",
     "zstandard>=0.23",
 )
-_WHEELS = "keras_janus-*+device-*.whl"
-_EXTRAS = {"heic": "pillow-heif>=1.0", "video": "av>=18"}
+_EXTRAS = {"heic": "pillow-heif>=1.0", "onnx": "onnxruntime>=1.22", "video": "av>=18"}
 _INSTRUCTIONS = """\
 # Device copy
 
@@ -41,6 +44,12 @@ Then:
 
 For video add `pip install av`, and for HEIC photos `pip install pillow-heif`.
 """
+_REQUIREMENTS = re.compile(rb"--find-links \.\nkeras-janus(?:\[onnx])?==([\w.]+\+device)\n")
+# What may be overwritten: these two files, as long as nobody has edited them.
+_OUR_TEXTS = {
+    "README.md": re.compile(re.escape(_INSTRUCTIONS.encode())),
+    "requirements.txt": _REQUIREMENTS,
+}
 
 
 def check_device_folder(bundle: Path, folder: Path) -> None:
@@ -50,38 +59,43 @@ def check_device_folder(bundle: Path, folder: Path) -> None:
             f"The device copy needs a folder of its own. Received the bundle: {folder}"
         )
     check_destination(folder)
-    if any(folder.glob("cloud-*.keras")):
-        raise ValueError(
-            f"{folder} holds a full bundle, whose cloud weights a device copy would remove: "
-            "choose another folder"
-        )
-    ours = any(folder.glob(_WHEELS))
-    for name in ("README.md", "requirements.txt"):
-        if (folder / name).exists() and not ours:
+    with suppress(BundleError):
+        if Bundle.open(folder).has("cloud"):
             raise ValueError(
-                f"The device copy would overwrite {folder / name}: choose another folder"
+                f"{folder} holds a full bundle, whose cloud weights a device copy would remove: "
+                "choose another folder"
+            )
+    for name, ours in _OUR_TEXTS.items():
+        if (folder / name).exists() and not ours.fullmatch((folder / name).read_bytes()):
+            raise ValueError(
+                f"The device copy would overwrite {folder / name}: move it, or choose another folder"
             )
 
 
 def write_device_copy(bundle: Bundle, folder: Path) -> None:
     """Writes or refreshes the copy. A copy already there stays usable throughout."""
     check_device_folder(bundle.folder, folder)
-    files = {}
-    for role in bundle.manifest.files.keys() - {"cloud"}:
-        source = bundle.file(role)
-        with staged(folder, source.suffix) as scratch:
-            shutil.copyfile(source, scratch)
-            files[role] = store(role, scratch)
-    wheel = folder / f"keras_janus-{_version()}-py3-none-any.whl"
-    write_atomically(wheel, _wheel())
-    # pip reads `--find-links` relative to this file, so the command works from any folder. The
-    # local version label cannot exist on an index, so no other package can stand in for this one.
-    lines = ["--find-links .", f"keras-janus=={_version()}"]
-    write_atomically(folder / "requirements.txt", "\n".join([*lines, ""]).encode())
-    write_atomically(folder / "README.md", _INSTRUCTIONS.encode())
-    commit(folder, replace(bundle.manifest, files=dict(sorted(files.items()))))
-    for old in set(folder.glob(_WHEELS)) - {wheel}:
-        old.unlink()
+    manifest, requirements = bundle.manifest, folder / "requirements.txt"
+    with writing(folder) as writer:
+        files = {}
+        for role in sorted(manifest.files.keys() - {"cloud"}):
+            source = bundle.file(role)
+            files[role] = writer.store(role, source.suffix, partial(shutil.copyfile, source))
+        former = requirements.exists() and _REQUIREMENTS.fullmatch(requirements.read_bytes())
+        writer.write(_wheel_name(_version()), _wheel())
+        # pip reads `--find-links` relative to this file, so the command works from any folder. The
+        # local version label cannot exist on an index, so no other package can stand in for ours.
+        extra = "[onnx]" * bundle.has("onnx")
+        text = f"--find-links .\nkeras-janus{extra}=={_version()}\n"
+        writer.write(requirements.name, text.encode())
+        writer.write("README.md", _INSTRUCTIONS.encode())
+        writer.commit(replace(manifest, files=files))
+        if former and former[1].decode() != _version():
+            (folder / _wheel_name(former[1].decode())).unlink(missing_ok=True)
+
+
+def _wheel_name(version: str) -> str:
+    return f"keras_janus-{version}-py3-none-any.whl"
 
 
 def _version() -> str:
@@ -90,6 +104,8 @@ def _version() -> str:
 
 def _wheel() -> bytes:
     """Zips the installed package. An installed package has no `pyproject.toml` to build from."""
+    from wheel.wheelfile import WheelFile
+
     root = Path(keras_janus.__file__).parent
     sources = [p for p in sorted(root.rglob("*")) if p.is_file() and "__pycache__" not in p.parts]
     files = {path.relative_to(root.parent).as_posix(): path.read_bytes() for path in sources}
@@ -107,14 +123,9 @@ def _wheel() -> bytes:
         "entry_points.txt": ["[console_scripts]", "keras-janus = keras_janus.cli.app:main"],
     }
     files |= {f"{info}/{name}": "\n".join([*lines, ""]).encode() for name, lines in texts.items()}
-    record = [f"{name},sha256={_digest(data)},{len(data)}" for name, data in files.items()]
-    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,", ""]).encode()
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return buffer.getvalue()
-
-
-def _digest(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, _wheel_name(_version()))
+        with WheelFile(path, "w") as wheel:
+            for name, data in files.items():
+                wheel.writestr(name, data)
+        return path.read_bytes()

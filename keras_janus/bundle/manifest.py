@@ -1,15 +1,19 @@
 """What a bundle says about itself."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import msgspec
+import numpy as np
+
+from keras_janus.core.activations import Activations
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.outputs import OutputKind, default_kind
-from keras_janus.core.schedule import Schedule, capped
+from keras_janus.core.schedule import Schedule, capped, relative_cost
 from keras_janus.media.preprocessing import Preprocessing
 
 FORMAT = "keras-janus-bundle"
-VERSION = 1
+VERSION = 2
 
 
 class BundleError(ValueError):
@@ -23,12 +27,24 @@ class StoredFile:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """A cheaper model that only the edge runs, with its own embedding and input size.
+
+    Its blocks are the model's own, or with `distilled` those of the bundle's distilled files.
+    """
+
+    image_shape: tuple[int, ...]
+    geometry: Geometry
+    distilled: bool = False
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The contents of `manifest.json`.
 
     `model_hash` covers the architecture, the preprocessing and the float weights, so an int8
-    device and a float32 server of one model agree on it. `files` maps a role ("edge", "cloud",
-    "calibration", "codec") to a file in the folder.
+    device and a float32 server of one model agree on it. `files` maps a role, such as "edge" or
+    "cloud", to a file in the folder. `version` is the oldest that can describe the model.
     """
 
     model_hash: str
@@ -41,27 +57,46 @@ class Manifest:
     quantize: str | None
     files: dict[str, StoredFile]
     output_kind: OutputKind = "softmax"
+    variants: dict[str, Variant] = field(default_factory=dict)
+    version: int = 1
 
     @property
     def image_shape(self) -> tuple[int, ...]:
         return tuple(self.architecture["image_shape"])
 
+    def same_model(self, other: "Manifest") -> bool:
+        """Whether what was measured or trained for one holds for the other."""
+        keys = ("model_hash", "quantize", "schedule", "output_kind")
+        return all(getattr(self, key) == getattr(other, key) for key in keys)
+
+    def geometry_of(self, variant: str | None) -> Geometry:
+        return self.variants[variant].geometry if variant else self.geometry
+
+    def cost(self, schedule: Schedule, variant: str | None = None) -> float:
+        return relative_cost(schedule, self.geometry_of(variant), self.geometry)
+
+    def frame(self, pixels: np.ndarray, variant: str | None = None) -> Activations:
+        """The input of the model or of a variant, from the model's resized 8-bit pixels."""
+        shape = self.variants[variant].image_shape if variant else self.image_shape
+        return Activations(0, self.preprocessing.normalize_at(pixels, shape[-3:-1]))
+
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, **asdict(self)}
+        data = {"format": FORMAT, "version": self.version, **asdict(self)}
+        # A reader of version 1 passes over keys that it does not know, except in the geometry.
+        data["geometry"] = {
+            key: value
+            for key, value in data["geometry"].items()
+            if value != getattr(Geometry, key, None)
+        }
+        return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
-        geometry = Geometry(**data["geometry"])
-        return cls(
-            model_hash=data["model_hash"],
-            architecture=data["architecture"],
-            geometry=geometry,
-            preprocessing=Preprocessing(**data["preprocessing"]),
-            schedule=capped(Schedule(**data["schedule"]), geometry),
-            labels=data["labels"] and tuple(data["labels"]),
-            num_outputs=data["num_outputs"],
-            quantize=data["quantize"],
-            files={role: StoredFile(**entry) for role, entry in data["files"].items()},
-            output_kind=data.get("output_kind")
-            or default_kind(data["architecture"]["num_classes"]),
-        )
+        """Raises a `ValueError` for whatever is wrong with `data`."""
+        manifest = msgspec.convert(data, cls)
+        shape = msgspec.convert(manifest.architecture.get("image_shape"), tuple[int, ...])
+        if len(shape) not in (3, 4) or len(bytes.fromhex(manifest.model_hash)) != 32:
+            raise ValueError(f"Impossible image shape or hash: {shape}, {manifest.model_hash!r}")
+        kind = data.get("output_kind") or default_kind(manifest.architecture.get("num_classes"))
+        schedule = capped(Schedule(**manifest.schedule.get_config()), manifest.geometry)
+        return replace(manifest, schedule=schedule, output_kind=kind)

@@ -48,7 +48,7 @@ def simulate(
 ) -> None:
     """Compare scheduling policies on network traces."""
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.core.stopwatch import check_deadline
+    from keras_janus.core.clock import check_deadline
     from keras_janus.datasets.image_lists import load_samples
     from keras_janus.datasets.trace_files import read_trace
     from keras_janus.datasets.trace_tables import Units

@@ -25,8 +25,8 @@ from keras_janus.cloud.outputs import output, wanted_outputs
 from keras_janus.cloud.replies import refusal, with_headers
 from keras_janus.cloud.service import Finished, Service
 from keras_janus.cloud.settings import Settings
+from keras_janus.core.clock import now_ms
 from keras_janus.core.errors import MismatchError
-from keras_janus.core.stopwatch import now_ms
 from keras_janus.wire import protocol
 from keras_janus.wire.inference import Call, read_call, write_answer
 

@@ -2,21 +2,21 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from keras_janus.bundle.folder import Bundle
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import resolve_threads
-from keras_janus.runtime import profiler
-from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime import profiler, profiles, registry
+from keras_janus.runtime.engine import Engine
 
 logger = logging.getLogger("keras_janus")
 
-ENGINES = ("auto", "keras", "litert")
-_KERAS_ON_GPU = "keras-gpu"
+ENGINES = ("auto", "keras", *registry.RUNTIMES)
 # A second Keras worker fills the cores that the first leaves idle between operations, at no cost
-# to a lone frame. A second LiteRT worker would take half of that frame's threads.
-_DEFAULT_WORKERS = {"keras": 2, "litert": 1}
+# to a lone frame. A second worker of another runtime would take half of that frame's threads.
+_KERAS_WORKERS = 2
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class ProfiledEngine:
     `batches` says whether a worker runs several frames faster together than one by one.
     """
 
-    workers: tuple[profiler.Engine, ...]
+    workers: tuple[Engine, ...]
     profile: Profile
     batches: bool
 
@@ -36,54 +36,58 @@ def check_engine(kind: str) -> None:
         raise ValueError(f"`engine` must be in {ENGINES}. Received: engine={kind!r}")
 
 
-def open_engine(
-    bundle: Bundle, kind: str = "auto", threads: int | None = None, workers: int | None = None
-) -> ProfiledEngine:
-    """Loads and warms an engine. "auto" is Keras on a GPU, and else whichever measures faster.
-
-    LiteRT's workers are copies that divide `threads` between them. Keras's share one model.
-    """
+def engine_names(bundle: Bundle, kind: str, providers: Sequence[str] = ()) -> list[str]:
+    """The engines that `kind` allows. Raises if the bundle or this machine lacks what one needs."""
     check_engine(kind)
-    manifest, total = bundle.manifest, resolve_threads(threads)
-    counts = {name: workers or usual for name, usual in _DEFAULT_WORKERS.items()}
-    share = max(total // counts["litert"], 1)
-    loaded: dict[str, profiler.Engine] = {}
-
-    def load(name: str) -> profiler.Engine:
-        if name not in loaded:
-            logger.info("Loading the %s engine", name)
-            loaded[name] = _keras(bundle, threads) if name == "keras" else _litert(bundle, share)
-        return loaded[name]
-
-    def profile_of(name: str) -> Profile:
-        path = profiler.profile_path(bundle, name, total if name == "keras" else share)
-        return profiler.read_profile(path) or profiler.make_profile(path, load(name), manifest)
-
-    def slowness(name: str) -> float:
-        if profiles[name].engine == _KERAS_ON_GPU:
-            return 0.0
-        frame_ms = profiles[name].cumulative_ms(manifest.schedule, manifest.geometry)[-1]
-        return frame_ms if name == "keras" else frame_ms / min(counts[name], total)
-
-    if kind != "litert":
+    names = (
+        []
+        if kind == "keras" and not providers
+        else registry.usable_runtimes(bundle, kind, providers)
+    )
+    if kind in ("auto", "keras") and not providers:
         bundle.require("cloud")
-    profiles = {name: profile_of(name) for name in (ENGINES[1:] if kind == "auto" else [kind])}
-    chosen = min(profiles, key=slowness)
-    first, batches = load(chosen), chosen == "keras"
-    others = [first if batches else _litert(bundle, share) for _ in range(counts[chosen] - 1)]
-    engines = (first, *others)
-    for engine in set(engines):
+        names.append("keras")
+    return names
+
+
+def open_engine(
+    bundle: Bundle,
+    kind: str = "auto",
+    threads: int | None = None,
+    workers: int | None = None,
+    providers: Sequence[str] = (),
+) -> ProfiledEngine:
+    """Loads and warms an engine. "auto" is Keras on a GPU, and else whichever measures fastest.
+
+    Keras's workers share one model. The others' are copies that divide `threads` between them.
+    """
+    manifest = replace(bundle.manifest, variants={})  # The server runs only the model itself.
+    total, copies = resolve_threads(threads), workers or 1
+    share = max(total // copies, 1)
+
+    def load(name: str) -> Engine:
+        logger.info("Loading the %s engine", name)
+        if name != "keras":
+            return registry.open_engine(bundle, name, share, providers, variants=False)
+        if threads:  # TensorFlow reads this when it runs its first operation.
+            os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
+        from keras_janus.cloud.keras_stages import keras_engine
+
+        return keras_engine(bundle)
+
+    def slowness(name: str, profile: Profile) -> float:
+        if name == "keras":
+            return 0.0 if profile.engine.endswith("gpu") else 1.0
+        return 1 / min(copies, total)
+
+    paths = {
+        name: profiles.profile_path(manifest, name, total if name == "keras" else share, providers)
+        for name in engine_names(bundle, kind, providers)
+    }
+    first, profile = profiles.fastest(manifest, paths, load, slowness)
+    if first.name not in registry.RUNTIMES:
+        return ProfiledEngine((first,) * (workers or _KERAS_WORKERS), profile, batches=True)
+    others = [load(first.name) for _ in range(copies - 1)]
+    for engine in others:
         profiler.warm_up(engine, manifest)
-    return ProfiledEngine(engines, profiles[chosen], batches)
-
-
-def _litert(bundle: Bundle, threads: int) -> profiler.Engine:
-    return EdgeEngine(bundle.file("edge"), bundle.manifest.geometry, threads)
-
-
-def _keras(bundle: Bundle, threads: int | None) -> profiler.Engine:
-    if threads:  # TensorFlow reads this when it runs its first operation.
-        os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
-    from keras_janus.cloud.engine import CloudEngine
-
-    return CloudEngine(bundle)
+    return ProfiledEngine((first, *others), profile, batches=False)

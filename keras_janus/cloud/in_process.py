@@ -4,9 +4,9 @@ from pathlib import Path
 
 from keras_janus.bundle.folder import Bundle
 from keras_janus.core.activations import Activations
+from keras_janus.core.clock import Stopwatch, check_deadline
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.plan import Plan
-from keras_janus.core.stopwatch import Stopwatch, check_deadline
 from keras_janus.edge.result import Result
 from keras_janus.media.images import ImageSource
 from keras_janus.media.inputs import input_pixels

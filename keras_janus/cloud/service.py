@@ -13,9 +13,9 @@ from keras_janus.cloud.catalog import Model
 from keras_janus.cloud.inputs import Decoded, Frames
 from keras_janus.cloud.metrics import Metrics
 from keras_janus.core.activations import Activations
+from keras_janus.core.clock import now_ms
 from keras_janus.core.errors import WireError
 from keras_janus.core.schedule import Schedule
-from keras_janus.core.stopwatch import now_ms
 
 
 class OverloadedError(WireError):

@@ -36,6 +36,14 @@ class Transform:
     spread: np.ndarray
 
 
+@dataclass(frozen=True)
+class Tables:
+    """One calibration's transforms, by split point, and the hash of their file."""
+
+    transforms: dict[int, Transform]
+    sha256: str
+
+
 def robust_deviation(tokens: np.ndarray) -> np.ndarray:
     """Each row's deviation as its median magnitude implies it."""
     magnitudes = np.sort(np.abs(tokens), axis=1)

@@ -1,80 +1,103 @@
-"""The payload codecs, by name."""
+"""Every codec, by the name that packets carry. A name has at most 12 bytes.
 
-import io
+An entry here is all that the packet, the server, the profiler, calibration and the planner need.
+"""
+
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image
+from PIL import features
 
-from keras_janus.codecs.compression import lzw_pack, lzw_unpack
+from keras_janus.codecs.pictures import Picture
 from keras_janus.codecs.quantizer import Quantizer, Transform
-from keras_janus.core.errors import WireError
-from keras_janus.core.plan import DEFAULT_TOKEN_CODEC
-from keras_janus.media.images import ImageError, load_image
-
-JPEG_QUALITIES = {"jpeg95": 95, "jpeg90": 90, "jpeg75": 75, "jpeg50": 50}
-# Steps, in robust deviations. These codecs need the tables that calibration fits.
-FITTED_STEPS = {"pca-fine": 0.4, "pca-medium": 0.7, "pca-coarse": 1.2}
-_DEFAULT_STEP = 0.5
-
-IMAGE_CODECS = (*JPEG_QUALITIES, "lzw")
-TOKEN_CODECS = ("float32", "lzw", DEFAULT_TOKEN_CODEC, *FITTED_STEPS)
+from keras_janus.codecs.raw import FloatTokens, PackedPixels
+from keras_janus.core.quality import Quality
 
 
-def encode_pixels(codec: str, pixels: np.ndarray) -> bytes:
-    """Codes a resized uint8 image, or a clip as its frames one above the other."""
-    if codec == "lzw":
-        return lzw_pack(pixels.tobytes())
-    sheet = pixels.reshape(-1, *pixels.shape[-2:])
-    buffer, quality = io.BytesIO(), JPEG_QUALITIES[codec]
-    Image.fromarray(sheet[..., 0] if sheet.shape[-1] == 1 else sheet).save(
-        buffer, "JPEG", quality=quality, subsampling=0 if quality > 90 else 2, optimize=True
-    )
-    return buffer.getvalue()
+class ImageCoder(Protocol):
+    """Codes a resized uint8 image or clip. A payload that is unusable raises a `WireError`."""
+
+    def encode(self, pixels: np.ndarray) -> bytes: ...
+    def decode(self, payload: bytes, shape: tuple[int, ...]) -> np.ndarray: ...
 
 
-def decode_pixels(codec: str, payload: bytes, shape: tuple[int, ...]) -> np.ndarray:
-    if codec == "lzw":
-        return _as_array(lzw_unpack(payload, math.prod(shape)), "u1", shape)
-    rows, columns = math.prod(shape[:-2]), shape[-2]
-    try:
-        sheet = load_image(payload, max_pixels=rows * columns)
-    except ImageError as error:
-        raise WireError(f"The packet's JPEG is unusable. {error}") from error
-    if sheet.size != (columns, rows):
-        raise WireError(f"The packet's JPEG must be {columns} x {rows}. Received: {sheet.size}")
-    return np.asarray(sheet)[..., : shape[-1]].reshape(shape)
+class TokenCoder(Protocol):
+    """Codes one frame's tokens. A payload that is unusable raises a `WireError`."""
+
+    def encode(self, tokens: np.ndarray, sizes: np.ndarray) -> bytes: ...
+    def decode(self, payload: bytes, count: int, width: int) -> np.ndarray: ...
 
 
-class TokenCodecs:
-    """Codes the tokens of one model. `transforms` are its fitted tables, by split point."""
+@dataclass(frozen=True)
+class ImageCodec:
+    """`usual` is ViT-B's quality on ImageNet. A codec without it is planned with only once
+    calibration has measured it. One that is `fine` is also measured on unsure frames.
+    """
 
-    def __init__(self, special: int, transforms: Mapping[int, Transform]) -> None:
-        self._special, self._transforms = special, transforms
+    coder: ImageCoder
+    usual: Quality | None = None
+    lossless: bool = False
+    fine: bool = False
+    longest_side: float = math.inf
 
-    def encode(self, codec: str, point: int, tokens: np.ndarray, sizes: np.ndarray) -> bytes:
-        if codec in ("float32", "lzw"):
-            raw = tokens.astype("<f4", copy=False).tobytes()
-            return raw if codec == "float32" else lzw_pack(raw)
-        return self._quantizer(codec, point).encode(tokens, sizes)
-
-    def decode(self, codec: str, point: int, payload: bytes, shape: tuple[int, int]) -> np.ndarray:
-        if codec in ("float32", "lzw"):
-            raw = payload if codec == "float32" else lzw_unpack(payload, 4 * math.prod(shape))
-            return _as_array(raw, "<f4", shape)
-        return self._quantizer(codec, point).decode(payload, *shape)
-
-    def _quantizer(self, codec: str, point: int) -> Quantizer:
-        if codec == DEFAULT_TOKEN_CODEC:
-            return Quantizer(_DEFAULT_STEP, self._special)
-        if point not in self._transforms:
-            raise WireError(f"The codec {codec!r} has no fitted tables for point {point}")
-        return Quantizer(FITTED_STEPS[codec], self._special, self._transforms[point])
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return max(math.prod(shape[:-2]), shape[-2]) <= self.longest_side
 
 
-def _as_array(raw: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    expected = math.prod(shape) * np.dtype(dtype).itemsize
-    if len(raw) != expected:
-        raise WireError(f"The payload has {len(raw)} bytes where {expected} belong")
-    return np.frombuffer(raw, dtype).reshape(shape).copy()
+@dataclass(frozen=True)
+class TokenCodec:
+    """`coder` takes the number of special tokens and, if `fitted`, calibration's transform."""
+
+    coder: Callable[[int, Transform | None], TokenCoder]
+    usual: Quality | None = None
+    lossless: bool = False
+    fitted: bool = False
+
+
+def _jpeg(quality: int, usual: Quality) -> ImageCodec:
+    options = {"quality": quality, "subsampling": 0 if quality > 90 else 2, "optimize": True}
+    return ImageCodec(Picture("JPEG", options), usual, fine=quality > 90, longest_side=65_500)
+
+
+def _webp(quality: int, **options: Any) -> ImageCodec:
+    # Slower methods save a few percent of the bytes, for twice the time.
+    coder = Picture("WEBP", {"quality": quality, "method": 2, **options})
+    return ImageCodec(coder, None, "lossless" in options, quality >= 90, longest_side=16_383)
+
+
+def _avif(quality: int) -> ImageCodec:
+    # A ViT minds subsampled colour more than the eye does.
+    options = {"quality": quality, "speed": 9, "subsampling": "4:4:4", "max_threads": 1}
+    return ImageCodec(Picture("AVIF", options), fine=quality >= 90, longest_side=32_768)
+
+
+IMAGE_CODECS: dict[str, ImageCodec] = {
+    "jpeg95": _jpeg(95, Quality(0.99, 0.0012)),
+    "jpeg90": _jpeg(90, Quality(0.975, 0.014)),
+    "jpeg75": _jpeg(75, Quality(0.97, 0.035)),
+    "jpeg50": _jpeg(50, Quality(0.95, 0.068)),
+    "lzw": ImageCodec(PackedPixels(), lossless=True),
+}
+if features.check("webp"):
+    IMAGE_CODECS |= {f"webp{quality}": _webp(quality) for quality in (90, 75, 50)}
+    IMAGE_CODECS["webp-exact"] = _webp(20, lossless=True, method=0)
+if features.check("avif"):
+    IMAGE_CODECS |= {f"avif{quality}": _avif(quality) for quality in (90, 60)}
+
+# The quantizers' steps are in robust deviations.
+TOKEN_CODECS: dict[str, TokenCodec] = {
+    "float32": TokenCodec(lambda *_: FloatTokens(packed=False), lossless=True),
+    "lzw": TokenCodec(lambda *_: FloatTokens(packed=True), lossless=True),
+    "quant": TokenCodec(partial(Quantizer, 0.5), Quality(0.975, 0.005)),
+    "pca-fine": TokenCodec(partial(Quantizer, 0.4), fitted=True),
+    "pca-medium": TokenCodec(partial(Quantizer, 0.7), fitted=True),
+    "pca-coarse": TokenCodec(partial(Quantizer, 1.2), fitted=True),
+}
+
+
+def codec_at(point: int, name: str) -> ImageCodec | TokenCodec:
+    return TOKEN_CODECS[name] if point else IMAGE_CODECS[name]

@@ -1,7 +1,7 @@
-"""The ladder and codec figures of a bundle that has not been calibrated.
+"""The default levels, and a schedule for any cost.
 
-They are what calibration found for ViT-B/16 on ImageNet. They rank plans sensibly for other models;
-only `keras-janus calibrate` makes them true.
+The schedules and figures are what a search found for ViT-B/16 on ImageNet. They rank plans sensibly
+for other models; only `keras-janus calibrate` makes the figures true.
 """
 
 import math
@@ -11,13 +11,12 @@ import numpy as np
 
 from keras_janus.core.checks import is_number
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.plan import DEFAULT_TOKEN_CODEC
-from keras_janus.core.quality import Accuracy, CodecRecord, Quality, Rung
+from keras_janus.core.quality import Level, Quality
 from keras_janus.core.schedule import Schedule, alpha_grid, cap_counts, capped, relative_cost
 
 _PATCHES = 196
 _STEPS = 256  # From one default schedule to the next.
-_LADDER = (
+_SEARCHED = (
     (Schedule([0, 0, 0, 0, 0, 0, 0, 20, 22, 0, 38, 0]), Quality(0.99, 0.0002)),
     (Schedule([0, 0, 0, 0, 13, 15, 17, 15, 17, 0, 30, 0]), Quality(0.99, 0.0016)),
     (Schedule([0, 0, 0, 15, 24, 13, 15, 32, 12, 0, 21, 0]), Quality(0.97, 0.0054)),
@@ -32,25 +31,32 @@ _LADDER = (
         Quality(0.76, 0.76),
     ),
 )
-_JPEG = {
-    "jpeg95": Quality(0.99, 0.0012),
-    "jpeg90": Quality(0.975, 0.014),
-    "jpeg75": Quality(0.97, 0.035),
-    "jpeg50": Quality(0.95, 0.068),
-}
-_TOKENS = Quality(0.975, 0.005)
+DEFAULT_COSTS = (0.9, 0.8, 0.7, 0.6, 0.55, 0.5, 0.45, 0.4, 0.35, 0.3)
 
 
-def default_accuracy(geometry: Geometry) -> Accuracy:
-    """The default ladder, scaled to the model's depth and token count, and the unfitted codecs."""
-    ladder = {Schedule([0] * geometry.num_layers): Quality()}
-    for original, quality in _LADDER:
-        if (schedule := _scaled(original, geometry)).prunes:
-            ladder.setdefault(schedule, quality)
-    codecs = [CodecRecord(0, name, quality) for name, quality in _JPEG.items()]
-    points = range(1, geometry.edge_only)
-    codecs += [CodecRecord(point, DEFAULT_TOKEN_CODEC, _TOKENS) for point in points]
-    return Accuracy(tuple(Rung(*rung) for rung in ladder.items()), tuple(codecs))
+def default_levels(geometry: Geometry, own: Schedule | None = None) -> tuple[Level, ...]:
+    """The model under its `own` schedule, then a level for each default cost below that."""
+    own = own or Schedule([0] * geometry.num_layers)
+    levels = [Level(own, Quality(), relative_cost(own, geometry))]
+    for cost in DEFAULT_COSTS:
+        if least_cost(geometry) <= cost < levels[-1].cost:
+            levels.append(estimated_level(schedule_for_cost(geometry, cost), geometry))
+    return tuple(levels)
+
+
+def estimated_level(schedule: Schedule, geometry: Geometry) -> Level:
+    """An unmeasured level, with the figures that ViT-B has at its cost."""
+    cost = relative_cost(schedule, geometry)
+    costs = [0.0, *DEFAULT_COSTS[::-1], 1.0]
+    known = [Quality(0.0, 8.0), *(quality for _, quality in _SEARCHED[::-1]), Quality()]
+    agreement = np.interp(cost, costs, [quality.agreement for quality in known])
+    loss = np.interp(cost, costs, [quality.loss for quality in known])
+    return Level(schedule, Quality(float(agreement), float(loss)), cost)
+
+
+def least_cost(geometry: Geometry) -> float:
+    """The cost of keeping one patch."""
+    return relative_cost(_following(_lone_patch(geometry), geometry), geometry)
 
 
 def resolve_schedule(
@@ -85,9 +91,12 @@ def resolve_schedule(
 
 def schedule_for_cost(geometry: Geometry, cost: float) -> Schedule:
     """The mildest schedule that costs at most `cost`, on a path through the default ones."""
-    depth = geometry.num_layers
-    lone_patch = np.array([[0.0] * depth, [geometry.num_tokens] * depth])
-    path = [0 * lone_patch, *(_removed(original, geometry) for original, _ in _LADDER), lone_patch]
+    depth, lone_patch = geometry.num_layers, _lone_patch(geometry)
+    path = [
+        0 * lone_patch,
+        *(_removed(original, geometry) for original, _ in _SEARCHED),
+        lone_patch,
+    ]
 
     def at(step: int) -> Schedule:
         leg, rest = divmod(step, _STEPS)
@@ -95,7 +104,7 @@ def schedule_for_cost(geometry: Geometry, cost: float) -> Schedule:
         return _following(removed, geometry)
 
     steps = range(_STEPS * (len(path) - 1) + 1)
-    least = relative_cost(at(steps[-1]), geometry)
+    least = least_cost(geometry)
     if not is_number(cost) or not least <= cost <= 1:
         raise ValueError(
             f"`cost` must be from {math.ceil(least * 1000) / 1000} to 1 for a model of {depth} "
@@ -105,8 +114,8 @@ def schedule_for_cost(geometry: Geometry, cost: float) -> Schedule:
     return at(first) if first else Schedule([0] * depth)
 
 
-def _scaled(original: Schedule, geometry: Geometry) -> Schedule:
-    return _following(_removed(original, geometry), geometry)
+def _lone_patch(geometry: Geometry) -> np.ndarray:
+    return np.array([[0.0], [geometry.num_tokens]]).repeat(geometry.num_layers, axis=1)
 
 
 def _removed(original: Schedule, geometry: Geometry) -> np.ndarray:

@@ -3,18 +3,22 @@
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-PARTIAL_PREFIX = ".partial-"
+import platformdirs
+
+
+def scratch_name(suffix: str = "") -> str:
+    return f".partial-{uuid.uuid4().hex}{suffix}"
 
 
 @contextmanager
 def staged(folder: Path, suffix: str = "") -> Iterator[Path]:
     """A scratch path in `folder`, removed on exit unless `publish` has moved it."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{suffix}"
+    path = folder / scratch_name(suffix)
     try:
         yield path
     finally:
@@ -35,6 +39,14 @@ def write_atomically(path: Path, data: bytes) -> None:
         publish(scratch, path)
 
 
+def check_output_file(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Raises if `path` is a folder, or under any name one of the files that the command reads."""
+    if path.is_dir():
+        raise ValueError(f"{flag} must name a file. Received the folder {path}")
+    if path.exists() and any(given.exists() and path.samefile(given) for given in inputs):
+        raise ValueError(f"{flag} would overwrite one of the inputs. Received: {path}")
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -42,6 +54,4 @@ def sha256_of(path: Path) -> str:
 
 def cache_folder() -> Path:
     """Where this machine keeps what can be made again: profiles, and the demo's bundle."""
-    if chosen := os.environ.get("KERAS_JANUS_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "keras_janus"
+    return Path(os.environ.get("KERAS_JANUS_CACHE") or platformdirs.user_cache_dir("keras_janus"))

@@ -36,6 +36,10 @@ class Geometry:
         """The split point that leaves nothing to the cloud."""
         return self.num_layers + 1
 
+    def special_only(self, block: int) -> bool:
+        """Whether the runtimes compute only the special tokens in this block, counted from 1."""
+        return block == self.num_layers and not self.pools_patches
+
     def check_point(self, point: int) -> int:
         """Returns `point` as an int, or raises if the model cannot be split there."""
         whole = isinstance(point, Integral) and not isinstance(point, bool)

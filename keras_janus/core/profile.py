@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from keras_janus.core.geometry import Geometry
+from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import Schedule, engine_token_counts
 
 VERSION = 1
@@ -47,7 +49,8 @@ class CodecCost:
 class Profile:
     """Milliseconds for one bundle on one engine and machine.
 
-    `stages` has a line for each kind of stage that the engines report, and for "preprocess".
+    `stages` has a line for each kind of stage that the engines report, and for "preprocess". A
+    variant, which is never cut, has one line for all of it, in its cost and not its tokens.
     `error` is the median relative error of whole-frame predictions on runs not used in the fit.
     """
 
@@ -62,7 +65,7 @@ class Profile:
         counts = engine_token_counts(schedule, geometry)
         times, total = [0.0], self.stage_ms("embed", counts[0])
         for block, (before, after) in enumerate(pairwise(counts), 1):
-            if block == geometry.num_layers and not geometry.pools_patches:
+            if geometry.special_only(block):
                 total += self.stage_ms("last_attend", before) + self.stage_ms("last_mlp", after)
             else:
                 total += self.stage_ms("attend", before) + self.stage_ms("mlp", after)
@@ -70,7 +73,13 @@ class Profile:
             times.append(total)
         return [*times, total + self.stage_ms("head", counts[-1])]
 
-    def stage_ms(self, kind: str, tokens: int = 0) -> float:
+    def edge_only_ms(self, plan: Plan, geometry: Geometry) -> float:
+        """The time from the model's resized image to the logits."""
+        if plan.variant:
+            return self.stage_ms(f"variant {plan.variant}", plan.cost)
+        return self.cumulative_ms(plan.schedule, geometry)[-1]
+
+    def stage_ms(self, kind: str, tokens: float = 0) -> float:
         return self.stages[kind](tokens) if kind in self.stages else 0.0
 
     def codec(self, name: str, point: int) -> CodecCost:
@@ -97,15 +106,7 @@ class Profile:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Profile":
-        if data["version"] != VERSION:
-            raise ValueError(f"Unknown profile version {data['version']!r}: expected {VERSION}")
-
-        def costs(entries: dict[str, Any]) -> dict[str, CodecCost]:
-            return {
-                name: CodecCost(**{part: Line(**line) for part, line in entry.items()})
-                for name, entry in entries.items()
-            }
-
-        stages = {kind: Line(**line) for kind, line in data["stages"].items()}
-        codecs = costs(data["image_codecs"]), costs(data["token_codecs"])
-        return cls(data["engine"], stages, *codecs, data["error"])
+        """Raises a `ValueError` for whatever is wrong with `data`."""
+        if (version := data.get("version")) != VERSION:
+            raise ValueError(f"Unknown profile version {version!r}: expected {VERSION}")
+        return msgspec.convert(data, cls)

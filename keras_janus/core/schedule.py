@@ -1,5 +1,6 @@
 """How many tokens each block removes."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -103,10 +104,11 @@ def token_counts(schedule: Schedule, geometry: Geometry) -> list[int]:
     return counts
 
 
-def engine_token_counts(schedule: Schedule, geometry: Geometry) -> list[int]:
+@functools.lru_cache(maxsize=1024)
+def engine_token_counts(schedule: Schedule, geometry: Geometry) -> tuple[int, ...]:
     """As `token_counts`, less the last block's tokens that the head never reads."""
     counts = token_counts(schedule, geometry)
-    return counts if geometry.pools_patches else [*counts[:-1], geometry.num_special]
+    return (*counts[:-1], counts[-1] if geometry.pools_patches else geometry.num_special)
 
 
 def relative_cost(schedule: Schedule, geometry: Geometry, whole: Geometry | None = None) -> float:

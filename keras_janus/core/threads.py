@@ -1,13 +1,17 @@
-"""Keeping NumPy's threads out of XNNPACK's way."""
+"""Thread counts, and keeping NumPy's threads out of a runtime's way."""
 
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
+
+from keras_janus.core.checks import positive_integer
+
+MAX_THREADS = 256
 
 _lock = threading.Lock()
 _users = 0
@@ -19,9 +23,13 @@ def resolve_threads(threads: int | None) -> int:
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, 8)
-    if not isinstance(threads, int) or threads < 1:
-        raise ValueError(f"`threads` must be a positive integer. Received: threads={threads!r}")
-    return threads
+    return positive_integer("threads", threads, MAX_THREADS)
+
+
+def after_fork(callback: Callable[[], None]) -> None:
+    """Has every forked child call `callback` first."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
 
 
 @contextmanager
@@ -47,3 +55,14 @@ def single_blas_thread() -> Iterator[None]:
 @functools.cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none of the threads that held the lock or the limit."""
+    global _lock, _users
+    if _users:
+        _limit.restore_original_limits()
+    _lock, _users = threading.Lock(), 0
+
+
+after_fork(_forget_other_threads)

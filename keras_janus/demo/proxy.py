@@ -5,7 +5,7 @@ import contextlib
 import threading
 from typing import Self
 
-from keras_janus.core.stopwatch import now_ms
+from keras_janus.core.clock import now_ms
 from keras_janus.datasets.trace import Trace
 
 _POLL_MS = 10.0

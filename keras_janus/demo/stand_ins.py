@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from keras_janus.core.activations import Activations
+from keras_janus.core.clock import now_ms
 from keras_janus.core.profile import Profile
 from keras_janus.core.schedule import Schedule
-from keras_janus.core.stopwatch import now_ms
 from keras_janus.edge.client import Client
 from keras_janus.runtime.engine import EdgeEngine
 from keras_janus.runtime.profiler import edge_profile

@@ -10,7 +10,7 @@ from keras_janus.bundle.calibration import open_packets, read_accuracy
 from keras_janus.bundle.folder import Bundle
 from keras_janus.codecs.registry import FITTED_STEPS
 from keras_janus.core.activations import Activations
-from keras_janus.core.stopwatch import Stopwatch, check_deadline
+from keras_janus.core.clock import Stopwatch, check_deadline
 from keras_janus.edge.connection import ConfigurationError, Connections
 from keras_janus.edge.remote import Remote, ServerInfo
 from keras_janus.edge.result import Result

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from keras_janus.core.clock import Stopwatch
 from keras_janus.core.plan import Plan
-from keras_janus.core.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from keras_janus.core.stopwatch import now_ms
+from keras_janus.core.clock import now_ms
 from keras_janus.edge.connection import Cancellation, ConfigurationError
 from keras_janus.edge.remote import Remote, ServerInfo
 from keras_janus.planning.controller import Controller, Exchange

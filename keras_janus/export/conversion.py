@@ -7,34 +7,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
 
-# A FlatBuffer addresses 2 GiB. Quantised models pass through a float32 file, so it binds them too.
-MAX_BYTES = 2**31 - 2**24
-# The error of an output's norm past which an export counts as broken, not merely rounded.
-TOLERANCES = {None: 1e-3, "int8": 0.25}
+from keras_janus.export.litert_writer import PER_CHANNEL_VERSION
 
 
-def check_exportable(model: keras.Model, quantize: str | None) -> None:
-    """Raises for what would otherwise fail minutes into a conversion."""
-    if quantize not in TOLERANCES:
-        raise ValueError(f"`quantize` must be None or 'int8'. Received: quantize={quantize!r}")
+def convert(signatures: Mapping[str, Any], model: keras.Model) -> bytes:
+    """Freezes concrete functions over `model`'s weights into one file of builtin ops."""
     if keras.backend.backend() != "tensorflow":
         raise ValueError(
             "Exporting needs Keras's TensorFlow back end: save the model, and export it with "
             f"KERAS_BACKEND=tensorflow. Received: {keras.backend.backend()}"
         )
-    size = 4 * model.count_params()
-    if size > MAX_BYTES:
-        raise ValueError(
-            "A TFLite file holds at most 2 GiB, and quantising starts from a float32 one. "
-            f"Received: {size / 2**30:.2f} GiB of float32 weights in {model.name!r}"
-        )
-
-
-def convert(signatures: Mapping[str, Any], model: keras.Model) -> bytes:
-    """Freezes concrete functions over `model`'s weights into one file of builtin ops."""
     holder = tf.Module()
     holder.state = [variable.value for variable in model.variables]
     with tempfile.TemporaryDirectory() as folder:
@@ -59,25 +45,8 @@ def to_int8(content: bytes) -> bytes:
     tool.add_dynamic_config(".*", qtyping.TFLOperationName.FULLY_CONNECTED, num_bits=8)
     with contextlib.redirect_stderr(io.StringIO()):  # One of its progress bars has no switch.
         result = tool.quantize(enable_progress_bar=False, enable_progress_report=False)
-    return bytes(result.quantized_model)
-
-
-def probe_images(shape: tuple[int, ...], count: int) -> np.ndarray:
-    """Seeded inputs on which to compare an exported file with Keras."""
-    return np.random.default_rng(0).uniform(-1, 1, (count, *shape)).astype(np.float32)
-
-
-def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
-    """The difference's norm as a share of `expected`'s; infinite where they cannot be compared."""
-    if got.shape != expected.shape:
-        return np.inf
-    error = np.linalg.norm(got - expected) / (np.linalg.norm(expected) + 1e-6)
-    return float(error) if np.isfinite(error) else np.inf
-
-
-def require_agreement(error: float, quantize: str | None) -> None:
-    if error > TOLERANCES[quantize]:
-        raise ValueError(
-            f"The {quantize or 'float32'} TFLite model disagrees with Keras, so it was not saved. "
-            f"Its relative error is {error:.3g}, and the limit {TOLERANCES[quantize]}."
-        )
+    model = flatbuffer_utils.read_model_from_bytearray(bytearray(result.quantized_model))
+    for code in model.operatorCodes:  # The quantizer leaves the float model's versions.
+        if code.builtinCode == schema.BuiltinOperator.FULLY_CONNECTED:
+            code.version = max(code.version, PER_CHANNEL_VERSION)
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_janus.core.files import publish, staged
-from keras_janus.export import conversion
+from keras_janus.export import checks, conversion
 from keras_janus.export.precision import in_float32
 
 _SIGNATURE = "serving_default"
@@ -38,7 +38,7 @@ def export_tflite(
         )
     if path.is_dir():
         raise ValueError(f"`path` must name a file. Received the folder {path}")
-    conversion.check_exportable(edge, quantize)
+    checks.check_exportable(edge, quantize)
     edge, shape = in_float32(edge), tuple(inputs[0].shape[1:])
 
     def forward(images: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -47,7 +47,7 @@ def export_tflite(
 
     spec = tf.TensorSpec((None, *shape), name="images")
     function = tf.function(forward, autograph=False).get_concrete_function(spec)
-    probes = conversion.probe_images(shape, 3)[:, None]
+    probes = checks.probe_images(shape, 3)[:, None]
     expected = [{name: x.numpy() for name, x in function(tf.constant(p)).items()} for p in probes]
     with staged(path.parent) as scratch:
         content = conversion.convert({_SIGNATURE: function}, edge)
@@ -67,9 +67,9 @@ def _verify(path: Path, probes: np.ndarray, expected: list[Outputs], quantize: s
         got = run(images=probe)
         if quantize:
             got, wanted = _without_order(got), _without_order(wanted)
-        errors.append(max(conversion.relative_error(got[name], wanted[name]) for name in wanted))
+        errors.append(max(checks.relative_error(got[name], wanted[name]) for name in wanted))
     # Rounding can flip a near tie between two merges on one probe; a real fault spoils them all.
-    conversion.require_agreement(min(errors), quantize)
+    checks.require_agreement(min(errors), quantize)
 
 
 def _without_order(outputs: Outputs) -> Outputs:

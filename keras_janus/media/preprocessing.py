@@ -85,6 +85,20 @@ class Preprocessing:
         rows += offset
         return rows.reshape(pixels.shape)
 
+    def normalize_at(self, pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+        """As `normalize`, after resizing each of the model's frames to `size`."""
+        if size == self.size:
+            return self.normalize(pixels)
+        resample, channels = Image.Resampling[self.interpolation.upper()], pixels.shape[-1]
+        frames = [
+            Image.fromarray(frame if channels == 3 else frame[..., 0]).resize(
+                (size[1], size[0]), resample
+            )
+            for frame in pixels.reshape(-1, *self.size, channels)
+        ]
+        resized = np.array(frames).reshape(*pixels.shape[:-3], *size, channels)
+        return _at_size(self, size).normalize(resized)
+
     def batch(self, sources: ImageSource | Iterable[ImageSource]) -> np.ndarray:
         """The float32 batch for one image or several."""
         stacked = isinstance(sources, np.ndarray) and sources.ndim == 4
@@ -116,3 +130,6 @@ class Preprocessing:
             box = (left * x, top * y, (left + columns) * x, (top + rows) * y)
             return image.resize((columns, rows), resample, box=box)
         return image.resize((width, height), resample).crop((left, top, left + columns, top + rows))
+
+
+_at_size = functools.lru_cache(maxsize=16)(Preprocessing.for_size)

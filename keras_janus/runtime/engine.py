@@ -1,31 +1,29 @@
-"""Running any stretch of a ViT, under any schedule, from a bundle's one TFLite file."""
+"""The block loop: any stretch of a ViT, under any schedule, on any runtime."""
 
 import threading
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
 
 from keras_janus.core.activations import Activations
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.schedule import Schedule
-from keras_janus.core.threads import resolve_threads, single_blas_thread
-from keras_janus.runtime.reduction import Evidence, Moves, apply_moves, choose_moves
+from keras_janus.core.schedule import Schedule, engine_token_counts
+from keras_janus.core.threads import single_blas_thread
+from keras_janus.runtime.stages import Stages
+
+_TURN_POLL_SECONDS = 0.002
+OnStage = Callable[[str, int], None]
 
 
-class EdgeEngine:
-    """Calls the file's stages on LiteRT, pruning between them. Threads take turns."""
+class Engine:
+    """Runs a model, under the key None, and its variants. Threads take turns, if they must."""
 
-    name = "litert"
-
-    def __init__(self, path: Path, geometry: Geometry, threads: int | None = None) -> None:
-        self.geometry = geometry
-        self.threads = resolve_threads(threads)
-        interpreter = Interpreter(model_path=str(path), num_threads=self.threads)
-        names = interpreter.get_signature_list()
-        self._stages = {name: interpreter.get_signature_runner(name) for name in names}
-        self._lock = threading.Lock()
+    def __init__(
+        self, name: str, models: Mapping[str | None, tuple[Stages[Any], Geometry]]
+    ) -> None:
+        self.name, self.models = name, dict(models)
+        self._turn = threading.Lock()
 
     def run(
         self,
@@ -33,62 +31,77 @@ class EdgeEngine:
         schedule: Schedule,
         stop: int | None = None,
         *,
+        variant: str | None = None,
         interrupt: Callable[[], bool] | None = None,
-        on_stage: Callable[[str, int], None] | None = None,
-        on_moves: Callable[[Moves], None] | None = None,
+        on_stage: OnStage | None = None,
     ) -> Activations:
         """Advances `state` to split point `stop`, by default to the logits.
 
         Args:
             schedule: Capped counts.
-            interrupt: Asked before each block. Once it is true, the state so far is returned.
+            interrupt: Asked after each stage, and while another thread has its turn. Once it is
+                true, `state` comes back as it was.
             on_stage: Told each stage's kind and input tokens as soon as it ends.
-            on_moves: Told each block's pruning.
         """
-        geometry = self.geometry
-        stop = geometry.edge_only if stop is None else stop
-        if stop <= state.point:
-            return state
-        done = on_stage or (lambda _kind, _tokens: None)
-        tokens, sizes = state.values, state.sizes
-        with self._lock, single_blas_thread():
-            for block in range(state.point + 1, min(stop, geometry.num_layers) + 1):
-                if interrupt and interrupt():
-                    return Activations(block - 1, tokens, sizes)
-                if block == 1:
-                    tokens = self._stages["embed"](images=tokens[None])["tokens"]
-                    sizes = np.ones(len(tokens), np.float32)
-                    done("embed", len(tokens))
-                count = len(tokens)
-                attended = self._stages[f"attend_{block}"](tokens=tokens, sizes=sizes)
-                tokens = attended["tokens"]
-                merge, drop = schedule.merge[block - 1], schedule.drop[block - 1]
-                special_only = "keys" not in attended
-                done("last_attend" if special_only else "attend", count)
-                if special_only:
-                    sizes = sizes[: len(tokens)]
-                elif merge or drop:
-                    evidence = Evidence(attended["keys"], attended["importance"], sizes)
-                    moves = choose_moves(
-                        evidence, geometry.num_special, merge, drop, schedule.method
-                    )
-                    tokens, sizes = apply_moves(tokens, sizes, moves)
-                    done("prune", count)
-                    if on_moves:
-                        on_moves(moves)
-                tokens = self._stages[f"mlp_{block}"](tokens=tokens)["tokens"]
-                done("last_mlp" if special_only else "mlp", len(tokens))
-            if stop < geometry.edge_only:
-                return Activations(stop, tokens, sizes)
-            logits = self._stages["head"](tokens=tokens, sizes=sizes)["logits"]
-            done("head", len(tokens))
-        return Activations(stop, logits)
+        return self._advance([state], schedule, stop, variant, interrupt, on_stage)[0]
 
-    def finish(
+    def finish(self, states: Sequence[Activations], schedule: Schedule) -> np.ndarray:
+        """The logits of frames that were cut at one point under one capped schedule."""
+        batches = [states] if self.models[None][0].shared else [[state] for state in states]
+        return np.stack([x.values for batch in batches for x in self._advance(batch, schedule)])
+
+    def _advance(
         self,
-        states: Sequence[Activations],
+        frames: Sequence[Activations],
         schedule: Schedule,
-        on_stage: Callable[[str, int], None] | None = None,
-    ) -> np.ndarray:
-        """The logits of each frame. With this, a server can use LiteRT as its engine too."""
-        return np.stack([self.run(state, schedule, on_stage=on_stage).values for state in states])
+        stop: int | None = None,
+        variant: str | None = None,
+        interrupt: Callable[[], bool] | None = None,
+        on_stage: OnStage | None = None,
+    ) -> Sequence[Activations]:
+        stages, geometry = self.models[variant]
+        start, stop = frames[0].point, geometry.edge_only if stop is None else stop
+        if stop <= start:
+            return frames
+        turn = threading.Lock() if stages.shared else self._turn
+        while not turn.acquire(timeout=_TURN_POLL_SECONDS if interrupt else -1):
+            if interrupt and interrupt():
+                return frames
+        try:
+            with single_blas_thread():
+                state = stages.load(frames)
+                for kind, tokens, stage, arguments in _steps(
+                    stages, geometry, schedule, start, stop, variant
+                ):
+                    if interrupt and interrupt():
+                        return frames
+                    state = stage(state, *arguments)
+                    if on_stage:
+                        stages.wait()
+                        on_stage(kind, tokens)
+                return stages.unload(state, stop)
+        finally:
+            turn.release()
+
+
+def _steps(
+    stages: Stages[Any],
+    geometry: Geometry,
+    schedule: Schedule,
+    start: int,
+    stop: int,
+    variant: str | None,
+) -> Iterator[tuple[str, int, Callable[..., Any], tuple[Any, ...]]]:
+    """Each stage between two split points: its kind, its input tokens, and the call to make."""
+    counts = engine_token_counts(schedule, geometry)
+    if start == 0:
+        yield "embed", counts[0], stages.embed, (variant,)
+    for block in range(start + 1, min(stop, geometry.num_layers) + 1):
+        merge, drop = schedule.merge[block - 1], schedule.drop[block - 1]
+        last = "last_" * geometry.special_only(block)
+        yield f"{last}attend", counts[block - 1], stages.attend, (block,)
+        if (merge or drop) and not last:
+            yield "prune", counts[block - 1], stages.prune, (merge, drop, schedule.method)
+        yield f"{last}mlp", counts[block], stages.mlp, (block,)
+    if stop == geometry.edge_only:
+        yield "head", counts[-1], stages.head, ()

@@ -33,7 +33,7 @@ def choose_moves(evidence: Evidence, special: int, merge: int, drop: int, method
         kept, merged, partners = choose_moves(rest, special, merge, 0, method)
         return Moves(alive[kept], alive[merged], partners)
     keys = evidence.keys
-    unit = keys / np.sqrt(np.einsum("td,td->t", keys, keys) + 1e-12)[:, None]
+    unit = keys / np.sqrt(np.vecdot(keys, keys) + 1e-12)[:, None]
     if method == "bipartite":
         return _bipartite(unit, special, merge)
     return _weighted(unit, np.sqrt(evidence.importance) * evidence.sizes, special, merge)
@@ -53,16 +53,16 @@ def _bipartite(unit: np.ndarray, special: int, count: int) -> Moves:
 def _weighted(unit: np.ndarray, weights: np.ndarray, special: int, count: int) -> Moves:
     # With the heaviest token first, those that outweigh a token are the rows above it.
     order = special + (-weights[special:]).argsort(kind="stable")
-    ranked = unit[order]
+    ranked = unit.take(order, axis=0)
     similarity = ranked @ ranked.T.copy()  # The copy avoids BLAS's slower symmetric routine.
     closest = (similarity + _lighter_penalty(len(order))).max(axis=0)
     chosen = ((1 - closest) * weights[order]).argsort(kind="stable")[:count]
     options = similarity[chosen]
     options[:, chosen] = -np.inf
     merged = order[chosen]
-    stays = np.ones(len(unit), bool)
-    stays[merged] = False
-    kept = stays.nonzero()[0]
+    goes = np.zeros(len(unit), bool)
+    goes[merged] = True
+    kept = (~goes).nonzero()[0]
     return Moves(kept, merged, kept.searchsorted(order[options.argmax(axis=1)]))
 
 
@@ -87,7 +87,7 @@ def apply_moves(
         weights = (partners[:, None] == partners) * sizes[merged]
         own = totals[partners]
         joint = own + weights.sum(axis=1)
-        means = (weights / joint[:, None]) @ tokens[merged]
+        means = (weights / joint[:, None]) @ tokens.take(merged, axis=0)
         means += result[partners] * (own / joint)[:, None]
         result[partners], totals[partners] = means, joint
     return result, totals

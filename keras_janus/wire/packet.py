@@ -2,18 +2,19 @@
 
 import struct
 import zlib
-from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 
-from keras_janus.bundle.manifest import Manifest
-from keras_janus.codecs import registry as codecs
-from keras_janus.codecs.quantizer import Transform
+from keras_janus.codecs.quantizer import Tables
+from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS, TokenCoder
 from keras_janus.core.activations import Activations
 from keras_janus.core.errors import MismatchError, TablesMismatchError, WireError
+from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import METHODS, Schedule, capped, engine_token_counts
 from keras_janus.core.threads import single_blas_thread
+from keras_janus.media.preprocessing import Preprocessing
 
 MAGIC = b"JNSP"
 VERSION = 1
@@ -33,33 +34,41 @@ def hashes_of(packet: bytes) -> tuple[str, str]:
     return model.hex(), tables.hex()
 
 
+class Described(Protocol):
+    """What a packet depends on, of all that a bundle's manifest says."""
+
+    @property
+    def model_hash(self) -> str: ...
+    @property
+    def geometry(self) -> Geometry: ...
+    @property
+    def image_shape(self) -> tuple[int, ...]: ...
+    @property
+    def preprocessing(self) -> Preprocessing: ...
+
+
 class Packets:
     """Writes and reads the packets of one model."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        transforms: Mapping[int, Transform] | None = None,
-        tables_hash: str | None = None,
-    ) -> None:
-        self.manifest, self.tables_hash = manifest, tables_hash
+    def __init__(self, manifest: Described, tables: Tables | None = None) -> None:
+        self.manifest, self.tables_hash = manifest, tables.sha256 if tables else None
         self._model = bytes.fromhex(manifest.model_hash)[:16]
-        self._tables = bytes.fromhex(tables_hash)[:8] if tables_hash else _NO_TABLES
-        self._tokens = codecs.TokenCodecs(manifest.geometry.num_special, transforms or {})
+        self._tables = bytes.fromhex(tables.sha256)[:8] if tables else _NO_TABLES
+        self._transforms = tables.transforms if tables else {}
 
     def write(self, plan: Plan, pixels: np.ndarray, cut: Activations) -> bytes:
         """Packs `pixels` for a plan of point 0, and otherwise the tokens of `cut`."""
         codec, schedule = str(plan.codec), plan.schedule
         if plan.point == 0:
-            payload = codecs.encode_pixels(codec, pixels)
+            payload = IMAGE_CODECS[codec].coder.encode(pixels)
         else:
             with single_blas_thread():
-                payload = self._tokens.encode(codec, plan.point, cut.values, cut.sizes)
+                payload = self._coder(plan).encode(cut.values, cut.sizes)
         header = _HEADER.pack(
             MAGIC,
             VERSION,
             self._model,
-            self._tables if codec in codecs.FITTED_STEPS else _NO_TABLES,
+            self._tables if plan.point and TOKEN_CODECS[codec].fitted else _NO_TABLES,
             codec.encode(),
             plan.point,
             METHODS.index(schedule.method),
@@ -75,14 +84,20 @@ class Packets:
         plan, sizes, payload = self._parse(packet)
         manifest, codec = self.manifest, str(plan.codec)
         if plan.point == 0:
-            pixels = codecs.decode_pixels(codec, payload, manifest.image_shape)
+            pixels = IMAGE_CODECS[codec].coder.decode(payload, manifest.image_shape)
             return plan, Activations(0, manifest.preprocessing.normalize(pixels))
         shape = (len(sizes), manifest.geometry.hidden_dim)
         with single_blas_thread():
-            tokens = self._tokens.decode(codec, plan.point, payload, shape)
+            tokens = self._coder(plan).decode(payload, *shape)
         if not np.isfinite(tokens).all():
             raise WireError("The packet's tokens hold non-finite values")
         return plan, Activations(plan.point, tokens, sizes)
+
+    def _coder(self, plan: Plan) -> TokenCoder:
+        codec, transform = TOKEN_CODECS[str(plan.codec)], self._transforms.get(plan.point)
+        if codec.fitted and transform is None:
+            raise WireError(f"The codec {plan.codec!r} has no fitted tables for point {plan.point}")
+        return codec.coder(self.manifest.geometry.num_special, transform if codec.fitted else None)
 
     def _parse(self, packet: bytes) -> tuple[Plan, np.ndarray, bytes]:
         if packet[:4] != MAGIC:
@@ -102,10 +117,10 @@ class Packets:
         if point > geometry.num_layers:
             raise WireError(f"The point must be 0 to {geometry.num_layers}. Received: {point}")
         codec = name.rstrip(b"\0").decode("ascii", "replace")
-        known = codecs.TOKEN_CODECS if point else codecs.IMAGE_CODECS
+        known = tuple(TOKEN_CODECS if point else IMAGE_CODECS)
         if codec not in known:
             raise WireError(f"The codec at point {point} must be in {known}. Received: {codec!r}")
-        if codec in codecs.FITTED_STEPS and tables != self._tables:
+        if point and TOKEN_CODECS[codec].fitted and tables != self._tables:
             raise TablesMismatchError(
                 f"The packet's codec tables are {tables.hex()}, but these are {self._tables.hex()}"
             )

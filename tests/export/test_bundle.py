@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 import pytest
+from keras_janus.cloud.engine import CloudEngine
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle, commit, store
-from keras_janus.cloud.engine import CloudEngine
 from keras_janus.core.activations import Activations
 from keras_janus.core.files import staged
 from keras_janus.runtime.engine import EdgeEngine

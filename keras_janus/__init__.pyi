@@ -1,0 +1,18 @@
+from .core.schedule import Schedule as Schedule
+from .edge.client import Client as Client
+from .export.bundles import export_bundle as export_bundle
+from .export.tflite import export_tflite as export_tflite
+from .mec.conversion import convert_to_mec as convert_to_mec
+from .mec.layer import MECConv2D as MECConv2D
+from .optimizers.accumulation import AccumAdam as AccumAdam
+from .optimizers.accumulation import AccumAdamW as AccumAdamW
+from .optimizers.accumulation import (
+    extend_with_gradient_accumulation as extend_with_gradient_accumulation,
+)
+from .optimizers.flush import FlushAccumulation as FlushAccumulation
+from .vit.model import ViT as ViT
+from .vit.splitting import prune as prune
+from .vit.splitting import split as split
+from .vit.token_pruning import TokenPruning as TokenPruning
+
+__version__: str

@@ -1,0 +1,165 @@
+"""Recorded operations as a TFLite file, with a signature for each function.
+
+Writing the file directly takes seconds where TensorFlow's converter takes minutes and several
+copies of the weights, and it holds exactly these operators, at their true versions.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from keras_janus.export.graph import Function, Value, in_order, int8_columns
+
+# The first version of FULLY_CONNECTED that scales int8 weights by channel under float inputs.
+# An older runtime that is told less takes the first channel's scale for all, without a word.
+PER_CHANNEL_VERSION = 12
+_ALIGNMENT = 16
+_SAMPLE_TOKENS = 16  # A token axis has this length until the caller resizes it.
+_TYPES = {"float32": "FLOAT32", "float16": "FLOAT16", "int32": "INT32", "int8": "INT8"}
+# Operations that need only their inputs: the builtin operator, and its options.
+_PLAIN: dict[str, tuple[str, Any]] = {
+    "add": ("ADD", schema.AddOptionsT()),
+    "sub": ("SUB", schema.SubOptionsT()),
+    "mul": ("MUL", schema.MulOptionsT()),
+    "div": ("DIV", schema.DivOptionsT()),
+    "log": ("LOG", None),
+    "rsqrt": ("RSQRT", None),
+    "relu": ("RELU", None),
+    "sigmoid": ("LOGISTIC", None),
+    "tanh": ("TANH", None),
+    "gelu": ("GELU", schema.GeluOptionsT(approximate=False)),
+    "gelu_tanh": ("GELU", schema.GeluOptionsT(approximate=True)),
+    "softmax": ("SOFTMAX", schema.SoftmaxOptionsT(beta=1.0)),
+}
+_REDUCERS = {"mean": "MEAN", "sum": "SUM", "max": "REDUCE_MAX"}
+
+
+def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
+    """With "int8", dense weights are stored by channel, and XNNPACK quantises each token."""
+    model = schema.ModelT(3, [], [], b"keras_janus", [schema.BufferT()], signatureDefs=[])
+    for name, function in functions.items():
+        _Subgraph(model, quantize).write(name, function)
+    builder = flatbuffers.Builder(min(sum(len(b.data) + 64 for b in model.buffers[1:]), 2**30))
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        builder.Prep(_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+class _Subgraph:
+    def __init__(self, model: schema.ModelT, quantize: str | None) -> None:
+        self._model, self._quantize = model, quantize
+        self._graph = schema.SubGraphT(tensors=[], operators=[])
+        self._index: dict[Value, int] = {}
+
+    def write(self, name: str, function: Function) -> None:
+        model, graph = self._model, self._graph
+        self._index = {value: self._tensor(value.shape) for value in function.inputs.values()}
+        self._lower(*function.outputs.values())
+        maps = []
+        for values in (function.inputs, function.outputs):
+            maps.append([schema.TensorMapT(key, self._index[x]) for key, x in values.items()])
+            for entry in maps[-1]:
+                graph.tensors[entry.tensorIndex].name = entry.name
+        graph.name = name
+        graph.inputs, graph.outputs = ([entry.tensorIndex for entry in side] for side in maps)
+        model.signatureDefs.append(schema.SignatureDefT(*maps, name, len(model.subgraphs)))
+        model.subgraphs.append(graph)
+
+    def _lower(self, *outputs: Value) -> int:
+        for value in in_order(outputs, self._index):
+            self._index[value] = self._lower_one(value)
+        return self._index[outputs[0]]
+
+    def _lower_one(self, value: Value) -> int:
+        given, inputs = value.attributes, [self._index[x] for x in value.inputs]
+
+        def emit(name: str, options: Any, *more: int, version: int = 1) -> int:
+            return self._operator(name, options, [*inputs, *more], value.shape, version)
+
+        match value.op:
+            case "constant":
+                return self._constant(given["values"])
+            case "reshape":
+                return emit("RESHAPE", None, self._integers(value.shape))
+            case "transpose":
+                return emit("TRANSPOSE", None, self._integers(given["axes"]))
+            case "slice":
+                start, size = [0] * len(value.shape), list(value.shape)
+                start[given["axis"]] = given["start"]
+                return emit("SLICE", None, self._integers(start), self._integers(size))
+            case "concatenate":
+                return emit("CONCATENATION", schema.ConcatenationOptionsT(given["axis"]))
+            case "matmul":
+                return emit("BATCH_MATMUL", schema.BatchMatMulOptionsT(adjY=given["transposed"]))
+            case "dense":
+                small = self._quantize == "int8"
+                options = schema.FullyConnectedOptionsT(asymmetricQuantizeInputs=small)
+                weights = self._kernel(given["kernel"]), self._constant(given["bias"])
+                version = PER_CHANNEL_VERSION if small else 1
+                return emit("FULLY_CONNECTED", options, *weights, version=version)
+            case "convolution":
+                options = schema.Conv2DOptionsT(schema.Padding.SAME, *[given["stride"]] * 2)
+                kernel = self._constant(np.moveaxis(given["kernel"], -1, 0))
+                return emit("CONV_2D", options, kernel, self._constant(given["bias"]))
+            case "layer_norm":
+                centred = value.inputs[0] - value.inputs[0].reduce("mean", -1)
+                spread = (centred * centred).reduce("mean", -1) + given["epsilon"]
+                return self._lower(centred * spread.apply("rsqrt") * given["gamma"])
+            case reducer if reducer in _REDUCERS:
+                options = schema.ReducerOptionsT(keepDims=True)
+                return emit(_REDUCERS[reducer], options, self._integers(given["axes"]))
+        return emit(*_PLAIN[value.op])
+
+    def _operator(
+        self, name: str, options: Any, inputs: list[int], shape: Sequence[int], version: int
+    ) -> int:
+        codes, number = self._model.operatorCodes, getattr(schema.BuiltinOperator, name)
+        known = [(code.builtinCode, code.version) for code in codes]
+        if (number, version) not in known:
+            codes.append(schema.OperatorCodeT(min(number, 127), None, version, number))
+            known.append((number, version))
+        kind = getattr(schema.BuiltinOptions, type(options).__name__[:-1]) if options else 0
+        output = self._tensor(shape)
+        operator = schema.OperatorT(known.index((number, version)), inputs, [output], kind, options)
+        self._graph.operators.append(operator)
+        return output
+
+    def _kernel(self, kernel: np.ndarray) -> int:
+        if self._quantize != "int8":
+            return self._constant(kernel.T)
+        whole, scales = int8_columns(kernel)
+        index = self._constant(whole.T)
+        self._graph.tensors[index].quantization = schema.QuantizationParametersT(
+            scale=scales, zeroPoint=np.zeros(len(scales), np.int64)
+        )
+        return index
+
+    def _integers(self, values: Sequence[int]) -> int:
+        return self._constant(np.array(values, np.int32))
+
+    def _constant(self, array: np.ndarray) -> int:
+        index, buffers = self._tensor(array.shape, array.dtype.name), self._model.buffers
+        self._graph.tensors[index].buffer = len(buffers)
+        buffers.append(_AlignedBuffer(array.ravel().view(np.uint8)))
+        return index
+
+    def _tensor(self, shape: Sequence[int], dtype: str = "float32") -> int:
+        tensors = self._graph.tensors
+        tensors.append(
+            schema.TensorT(
+                [_SAMPLE_TOKENS if length == -1 else length for length in shape],
+                getattr(schema.TensorType, _TYPES[dtype]),
+                name=str(len(tensors)),
+                shapeSignature=list(shape) if -1 in shape else None,
+                hasRank=True,
+            )
+        )
+        return len(tensors) - 1

@@ -1,0 +1,65 @@
+"""A TFLite file's signatures on LiteRT. All of LiteRT's private names that we use are here."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from keras_janus.runtime.stages import Runner
+
+
+def release() -> str:
+    return version("ai-edge-litert")
+
+
+def open_file(path: Path, threads: int, providers: Sequence[str]) -> Runner:
+    return _Signatures(path, threads)
+
+
+class _Signatures:
+    """LiteRT's own signature runner resizes every input and copies every output, at each call."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self._path = path.resolve()
+        interpreter = Interpreter(model_path=str(path), num_threads=threads)
+        self._runners = {
+            name: interpreter.get_signature_runner(name)
+            for name in interpreter.get_signature_list()
+        }
+        self._shapes: dict[str, list[tuple[int, ...]]] = {}
+
+    def __call__(self, stage: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        runner = self._runners[stage]
+        native, graph, slots = runner._interpreter_wrapper, runner._subgraph_index, runner._inputs
+        shapes, first = [value.shape for value in inputs.values()], stage not in self._shapes
+        if self._shapes.get(stage) != shapes:
+            self._shapes[stage] = []
+            for name, value in inputs.items():
+                native.ResizeInputTensor(slots[name], np.array(value.shape, "i4"), False, graph)
+            native.AllocateTensors(graph)
+            self._shapes[stage] = shapes
+        for name, value in inputs.items():
+            native.SetTensor(slots[name], value, graph)
+        native.Invoke(graph)
+        if first:
+            _release_pages(self._path)
+        return {name: native.tensor(native, slot, graph) for name, slot in runner._outputs}
+
+
+def _release_pages(path: Path) -> None:
+    """XNNPACK packs its own copy of the weights, and the mapped file would stay resident beside it.
+
+    The mapping is read-only, so whatever is still needed is simply read again.
+    """
+    with suppress(OSError):  # Only Linux lists a process's mappings.
+        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            span, access, *_, name = line.split(maxsplit=5)
+            if name == str(path) and "w" not in access:
+                start, end = (int(address, 16) for address in span.split("-"))
+                length = ctypes.c_size_t(end - start)
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_DONTNEED)

@@ -1,0 +1,53 @@
+"""An ONNX file's stages on ONNX Runtime. `export/onnx_writer.py` describes the file."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_janus.runtime.stages import Runner
+
+VERSION = 1
+_CPU = "CPUExecutionProvider"
+
+
+def release() -> str:
+    return _module().__version__
+
+
+def open_file(path: Path, threads: int, providers: Sequence[str]) -> Runner:
+    onnxruntime = _module()
+    if missing := set(providers) - set(available := onnxruntime.get_available_providers()):
+        raise ValueError(
+            f"This ONNX Runtime has the execution providers {available}. Received: {sorted(missing)}"
+        )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, list(providers) or [_CPU])
+    described = session.get_modelmeta().custom_metadata_map
+    if int(described["version"]) > VERSION:
+        raise ValueError(f"{path} has version {described['version']}. Upgrade keras_janus.")
+    unused = {entry.name: np.empty(0, np.float32) for entry in session.get_inputs()}
+    results = [entry.name for entry in session.get_outputs()]
+    stages = {
+        name: (unused | {"stage": np.array(number, np.int64)}, outputs)
+        for number, (name, (_, outputs)) in enumerate(json.loads(described["stages"]).items())
+    }
+
+    def run(stage: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        feed, outputs = stages[stage]
+        feed = feed | {name: value.ravel() for name, value in inputs.items()}
+        return dict(zip(outputs, session.run(results[: len(outputs)], feed), strict=True))
+
+    return run
+
+
+def _module() -> Any:
+    # ONNX Runtime reports its use over the network unless it is told not to, and before it loads.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime

@@ -1,0 +1,124 @@
+"""Keeping this machine's profiles, and taking the faster runtime by them."""
+
+import functools
+import hashlib
+import json
+import logging
+import os
+import platform
+import subprocess
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from keras_janus import __version__
+from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.codecs.registry import IMAGE_CODECS
+from keras_janus.core.files import cache_folder, write_atomically
+from keras_janus.core.profile import Profile
+from keras_janus.core.threads import resolve_threads
+from keras_janus.runtime import profiler
+from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.registry import RUNTIMES, open_engine, usable_runtimes
+
+logger = logging.getLogger("keras_janus")
+
+
+def profile_path(
+    manifest: Manifest, engine: str, threads: int | None, providers: Sequence[str] = ()
+) -> Path:
+    """Where this machine keeps the profile. Weights do not matter to it; shapes and versions do."""
+    runtime = RUNTIMES.get(engine)
+    release = runtime.release() if runtime else version("tensorflow")
+    software = [__version__, release, list(providers), list(IMAGE_CODECS)]
+    machine = [platform.node(), platform.machine(), os.cpu_count(), resolve_threads(threads)]
+    gpus = _gpus() if providers or not runtime else None
+    model = [manifest.architecture, manifest.quantize, repr(manifest.variants)]
+    model += [runtime.distilled_role in manifest.files] if runtime else []
+    key = json.dumps([model, software, machine, gpus], sort_keys=True)
+    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+    return cache_folder() / "profiles" / f"{engine}-{digest}.json"
+
+
+def read_profile(path: Path) -> Profile | None:
+    """The stored profile, or None if there is no usable one."""
+    try:
+        return Profile.from_json(json.loads(path.read_bytes()))
+    except (OSError, ValueError, AttributeError):
+        return None
+
+
+def make_profile(path: Path, engine: Engine, manifest: Manifest) -> Profile:
+    """Measures a warm engine, and stores the profile if the cache can be written."""
+    logger.info("Profiling %s on this machine", engine.name)
+    profile = profiler.measure(engine, manifest)
+    try:
+        write_atomically(path, json.dumps(profile.to_json(), indent=1).encode())
+    except OSError as error:
+        logger.warning("The profile could not be kept, and will be measured again: %s", error)
+    return profile
+
+
+def fastest(
+    manifest: Manifest,
+    paths: dict[str, Path],
+    load: Callable[[str], Engine],
+    slowness: Callable[[str, Profile], float] = lambda _name, _profile: 1.0,
+    *,
+    rough: bool = False,
+) -> tuple[Engine, Profile]:
+    """The fastest of the engines that `paths` names, warm, with its profile.
+
+    One engine at a time is in memory. `slowness` weighs their times. With `rough`, a profile that
+    is not stored and decides nothing here is only sketched.
+    """
+    loaded: dict[str, Engine] = {}
+
+    def warm(name: str) -> Engine:
+        if name not in loaded:
+            loaded.clear()
+            loaded[name] = load(name)
+            profiler.warm_up(loaded[name], manifest)
+        return loaded[name]
+
+    def profile_of(name: str) -> Profile:
+        if stored := read_profile(paths[name]):
+            return stored
+        if rough and len(paths) == 1:
+            return profiler.sketch(warm(name), manifest)
+        return make_profile(paths[name], warm(name), manifest)
+
+    def frame_ms(name: str) -> float:
+        times = profiles[name].cumulative_ms(manifest.schedule, manifest.geometry)
+        return times[-1] * slowness(name, profiles[name])
+
+    profiles = {name: profile_of(name) for name in paths}
+    chosen = min(profiles, key=frame_ms)
+    return warm(chosen), profiles[chosen]
+
+
+def edge_engine(
+    bundle: Bundle,
+    runtime: str = "auto",
+    threads: int | None = None,
+    providers: Sequence[str] = (),
+    *,
+    rough: bool = False,
+) -> tuple[Engine, Profile]:
+    """The bundle on the fastest runtime that `runtime` allows, warm, with its profile."""
+    manifest, names = bundle.manifest, usable_runtimes(bundle, runtime, providers)
+    paths = {name: profile_path(manifest, name, threads, providers) for name in names}
+    load = functools.partial(open_engine, bundle, threads=threads, providers=providers)
+    return fastest(manifest, paths, load, rough=rough)
+
+
+@functools.cache
+def _gpus() -> list[str | None]:
+    """Their names, without loading a framework."""
+    try:
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        names = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        names = None
+    return [names, os.environ.get("CUDA_VISIBLE_DEVICES")]

@@ -1,0 +1,96 @@
+"""What the block loop needs of a runtime, and that interface for one that runs named stages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from keras_janus.core.activations import Activations
+from keras_janus.runtime.reduction import Evidence, Moves, apply_moves, choose_moves
+
+State = TypeVar("State")
+# Runs one of a file's stages on its named inputs. The outputs may be views that hold only until
+# that stage runs again.
+Runner = Callable[[str, dict[str, np.ndarray]], dict[str, np.ndarray]]
+
+
+class Stages(Protocol[State]):
+    """A model's stages on one runtime. `State` is that runtime's own form of some frames.
+
+    Stages that are `shared` take several frames at once, and calls from several threads.
+    """
+
+    shared: bool
+
+    def load(self, frames: Sequence[Activations]) -> State: ...
+    def embed(self, state: State, variant: str | None) -> State: ...
+    def attend(self, state: State, block: int) -> State: ...
+    def prune(self, state: State, merge: int, drop: int, method: str) -> State: ...
+    def mlp(self, state: State, block: int) -> State: ...
+    def head(self, state: State) -> State: ...
+    def unload(self, state: State, point: int) -> list[Activations]: ...
+
+    def wait(self) -> None:
+        """Returns once all that was started has been computed."""
+
+
+@dataclass
+class Frame:
+    """One frame on its way through `NamedStages`."""
+
+    values: np.ndarray
+    sizes: np.ndarray
+    evidence: Evidence | None = None
+
+
+def embedding_stage(variant: str | None) -> str:
+    return f"embed_{variant}" if variant else "embed"
+
+
+class NamedStages:
+    """The stages of an exported file, with pruning in NumPy between them.
+
+    `on_moves`, if set, is told each block's pruning.
+    """
+
+    shared = False
+    on_moves: Callable[[Moves], None] | None = None
+
+    def __init__(self, run: Runner, special: int) -> None:
+        self.run, self._special = run, special
+
+    def load(self, frames: Sequence[Activations]) -> Frame:
+        (frame,) = frames
+        return Frame(frame.values, frame.sizes)
+
+    def embed(self, state: Frame, variant: str | None) -> Frame:
+        tokens = self.run(embedding_stage(variant), {"images": state.values[None]})["tokens"]
+        return Frame(tokens, np.ones(len(tokens), np.float32))
+
+    def attend(self, state: Frame, block: int) -> Frame:
+        found = self.run(f"attend_{block}", {"tokens": state.values, "sizes": state.sizes})
+        tokens = found["tokens"]
+        if "keys" not in found:
+            return Frame(tokens, state.sizes[: len(tokens)])
+        return Frame(tokens, state.sizes, Evidence(found["keys"], found["importance"], state.sizes))
+
+    def prune(self, state: Frame, merge: int, drop: int, method: str) -> Frame:
+        assert state.evidence is not None
+        moves = choose_moves(state.evidence, self._special, merge, drop, method)
+        if self.on_moves:
+            self.on_moves(moves)
+        return Frame(*apply_moves(state.values, state.sizes, moves))
+
+    def mlp(self, state: Frame, block: int) -> Frame:
+        return Frame(self.run(f"mlp_{block}", {"tokens": state.values})["tokens"], state.sizes)
+
+    def head(self, state: Frame) -> Frame:
+        logits = self.run("head", {"tokens": state.values, "sizes": state.sizes})["logits"]
+        return Frame(logits, state.sizes[:0])
+
+    def unload(self, state: Frame, point: int) -> list[Activations]:
+        return [Activations(point, state.values.copy(), state.sizes)]
+
+    def wait(self) -> None:
+        pass
