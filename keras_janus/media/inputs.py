@@ -63,7 +63,7 @@ def decoding_bytes(
     if len(image_shape) == 3:
         return image_decoding_bytes(data, preprocessing.min_side, max_pixels)
     with open_video(data, max_pixels) as video:
-        return video.decoding_bytes()
+        return video.track.decoding_bytes()
 
 
 def input_batch(

@@ -7,19 +7,18 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from numbers import Integral, Real
 from pathlib import Path
 
 import numpy as np
 
+from keras_janus.core.checks import positive_integer, positive_number
+from keras_janus.media.containers import HEADER_BYTES, container_format
 from keras_janus.media.images import MAX_PIXELS
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video_decoder import (
-    HEADER_BYTES,
     TIME_SLACK,
     VideoError,
     VideoSource,
-    container_format,
     open_video,
 )
 
@@ -59,14 +58,13 @@ def read_clips(
     with it; a lone clip comes from the middle. A video no longer than that span gives just one
     clip, spread over its whole length. `max_pixels` limits the size of a frame.
     """
-    for name, count in (("num_frames", num_frames), ("num_clips", num_clips)):
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"`{name}` must be a positive integer. Received: {name}={count!r}")
-    _check_rate("clip_fps", clip_fps)
+    positive_integer("num_frames", num_frames)
+    positive_integer("num_clips", num_clips)
+    positive_number("clip_fps", clip_fps)
 
     def clips() -> Iterator[np.ndarray]:
         with open_video(source, max_pixels) as video:
-            times = _clip_times(video.duration(), num_frames, num_clips, clip_fps)
+            times = _clip_times(video.track.duration(), num_frames, num_clips, clip_fps)
             if not isinstance(source, str | os.PathLike):
                 video.pixel_budget = MAX_DECODED_PIXELS * len(times)
             # Clips may overlap, so one pass in time order fills them all.
@@ -92,7 +90,7 @@ def read_frames(
     With `fps`, only the frames on display at 0, 1/fps, 2/fps... seconds, and none of them twice.
     """
     if fps is not None:
-        _check_rate("fps", fps)
+        positive_number("fps", fps)
 
     def frames() -> Iterator[tuple[float, np.ndarray]]:
         with open_video(source, max_pixels) as video:
@@ -119,8 +117,3 @@ def _clip_times(duration: float, num_frames: int, num_clips: int, clip_fps: floa
     several = num_clips > 1 and spare > TIME_SLACK
     starts = np.linspace(0, spare, num_clips) if several else np.array([spare / 2])
     return starts[:, None] + (np.arange(num_frames) + 0.5) * span / num_frames
-
-
-def _check_rate(name: str, rate: float) -> None:
-    if not isinstance(rate, Real) or not 0 < rate < math.inf:
-        raise ValueError(f"`{name}` must be a positive number. Received: {name}={rate!r}")

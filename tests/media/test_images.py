@@ -1,5 +1,8 @@
 import io
+import re
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 from PIL import Image
 
 from keras_janus.media.folders import find_inputs
+from keras_janus.media.image_files import ImageFileReader
 from keras_janus.media.images import load_image
 from keras_janus.media.preprocessing import Preprocessing
 
@@ -67,6 +71,8 @@ def test_a_mistyped_tag_beside_the_orientation(clean):
         ("CMYK", "TIFF", 0),
         ("CMYK", "JPEG", 3),
         ("P", "PNG", 20),
+        ("P", "TIFF", 20),
+        ("RGB", "AVIF", 5),
     ],
 )
 def test_modes(clean, mode, kind, tolerance):
@@ -136,6 +142,90 @@ def test_a_200_megapixel_photo_loads_and_pillows_limit_stays():
     data = saved(Image.new("L", (16320, 12240), 77), "JPEG")
     assert (Preprocessing((48, 48)).pixels(data) == 77).all()
     assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_pillows_limit_is_neither_lifted_nor_applied(clean, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    seen = set()
+
+    class Watched(io.BytesIO):
+        def read(self, *size):
+            seen.add(Image.MAX_IMAGE_PIXELS)
+            return super().read(*size)
+
+    for kind in ("JPEG", "PNG", "TIFF", "BMP", "AVIF"):
+        image = ImageFileReader(Watched(saved(clean, kind)), None, 10**6).decode()
+        assert image.size == clean.shape[1::-1]
+    assert seen == {10}
+
+
+def test_a_progressive_jpeg_counts_at_its_full_size():
+    image, limits = Image.new("RGB", (2000, 1200)), {"min_side": 100, "max_pixels": 10**6}
+    for plain in (saved(image, "JPEG"), saved(image, "MPO", save_all=True, append_images=[image])):
+        assert load_image(plain, **limits).size == (250, 150)
+    progressive = saved(image, "JPEG", progressive=True)
+    # A baseline file may also come in several scans, one a channel.
+    several_scans = saved(image, "JPEG").replace(b"\xff\xda\0\x0c\x03", b"\xff\xda\0\x08\x01")
+    for data in (progressive, several_scans):
+        with pytest.raises(ValueError, match="2000 x 1200 pixels are past the limit"):
+            load_image(data, **limits)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_the_header_bounds_the_memory(tmp_path):
+    script = """if True:
+        import os, sys
+        from keras_janus.media.inputs import Preprocessing, decoding_bytes, input_pixels
+        def size(key):
+            return 1024 * int(open("/proc/self/status").read().split(key)[1].split()[0])
+        for path in sys.argv[1:]:
+            if os.fork() == 0:
+                arguments = open(path, "rb").read(), Preprocessing((48, 48)), (48, 48, 3)
+                stated, before = decoding_bytes(*arguments), size("VmRSS:")
+                input_pixels(*arguments)
+                print(stated / (size("VmHWM:") - before), flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    files = {"a.jpg": "RGB", "b.png": "RGB", "c.png": "RGBA", "d.webp": "RGB", "e.png": "I;16"}
+    for name, mode in files.items():
+        image = Image.new(mode, (2400, 1600), 5000)
+        image.save(tmp_path / name, exif=exif, progressive=True, method=0, compress_level=1)
+    output = subprocess.check_output([sys.executable, "-c", script, *map(tmp_path.joinpath, files)])
+    assert [1 <= float(ratio) < 3 for ratio in output.split()] == [True] * len(files), output
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}])
+def test_a_jpeg_may_lack_its_end_marker_and_nothing_more(clean, options):
+    data = saved(clean[:32, :40], "JPEG", **options)
+    for cut in (1, 2):
+        assert distance(data[:-cut], np.asarray(Image.open(io.BytesIO(data)))) == 0
+    markers = [found.start() for found in re.finditer(rb"\xff[\xc4\xd0-\xda]", data)]
+    for end in [*markers[:-1], *range(len(data) - 60, len(data) - 4)]:
+        with pytest.raises(ValueError, match="Cannot read"):
+            load_image(data[:end])
+
+
+def test_a_dark_sixteen_bit_image_stays_dark_with_a_warning(caplog):
+    assert distance(saved(np.full((4, 4), 2570, np.uint16), "PNG"), 10) == 0
+    assert "stops at 2570" in caplog.text
+
+
+def test_only_the_exact_colour_of_a_sixteen_bit_png_is_transparent():
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    row = b"\0" + struct.pack(">6H", 256, 512, 768, 256, 512, 769)
+    header = b"IHDR" + struct.pack(">IIBBBBB", 2, 1, 16, 2, 0, 0, 0)
+    bodies = [header, b"tRNS" + row[1:7], b"IDAT" + zlib.compress(row), b"IEND"]
+    image = load_image(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, bodies)))
+    assert np.asarray(image).tolist() == [[[255, 255, 255], [1, 2, 3]]]
+
+
+def test_a_wholly_transparent_png_is_white(clean):
+    assert distance(saved(np.dstack([clean, 0 * clean[..., 0]]), "PNG"), 255) == 0
 
 
 def test_reduced_decoding_is_close_to_a_full_one(clean):

@@ -190,6 +190,37 @@ def test_damaged_bytes_give_a_clip_or_a_video_error(tmp_path):
     assert outcomes == {(4, 32, 48, 3), "refused"}
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "webm", "mov", "flv"])
+def test_a_damaged_packet_costs_only_the_frames_near_it(tmp_path, suffix, caplog):
+    path = write(tmp_path / f"film.{suffix}", 48)
+    with av.open(str(path)) as container:
+        packet = [bytes(packet) for packet in container.demux(video=0)][20]
+    path.write_bytes(path.read_bytes().replace(packet, bytes(len(packet)), 1))
+    numbers = frame_numbers(path)
+    assert (numbers[:12], numbers[-24:]) == (list(range(12)), list(range(24, 48)))
+    assert f"Damaged frames are skipped in {path}" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["ts", "mpg"])
+def test_joined_recordings_follow_one_another(tmp_path, suffix):
+    parts = [[numbered(i) for i in part] for part in (range(300), range(300, 616))]
+    joined = b"".join(write(tmp_path / f"part.{suffix}", part).read_bytes() for part in parts)
+    assert clip_numbers(joined, 4, 3) == [[s + 2, s + 6, s + 10, s + 14] for s in (0, 300, 600)]
+    assert frame_numbers(joined, 1 / 6) == [0, 180, 360, 540]
+
+
+def test_a_bare_stream_has_the_rate_that_its_encoder_states(tmp_path):
+    path = write(tmp_path / "film.h264", 46, codec="libx264")
+    assert frame_numbers(path, 2) == [0, 15, 30, 45]
+    assert clip_numbers(path, 4, 2) == [[2, 6, 10, 14], [32, 36, 40, 44]]
+
+
+def test_flat_grey_is_not_a_transport_streams_sync_byte(tmp_path):
+    for kind in ("BMP", "TIFF", "PPM", "TGA"):
+        Image.new("RGB", (64, 64), (71, 71, 71)).save(tmp_path / "grey", kind)
+        assert not is_video(tmp_path / "grey")
+
+
 def test_a_playlist_cannot_reach_another_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = write(tmp_path / "film.ts", 30)
