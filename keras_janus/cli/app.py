@@ -9,6 +9,7 @@ import typer
 
 from keras_janus import __version__
 from keras_janus.cli import calibrate, classify, demo, export, profile, serve, simulate
+from keras_janus.cli.terminal import printable
 
 DEBUG_VARIABLE = "KERAS_JANUS_DEBUG"
 
@@ -64,14 +65,14 @@ def main() -> None:
         message = str(error)
         if isinstance(error, ModuleNotFoundError) and message.startswith("No module named"):
             message += ". This needs the full keras-janus package, not a device copy's."
-        sys.exit(f"Error: {message}")
+        sys.exit(f"Error: {printable(message)}")
 
 
 class _StderrHandler(logging.Handler):
     # Looks `sys.stderr` up each time, since a progress bar stands in for it while it is drawn.
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.title()}: " if record.levelno > logging.INFO else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 def _silence_native_logs() -> None:

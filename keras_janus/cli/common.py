@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from keras_janus.cli.terminal import printable
+
 BundleArgument = Annotated[Path, typer.Argument(help="A folder written by `export`.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, help="LiteRT's threads. Default: one a core, up to eight.")
@@ -18,7 +20,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a li
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text: int = 1) -> None:
     """Aligns the first `text` columns left and the rest right. No cell is ever cut short."""
-    table = [headings, *rows]
+    table = [list(map(printable, row)) for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         cells = enumerate(zip(row, widths, strict=True))
