@@ -8,22 +8,26 @@ import typer
 from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.cli.common import BundleArgument, DeviceOut, Threads, print_table
 from keras_janus.core.progress import track
+from keras_janus.core.quality import Quality
 
 
 def calibrate(
     bundle: BundleArgument,
     images: Annotated[Path, typer.Option(help="A folder, or a CSV of files. Labels are optional.")],
     max_images: Annotated[int, typer.Option(min=4, help="The most images to use.")] = 400,
-    minutes: Annotated[float, typer.Option(min=0, help="About the longest it may take.")] = 16.0,
+    minutes: Annotated[
+        float, typer.Option(min=0, help="Try the codecs on as many images as fit in this time.")
+    ] = 4.5,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
     device_out: DeviceOut = None,
+    runtime: Annotated[str, typer.Option(help="auto, litert or onnx.")] = "auto",
     threads: Threads = None,
 ) -> None:
-    """Search pruning schedules and fit the codec. Run it again to resume."""
+    """Measure each level and codec on your images. Run it again to resume."""
+    from keras_janus.bundle.calibration import read_accuracy
     from keras_janus.bundle.device import check_device_folder, write_device_copy
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.core.schedule import relative_cost, token_counts
     from keras_janus.datasets.image_lists import load_samples
     from keras_janus.measuring.calibrate import calibrate
 
@@ -38,36 +42,43 @@ def calibrate(
         file_column=file_column,
         label_column=label_column,
     )
-    done, geometry = (
-        calibrate(opened, samples, minutes, threads, track),
-        opened.manifest.geometry,
-    )
-    print(f"Measured on {done.held_out} images held out from the search:\n")
+    done = calibrate(opened, samples, minutes, threads, track, runtime)
+    accuracy, cosines = read_accuracy(done), done.manifest.output_kind == "embedding"
+    headings = ["Cosine" if cosines else "Agreement", "At least"]
+
+    def figures(quality: Quality) -> list[str]:
+        return [
+            format(x, ".3f" if cosines else ".1%") for x in (quality.agreement, quality.at_least)
+        ]
+
+    print(f"Levels, on {len(samples)} images. `At least` holds with 95% confidence.\n")
     print_table(
-        ["Tokens after each block", "Cost", "Agreement", "Top-1"],
+        ["Model", "Cost", *headings, "Top-1"],
         (
             [
-                " ".join(map(str, token_counts(rung.schedule, geometry)[1:])),
-                f"{relative_cost(rung.schedule, geometry):.2f}",
-                f"{rung.quality.agreement:.1%}",
-                "-" if top1 is None else f"{top1:.1%}",
+                level.variant or "exported",
+                f"{level.cost:.2f}",
+                *figures(level.quality),
+                "-" if level.top1 is None else f"{level.top1:.1%}",
             ]
-            for rung, top1 in zip(done.accuracy.ladder, done.top1, strict=True)
+            for level in accuracy.levels
         ),
     )
     print()
     print_table(
-        ["Codec", "Point", "Bytes a token or image", "Agreement"],
+        ["Codec", "Point", "Bytes a token or image", *headings, "Images"],
         (
             [
-                record.codec,
-                str(record.point),
-                f"{record.size:.0f}",
-                f"{record.quality.agreement:.1%}",
+                x.codec,
+                str(x.point),
+                f"{x.size:.0f}",
+                *figures(x.quality),
+                str(x.quality.images or "-"),
             ]
-            for record in done.accuracy.codecs
+            for x in accuracy.codecs
         ),
     )
     if device_out:
-        write_device_copy(done.bundle, device_out)
-    print(f"\nCalibrated {bundle}. Restart its server to use the fitted codec.")
+        write_device_copy(done, device_out)
+    print("\nImages that the model was trained or distilled on flatter these figures.")
+    print(f"Calibrated {bundle}. Restart its server to use the fitted codec.")

@@ -22,7 +22,7 @@ def fit_transforms(
     points = [point for point in geometry.candidate_points() if 1 <= point <= last]
 
     def patch_tokens(index: int) -> Iterator[np.ndarray]:
-        state = bench.frame(samples[index])
+        state = bench.manifest.frame(samples[index].pixels)
         for point in points:
             state = bench.engine.run(state, schedules[index % len(schedules)], point)
             yield state.values[geometry.num_special :]

@@ -1,52 +1,77 @@
-"""Running plans over images, and scoring them against a reference."""
+"""Running plans on images, each shared stretch of blocks only once."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
+from keras_janus.codecs.registry import codec_at
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Plan
-from keras_janus.core.quality import Quality
 from keras_janus.core.schedule import Schedule
+from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.image_lists import Sample
-from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.engine import Engine
 from keras_janus.wire.packet import Packets
 
 
+class Outcome(NamedTuple):
+    """`size` is the packet's bytes, and 0 for a plan that sends none."""
+
+    logits: np.ndarray
+    size: int
+
+
 class Bench:
-    """One bundle's engine, standing in for both the edge and the cloud."""
+    """One bundle's engine, standing in for both the edge and the cloud.
 
-    def __init__(self, manifest: Manifest, engine: EdgeEngine) -> None:
+    `packets` is needed only for the fitted codecs.
+    """
+
+    def __init__(self, manifest: Manifest, engine: Engine, packets: Packets | None = None) -> None:
         self.manifest, self.geometry, self.engine = manifest, manifest.geometry, engine
+        self.packets = packets or Packets(manifest)
+        self.exported = self.on_edge(manifest.schedule)
 
-    def frame(self, sample: Sample) -> Activations:
-        return Activations(0, self.manifest.preprocessing.normalize(sample.pixels))
+    def on_edge(self, schedule: Schedule, variant: str | None = None) -> Plan:
+        cost = self.manifest.cost(schedule, variant)
+        return Plan(self.geometry.edge_only, schedule, variant=variant, cost=cost)
 
-    def logits(self, samples: Sequence[Sample], schedule: Schedule) -> np.ndarray:
-        return np.stack([self.engine.run(self.frame(s), schedule).values for s in samples])
+    def run(self, pixels: np.ndarray, plans: Sequence[Plan]) -> list[Outcome]:
+        """What each plan sends and answers for one image."""
+        states: dict[Hashable, Activations] = {}
 
-    def through_codecs(
-        self, samples: Sequence[Sample], packets: Packets, plans: Sequence[Plan]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Logits and mean packet bytes for each of `plans`, which differ only in their codec."""
-        point, schedule = plans[0].point, plans[0].schedule
-        logits, sizes = [], []
-        for sample in samples:
-            cut = self.engine.run(self.frame(sample), schedule, point)
-            sent = [packets.write(plan, sample.pixels, cut) for plan in plans]
-            logits.append(self.engine.finish([packets.read(p)[1] for p in sent], schedule))
-            sizes.append([len(packet) for packet in sent])
-        return np.swapaxes(logits, 0, 1), np.mean(sizes, axis=0)
+        def advance(plan: Plan, stop: int) -> Activations:
+            if (key := _prefix(plan, stop)) not in states:
+                states[key] = (
+                    self.engine.run(
+                        advance(plan, stop - 1), plan.schedule, stop, variant=plan.variant
+                    )
+                    if stop
+                    else self.manifest.frame(pixels, plan.variant)
+                )
+            return states[key]
+
+        def outcome(plan: Plan) -> Outcome:
+            packet = b""
+            if plan.codec:
+                packet = self.packets.write(plan, pixels, advance(plan, plan.point))
+                if not codec_at(plan.point, plan.codec).lossless:
+                    received = self.packets.read(packet)[1]
+                    return Outcome(self.engine.run(received, plan.schedule).values, len(packet))
+            return Outcome(advance(plan, self.geometry.edge_only).values, len(packet))
+
+        with single_blas_thread():
+            return [outcome(plan) for plan in plans]
+
+    def logits(self, samples: Sequence[Sample], plans: Sequence[Plan]) -> np.ndarray:
+        """The outputs by plan, then image."""
+        rows = [[found.logits for found in self.run(sample.pixels, plans)] for sample in samples]
+        return np.swapaxes(rows, 0, 1)
 
 
-def quality_of(logits: np.ndarray, reference: np.ndarray) -> Quality:
-    ours, theirs = _log_softmax(logits), _log_softmax(reference)
-    divergence = (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()
-    agreement = (logits.argmax(axis=1) == reference.argmax(axis=1)).mean()
-    return Quality(float(agreement), max(float(divergence), 0.0))
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+def _prefix(plan: Plan, point: int) -> Hashable:
+    """All that the tokens at `point` depend on."""
+    merge, drop = plan.schedule.merge[:point], plan.schedule.drop[:point]
+    return plan.variant, point, merge, drop, any(merge) and plan.schedule.method
