@@ -16,6 +16,8 @@ from keras_janus.export.graph import Function, Value, in_order, int8_columns
 # The first version of FULLY_CONNECTED that scales int8 weights by channel under float inputs.
 # An older runtime that is told less takes the first channel's scale for all, without a word.
 PER_CHANNEL_VERSION = 12
+KEEP_RANK_VERSION = 5  # Of FULLY_CONNECTED.
+FLOAT16_VERSION = 3  # Of DEQUANTIZE.
 _ALIGNMENT = 16
 _SAMPLE_TOKENS = 16  # A token axis has this length until the caller resizes it.
 _TYPES = {"float32": "FLOAT32", "float16": "FLOAT16", "int32": "INT32", "int8": "INT8"}
@@ -25,6 +27,11 @@ _PLAIN: dict[str, tuple[str, Any]] = {
     "sub": ("SUB", schema.SubOptionsT()),
     "mul": ("MUL", schema.MulOptionsT()),
     "div": ("DIV", schema.DivOptionsT()),
+    "maximum": ("MAXIMUM", None),
+    "minimum": ("MINIMUM", None),
+    "abs": ("ABS", None),
+    "floor": ("FLOOR", None),
+    "sqrt": ("SQRT", None),
     "log": ("LOG", None),
     "rsqrt": ("RSQRT", None),
     "relu": ("RELU", None),
@@ -37,11 +44,18 @@ _PLAIN: dict[str, tuple[str, Any]] = {
 _REDUCERS = {"mean": "MEAN", "sum": "SUM", "max": "REDUCE_MAX"}
 
 
-def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
+def serialize(functions: Mapping[str, Function], quantize: str | None, **metadata: bytes) -> bytes:
     """With "int8", dense weights are stored by channel, and XNNPACK quantises each token."""
     model = schema.ModelT(3, [], [], b"keras_janus", [schema.BufferT()], signatureDefs=[])
     for name, function in functions.items():
         _Subgraph(model, quantize).write(name, function)
+    for name, data in metadata.items():
+        model.metadata = [*(model.metadata or ()), schema.MetadataT(name, len(model.buffers))]
+        model.buffers.append(_AlignedBuffer(np.frombuffer(data, np.uint8)))
+    return pack(model)
+
+
+def pack(model: schema.ModelT) -> bytes:
     builder = flatbuffers.Builder(min(sum(len(b.data) + 64 for b in model.buffers[1:]), 2**30))
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
@@ -100,10 +114,13 @@ class _Subgraph:
             case "matmul":
                 return emit("BATCH_MATMUL", schema.BatchMatMulOptionsT(adjY=given["transposed"]))
             case "dense":
-                small = self._quantize == "int8"
-                options = schema.FullyConnectedOptionsT(asymmetricQuantizeInputs=small)
-                weights = self._kernel(given["kernel"]), self._constant(given["bias"])
-                version = PER_CHANNEL_VERSION if small else 1
+                quantize = None if given.get("exact") else self._quantize
+                small, keep = quantize == "int8", len(value.shape) > 2
+                options = schema.FullyConnectedOptionsT(
+                    keepNumDims=keep, asymmetricQuantizeInputs=small
+                )
+                weights = self._kernel(given["kernel"], quantize), self._constant(given["bias"])
+                version = PER_CHANNEL_VERSION if small else KEEP_RANK_VERSION if keep else 1
                 return emit("FULLY_CONNECTED", options, *weights, version=version)
             case "convolution":
                 options = schema.Conv2DOptionsT(schema.Padding.SAME, *[given["stride"]] * 2)
@@ -132,8 +149,11 @@ class _Subgraph:
         self._graph.operators.append(operator)
         return output
 
-    def _kernel(self, kernel: np.ndarray) -> int:
-        if self._quantize != "int8":
+    def _kernel(self, kernel: np.ndarray, quantize: str | None) -> int:
+        if quantize == "float16":
+            halves = self._constant(kernel.T.astype(np.float16))
+            return self._operator("DEQUANTIZE", None, [halves], kernel.T.shape, FLOAT16_VERSION)
+        if quantize != "int8":
             return self._constant(kernel.T)
         whole, scales = int8_columns(kernel)
         index = self._constant(whole.T)

@@ -1,11 +1,17 @@
 """Pruned and split views of a ViT. They share its layers, and so its weights."""
 
+from weakref import WeakKeyDictionary
+
 import keras
 
 from keras_janus.core.defaults import resolve_schedule
+from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import Schedule
 from keras_janus.vit.model import ViT, arguments_of
 from keras_janus.vit.parts import State, parts_of
+
+# What each edge half was cut from. As an attribute, Keras would save the whole model with it.
+ORIGINS: WeakKeyDictionary[keras.Model, tuple[ViT, Plan]] = WeakKeyDictionary()
 
 
 def prune(
@@ -67,8 +73,10 @@ def split(
     cut = parts.connect({"images": images}, schedule, 0, point)
     received = {name: keras.Input(x.shape[1:], dtype=x.dtype, name=name) for name, x in cut.items()}
     finished = parts.connect(received, schedule, point, model.geometry.edge_only)
+    edge = keras.Model(images, _as_outputs(cut) if point == 0 else cut, name="edge")
+    ORIGINS[edge] = model, Plan(point, schedule)
     return (
-        keras.Model(images, _as_outputs(cut) if point == 0 else cut, name="edge"),
+        edge,
         keras.Model(
             received,
             (_as_outputs(finished) if finished is received else finished)["logits"],
