@@ -1,11 +1,9 @@
 """A bundle's device copy: no cloud weights, and this package as a wheel without TensorFlow."""
 
 import re
-import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import keras_janus
@@ -68,7 +66,8 @@ def check_device_folder(bundle: Path, folder: Path) -> None:
     for name, ours in _OUR_TEXTS.items():
         if (folder / name).exists() and not ours.fullmatch((folder / name).read_bytes()):
             raise ValueError(
-                f"The device copy would overwrite {folder / name}: move it, or choose another folder"
+                f"The device copy would overwrite {folder / name}: move it, or choose another "
+                "folder"
             )
 
 
@@ -77,10 +76,7 @@ def write_device_copy(bundle: Bundle, folder: Path) -> None:
     check_device_folder(bundle.folder, folder)
     manifest, requirements = bundle.manifest, folder / "requirements.txt"
     with writing(folder) as writer:
-        files = {}
-        for role in sorted(manifest.files.keys() - {"cloud"}):
-            source = bundle.file(role)
-            files[role] = writer.store(role, source.suffix, partial(shutil.copyfile, source))
+        files = {role: writer.copy(bundle, role) for role in manifest.files if role != "cloud"}
         former = requirements.exists() and _REQUIREMENTS.fullmatch(requirements.read_bytes())
         writer.write(_wheel_name(_version()), _wheel())
         # pip reads `--find-links` relative to this file, so the command works from any folder. The

@@ -7,8 +7,11 @@ records each name before it makes the file, and only recorded files are ever del
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -65,6 +68,16 @@ def updating(started_on: Bundle) -> Iterator[tuple["Writer", Manifest]]:
         yield writer, now
 
 
+def copy_bundle(bundle: Bundle, folder: Path) -> Bundle:
+    """Makes `folder` hold the same bundle."""
+    with suppress(BundleError):
+        if not bundle.has("cloud") and Bundle.open(folder).has("cloud"):
+            raise ValueError(f"{folder} holds a full bundle, and {bundle.folder} is a device copy")
+    with writing(folder) as writer:
+        files = {role: writer.copy(bundle, role) for role in bundle.manifest.files}
+        return writer.commit(replace(bundle.manifest, files=files))
+
+
 class Writer:
     """Adds files to a folder. They join the bundle once `commit` lists them."""
 
@@ -79,6 +92,10 @@ class Writer:
         stored = StoredFile(f"{role}-{digest[:12]}{suffix}", digest)
         publish(scratch, self._record(stored.name))
         return stored
+
+    def copy(self, bundle: Bundle, role: str) -> StoredFile:
+        source = bundle.file(role)
+        return self.store(role, source.suffix, partial(shutil.copyfile, source))
 
     def write(self, name: str, data: bytes) -> None:
         """Replaces a file that the manifest does not list."""

@@ -3,32 +3,44 @@
 import json
 
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
+from keras_janus.cli.runtimes import Providers, Runtime
+from keras_janus.cli.terminal import say
 
 
-def profile(bundle: BundleArgument, threads: Threads = None, as_json: AsJson = False) -> None:
-    """Fit this machine's latency model afresh, and keep it."""
+def profile(
+    bundle: BundleArgument,
+    threads: Threads = None,
+    as_json: AsJson = False,
+    runtime: Runtime = "auto",
+    provider: Providers = None,
+) -> None:
+    """Fit this machine's latency model afresh for each runtime, and keep it."""
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.runtime import profiler
-    from keras_janus.runtime.engine import EdgeEngine
+    from keras_janus.core.threads import resolve_threads
+    from keras_janus.runtime import profiler, profiles, registry
 
-    opened = Bundle.open(bundle)
+    threads, providers, opened = resolve_threads(threads), provider or (), Bundle.open(bundle)
     manifest = opened.manifest
-    engine = EdgeEngine(opened.file("edge"), manifest.geometry, threads)
-    path = profiler.profile_path(opened, engine.name, engine.threads)
-    fitted = profiler.make_profile(path, engine, manifest)
-    if as_json:
-        print(json.dumps(fitted.to_json()))
-        return
-    lines = dict(fitted.stages)
-    for kind, costs in [("image", fitted.image_codecs), ("tokens", fitted.token_codecs)]:
-        lines |= {f"encode {kind} as {name}": cost.encode for name, cost in costs.items()}
-    print_table(
-        ["Stage", "Fixed ms", "ms a token", "R squared"],
-        (
-            [name, f"{line.base:.3f}", f"{line.slope:.5f}", f"{line.r2:.3f}" if line.r2 else "-"]
-            for name, line in lines.items()
-        ),
-    )
-    total = fitted.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
-    print(f"\nThe whole model takes {total:.1f} ms on {engine.threads} threads.")
-    print(f"Median error on schedules outside the fit: {fitted.error:.1%}. Kept in {path}")
+    for name in registry.usable_runtimes(opened, runtime, providers):
+        engine = registry.open_engine(opened, name, threads, providers)
+        profiler.warm_up(engine, manifest)
+        path = profiles.profile_path(manifest, name, threads, providers)
+        fitted = profiles.make_profile(path, engine, manifest)
+        del engine
+        if as_json:
+            print(json.dumps(fitted.to_json()))
+            continue
+        lines = {k: line for k, line in fitted.stages.items() if not k.startswith("variant")}
+        for kind, costs in [("image", fitted.image_codecs), ("tokens", fitted.token_codecs)]:
+            lines |= {f"encode {kind} as {codec}": cost.encode for codec, cost in costs.items()}
+        print_table(
+            [f"Stage on {name}", "Fixed ms", "ms a token", "R squared"],
+            (
+                [stage, f"{x.base:.3f}", f"{x.slope:.5f}", f"{x.r2:.3f}" if x.r2 else "-"]
+                for stage, x in lines.items()
+            ),
+        )
+        total = fitted.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
+        print(f"\nThe whole model takes {total:.1f} ms on {name} with {threads} threads.")
+        say(f"Median error on schedules outside the fit: {fitted.error:.1%}. Kept in {path}")
+        print()

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from keras_janus.cli.runtimes import Providers
+
 _RAY = "Ray Serve"
 
 
@@ -22,7 +24,10 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     name: Annotated[str, typer.Option(help="The model's name in the routes.")] = "vit",
     engine: Annotated[
-        str, typer.Option(help="keras (float32), litert (the edge's file), or auto: the faster.")
+        str,
+        typer.Option(
+            help="keras (float32), litert or onnx (the edge's files), or auto: the fastest."
+        ),
     ] = "auto",
     max_queue: Annotated[int, typer.Option(min=1, help="Frames held before a 503.")] = 32,
     max_batch: Annotated[int, typer.Option(min=1, help="Frames that Keras runs at once.")] = 8,
@@ -36,12 +41,13 @@ def serve(
     ] = None,
     workers: Annotated[
         int | None,
-        typer.Option(min=1, help="Frames computed side by side. Default: 2 on keras, 1 on litert."),
+        typer.Option(min=1, help="Frames computed side by side. Default: 2 on keras, else 1."),
     ] = None,
     cors_origin: Annotated[
         list[str] | None,
         typer.Option(metavar="URL", help="Let pages from this origin call the server. Repeatable."),
     ] = None,
+    provider: Providers = None,
     replicas: Annotated[
         int | None,
         typer.Option(min=1, help="Run this many copies on Ray Serve.", rich_help_panel=_RAY),
@@ -75,6 +81,7 @@ def serve(
         tls_key,
         workers,
         cors_origin or (),
+        provider or (),
     )
     if (replicas, max_replicas, replica_gpus, ray_address) == (None,) * 4:
         server.serve(bundles, settings)

@@ -13,15 +13,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from keras_janus.bundle.calibration import open_packets
+from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError
-from keras_janus.cloud.engines import open_engine
+from keras_janus.cloud.engines import engine_names, open_engine
 from keras_janus.cloud.memory import trim_heap
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, WireError
 from keras_janus.core.schedule import Schedule
-from keras_janus.wire.packet import hashes_of
+from keras_janus.wire.packet import Packets, hashes_of
 
 logger = logging.getLogger("keras_janus")
 
@@ -38,9 +38,12 @@ class Model:
     """One bundle, ready to run. `slowdown` is its engine's recent time over the predicted time."""
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        engine_names(bundle, settings.engine, settings.provider)  # Its errors name this folder.
         with _private_copy(bundle) as copy:
-            self.packets = open_packets(copy)
-            self.engine = open_engine(copy, settings.engine, settings.threads, settings.workers)
+            self.packets = Packets(copy.manifest, read_tables(copy))
+            self.engine = open_engine(
+                copy, settings.engine, settings.threads, settings.workers, settings.provider
+            )
         self.manifest, self.slowdown = bundle.manifest, 1.0
         self._cumulative_ms = functools.lru_cache(maxsize=256)(self.engine.profile.cumulative_ms)
 
@@ -132,7 +135,7 @@ class Catalog:
 def check_bundles(folders: Sequence[Path], settings: Settings) -> None:
     """Finds what it can before the slow work of loading starts."""
     for folder in folders:
-        Bundle.open(folder).require("edge" if settings.engine == "litert" else "cloud")
+        engine_names(Bundle.open(folder), settings.engine, settings.provider)
 
 
 @contextlib.contextmanager

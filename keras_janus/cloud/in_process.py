@@ -1,17 +1,17 @@
 """Both halves of a split in one process, with the real packet between them."""
 
+import itertools
 from pathlib import Path
 
 from keras_janus.bundle.folder import Bundle
-from keras_janus.core.activations import Activations
-from keras_janus.core.clock import Stopwatch, check_deadline
+from keras_janus.core.clock import check_deadline, now_ms
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.plan import Plan
 from keras_janus.edge.result import Result
 from keras_janus.media.images import ImageSource
 from keras_janus.media.inputs import input_pixels
 from keras_janus.planning.options import Rules
-from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.registry import open_engine
 from keras_janus.wire.packet import Packets
 
 
@@ -29,21 +29,27 @@ class InProcessSplit:
         self._plan = Plan(point, schedule, codec, rules.alpha)
         self._deadline_ms = check_deadline(deadline_ms)
         bundle.require("cloud")
-        from keras_janus.cloud.engine import CloudEngine  # Slow, so only once the plan is valid.
+        from keras_janus.cloud.keras_stages import keras_engine  # Slow, so only for a valid plan.
 
         self._packets = Packets(manifest)
-        self._edge = EdgeEngine(bundle.file("edge"), manifest.geometry, threads)
-        self._cloud = CloudEngine(bundle)
+        self._edge = open_engine(bundle, threads=threads, variants=False)
+        self._cloud = keras_engine(bundle)
 
     def classify(self, image: ImageSource) -> Result:
-        manifest, plan, watch = self._manifest, self._plan, Stopwatch(self._deadline_ms)
+        manifest, plan, times = self._manifest, self._plan, [now_ms()]
         pixels = input_pixels(image, manifest.preprocessing, manifest.image_shape)
-        frame = Activations(0, manifest.preprocessing.normalize(pixels))
-        watch.lap("preprocess")
+        frame = manifest.frame(pixels)
+        times.append(now_ms())
         cut = self._edge.run(frame, plan.schedule, plan.point)
-        watch.lap("edge")
+        times.append(now_ms())
         packet = self._packets.write(plan, pixels, cut)
-        watch.lap("encode")
+        times.append(now_ms())
         logits = self._cloud.finish([self._packets.read(packet)[1]], plan.schedule)[0]
-        watch.lap("cloud")
-        return Result.of(watch, manifest.labels, logits, plan, "cloud", len(packet))
+        times.append(now_ms())
+        laps = (end - start for start, end in itertools.pairwise(times))
+        stages = dict(zip(("preprocess", "edge", "encode", "cloud"), laps, strict=True))
+        latency = times[-1] - times[0]
+        late = self._deadline_ms is not None and latency > self._deadline_ms
+        return Result(
+            logits, plan, "cloud", latency, late, len(packet), stages, _labels=manifest.labels
+        )

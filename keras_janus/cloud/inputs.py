@@ -78,6 +78,8 @@ def _groups(manifest: Manifest) -> list[dict[str, Input]]:
         "tokens": Input(_FLOATS, (-1, manifest.geometry.hidden_dim)),
         "sizes": Input(_FLOATS, (-1,)),
     }
+    if manifest.geometry.rotary:
+        cut["positions"] = Input(_FLOATS, (-1, 2))
     return [
         {"packet": Input(("BYTES",), (1,))},
         {"image": Input(("BYTES",), (1,))},

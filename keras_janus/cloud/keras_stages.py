@@ -32,14 +32,17 @@ def keras_engine(bundle: Bundle) -> Engine:
 
 class KerasStages:
     """One graph a stage. Batch size, token count and pruning counts are all inputs of those
-    graphs, so each is traced once and serves every plan.
+    graphs, so each is traced once and serves every plan. Rotary positions ride as two more
+    channels of the tokens, so that pruning moves both alike.
     """
 
     shared = True
 
     def __init__(self, model: ViT) -> None:
         parts, special = parts_of(model), model.geometry.num_special
-        tokens = tf.TensorSpec((None, None, model.hidden_dim))
+        self._width = width = model.hidden_dim
+        self._rotary = rotary = model.geometry.rotary
+        tokens = tf.TensorSpec((None, None, width + 2 * rotary))
         keys = tf.TensorSpec((None, None, parts.attentions[0].head_dim))
         sizes, count = tf.TensorSpec((None, None)), tf.TensorSpec((), tf.int32)
         state = Tokens(tokens, sizes, keys, sizes)
@@ -47,10 +50,28 @@ class KerasStages:
         if not model.geometry.pools_patches:
             attentions[-1] = partial(attentions[-1], num_queries=special)
 
-        self._embed = _trace(parts.embedding, tf.TensorSpec((None, *model.image_shape)))
-        self._attend = [_trace(layer, tokens, sizes) for layer in attentions]
-        self._mlp = [_trace(layer, tokens) for layer in parts.mlps]
-        self._head = _trace(parts.head, tokens, sizes)
+        def joined(values: Any, places: Any) -> Any:
+            return tf.concat([values, places], axis=2) if rotary else values
+
+        def bare(values: Any) -> Any:
+            return values[:, :, :width] if rotary else values
+
+        def embed(images: Any) -> Any:
+            values, sizes, *places = parts.embedding(images)
+            return joined(values, places and places[0]), sizes
+
+        def attend(layer: Any, given: Any, sizes: Any) -> Any:
+            placed = {"positions": given[:, :, width:]} if rotary else {}
+            values, *evidence = layer(bare(given), sizes, **placed)
+            return joined(values, rotary and given[:, : tf.shape(values)[1], width:]), *evidence
+
+        def mlp(layer: Any, given: Any) -> Any:
+            return joined(layer(bare(given)), rotary and given[:, :, width:])
+
+        self._embed = _trace(embed, tf.TensorSpec((None, *model.image_shape)))
+        self._attend = [_trace(partial(attend, layer), tokens, sizes) for layer in attentions]
+        self._mlp = [_trace(partial(mlp, layer), tokens) for layer in parts.mlps]
+        self._head = _trace(lambda given, sizes: parts.head(bare(given), sizes), tokens, sizes)
         self._drop = _trace(partial(drop_tokens, special=special), state, count)
         self._merge = {
             method: _trace(partial(merge_tokens, special=special, method=method), state, count)
@@ -59,6 +80,8 @@ class KerasStages:
 
     def load(self, frames: Sequence[Activations]) -> Tokens:
         values, sizes = np.stack([x.values for x in frames]), np.stack([x.sizes for x in frames])
+        if places := [x.positions for x in frames if x.positions is not None]:
+            values = np.concatenate([values, np.stack(places)], axis=2)
         return Tokens(tf.constant(values), tf.constant(sizes), None, None)
 
     def embed(self, state: Tokens, variant: str | None) -> Tokens:
@@ -85,6 +108,9 @@ class KerasStages:
 
     def unload(self, state: Tokens, point: int) -> list[Activations]:
         rows = zip(state.values.numpy(), state.sizes.numpy(), strict=True)
+        if self._rotary and len(state.values.shape) == 3:
+            width = self._width
+            return [Activations(point, x[:, :width], sizes, x[:, width:]) for x, sizes in rows]
         return [Activations(point, values, sizes) for values, sizes in rows]
 
     def wait(self) -> None:

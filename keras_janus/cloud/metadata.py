@@ -78,6 +78,6 @@ def _identity(name: str, model: Model) -> dict[str, Any]:
         "name": name,
         "model_hash": model.manifest.model_hash,
         "tables_hash": model.packets.tables_hash,
-        "packet_version": packet.VERSION,
+        "packet_version": packet.version_for(model.manifest.geometry),
         "codecs": list(dict.fromkeys([*IMAGE_CODECS, *TOKEN_CODECS])),
     }

@@ -34,15 +34,15 @@ class Settings:
     tls_key: Path | None = None
     workers: int | None = None
     cors_origin: Sequence[str] = ()
+    provider: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         _check_model_name(self.name)
         check_engine(self.engine)
         given = [name for name in ("threads", "workers") if getattr(self, name) is not None]
         _check_counts(self, "max_queue", "max_batch", *given)
-        several = isinstance(self.cors_origin, list | tuple)  # A config file may give just one.
-        origins = self.cors_origin if several else [self.cors_origin]
-        object.__setattr__(self, "cors_origin", tuple(map(_origin, origins)))
+        object.__setattr__(self, "cors_origin", tuple(map(_origin, _listed(self.cors_origin))))
+        object.__setattr__(self, "provider", tuple(map(str, _listed(self.provider))))
         if not isinstance(self.no_auth, bool):  # A config file's "false" would count as true.
             raise ValueError(f"`no_auth` must be true or false. Received: {self.no_auth!r}")
         _check_tls(self.tls_cert, self.tls_key)
@@ -87,6 +87,10 @@ def check_machine(**counts: int | None) -> None:
 def _check_counts(record: object, *names: str) -> None:
     for name in names:
         object.__setattr__(record, name, positive_integer(name, getattr(record, name), _MAX_COUNT))
+
+
+def _listed(given: object) -> Sequence[object]:
+    return given if isinstance(given, list | tuple) else [given]  # A config file may give just one.
 
 
 def _origin(url: object) -> str:

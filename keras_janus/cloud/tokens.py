@@ -17,7 +17,7 @@ def check_cut(point: int | None, count: int, geometry: Geometry) -> int:
             "Tokens need the parameter `point`, the number of blocks that the edge ran: 1 to "
             f"{geometry.num_layers}. Received: point={point}"
         )
-    fewest = geometry.num_special + (0 if _only_special(point, geometry) else 1)
+    fewest = geometry.num_special + (0 if geometry.special_only(point) else 1)
     if not fewest <= count <= geometry.num_tokens:
         raise WireError(
             f"This model has {fewest} to {geometry.num_tokens} tokens at point {point}. "
@@ -59,9 +59,10 @@ def cut_state(point: int, frame: Mapping[str, np.ndarray], geometry: Geometry) -
             f"{geometry.num_tokens}. Received: smallest {sizes.min():g}, "
             f"sum {sizes.sum(dtype=float):g}"
         )
-    kept = slice(geometry.num_special if _only_special(point, geometry) else None)
-    return Activations(point, frame["tokens"][kept], sizes[kept])
-
-
-def _only_special(point: int, geometry: Geometry) -> bool:
-    return point == geometry.num_layers and not geometry.pools_patches
+    if "positions" in frame and np.abs(frame["positions"]).max() > 1:
+        raise WireError(
+            f"`positions` must be from -1 to 1. Received: {np.abs(frame['positions']).max():g}"
+        )
+    kept = slice(geometry.num_special if geometry.special_only(point) else None)
+    positions = frame["positions"][kept] if "positions" in frame else None
+    return Activations(point, frame["tokens"][kept], sizes[kept], positions)

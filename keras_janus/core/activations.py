@@ -10,9 +10,11 @@ class Activations:
     """What crosses split point `point` for one frame, with no batch axis.
 
     `values` is the normalised image at point 0, the logits at the last point, and otherwise the
-    tokens, each standing for `sizes` patches.
+    tokens, each standing for `sizes` patches. With rotary positions, `positions` has each token's
+    (row, column), from -1 to 1.
     """
 
     point: int
     values: np.ndarray
     sizes: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    positions: np.ndarray | None = None

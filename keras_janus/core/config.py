@@ -91,7 +91,8 @@ class ViTConfig:
         kept = {"first_patch": special + 1, "flatten": tokens - 1}.get(self.pooling, special)
         pools_patches = self.pooling not in ("token", "special", "first_patch")
         widths = self.hidden_dim, self.mlp_dim
-        return Geometry(self.num_layers, tokens, kept, *widths, pools_patches, self.gated_mlp)
+        traits = pools_patches, self.gated_mlp, self.rotary_base is not None
+        return Geometry(self.num_layers, tokens, kept, *widths, *traits)
 
     @property
     def format_version(self) -> int:

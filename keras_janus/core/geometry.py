@@ -10,7 +10,7 @@ class Geometry:
 
     `num_tokens` includes the `num_special` class and distillation tokens. `pools_patches` says
     whether the head reads the patch tokens; if it does not, the engines compute only the special
-    tokens in the last block.
+    tokens in the last block. With `rotary`, each token carries its place in the image.
     """
 
     num_layers: int
@@ -20,6 +20,7 @@ class Geometry:
     mlp_dim: int | tuple[int, ...]
     pools_patches: bool
     gated_mlp: bool = False
+    rotary: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.mlp_dim, list):  # As JSON gives it.

@@ -23,7 +23,7 @@ from keras_janus.export import checks
 from keras_janus.export.precision import in_float32
 from keras_janus.export.stages import stage_functions
 from keras_janus.runtime.engine import Engine
-from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES
+from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES, check_name
 from keras_janus.runtime.stages import NamedStages, embedding_stage
 from keras_janus.vit.model import ViT, architecture_of
 from keras_janus.vit.splitting import as_vit, prune
@@ -128,8 +128,7 @@ def add_runtime(bundle: Bundle, runtime: str) -> Bundle:
 
 def check_runtime(runtime: str) -> str:
     """Raises unless this installation can write and check that runtime's file."""
-    if runtime not in RUNTIMES:
-        raise ValueError(f"`runtime` must be in {tuple(RUNTIMES)}. Received: runtime={runtime!r}")
+    check_name(runtime)
     try:
         RUNTIMES[runtime].release()
         importlib.import_module(f"keras_janus.export.{runtime}_writer")

@@ -34,6 +34,8 @@ _PLAIN: dict[str, tuple[str, Any]] = {
     "sqrt": ("SQRT", None),
     "log": ("LOG", None),
     "rsqrt": ("RSQRT", None),
+    "sin": ("SIN", None),
+    "cos": ("COS", None),
     "relu": ("RELU", None),
     "sigmoid": ("LOGISTIC", None),
     "tanh": ("TANH", None),

@@ -21,7 +21,10 @@ _RUNTIME_DOMAIN = "com.microsoft"
 # AVX2 adds two uint8 x int8 products in 16 bits, which full-range weights would overflow.
 _LARGEST_WEIGHT = 64
 _ZERO = 32  # The byte that stands for 0 after an activation, whose values are mostly positive.
-_PLAIN = ("add", "sub", "mul", "div", "log", "relu", "sigmoid", "tanh", "gelu", "softmax")
+_PLAIN = (
+    *("add", "sub", "mul", "div", "log", "sin", "cos"),
+    *("relu", "sigmoid", "tanh", "gelu", "softmax"),
+)
 
 
 def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
@@ -111,6 +114,8 @@ class _Writer:
             case "mean" | "sum" | "max":
                 axes = self._integers(given["axes"])
                 return self._node(f"Reduce{value.op.title()}", *inputs, axes)
+            case "rsqrt":
+                return self._node("Reciprocal", self._node("Sqrt", *inputs))
             case "gelu_tanh":
                 return self._node("Gelu", *inputs, approximate="tanh")
             case plain if plain in _PLAIN:

@@ -10,11 +10,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_janus.core.grids import bilinear, patch_centres, rotary_frequencies
 from keras_janus.export import graph
 from keras_janus.export.graph import Function, Value
 from keras_janus.vit.embedding import PatchEmbedding
 from keras_janus.vit.encoder import FeedForward, SelfAttention
-from keras_janus.vit.head import ClassifierHead
+from keras_janus.vit.head import AttentionPooling, ClassifierHead
 from keras_janus.vit.model import ViT, parts_of
 
 _FLOORS = {"gelu": -0.171, "gelu_tanh": -0.171, "quick_gelu": -0.165, "relu": 0.0, "silu": -0.279}
@@ -24,14 +25,19 @@ def stage_functions(model: ViT, embeddings: Mapping[str, ViT]) -> dict[str, Func
     """`attend_1`, `mlp_1`, ... and `head` of `model`, and each of `embeddings` under its name."""
     parts, geometry, stages = parts_of(model), model.geometry, {}
     for name, source in embeddings.items():
-        images = graph.argument(1, *source.image_shape)
-        outputs = {"tokens": embed(parts_of(source).embedding, images)}
+        images, layer = graph.argument(1, *source.image_shape), parts_of(source).embedding
+        outputs = {"tokens": embed(layer, images)}
+        if layer.rotary:
+            outputs["positions"] = graph.constant(first_positions(layer).ravel()).reshape(-1, 2)
         stages[name] = Function({"images": images}, outputs)
-    tokens, sizes = graph.argument(-1, model.hidden_dim), graph.argument(-1)
+    count = geometry.num_tokens if model.pooling == "flatten" else -1
+    tokens, sizes = graph.argument(count, model.hidden_dim), graph.argument(count)
     both = {"tokens": tokens, "sizes": sizes}
+    placed = {"positions": graph.argument(count, 2)} if geometry.rotary else {}
     for block, (attention, layer) in enumerate(zip(parts.attentions, parts.mlps, strict=True), 1):
         queries = geometry.num_special if geometry.special_only(block) else None
-        stages[f"attend_{block}"] = Function(both, attend(attention, tokens, sizes, queries))
+        outputs = attend(attention, tokens, sizes, queries, **placed)
+        stages[f"attend_{block}"] = Function(both | placed, outputs)
         stages[f"mlp_{block}"] = Function({"tokens": tokens}, {"tokens": mlp(layer, tokens)})
     return stages | {"head": Function(both, {"logits": head(parts.head, tokens, sizes)})}
 
@@ -39,6 +45,14 @@ def stage_functions(model: ViT, embeddings: Mapping[str, ViT]) -> dict[str, Func
 def embed(layer: PatchEmbedding, images: Value) -> Value:
     """The tokens of one normalised image or clip."""
     x = images.reshape(-1, *images.shape[-3:])
+    for side in layer.resize_to or ():  # Each pass resizes the first axis and makes it second.
+        frames, old, other, channels = x.shape
+        lines = x.transpose(0, 2, 3, 1).reshape(1, -1, old)
+        x = graph.matmul(lines, graph.constant(bilinear(old, side)[None]))
+        x = x.reshape(frames, other, channels, side).transpose(0, 1, 3, 2)
+    for axis, count in enumerate(layer.grid, 1):
+        if x.shape[axis] != count * layer.patch_size:
+            x = x.slice(0, count * layer.patch_size, axis)
     for conv in layer.stem:
         x = graph.convolution(x, _array(conv.kernel), _array(conv.bias), 2).apply("gelu")
     frames, height, width, channels = x.shape
@@ -49,23 +63,34 @@ def embed(layer: PatchEmbedding, images: Value) -> Value:
     if layer.tubelet_size > 1:
         x = x.reshape(-1, layer.tubelet_size, height * width // side**2, side * side * channels)
         x = x.transpose(0, 2, 1, 3)
-    positions = _array(layer.positions)
-    patches = _dense(layer.projection, x.reshape(len(positions) - special, -1))
-    patches += positions[special:]
-    if not special:
-        return patches
-    leading = graph.constant(_array(layer.special_tokens) + positions[:special])
-    return graph.concatenate([leading, patches])
+    tokens = _dense(layer.projection, x.reshape(layer.num_patches, -1))
+    leading = _array(layer.special_tokens) if special else None
+    if not layer.rotary:
+        table = _array(layer.positions)
+        tokens += table[special:]
+        leading = None if leading is None else leading + table[:special]
+    if leading is not None:
+        tokens = graph.concatenate([graph.constant(leading), tokens])
+    return tokens if layer.norm_epsilon is None else _whole_norm(layer.norm, tokens)
+
+
+def first_positions(layer: PatchEmbedding) -> np.ndarray:
+    """Where the tokens of a model with rotary positions are before any has merged."""
+    return patch_centres(layer.grid, layer.num_special)
 
 
 def attend(
-    layer: SelfAttention, tokens: Value, sizes: Value | None, queries: int | None = None
+    layer: SelfAttention,
+    tokens: Value,
+    sizes: Value | None,
+    queries: int | None = None,
+    positions: Value | None = None,
 ) -> dict[str, Value]:
     """`tokens`, `keys` and `importance`; with `queries`, only that many leading `tokens`.
 
-    `sizes` may be None where all are 1.
+    `sizes` may be None where all are 1. Only a layer with rotary positions takes `positions`.
     """
-    width, shift = tokens.shape[-1], _array(layer.norm.beta)
+    width, shift = layer.num_heads * layer.head_dim, _array(layer.norm.beta)
 
     def heads(x: Value, part: int, gain: float = 1.0) -> Value:
         # Three products are faster than a fused one, whose result has to be split by copying.
@@ -76,12 +101,14 @@ def attend(
     if queries is not None:
         asking, tokens = normed.slice(0, queries), tokens.slice(0, queries)
     query, key, value = heads(asking, 0, layer.head_dim**-0.5), heads(normed, 1), heads(normed, 2)
+    if positions is not None:
+        query, key = _rotate(layer, positions, query, key, queries)
     scores = graph.matmul(query, key, transposed=True)
     if layer.proportional and sizes is not None:
         scores += sizes.apply("log")
     weights = scores.apply("softmax")
     mixed = graph.matmul(weights, value).transpose(1, 0, 2).reshape(-1, width)
-    outputs = {"tokens": tokens + _project(layer, mixed)}
+    outputs = {"tokens": tokens + _dense(layer.projection, mixed, _scale(layer))}
     if queries is None:
         watchers = weights.slice(0, 1, axis=1) if layer.class_token else weights
         outputs["keys"] = key.reduce("mean", 0).reshape(-1, layer.head_dim)
@@ -90,41 +117,78 @@ def attend(
 
 
 def mlp(layer: FeedForward, tokens: Value) -> Value:
-    hidden = _dense(layer.expansion, _norm(layer.norm, tokens), shift=_array(layer.norm.beta))
-    return tokens + _project(layer, _activate(layer.activation, hidden), _FLOORS[layer.activation])
+    normed, shift, width = _norm(layer.norm, tokens), _array(layer.norm.beta), layer.mlp_dim
+    hidden = _dense(layer.expansion, normed, units=slice(width), shift=shift)
+    hidden = _activate(layer.activation, hidden)
+    floor = None if layer.gated else _FLOORS[layer.activation]
+    if layer.gated:
+        hidden *= _dense(layer.expansion, normed, units=slice(width, None), shift=shift)
+    if not layer.output_activation:
+        return tokens + _dense(layer.projection, hidden, _scale(layer), floor=floor)
+    branch = _activate(layer.activation, _dense(layer.projection, hidden, floor=floor))
+    return tokens + branch * _scale(layer)
 
 
 def head(layer: ClassifierHead, tokens: Value, sizes: Value) -> Value:
     """The logits, as a vector."""
 
     def normed(x: Value, where: str) -> Value:
-        return _norm(layer.norm, x) + _array(layer.norm.beta) if layer.head_norm == where else x
+        return _whole_norm(layer.norm, x) if layer.head_norm == where else x
 
-    if "mean" not in layer.pooling:
-        tokens = tokens.slice(0, layer.num_special if layer.pooling == "special" else 1)
+    special = layer.num_special
+    read = {"token": (0, 1), "special": (0, special), "first_patch": (special - 1, special)}
+    if layer.pooling in read:
+        tokens = tokens.slice(*read[layer.pooling])
     pooled = tokens = normed(tokens, "tokens")
     if "mean" in layer.pooling:
-        first = 0 if layer.pooling == "mean_of_all" else layer.num_special
+        first = 0 if layer.pooling == "mean_of_all" else special
         shares = sizes.slice(first).reshape(-1, 1)
         pooled = (tokens.slice(first) * (shares / shares.reduce("sum", 0))).reduce("sum", 0)
     if layer.pooling == "token_and_mean":
         pooled = graph.concatenate([tokens.slice(0, 1), pooled])
+    if layer.pooling == "attention":
+        pooled = _probe(layer.pool, tokens.slice(special), sizes.slice(special))
     features = normed(pooled, "pooled").reshape(1, -1)
-    if layer.pre_logits_dim:
-        features = _dense(layer.pre_logits, features).apply("tanh")
+    for hidden in layer.hidden_layers():
+        features = _activate(layer.pre_logits_activation, _dense(hidden, features))
+    if layer.normalize:
+        features *= ((features * features).reduce("sum", 1) + 1e-12).apply("rsqrt")
     return (_dense(layer.classifier, features) if layer.num_classes else features).reshape(-1)
+
+
+def _probe(layer: AttentionPooling, tokens: Value, sizes: Value) -> Value:
+    heads, width = layer.num_heads, tokens.shape[-1]
+    scores = _dense(layer.scores, tokens).transpose(1, 0) + sizes.apply("log")
+    values = _dense(layer.value, tokens).reshape(-1, heads, width // heads).transpose(1, 0, 2)
+    mixed = graph.matmul(scores.apply("softmax").reshape(heads, 1, -1), values)
+    return mlp(layer.mlp, _dense(layer.projection, mixed.reshape(1, width)))
+
+
+def _rotate(
+    layer: SelfAttention, positions: Value, query: Value, key: Value, queries: int | None
+) -> tuple[Value, Value]:
+    assert layer.rotary_base
+    half = layer.head_dim // 2
+    rows, columns = rotary_frequencies(layer.head_dim, layer.rotary_base)
+    angles = positions.slice(0, 1, axis=1) * rows + positions.slice(1, 2, axis=1) * columns
+    cos, sin = angles.apply("cos"), angles.apply("sin") * np.repeat([-1, 1], half)
+
+    def turned(x: Value, cos: Value, sin: Value) -> Value:
+        swapped = graph.concatenate([x.slice(half, axis=2), x.slice(0, half, axis=2)], 2)
+        return x * cos + swapped * sin
+
+    asking = (cos, sin) if queries is None else (cos.slice(0, queries), sin.slice(0, queries))
+    return turned(query, *asking), turned(key, cos, sin)
 
 
 def _activate(name: str, x: Value) -> Value:
     if name in ("quick_gelu", "silu"):
         return x * (x * 1.702 if name == "quick_gelu" else x).apply("sigmoid")
-    return x.apply(name)
+    return x if name == "linear" else x.apply(name)
 
 
-def _project(layer: SelfAttention | FeedForward, x: Value, floor: float | None = None) -> Value:
-    return _dense(
-        layer.projection, x, _array(layer.scale) if layer.layer_scale else 1.0, floor=floor
-    )
+def _scale(layer: SelfAttention | FeedForward) -> Any:
+    return _array(layer.scale) if layer.layer_scale else 1.0
 
 
 def _dense(
@@ -145,6 +209,10 @@ def _norm(layer: keras.layers.LayerNormalization, x: Value) -> Value:
     # Gamma is not folded into the next weights: it shrinks the outlier channels, and has to do so
     # before the tokens are quantised.
     return graph.layer_norm(x, _array(layer.gamma), layer.epsilon)
+
+
+def _whole_norm(layer: keras.layers.LayerNormalization, x: Value) -> Value:
+    return _norm(layer, x) + _array(layer.beta)
 
 
 def _array(weight: keras.Variable) -> np.ndarray:

@@ -22,7 +22,7 @@ def open_file(path: Path, threads: int, providers: Sequence[str]) -> Runner:
     onnxruntime = _module()
     if missing := set(providers) - set(available := onnxruntime.get_available_providers()):
         raise ValueError(
-            f"This ONNX Runtime has the execution providers {available}. Received: {sorted(missing)}"
+            f"This ONNX Runtime has the providers {available}. Received: {sorted(missing)}"
         )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3

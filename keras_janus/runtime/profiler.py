@@ -135,7 +135,7 @@ def _token_costs(manifest: Manifest) -> dict[str, CodecCost]:
             tokens, sizes = rng.standard_t(5, (count, width)).astype("f4"), np.ones(count, "f4")
             encoding, payload = _time(coder.encode, tokens, sizes)
             decoding, _ = _time(coder.decode, payload, count, width)
-            size = len(payload) + overhead_bytes(geometry.num_layers, count)
+            size = len(payload) + overhead_bytes(geometry.num_layers, count, geometry.rotary)
             rows.append((encoding, decoding, size))
         costs[name] = CodecCost(*(Line.fit(counts, column) for column in zip(*rows, strict=True)))
     return costs

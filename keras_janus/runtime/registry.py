@@ -38,14 +38,18 @@ RUNTIMES = {
 _open_stages: weakref.WeakSet[NamedStages] = weakref.WeakSet()
 
 
+def check_name(runtime: str, *others: str) -> str:
+    """Returns `runtime`, or raises unless it is a runtime's name or one of `others`."""
+    if runtime not in (known := (*others, *RUNTIMES)):
+        raise ValueError(f"`runtime` must be in {known}. Received: runtime={runtime!r}")
+    return runtime
+
+
 def usable_runtimes(
     bundle: Bundle, wanted: str = "auto", providers: Sequence[str] = ()
 ) -> list[str]:
     """The runtimes that `wanted` allows, that are installed and that the bundle has a file for."""
-    if wanted not in ("auto", *RUNTIMES):
-        raise ValueError(
-            f"`runtime` must be in {('auto', *RUNTIMES)}. Received: runtime={wanted!r}"
-        )
+    check_name(wanted, "auto")
     if providers and wanted not in ("auto", "onnx"):
         raise ValueError(f"Execution providers are ONNX Runtime's. Received: runtime={wanted!r}")
     wanted = "onnx" if providers else wanted

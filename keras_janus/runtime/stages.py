@@ -41,6 +41,7 @@ class Frame:
 
     values: np.ndarray
     sizes: np.ndarray
+    positions: np.ndarray | None = None
     evidence: Evidence | None = None
 
 
@@ -62,35 +63,47 @@ class NamedStages:
 
     def load(self, frames: Sequence[Activations]) -> Frame:
         (frame,) = frames
-        return Frame(frame.values, frame.sizes)
+        return Frame(frame.values, frame.sizes, frame.positions)
 
     def embed(self, state: Frame, variant: str | None) -> Frame:
-        tokens = self.run(embedding_stage(variant), {"images": state.values[None]})["tokens"]
-        return Frame(tokens, np.ones(len(tokens), np.float32))
+        found = self.run(embedding_stage(variant), {"images": state.values[None]})
+        tokens = found["tokens"]
+        return Frame(tokens, np.ones(len(tokens), np.float32), found.get("positions"))
 
     def attend(self, state: Frame, block: int) -> Frame:
-        found = self.run(f"attend_{block}", {"tokens": state.values, "sizes": state.sizes})
+        sizes, positions = state.sizes, state.positions
+        inputs = {"tokens": state.values, "sizes": sizes}
+        if positions is not None:
+            inputs["positions"] = positions
+        found = self.run(f"attend_{block}", inputs)
         tokens = found["tokens"]
-        if "keys" not in found:
-            return Frame(tokens, state.sizes[: len(tokens)])
-        return Frame(tokens, state.sizes, Evidence(found["keys"], found["importance"], state.sizes))
+        if "keys" in found:
+            evidence = Evidence(found["keys"], found["importance"], sizes)
+            return Frame(tokens, sizes, positions, evidence)
+        count = len(tokens)
+        return Frame(tokens, sizes[:count], None if positions is None else positions[:count])
 
     def prune(self, state: Frame, merge: int, drop: int, method: str) -> Frame:
         assert state.evidence is not None
         moves = choose_moves(state.evidence, self._special, merge, drop, method)
         if self.on_moves:
             self.on_moves(moves)
-        return Frame(*apply_moves(state.values, state.sizes, moves))
+        pruned = Frame(*apply_moves(state.values, state.sizes, moves))
+        if state.positions is not None:
+            pruned.positions = apply_moves(state.positions, state.sizes, moves)[0]
+        return pruned
 
     def mlp(self, state: Frame, block: int) -> Frame:
-        return Frame(self.run(f"mlp_{block}", {"tokens": state.values})["tokens"], state.sizes)
+        tokens = self.run(f"mlp_{block}", {"tokens": state.values})["tokens"]
+        return Frame(tokens, state.sizes, state.positions)
 
     def head(self, state: Frame) -> Frame:
         logits = self.run("head", {"tokens": state.values, "sizes": state.sizes})["logits"]
         return Frame(logits, state.sizes[:0])
 
     def unload(self, state: Frame, point: int) -> list[Activations]:
-        return [Activations(point, state.values.copy(), state.sizes)]
+        positions = None if state.positions is None else state.positions.copy()
+        return [Activations(point, state.values.copy(), state.sizes, positions)]
 
     def wait(self) -> None:
         pass

@@ -17,15 +17,21 @@ from keras_janus.core.threads import single_blas_thread
 from keras_janus.media.preprocessing import Preprocessing
 
 MAGIC = b"JNSP"
-VERSION = 1
+# Version 2 adds the tokens' rotary positions, and only a model that has them writes it.
+VERSION = 2
 # Magic, version, model hash, tables hash, codec name, point, merge method, blocks, tokens.
 _HEADER = struct.Struct("<4sH16s8s12sHHHH")
 _NO_TABLES = bytes(8)
 
 
-def overhead_bytes(num_layers: int, tokens: int) -> int:
+def overhead_bytes(num_layers: int, tokens: int, rotary: bool = False) -> int:
     """A packet's size without its payload."""
-    return _HEADER.size + 4 * num_layers + 2 * tokens + 4
+    return _HEADER.size + 4 * num_layers + (10 if rotary else 2) * tokens + 4
+
+
+def version_for(geometry: Geometry) -> int:
+    """The version of this model's packets."""
+    return 2 if geometry.rotary else 1
 
 
 def hashes_of(packet: bytes) -> tuple[str, str]:
@@ -66,7 +72,7 @@ class Packets:
                 payload = self._coder(plan).encode(cut.values, cut.sizes)
         header = _HEADER.pack(
             MAGIC,
-            VERSION,
+            version_for(self.manifest.geometry),
             self._model,
             self._tables if plan.point and TOKEN_CODECS[codec].fitted else _NO_TABLES,
             codec.encode(),
@@ -76,7 +82,8 @@ class Packets:
             len(cut.sizes),
         )
         counts = np.concatenate([schedule.merge, schedule.drop, cut.sizes]).astype("<u2")
-        body = b"".join([header, counts.tobytes(), payload])
+        places = b"" if cut.positions is None else cut.positions.astype("<f4").tobytes()
+        body = b"".join([header, counts.tobytes(), places, payload])
         return body + struct.pack("<I", zlib.crc32(body))
 
     def read(self, packet: bytes) -> tuple[Plan, Activations]:
@@ -86,12 +93,15 @@ class Packets:
         if plan.point == 0:
             pixels = IMAGE_CODECS[codec].coder.decode(payload, manifest.image_shape)
             return plan, Activations(0, manifest.preprocessing.normalize(pixels))
+        positions = None
+        if manifest.geometry.rotary:
+            positions, payload = _split_positions(payload, len(sizes))
         shape = (len(sizes), manifest.geometry.hidden_dim)
         with single_blas_thread():
             tokens = self._coder(plan).decode(payload, *shape)
         if not np.isfinite(tokens).all():
             raise WireError("The packet's tokens hold non-finite values")
-        return plan, Activations(plan.point, tokens, sizes)
+        return plan, Activations(plan.point, tokens, sizes, positions)
 
     def _coder(self, plan: Plan) -> TokenCoder:
         codec, transform = TOKEN_CODECS[str(plan.codec)], self._transforms.get(plan.point)
@@ -105,8 +115,8 @@ class Packets:
         if len(packet) < _HEADER.size + 4:
             raise WireError(f"The packet is truncated: it has only {len(packet)} bytes")
         _, version, model, tables, name, point, method, blocks, count = _HEADER.unpack_from(packet)
-        if version != VERSION:
-            raise WireError(f"Unknown packet version {version}: this reader knows {VERSION}")
+        if not 1 <= version <= VERSION:
+            raise WireError(f"Unknown packet version {version}: this reader knows 1 to {VERSION}")
         if zlib.crc32(memoryview(packet)[:-4]) != int.from_bytes(packet[-4:], "little"):
             raise WireError("The packet is corrupt: its checksum does not match")
         if model != self._model:
@@ -114,6 +124,10 @@ class Packets:
                 f"The packet's model hash is {model.hex()}, but this model's is {self._model.hex()}"
             )
         geometry = self.manifest.geometry
+        if version != version_for(geometry):
+            raise WireError(
+                f"This model's packets have version {version_for(geometry)}. Received: {version}"
+            )
         if point > geometry.num_layers:
             raise WireError(f"The point must be 0 to {geometry.num_layers}. Received: {point}")
         codec = name.rstrip(b"\0").decode("ascii", "replace")
@@ -153,3 +167,12 @@ class Packets:
                 f"Token sizes must be at least 1 and add up to at most {geometry.num_tokens}. "
                 f"Received: smallest {sizes.min()}, sum {sizes.sum()}"
             )
+
+
+def _split_positions(payload: bytes, count: int) -> tuple[np.ndarray, bytes]:
+    if len(payload) < 8 * count:
+        raise WireError("The packet is truncated: it ends within the tokens' positions")
+    positions = np.frombuffer(payload, "<f4", 2 * count).reshape(count, 2).copy()
+    if not (np.abs(positions) <= 1).all():
+        raise WireError("The packet's positions must be from -1 to 1")
+    return positions, payload[8 * count :]

@@ -9,7 +9,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
-from keras_janus.export.bundles import _model_hash
+from keras_janus.export.bundles import model_hash
 from tests.checkpoints.inputs import FIXTURES, TINY, noise
 from tests.conftest import DATA
 from tests.model.make_fixtures import V2, V2_MODELS
@@ -44,11 +44,11 @@ def test_a_newer_format_is_refused(tiny_model):
 def test_the_released_bundles_model_keeps_its_hash_and_its_config():
     bundle = Bundle.open(DATA / "formats" / "v1" / "bundle")
     model = kj.prune(keras.saving.load_model(bundle.file("cloud")))
-    assert _model_hash(model) == bundle.manifest.model_hash
+    assert model_hash(model) == bundle.manifest.model_hash
     with zipfile.ZipFile(bundle.file("cloud")) as file:
         assert model.get_config() == json.loads(file.read("config.json"))["config"]
     model.output_kind = "sigmoid"
-    assert _model_hash(model) == bundle.manifest.model_hash
+    assert model_hash(model) == bundle.manifest.model_hash
 
 
 def test_the_released_halves_layers_keep_their_configs():
@@ -79,7 +79,7 @@ RELEASED_HASHES = {
 @pytest.mark.parametrize("name", RELEASED_HASHES)
 def test_a_released_checkpoint_keeps_its_hash(name):
     model = kj.ViT.from_preset((FIXTURES if "_" in name else TINY) / name)
-    assert _model_hash(model).startswith(RELEASED_HASHES[name])
+    assert model_hash(model).startswith(RELEASED_HASHES[name])
     assert model.get_config()["format_version"] == 1
 
 
