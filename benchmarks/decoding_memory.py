@@ -21,7 +21,7 @@ from pathlib import Path
 
 from PIL import ExifTags, Image
 
-from keras_janus.demo.stand_ins import ServerProcess
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.wire.protocol import HEADER_LENGTH
 
 CLIENTS = 8

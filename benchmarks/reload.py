@@ -29,9 +29,9 @@ from load import progress, server_counts
 
 from keras_janus.bundle.calibration import open_packets
 from keras_janus.bundle.folder import Bundle, commit
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Plan
-from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.runtime.profiler import sample_pixels
 from keras_janus.wire import protocol
 

@@ -24,10 +24,10 @@ import numpy as np
 
 from keras_janus.bundle.calibration import open_packets
 from keras_janus.bundle.folder import Bundle
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Plan
 from keras_janus.core.threads import resolve_threads
-from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.edge.connection import Cancellation, Connections
 from keras_janus.edge.remote import Remote
 from keras_janus.runtime.engine import EdgeEngine

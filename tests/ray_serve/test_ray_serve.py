@@ -19,8 +19,8 @@ import psutil
 import pytest
 
 import keras_janus as kj
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.cloud.settings import Settings
-from keras_janus.demo.stand_ins import ServerProcess
 from tests.server.support import (
     RELEASED,
     Caller,

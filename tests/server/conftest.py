@@ -6,9 +6,9 @@ import tritonclient.http as triton
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Plan
-from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.wire.packet import Packets
 from tests.server.support import RELEASED, gated_server, message
 

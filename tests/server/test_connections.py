@@ -13,7 +13,7 @@ import weakref
 import pytest
 
 from keras_janus.cloud import bodies, connections, inputs, memory
-from keras_janus.demo.stand_ins import ServerProcess
+from keras_janus.cloud.process import ServerProcess
 from tests.server.support import (
     PATIENCE_SECONDS,
     Caller,

@@ -14,7 +14,7 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 import keras_janus as kj
-from keras_janus.demo.stand_ins import ServerProcess
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.wire import protocol
 from tests.server.support import Caller, message, tensors
 

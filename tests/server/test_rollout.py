@@ -14,8 +14,8 @@ import pytest
 
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cloud.catalog import Catalog
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.cloud.settings import Settings
-from keras_janus.demo.stand_ins import ServerProcess
 from tests.server.support import (
     INFER,
     LENGTH,

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.cloud.server import serve
 from keras_janus.cloud.settings import Fleet, Settings, required_token
-from keras_janus.demo.stand_ins import ServerProcess
 from tests.server.support import INFER, LENGTH, Caller, certificate, from_cloud, message
 
 TOKEN = "only-for-this-test"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from keras_janus.bundle.calibration import open_packets
+from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import Bundle
 from keras_janus.codecs.quantizer import Quantizer, Transform
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from keras_janus.bundle.calibration import open_packets
+from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cloud.tokens import remaining_schedule
 from keras_janus.core.errors import WireError
