@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from keras_janus import __version__
-from keras_janus.cli import calibrate, classify, demo, export, profile, serve, simulate
+from keras_janus.cli import calibrate, classify, demo, export, profile, serve, simulate, tflite
 from keras_janus.cli.terminal import printable
 
 DEBUG_VARIABLE = "KERAS_JANUS_DEBUG"
@@ -22,6 +22,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     export.export,
+    tflite.tflite,
     classify.classify,
     serve.serve,
     profile.profile,

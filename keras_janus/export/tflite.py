@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from keras_janus.core.files import publish, staged
 from keras_janus.export import checks, conversion
+from keras_janus.export.portable.writing import export_portable
 from keras_janus.export.precision import in_float32
 
 _SIGNATURE = "serving_default"
@@ -17,7 +18,11 @@ Outputs = dict[str, np.ndarray]
 
 
 def export_tflite(
-    edge: keras.Model, path: str | os.PathLike[str], quantize: str | None = None
+    edge: keras.Model,
+    path: str | os.PathLike[str],
+    quantize: str | None = None,
+    *,
+    portable: bool = False,
 ) -> Path:
     """Writes the edge half of `split`, or a whole ViT, as a TFLite file of builtin ops.
 
@@ -27,7 +32,18 @@ def export_tflite(
     Args:
         edge: A Keras model with one image input.
         path: Where to write.
-        quantize: None for float32 weights, or "int8".
+        quantize: None for float32 weights, or "int8". A portable file also takes "float16".
+        portable: Whether to write for phones and browsers: fixed shapes, only operators that
+            mobile GPUs have, and metadata. The input is then `pixels`, one RGB image from 0 to
+            255, and a whole classifier gives `scores`.
+
+    >>> import tempfile
+    >>> from keras_janus import ViT
+    >>> model = ViT((16, 16, 3), 4, 1, 1, 8, labels=["cat", "dog"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = export_tflite(model, f"{folder}/model.tflite", "float16", portable=True)
+    ...     Interpreter(model_content=path.read_bytes()).get_signature_list()
+    {'serving_default': {'inputs': ['pixels'], 'outputs': ['scores']}}
     """
     path = Path(path)
     inputs = getattr(edge, "inputs", None) if isinstance(edge, keras.Model) else None
@@ -38,6 +54,10 @@ def export_tflite(
         )
     if path.is_dir():
         raise ValueError(f"`path` must name a file. Received the folder {path}")
+    if portable:
+        return export_portable(edge, path, quantize)
+    if quantize == "float16":
+        raise ValueError("Only a file with `portable=True` takes quantize='float16'")
     checks.check_exportable(edge, quantize)
     edge, shape = in_float32(edge), tuple(inputs[0].shape[1:])
 

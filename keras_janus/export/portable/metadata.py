@@ -1,0 +1,126 @@
+"""What a portable file says about itself: standard TFLite metadata, and our own description.
+
+The metadata is a flatbuffer of TFLite's `metadata_schema.fbs`, which no maintained package writes.
+The files that it names go in a zip archive after the model.
+"""
+
+import io
+import json
+import zipfile
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+
+from keras_janus.core.defaults import schedule_for_cost
+from keras_janus.core.geometry import Geometry
+from keras_janus.core.plan import Plan
+from keras_janus.core.schedule import Schedule, alpha_grid, capped, relative_cost
+from keras_janus.export.bundles import model_hash
+from keras_janus.export.portable.network import INPUT
+from keras_janus.vit.model import ViT
+
+FORMAT, VERSION = "keras-janus-portable", 1
+DESCRIPTION_FILE, LABELS_FILE = "keras_janus.json", "labels.txt"
+
+# A table is a dict by field number. Bytes stand for one byte, and an array for floats.
+Table = dict[int, Any]
+_RGB = _FEATURES = _NORMALIZATION = _DESCRIPTIONS = b"\1"
+_IMAGE = _AXIS_LABELS = b"\2"
+
+
+def describe(model: ViT, plan: Plan, quantize: str | None) -> dict[str, Any]:
+    """The contents of `keras_janus.json`."""
+    geometry, recipe = model.geometry, model.preprocessing.get_config()
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "model_hash": model_hash(model),
+        "quantize": quantize,
+        "point": plan.point,
+        "num_layers": geometry.num_layers,
+        "schedule": plan.schedule.get_config(),
+        "cost": relative_cost(plan.schedule, geometry),
+        "pruning": _pruning_parameter(plan.schedule, geometry),
+        "output_kind": model.output_kind,
+        "channels": model.image_shape[-1],
+        "fit": {key: recipe[key] for key in ("size", "resize", "interpolation")},
+        "labels": model.labels,
+    }
+
+
+def packed_files(description: dict[str, Any], outputs: Iterable[str]) -> dict[str, str]:
+    files = {DESCRIPTION_FILE: json.dumps(description, indent=1)}
+    if "scores" in outputs and description["labels"]:
+        # A line break inside a label would shift every later one.
+        lines = (" ".join(label.splitlines()) for label in description["labels"])
+        files[LABELS_FILE] = "".join(f"{line}\n" for line in lines)
+    return files
+
+
+def tflite_metadata(name: str, outputs: Iterable[str], files: Iterable[str]) -> bytes:
+    """The `ModelMetadata` of a file with these outputs, in this order."""
+    unchanged = {0: _NORMALIZATION, 1: {0: np.zeros(1), 1: np.ones(1)}}
+    pixels = {
+        0: INPUT,
+        1: "RGB pixels from 0 to 255",
+        3: {0: _IMAGE, 1: {0: _RGB}},
+        4: [unchanged],
+        5: {0: np.full(1, 255), 1: np.zeros(1)},
+    }
+    labels = {6: [{0: LABELS_FILE, 2: _AXIS_LABELS}]} if LABELS_FILE in files else {}
+    tensors = [{0: output, 3: {0: _FEATURES, 1: {}}, **labels} for output in outputs]
+    model = {
+        0: name,
+        1: "A vision transformer, exported by keras_janus",
+        3: [{2: [pixels], 3: tensors}],
+        6: [{0: DESCRIPTION_FILE, 2: _DESCRIPTIONS}],
+        7: "1.0.0",
+    }
+    builder = flatbuffers.Builder()
+    builder.Finish(_write(builder, model), b"M001")
+    return bytes(builder.Output())
+
+
+def with_files(content: bytes, files: dict[str, str]) -> bytes:
+    """Appends the archive. Its entries have no date, so one model always gives the same bytes."""
+    stream = io.BytesIO(content)
+    stream.seek(0, io.SEEK_END)
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, text in files.items():
+            archive.writestr(zipfile.ZipInfo(name), text.encode(errors="replace"))
+    return stream.getvalue()
+
+
+def _pruning_parameter(schedule: Schedule, geometry: Geometry) -> dict[str, float]:
+    """How a request names this schedule. One that has no name goes by its cost."""
+    if not schedule.prunes:
+        return {"alpha": 0.0}
+    cost = relative_cost(schedule, geometry)
+    if schedule != schedule_for_cost(geometry, cost):
+        for alpha in alpha_grid(geometry):
+            if schedule == capped(Schedule.from_alpha(alpha, geometry.num_layers), geometry):
+                return {"alpha": alpha}
+    return {"cost": cost}
+
+
+def _write(builder: flatbuffers.Builder, value: str | np.ndarray | Sequence[Table] | Table) -> int:
+    if isinstance(value, str):
+        return int(builder.CreateString(value, errors="replace"))
+    if isinstance(value, np.ndarray):
+        return int(builder.CreateNumpyVector(value.astype(np.float32)))
+    if not isinstance(value, dict):
+        tables = [_write(builder, table) for table in value]
+        builder.StartVector(4, len(tables), 4)
+        for table in reversed(tables):
+            builder.PrependUOffsetTRelative(table)
+        return int(builder.EndVector())
+    offsets = {n: _write(builder, x) for n, x in value.items() if not isinstance(x, bytes)}
+    builder.StartObject(max(value, default=-1) + 1)
+    for number, field in value.items():
+        if number in offsets:
+            builder.PrependUOffsetTRelativeSlot(number, offsets[number], 0)
+        else:
+            builder.PrependUint8Slot(number, field[0], 0)
+    return int(builder.EndObject())
