@@ -104,7 +104,7 @@ def _find_header(rows: list[Row], options: tuple[str | None, ...]) -> tuple[list
 
     def merit(index: int) -> tuple[bool, int, bool, int]:
         cells = headings(index)
-        if len(cells) < min(width, 2) or (len(cells) == 2 and is_number(cells[1])):
+        if len(cells) < min(width, 2) or (len(cells) == 2 and cells[0] and is_number(cells[1])):
             return False, 0, False, 0
         named = any(is_heading(cell, option) for cell in cells for option in options)
         # A title may mention photos or labels. A heading says nothing else.
@@ -154,6 +154,12 @@ def _file_column(headings: list[str], rows: list[Row], width: int) -> int:
 def _label_column(headings: list[str], rows: list[Row], width: int, files: int) -> int | None:
     others = [i for i in range(width) if i != files]
     if not headings and width == 2:
+        counts = ([str(n) for n in range(start, start + len(rows))] for start in (0, 1))
+        if files == 1 and len(rows) > 2 and [row.cell(0) for row in rows] in counts:
+            logger.warning(
+                "The first column counts the rows, and is read as the labels. "
+                "`--label-column none` ignores it"
+            )
         return others[0]
     best = _best(headings, _label_rank, others)
     # Columns such as `class_id` and `class_name` that sort the images alike are one answer.

@@ -63,11 +63,15 @@ def likely_mark(
     example, mark = marked[0], marked[0][-4]
     values = [abs(float(cell.replace(",", "."))) for cell in marked]
     largest_plain = max((float(cell) for cell in cells if cell.isdecimal()), default=0)
-    if largest_plain >= 1000 or (mark == "." and delimiter == ","):
+    if largest_plain >= 1000:
         return mark
     # As in 970, 1.020, 985: the marked values carry on where the plain ones end.
     grouped = largest_plain >= 100 and largest_plain > 10 * min(values) and min(values) < 10
-    if not grouped and small_unit:
+    if mark == "." and delimiter == ",":
+        if not (grouped and small_unit):
+            return mark
+        grouped = False
+    elif not grouped and small_unit:
         if mark == "," and delimiter != ";":
             grouped = True
         elif median(values) < 100 and delimiter != " ":

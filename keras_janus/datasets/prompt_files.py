@@ -17,6 +17,7 @@ _PROMPT = re.compile(r"prompts?|texts?|captions?|descriptions?", re.IGNORECASE)
 _LABEL = re.compile(r"labels?|class(es)?([ _]?name)?|names?|category", re.IGNORECASE)
 _NAMED = re.compile(r"([^:\t]+?)\s*(?::\s|\t)\s*(.+)")
 _COMMENT = re.compile(r"#(\s|#|$)|```")
+_AROUND_JSON = re.compile(r"^[ \t]*(```|//).*", re.MULTILINE)
 _BULLET = re.compile(r"([-*\u2022]|\d+[.)])\s+")
 _DELIMITERS = "\t;|,"
 _TITLE_LINES = 20  # Headings may stand under this many lines of titles and notes.
@@ -26,8 +27,9 @@ def read_prompts(path: Path) -> dict[str, list[str]]:
     """Each label's prompts, in the file's order. A prompt with no label is its own."""
     try:
         text = read_text(path)
-        if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[")):
-            pairs = _from_json(text)
+        bare = _AROUND_JSON.sub("", text)
+        if path.suffix.lower() == ".json" or bare.lstrip().startswith(("{", "[")):
+            pairs = _from_json(bare)
         elif (table := _from_table(text)) is not None:
             pairs = table
         else:
@@ -58,7 +60,10 @@ def _grouped(pairs: Pairs) -> dict[str, list[str]]:
 
 
 def _from_json(text: str) -> Pairs:
-    data: Any = json.loads(text, object_pairs_hook=tuple)  # A repeated label loses no prompt.
+    try:
+        data: Any = json.loads(text, object_pairs_hook=tuple)  # A repeated label loses no prompt.
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON. {error}") from None
     pairs = []
     for label, given in data if isinstance(data, tuple) else [(None, data)]:
         for prompt in given if isinstance(given, list) and given else [given]:

@@ -12,7 +12,7 @@ from keras_janus.datasets.tables import spaced
 DEFAULT_INTERVAL_MS = 100.0
 TIME_UNITS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4, "h": 3.6e6, "d": 8.64e7}
 _RATE_UNIT = re.compile(
-    r"(?<![a-z])(ki|mi|gi|k|m|g|kilo|mega|giga)?(bits?|bytes?|b)"
+    r"(?<![a-z])(?:(ki|mi|gi|k|m|g|kilo|mega|giga)[ _-]?)?(bits?|bytes?|b)"
     r"\s?(?:ps|(?:/|p|_|\.| |[ _]?per[ _]?)\s?s(?:ec|econd)?)(?![a-z])"
     r"|(?<![a-z])(k|m|g)(bits?)(?![a-z])",
     re.IGNORECASE | re.ASCII,

@@ -98,7 +98,7 @@ def stamps_ms(
 
 
 def _clock_ms(cell: str, line: int, unit: str | None) -> float:
-    match = _CLOCK.fullmatch(cell)
+    match = _CLOCK.fullmatch(cell.removeprefix("0 days "))  # As pandas writes a duration.
     if not match:
         return (_moment(cell, line, False) - _SOME_DAY.replace(tzinfo=UTC)).total_seconds() * 1e3
     fields = [int(field) for field in match.groups()[:3] if field]

@@ -12,29 +12,10 @@ from keras_janus.datasets.tables import (
     is_heading,
     is_none,
     named_column,
-    vocabulary,
     words,
 )
 from keras_janus.datasets.times import has_date, is_stamp, time_unit_in
-
-_TIME = vocabulary(
-    "time times timestamp timestamps datetime elapsed t ts epoch unixtime clock utc "
-    "zeit uhrzeit zeitstempel temps heure tiempo hora tempo tijd tid czas время 时间 時間 時刻 시간"
-)
-_DATE = vocabulary("date datum fecha дата 日期 日付")
-_RATE = vocabulary(
-    "rate bitrate datarate throughput goodput bandwidth capacity bw tput thpt thp "
-    "datenrate durchsatz bandbreite débit debit velocidad скорость 速率 带宽"
-)
-_UP = vocabulary("upload uplink upstream uploadspeed subida montant 上行")
-_SHORT_UP = vocabulary("ul up tx sent")
-_DOWN = vocabulary("download downlink downstream downloadspeed dl down bajada descendant 下行")
-_DERIVED = vocabulary("avg average mean median min max peak std target total smoothed predicted")
-_OTHER = vocabulary(
-    "ping rtt latency delay jitter response timeout zone loss error drop retransmit retr frame "
-    "rsrp rsrq rssi snr sinr cqi mcs bler signal power lat latitude lon longitude km kmh mph hz "
-    "bytes size packets count index idx sample seq id no n row unnamed"
-)
+from keras_janus.datasets.trace_headings import DOWN, OTHER, SHORT_UP, UP, rate_rank, time_rank
 
 
 @dataclass(frozen=True)
@@ -54,14 +35,6 @@ def is_value(cell: str) -> bool:
     return is_stamp(cell) and cell[0].isdigit()
 
 
-def is_date_heading(heading: str) -> bool:
-    return bool(_DATE.intersection(words(heading)))
-
-
-def is_duration_heading(heading: str) -> bool:
-    return bool({"duration", "dauer"}.intersection(words(heading)))
-
-
 def find_table(
     rows: list[Row], options: Sequence[str | None], spaced: bool, warnings: list[str]
 ) -> Table:
@@ -74,7 +47,7 @@ def find_table(
     headed = (
         i
         for i, row in enumerate(top[:10])
-        if not values[i] and not row.comment and any(map(_rate_rank, row.cells))
+        if not values[i] and not row.comment and any(map(rate_rank, row.cells))
     )
     start = next((i for i in headed if any(values[i:])), 0)
     enough = 2 if max(values[start:]) > 1 else 1
@@ -83,8 +56,8 @@ def find_table(
 
     def merit(index: int) -> tuple[bool, int, bool, bool, int]:
         cells = _headings(top[index], width)
-        times = {i for i, cell in enumerate(cells) if _time_rank(cell)}
-        rates = {i for i, cell in enumerate(cells) if _rate_rank(cell)}
+        times = {i for i, cell in enumerate(cells) if time_rank(cell)}
+        rates = {i for i, cell in enumerate(cells) if rate_rank(cell)}
         known = min(bool(times) + bool(rates), len(times | rates))
         named = any(is_heading(cell, option) for cell in cells for option in options)
         return named, known, len(cells) >= width, not _is_units(top[index]), index
@@ -121,7 +94,7 @@ def choose_columns(
         time = named_column("--time-column", time_option, headings, table.width)
     if rate_option is not None:
         rate = named_column("--rate-column", rate_option, headings, table.width)
-    elif rates := _best(table, _rate_rank, time):
+    elif rates := _best(table, rate_rank, time):
         if len(rates) > 1:
             raise ValueError(
                 f"any of the columns {describe(headings, rates)} may be the uplink's rate. "
@@ -135,7 +108,7 @@ def choose_columns(
     days = [
         i for i, cell in enumerate(table.body[0].cells) if has_date(cell) and not is_stamp(cell)
     ]
-    if time_option is None and (times := _best(table, _time_rank, rate, *days)):
+    if time_option is None and (times := _best(table, time_rank, rate, *days)):
         time = times[0]
         if len(times) > 1:
             warnings.append(
@@ -154,7 +127,7 @@ def _by_position(
 ) -> tuple[int | None, int]:
     """Where headings do not say, a table must leave no choice: a rate, after at most a time."""
     headings, top = table.headings, table.body[:TOP_ROWS]
-    down = [i for i, note in enumerate(table.notes) if _DOWN.intersection(words(note))]
+    down = [i for i, note in enumerate(table.notes) if DOWN.intersection(words(note))]
     if rate is None and down:
         raise ValueError(
             f"it has no uplink, only the downlink in column {describe(headings, down)}. "
@@ -164,8 +137,8 @@ def _by_position(
         i
         for i, note in enumerate(table.notes)
         if i not in (time, rate, *down)
-        and not _OTHER.intersection(words(note))
-        and not (_rate_rank(note) or _time_rank(note))
+        and not OTHER.intersection(words(note))
+        and not (rate_rank(note) or time_rank(note))
         and not (i == 0 and headings[:1] == [""])  # The index that pandas and R write.
         and 2 * sum(is_value(row.cell(i)) for row in top) >= len(top)
     ]
@@ -185,7 +158,8 @@ def _by_position(
                 f"it has no column of rates among {describe(headings, range(table.width))}. "
                 "Name one with --rate-column"
             )
-        rate = spare.pop()
+        first_unit = split_unit(top[0].cell(spare[0]))[1]
+        rate = spare.pop(0 if rate_unit_in(first_unit) else -1)
         if any(headings[rate : rate + 1]):
             warnings.append(
                 f"Column {describe(headings, [rate])} is read as the rate; "
@@ -207,35 +181,10 @@ def _best(table: Table, rank: Callable[[str], int], *taken: int | None) -> list[
     return [i for i, value in enumerate(ranks) if value == best > 0]
 
 
-def _rate_rank(heading: str) -> int:
-    """0 unless the heading may be the uplink's rate, and higher the more plainly it says so."""
-    found, unit = set(words(heading)), bool(rate_unit_in(heading))
-    short_up = bool(found & _SHORT_UP)
-    if (found & _DOWN and not (found & _UP or short_up)) or (
-        not unit and (found & (_OTHER | _TIME) or time_unit_in(heading))
-    ):
-        return 0
-    named = 3 if unit else 2 if found & _RATE else 1 if "speed" in found else 0
-    up = bool(found & _UP) or (short_up and (named > 0 or len(found) == 1))
-    return (16 * up + 4 * named + (not found & _DERIVED)) if up or named else 0
-
-
-def _time_rank(heading: str) -> int:
-    found = set(words(heading))
-    if found & (_OTHER - {"sample"} | _UP | _DOWN) or rate_unit_in(heading):
-        return 0
-    unit = bool(time_unit_in(heading))
-    if is_duration_heading(heading):
-        return 1
-    if found & _TIME:
-        return 5 + unit - ("end" in found)
-    return 3 if found & (_DATE | {"start"}) else 2 if unit or "interval" in found else 0
-
-
 def _may_be_header(row: Row, values: int, width: int, spaced: bool) -> bool:
     cells = _headings(row, width)
-    known = any(_time_rank(cell) or _rate_rank(cell) for cell in cells)
-    if values or any(has_date(cell) and not _rate_rank(cell) for cell in cells):
+    known = any(time_rank(cell) or rate_rank(cell) for cell in cells)
+    if values or any(has_date(cell) and not rate_rank(cell) for cell in cells):
         return False
     if row.comment or spaced:  # Any title has several words.
         return len(cells) == width and (known or not row.comment)
@@ -269,7 +218,7 @@ def _is_units(row: Row) -> bool:
 def _groups(row: Row, width: int) -> list[str]:
     """`Download` and `Upload` over the headings. A merged cell is saved in its first column."""
     found = set(words(" ".join(row.cells)))
-    if len(row.cells) < 2 or not (found & _DOWN and found & (_UP | _SHORT_UP)):
+    if len(row.cells) < 2 or not (found & DOWN and found & (UP | SHORT_UP)):
         return []
     groups = [row.cell(0)]
     for column in range(1, width):

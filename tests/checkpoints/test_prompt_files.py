@@ -16,6 +16,7 @@ FILES = [
     ("p.csv", 'label,prompt\ncat,"a cat, asleep"\ncat,a kitten\ncup,un café\n', NAMED),
     ("p.csv", "Pets;;\nText;Class;\na cat, asleep;cat;\n;;\na kitten;cat;\nun café;cup;", NAMED),
     ("p.json", '{"cat": ["a cat, asleep"], "cup": "un café", "cat": "a kitten"}', NAMED),
+    ("p.txt", '```json\n// Pets\n["a cat, asleep", "un café"]\n```\n', PLAIN),
     ("p.txt", "photo\ntext\n", {"photo": ["photo"], "text": ["text"]}),
 ]
 

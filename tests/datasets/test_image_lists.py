@@ -63,6 +63,13 @@ def test_spaces_in_names_and_labels(listed):
     assert listed("in/a b.png tench, Tinca tinca\n") == [("in/a b.png", "tench, Tinca tinca")]
 
 
+def test_row_numbers_are_not_labels_in_silence(listed, caplog):
+    rows = "0,in/é.png\n1,in/é.png\n2,in/é.png\n"
+    assert listed(",0\n" + rows) == [("in/é.png", None)] * 3
+    assert [label for _, label in listed(rows)] == ["0", "1", "2"]
+    assert "counts the rows" in caplog.text
+
+
 def test_an_entry_keeps_the_name_as_written(listed, tmp_path):
     listed("file,label\n\nin\\é,NA\n")
     assert list_images(tmp_path / "list.csv") == [Entry(tmp_path / "in/é.png", "in\\é", None, 3)]

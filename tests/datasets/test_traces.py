@@ -4,9 +4,9 @@ import math
 import numpy as np
 import pytest
 
+from keras_janus.datasets.readings import Units
 from keras_janus.datasets.trace import Trace
 from keras_janus.datasets.trace_files import read_trace
-from keras_janus.datasets.trace_tables import Units
 
 RATES = [12.5, 0, 2.25, 8]
 IPERF = {
@@ -75,6 +75,7 @@ def test_every_spelling_gives_the_same_link(tmp_path, name, encoding):
         ["2/1/24 11:59:58 PM", "2/1/24 11:59:59 PM", "2/2/24 12:00:01 AM"],
         ["31.01.2024 23:59:58", "31.01.2024 23:59:59", "01.02.2024 00:00:01"],
         [f"Sat Dec 28 04:50:{second} CET 2024" for second in (10, 11, 13)],
+        [f"0 days 00:00:0{second}" for second in (0, 1, 3)],
         ["20241231235958", "20241231235959", "20250101000001"],
         [f"{45322.5 + second / 86400:.10f}" for second in (0, 1, 3)],
         [str((1_700_000_000 + second) * 10**9) for second in (0, 1, 3)],
@@ -107,6 +108,13 @@ def test_times(tmp_path, times):
         ("x,y,note\n0,2,a\n1,4,b\n", 3, 2, "2 'y' is read as the rate"),
         ("s,mbps\n0,2\n1,#N/A\n2,2\n", 2, 4, "Line 3 holds no sample"),
         ("s,mbps\n0,2\n1,4\nTotal,6\nMean,3\n", 3, 2, "Line 4 holds no sample"),
+        ("note,mbps,s\na,2,0\nb,4,1\nTotal,6,9\n", 3, 2, "Line 4 holds no sample"),
+        ("s,kind,mbps\n0,mean,2\n1,mean,4\n", 3, 2, None),
+        ("s,K B/s\n0,250\n1,500\n", 3, 2, None),
+        ("2 Mbps;0 s\n4 Mbps;1 s\n", 3, 2, None),
+        ("s,kbps\n0,998\n1,2.000\n", 0.5, 2, "decimal mark"),
+        ("s,direction,mbps\n0,down,90\n0,up,2\n1,down,90\n1,up,4\n", 3, 2, "2 rows of the down"),
+        ("s,card,mbps\n0,a,1\n0,b,2\n1,a,3\n1,b,6\n", 3, 2, "Several rows have each time"),
         ("1\n" * 4, 48, 0.001, "Mahimahi"),
         ("12\n", 1, 0.012, "Mahimahi"),
         ("5\n90000000\n", 24e-3 / 9e4, 9e4, "Mahimahi"),
@@ -202,7 +210,8 @@ def test_pings_are_found_beside_the_rates(tmp_path):
         ("0,1\n1,1e999\n2,3\n", "line 2"),
         ("0,1\n1e300,2\n", "days"),
         ("PK\x03\x04", "Save a spreadsheet as CSV"),
-        ("0,1\n2,1\n1,1\n", "backwards"),
+        ("0,1\n2,1\n1,1\n", "backwards on line 3.*--time-column"),
+        ("s,direction,mbps\n0,DL,9\n1,DL,9\n", "all of the downlink"),
         ("0,1\n1,-4\n", "at least 0"),
         ("Run 1\n1,2\n1,2,3\n", r"\[2, 3\]"),
         ('{"a": 1}', "iperf3"),
