@@ -61,7 +61,7 @@ def test_every_spelling_gives_the_same_link(tmp_path, name, encoding):
     source = read(tmp_path, SPELLINGS[name], encoding)
     np.testing.assert_allclose(source.trace.mbps, RATES)
     assert source.trace.duration_ms == pytest.approx(400)
-    assert bool(source.warnings) == (name in ("two columns", "one column"))
+    assert bool(source.warnings) == (name in ("two columns", "one column", "a coarse clock"))
 
 
 @pytest.mark.parametrize(
