@@ -8,7 +8,17 @@ from typing import Annotated
 import typer
 
 from keras_janus import __version__
-from keras_janus.cli import calibrate, classify, demo, export, profile, serve, simulate, tflite
+from keras_janus.cli import (
+    calibrate,
+    classify,
+    demo,
+    evaluate,
+    export,
+    profile,
+    serve,
+    simulate,
+    tflite,
+)
 from keras_janus.cli.terminal import printable
 
 DEBUG_VARIABLE = "KERAS_JANUS_DEBUG"
@@ -27,6 +37,7 @@ for command in (
     serve.serve,
     profile.profile,
     calibrate.calibrate,
+    evaluate.evaluate,
     simulate.simulate,
 ):
     app.command()(command)

@@ -7,6 +7,7 @@ import typer
 
 from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.cli.common import BundleArgument, DeviceOut, Threads, print_table
+from keras_janus.cli.terminal import say
 from keras_janus.core.progress import track
 from keras_janus.core.quality import Quality
 
@@ -81,4 +82,4 @@ def calibrate(
     if device_out:
         write_device_copy(done, device_out)
     print("\nImages that the model was trained or distilled on flatter these figures.")
-    print(f"Calibrated {bundle}. Restart its server to use the fitted codec.")
+    say(f"Calibrated {bundle}. Restart its server to use the fitted codec.")

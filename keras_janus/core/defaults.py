@@ -6,6 +6,7 @@ for other models; only `keras-janus calibrate` makes the figures true.
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -42,6 +43,19 @@ def default_levels(geometry: Geometry, own: Schedule | None = None) -> tuple[Lev
         if least_cost(geometry) <= cost < levels[-1].cost:
             levels.append(estimated_level(schedule_for_cost(geometry, cost), geometry))
     return tuple(levels)
+
+
+def level_for_cost(levels: Sequence[Level], geometry: Geometry, cost: float) -> Level:
+    """The most accurate of `levels` that costs at most `cost`.
+
+    If there is none, or it is only an estimate, the default schedule for just that cost.
+    """
+    valid = is_number(cost) and cost <= 1
+    within = [level for level in levels if valid and level.cost <= cost]
+    best = min(within, key=lambda level: level.quality.loss, default=None)
+    if best and best.quality.known:
+        return best
+    return estimated_level(schedule_for_cost(geometry, cost), geometry)
 
 
 def estimated_level(schedule: Schedule, geometry: Geometry) -> Level:

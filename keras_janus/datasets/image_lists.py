@@ -107,6 +107,20 @@ def class_indices(
     return [classes.get(entry.label) for entry in entries]
 
 
+def labelled_entries(
+    source: Path, manifest: Manifest, file_column: str | None, label_column: str | None
+) -> tuple[list[Entry], list[int | None]]:
+    """The inputs that a bundle's model takes, and the class of each."""
+    videos = len(manifest.image_shape) == 4
+    if manifest.output_kind == "embedding":
+        label_column = "none"
+    entries = list_images(source, videos=videos, file_column=file_column, label_column=label_column)
+    try:
+        return entries, class_indices(entries, manifest.labels, manifest.num_outputs)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error
+
+
 def load_samples(
     source: Path,
     manifest: Manifest,
@@ -117,14 +131,7 @@ def load_samples(
     label_column: str | None = None,
 ) -> list[Sample]:
     """Up to `limit` images, spread evenly over the list. One that cannot be read is skipped."""
-    videos = len(manifest.image_shape) == 4
-    if manifest.output_kind == "embedding":
-        label_column = "none"
-    entries = list_images(source, videos=videos, file_column=file_column, label_column=label_column)
-    try:
-        classes = class_indices(entries, manifest.labels, manifest.num_outputs)
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from error
+    entries, classes = labelled_entries(source, manifest, file_column, label_column)
     chosen = np.arange(len(entries))
     if len(entries) > limit:
         chosen = np.linspace(0, len(entries) - 1, limit).astype(int)
@@ -138,7 +145,8 @@ def load_samples(
         else:
             samples.append(Sample(path.name, pixels, classes[index]))
     if not samples:
-        raise ValueError(f"{source} has no readable {'video' if videos else 'image'}")
+        kind = "video" if len(manifest.image_shape) == 4 else "image"
+        raise ValueError(f"{source} has no readable {kind}")
     return samples
 
 

@@ -63,7 +63,9 @@ class Bench:
             return Outcome(advance(plan, self.geometry.edge_only).values, len(packet))
 
         with single_blas_thread():
-            return [outcome(plan) for plan in plans]
+            outcomes = [outcome(plan) for plan in plans]
+        states.clear()  # `advance` refers to itself, so they would wait for the cycle collector.
+        return outcomes
 
     def logits(self, samples: Sequence[Sample], plans: Sequence[Plan]) -> np.ndarray:
         """The outputs by plan, then image."""

@@ -1,133 +1,142 @@
 import shutil
-import socket
-import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import open_packets, read_accuracy, surviving_calibration
-from keras_janus.bundle.folder import Bundle, commit
+from keras_janus.bundle.calibration import read_accuracy, read_tables, with_accuracy
+from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.writing import updating
+from keras_janus.codecs.registry import IMAGE_CODECS
 from keras_janus.core.plan import Plan
-from keras_janus.core.schedule import capped, relative_cost
+from keras_janus.core.quality import Level, Quality
+from keras_janus.core.schedule import capped
 from keras_janus.datasets.image_lists import load_samples
-from keras_janus.demo.stand_ins import ServerProcess
-from keras_janus.measuring import search
+from keras_janus.measuring import calibrate as calibration
 from keras_janus.measuring.calibrate import calibrate
-from keras_janus.measuring.measure import Bench, quality_of
-from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.measuring.codec_trials import codec_records, worth_trying
+from keras_janus.measuring.levels import Score, image_plans
+from keras_janus.measuring.measure import Bench
+from keras_janus.wire.packet import Packets
 
 
-@pytest.fixture(scope="module")
-def samples(tiny_bundle, photos):
-    return load_samples(photos, Bundle.open(tiny_bundle).manifest, 99)
-
-
-@pytest.fixture(scope="module")
-def calibrated(tiny_bundle, photos, tmp_path_factory, cli):
-    folder = shutil.copytree(tiny_bundle, tmp_path_factory.mktemp("calibrated") / "bundle")
-    cli(
-        "calibrate", folder, "--images", photos, "--threads", 1, "--device-out", folder.parent / "d"
-    )
-    return Bundle.open(folder)
-
-
-def test_quality_by_hand():
-    quality = quality_of(np.log([[0.25, 0.75], [0.9, 0.1]]), np.log([[0.6, 0.4], [0.9, 0.1]]))
-    assert quality.agreement == 0.5
-    assert quality.loss == pytest.approx((0.6 * np.log(0.6 / 0.25) + 0.4 * np.log(0.4 / 0.75)) / 2)
-
-
-def test_the_ladder_descends_and_reaches_the_device(calibrated):
-    geometry, accuracy = calibrated.manifest.geometry, read_accuracy(calibrated)
-    costs = [relative_cost(rung.schedule, geometry) for rung in accuracy.ladder]
-    assert costs == sorted(set(costs), reverse=True)
-    assert costs[0] == 1
-    assert costs[-1] <= 0.4
-    assert all(capped(rung.schedule, geometry) == rung.schedule for rung in accuracy.ladder)
-    assert accuracy.ladder[1].quality.loss < accuracy.ladder[-1].quality.loss
+def test_the_levels_descend_count_every_image_and_reach_the_device(calibrated):
+    manifest, accuracy = calibrated.manifest, read_accuracy(calibrated)
+    first, *rest = accuracy.levels
+    costs = [level.cost for level in rest]
+    assert first == Level(manifest.schedule, Quality(), 1)
+    assert costs == sorted(costs, reverse=True)
+    assert costs[-1] <= 0.3
+    for level in rest:
+        assert capped(level.schedule, manifest.geometry_of(level.variant)) == level.schedule
+        assert (level.quality.images, len(level.thresholds)) == (12, 6)
+        assert level.quality.lower < 0.82  # Twelve images prove little, even if all agree.
+    assert rest[0].quality.loss < rest[-1].quality.loss
     assert read_accuracy(Bundle.open(calibrated.folder.parent / "d")) == accuracy
 
 
-def test_fitted_rates_trade_bytes_for_error(calibrated, samples):
-    manifest = calibrated.manifest
-    bench = Bench(manifest, EdgeEngine(calibrated.file("edge"), manifest.geometry))
-    plans = [Plan(2, manifest.schedule, f"pca-{rate}") for rate in ("fine", "medium", "coarse")]
-    logits, sizes = bench.through_codecs(samples, open_packets(calibrated), plans)
-    errors = np.abs(logits - bench.logits(samples, manifest.schedule)).mean(axis=(1, 2))
-    assert sizes[0] > sizes[1] > sizes[2]
-    assert errors[0] < errors[1] < errors[2] < 0.1
+def test_every_image_codec_is_recorded_with_its_packets_size(calibrated, bench, samples):
+    records = {x.codec: x for x in read_accuracy(calibrated).codecs if x.point == 0}
+    assert records.keys() == IMAGE_CODECS.keys() >= {"webp90", "avif90"}
+    plan, frame = Plan(0, bench.manifest.schedule, "webp90"), bench.manifest.frame
+    sizes = [len(bench.packets.write(plan, x.pixels, frame(x.pixels))) for x in samples]
+    assert records["webp90"].size == pytest.approx(np.mean(sizes))
+    assert records["jpeg50"].quality.loss > records["jpeg95"].quality.loss > 0
+    assert records["lzw"].quality == Quality()
 
 
-def test_a_stopped_run_resumes_to_the_same_ladder(
-    tiny_bundle, calibrated, samples, photo, tmp_path, monkeypatch
+def test_fitted_rates_trade_bytes_for_error(calibrated, bench, samples):
+    manifest, names = calibrated.manifest, ["pca-fine", "pca-medium", "pca-coarse"]
+    fitted = Bench(manifest, bench.engine, Packets(manifest, read_tables(calibrated)))
+    plans = [Plan(2, manifest.schedule, name) for name in names]
+    whole, *coded = fitted.logits(samples, [bench.exported, *plans])
+    errors = np.abs(coded - whole).mean(axis=(1, 2))
+    assert 0 < errors[0] < errors[1] < errors[2] < 0.1
+    records = {x.codec: x for x in read_accuracy(calibrated).codecs if x.point == 2}
+    assert records[names[0]].size > records[names[1]].size > records[names[2]].size
+    assert records[names[0]].quality.images == 6  # Not those that the tables were fitted to.
+
+
+def test_a_point_that_is_not_tried_gets_its_worse_neighbour(bench):
+    plans = [Plan(point, bench.manifest.schedule, "quant") for point in (1, 2, 3)]
+    wide = [replace(plans[0], point=point) for point in (1, 2, 3, 5, 7, 9, 12)]
+    assert [plan.point for plan in worth_trying(wide, (1, 2, 3, 5, 7, 9))] == [1, 5, 9, 12]
+    scores = {plan: [Score(1, 0, 0, 0, 9)] for plan in image_plans(bench)}
+    scores |= {plans[0]: [Score(1, 0.1, 0, 0, 370)], plans[2]: [Score(0, 0.3, 0, 0, 740)]}
+    *_, between, last = codec_records(bench, plans, scores)
+    assert (between.point, between.size, between.quality) == (2, 15, last.quality)
+
+
+@pytest.mark.parametrize(("minutes", "tried"), [(0, 2), (60, 6)])
+def test_minutes_cut_the_codec_trials_and_never_the_levels(
+    bundle, samples, monkeypatch, minutes, tried
 ):
-    bundle = Bundle.open(shutil.copytree(tiny_bundle, tmp_path / "bundle"))
-    steps, real_step = [], search._step
+    monkeypatch.setattr(calibration, "_LEAST_CODEC_TRIALS", 2)
+    monkeypatch.setattr(calibration, "_IMAGES_PER_STEP", 2)
+    accuracy = read_accuracy(calibrate(bundle, samples, minutes, threads=1))
+    counts = {x.codec: x.quality.images for x in accuracy.codecs}
+    assert (counts["jpeg50"], counts["quant"], counts["webp90"]) == (tried, tried, 12)
+    assert accuracy.levels[-1].quality.images == 12
 
-    def step(*arguments):
-        steps.append(arguments[3])
-        if len(steps) == 4:
+
+def test_a_stopped_run_resumes_to_the_same_figures(bundle, calibrated, samples, monkeypatch):
+    scored, real_score = [], calibration.score
+
+    def score(bench, sample, plans):
+        scored.append(sample.name)
+        if len(scored) == 8:
             raise KeyboardInterrupt
-        return real_step(*arguments)
+        return real_score(bench, sample, plans)
 
-    monkeypatch.setattr(search, "_step", step)
+    monkeypatch.setattr(calibration, "score", score)
     with pytest.raises(KeyboardInterrupt):
         calibrate(bundle, samples, threads=1)
-    assert kj.Client(bundle.folder).classify(photo).answered_by == "edge"
-    assert calibrate(bundle, samples, threads=1).accuracy == read_accuracy(calibrated)
-    assert steps[4] == steps[3]
+    assert Bundle.open(bundle.folder) == bundle
+    assert read_accuracy(calibrate(bundle, samples, threads=1)) == read_accuracy(calibrated)
+    assert len(scored) == 8 + 6
+    assert not (bundle.folder / calibration.JOURNAL).exists()
 
 
-def test_other_tables_give_a_warning_and_the_plain_codec(tiny_bundle, calibrated, photo, caplog):
-    with (
-        ServerProcess(tiny_bundle, "--engine", "litert") as server,
-        kj.Client(calibrated.folder, server.url, point=2) as client,
-    ):
-        result = client.classify(photo)
-    assert (result.answered_by, result.plan.codec) == ("cloud", "quant")
-    assert "different codec tables" in caplog.text
+def test_a_distilled_level_survives_and_is_measured_again(bundle, samples):
+    # The model's own file stands in for a trained one.
+    name, accuracy = next(iter(bundle.manifest.variants)), read_accuracy(bundle)
+    schedule = kj.Schedule([2, 2, 0, 0])
+    level = Level(schedule, Quality(0.123, 9, 500), bundle.manifest.cost(schedule, name), name)
+    with updating(bundle) as (writer, manifest):
+        manifest = replace(
+            manifest,
+            variants={name: replace(manifest.variants[name], distilled=True)},
+            files=manifest.files | {"distilled": manifest.files["edge"]},
+        )
+        accuracy = replace(accuracy, levels=(*accuracy.levels, level))
+        bundle = writer.commit(with_accuracy(writer, manifest, accuracy))
+    (kept,) = (x for x in read_accuracy(calibrate(bundle, samples[:4])).levels if x.variant)
+    assert (kept.schedule, kept.cost, kept.quality.images) == (schedule, level.cost, 4)
+    assert kept.thresholds
 
 
-def test_a_running_client_outlives_its_calibration_files(calibrated, photo, tmp_path):
-    folder = shutil.copytree(calibrated.folder, tmp_path / "bundle")
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        port = reserved.getsockname()[1]
-        client = kj.Client(folder, f"http://127.0.0.1:{port}", point=2)
-    next(folder.glob("calibration-*")).unlink()
-    with client, ServerProcess(calibrated.folder, "--engine", "litert", port=port):
-        for _ in range(200):
-            client.classify(photo)
-            if client._uplink._known:
-                break
-            time.sleep(0.02)
-        assert client._uplink._known.tables_hash == calibrated.manifest.files["codec"].sha256
+def test_a_pruned_model_is_its_own_reference(bundle, samples):
+    own = kj.Schedule([9, 9, 0, 0])
+    with updating(bundle) as (writer, manifest):
+        bundle = writer.commit(replace(manifest, schedule=own))
+    first, *rest = read_accuracy(calibrate(bundle, samples[:4])).levels
+    assert (first.schedule, first.quality) == (own, Quality())
+    assert rest
+    assert all(level.cost < first.cost for level in rest)
 
 
-def test_exporting_again_keeps_only_a_calibration_that_still_holds(calibrated, tmp_path, caplog):
-    folder = shutil.copytree(calibrated.folder, tmp_path / "bundle")
-    other = replace(calibrated.manifest, quantize="int8")
-    assert surviving_calibration(folder, calibrated.manifest).keys() == {"calibration", "codec"}
-    assert not caplog.text
-    assert surviving_calibration(folder, other) == {}
-    assert "calibrate again" in caplog.text
-
-
-def test_a_pruned_model_is_its_own_reference(tiny_bundle, samples, tmp_path):
-    folder = shutil.copytree(tiny_bundle, tmp_path / "bundle")
-    own, manifest = kj.Schedule([9, 9, 0, 0]), Bundle.open(folder).manifest
-    ladder = calibrate(commit(folder, replace(manifest, schedule=own)), samples).accuracy.ladder
-    costs = [relative_cost(rung.schedule, manifest.geometry) for rung in ladder]
-    assert (ladder[0].schedule, ladder[0].quality.loss) == (own, 0)
-    assert costs == sorted(set(costs), reverse=True)
+def test_an_embedding_model_gets_cosines_and_no_thresholds(embedder, photos, tmp_path):
+    bundle = Bundle.open(shutil.copytree(embedder[1], tmp_path / "bundle"))
+    level = read_accuracy(calibrate(bundle, load_samples(photos, bundle.manifest, 6))).levels[-1]
+    assert level.quality.lower < level.quality.agreement < 1
+    assert level.quality.loss == pytest.approx(1 - level.quality.agreement)
+    assert (level.top1, level.thresholds) == (None, ())
 
 
 def test_one_block_calibrates_and_survives_another_export(photos, tmp_path):
     model = kj.ViT((16, 16, 3), 4, 1, 2, 8, num_classes=3)
     bundle = Bundle.open(kj.export_bundle(model, tmp_path, quantize=None))
-    accuracy = calibrate(bundle, load_samples(photos, bundle.manifest, 4)).accuracy
-    again = Bundle.open(kj.export_bundle(model, tmp_path, quantize=None))
-    assert again.has("calibration")
-    assert read_accuracy(again) == accuracy
+    accuracy = read_accuracy(calibrate(bundle, load_samples(photos, bundle.manifest, 4)))
+    assert accuracy.calibrated
+    assert read_accuracy(Bundle.open(kj.export_bundle(model, tmp_path, quantize=None))) == accuracy

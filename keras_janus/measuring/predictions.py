@@ -1,0 +1,30 @@
+"""An evaluation's answers as a CSV file."""
+
+import csv
+import io
+from pathlib import Path
+
+from keras_janus.core.files import write_atomically
+from keras_janus.measuring.evaluate import Evaluation
+
+COLUMNS = ("file", "cost", "true_index", "index", "label", "probability", "variant")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def write_predictions(path: Path, evaluation: Evaluation) -> None:
+    """A row for each image and level, in the list's order."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(COLUMNS)
+    for image, (entry, truth) in enumerate(zip(evaluation.entries, evaluation.truths, strict=True)):
+        for answers in evaluation.answers:
+            level, index = answers.level, answers.index[image]
+            answer = [index, _as_text(evaluation.label(index)), f"{answers.probability[image]:.6g}"]
+            writer.writerow([_as_text(entry.name), level.cost, truth, *answer, level.variant])
+    write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def _as_text(cell: str) -> str:
+    """Puts an apostrophe before what a spreadsheet would run as a formula."""
+    risky = cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))
+    return "'" * risky + cell

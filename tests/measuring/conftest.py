@@ -1,0 +1,52 @@
+import shutil
+
+import pytest
+
+import keras_janus as kj
+from keras_janus.bundle.folder import Bundle
+from keras_janus.datasets.image_lists import load_samples
+from keras_janus.measuring.measure import Bench
+from keras_janus.runtime.registry import open_engine
+
+
+@pytest.fixture(scope="package")
+def samples(tiny_bundle, photos):
+    return load_samples(photos, Bundle.open(tiny_bundle).manifest, 99)
+
+
+@pytest.fixture(scope="package")
+def bench(tiny_bundle):
+    bundle = Bundle.open(tiny_bundle)
+    return Bench(bundle.manifest, open_engine(bundle, threads=1))
+
+
+@pytest.fixture
+def bundle(tiny_bundle, tmp_path):
+    """A copy that a test may change."""
+    return Bundle.open(shutil.copytree(tiny_bundle, tmp_path / "bundle"))
+
+
+@pytest.fixture(scope="package")
+def embedder(tmp_path_factory):
+    """An embedding model, and its bundle."""
+    model = kj.ViT((16, 16, 3), 4, 2, 2, 8, num_classes=None)
+    return model, kj.export_bundle(model, tmp_path_factory.mktemp("embedder"), quantize=None)
+
+
+@pytest.fixture(scope="package")
+def calibrated(tiny_bundle, photos, tmp_path_factory, cli):
+    folder = shutil.copytree(tiny_bundle, tmp_path_factory.mktemp("calibrated") / "bundle")
+    flags = [
+        "--threads",
+        1,
+        "--minutes",
+        1,
+        "--max-images",
+        12,
+        "--device-out",
+        folder.parent / "d",
+    ]
+    done = cli("calibrate", folder, "--images", photos, *flags)
+    assert "only 12 images" in done.stderr
+    assert "flatter" in done.stdout
+    return Bundle.open(folder)
