@@ -7,6 +7,7 @@ import typer
 
 from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.cli.common import BundleArgument, DeviceOut, Threads, print_table
+from keras_janus.cli.runtimes import Runtime
 from keras_janus.cli.terminal import say
 from keras_janus.core.progress import track
 from keras_janus.core.quality import Quality
@@ -22,7 +23,7 @@ def calibrate(
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
     device_out: DeviceOut = None,
-    runtime: Annotated[str, typer.Option(help="auto, litert or onnx.")] = "auto",
+    runtime: Runtime = "auto",
     threads: Threads = None,
 ) -> None:
     """Measure each level and codec on your images. Run it again to resume."""

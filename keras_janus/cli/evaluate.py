@@ -9,6 +9,7 @@ import typer
 
 from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
+from keras_janus.cli.runtimes import Providers, Runtime
 from keras_janus.core.files import check_output_file
 from keras_janus.core.progress import track
 
@@ -26,7 +27,8 @@ def evaluate(
     report: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
-    runtime: Annotated[str, typer.Option(help="auto, litert or onnx.")] = "auto",
+    runtime: Runtime = "auto",
+    provider: Providers = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
@@ -60,7 +62,7 @@ def evaluate(
     if predictions and report and predictions.resolve() == report.resolve():
         raise ValueError(f"--predictions and --report need a file each. Received twice: {report}")
 
-    bench = Bench(manifest, edge_engine(opened, runtime, threads, rough=True)[0])
+    bench = Bench(manifest, edge_engine(opened, runtime, threads, provider or (), rough=True)[0])
     found = evaluate(bench, levels, entries, truths, track)
     if as_json:
         print(*(json.dumps(found.figures(answers)) for answers in found.answers), sep="\n")

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -115,7 +116,7 @@ def _score(
 
     def step(start: int, stop: int) -> list[list[Score]]:
         now = time.monotonic()
-        spare = bool(seconds) and now + np.median(seconds) * (len(samples) - start) < deadline
+        spare = now + statistics.median(seconds or [0]) * (len(samples) - start) < deadline
         trying = start >= fitted and (spare or start < fitted + _LEAST_CODEC_TRIALS)
         rows = [score(bench, sample, always + trials * trying) for sample in samples[start:stop]]
         if not trying:

@@ -3,7 +3,7 @@ import socket
 import time
 
 import keras_janus as kj
-from keras_janus.demo.stand_ins import ServerProcess
+from keras_janus.cloud.process import ServerProcess
 
 
 def test_other_tables_give_a_warning_and_the_plain_codec(tiny_bundle, calibrated, photo, caplog):
