@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALLER = {
     "google/vit-base-patch16-224": str(CHECKPOINTS / "vit"),
     "facebook/dinov2-small": str(CHECKPOINTS / "dinov2"),
+    "google/siglip-base-patch16-224": str(CHECKPOINTS / "siglip"),
     "my-videomae/": str(CHECKPOINTS / "videomae"),
     "num_layers=24": "num_layers=1",
     "num_layers=6": "num_layers=1",

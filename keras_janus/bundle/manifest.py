@@ -94,9 +94,22 @@ class Manifest:
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
         """Raises a `ValueError` for whatever is wrong with `data`."""
         manifest = msgspec.convert(data, cls)
-        shape = msgspec.convert(manifest.architecture.get("image_shape"), tuple[int, ...])
-        if len(shape) not in (3, 4) or len(bytes.fromhex(manifest.model_hash)) != 32:
-            raise ValueError(f"Impossible image shape or hash: {shape}, {manifest.model_hash!r}")
+        msgspec.convert(manifest.architecture.get("image_shape"), tuple[int, ...])
+        if len(bytes.fromhex(manifest.model_hash)) != 32:
+            raise ValueError(f"Impossible hash: {manifest.model_hash!r}")
+        for model in (manifest, *manifest.variants.values()):
+            _check_sizes(model.image_shape, model.geometry)
+        labels, outputs = manifest.labels, manifest.num_outputs
+        if outputs < 1 or (labels is not None and len(labels) != outputs):
+            raise ValueError(f"It has {len(labels or ())} labels for {outputs} outputs")
         kind = data.get("output_kind") or default_kind(manifest.architecture.get("num_classes"))
         schedule = capped(Schedule(**manifest.schedule.get_config()), manifest.geometry)
         return replace(manifest, schedule=schedule, output_kind=kind)
+
+
+def _check_sizes(shape: tuple[int, ...], geometry: Geometry) -> None:
+    patches, widths = geometry.num_tokens - geometry.num_special, geometry.mlp_dims
+    counts = *shape, *widths, geometry.num_layers, geometry.hidden_dim, patches
+    whole = len(shape) in (3, 4) and len(widths) == geometry.num_layers
+    if not whole or min(counts) < 1 or geometry.num_special < 0:
+        raise ValueError(f"Impossible sizes: images of {shape}, and {geometry}")

@@ -10,13 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
 from keras_janus.checkpoints.pretrained import describe
 from keras_janus.checkpoints.source import Checkpoint
-from keras_janus.core.activations import Activations
 from keras_janus.core.config import ACTIVATIONS
 from keras_janus.core.outputs import scores
-from keras_janus.runtime.engine import EdgeEngine
 from tests.checkpoints.inputs import FIXTURES, TINY, noise, real_photo
 
 FAMILIES = ["vit", "deit", "dinov2", "timm", "videomae"]
@@ -78,20 +75,6 @@ def test_a_pruned_model_splits(family):
     sizes = keras.ops.convert_to_numpy(edge(pixels)["sizes"])
     assert (sizes[:, : model.geometry.num_special] == 1).all()
     assert (sizes.sum(axis=1) == model.geometry.num_tokens).all()
-
-
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="exports need TensorFlow")
-@pytest.mark.parametrize("family", FAMILIES[1:])
-def test_both_halves_of_a_bundle_match_keras(family, tmp_path):
-    model, pixels, logits = loaded(family)
-    bundle = Bundle.open(kj.export_bundle(model, tmp_path, quantize=None))
-    assert bundle.manifest.preprocessing == model.preprocessing
-    engine = EdgeEngine(bundle.file("edge"), bundle.manifest.geometry)
-    start = Activations(0, pixels[0])
-    assert_close(engine.run(start, model.schedule).values, logits[0], atol=1e-4)
-    pruned = keras.ops.convert_to_numpy(kj.prune(model, schedule=SCHEDULE)(pixels[:1]))
-    assert_close(engine.run(start, SCHEDULE).values, pruned[0], atol=1e-4)
-    assert_close(keras.saving.load_model(bundle.file("cloud"))(pixels), logits)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import json
 import os
 from pathlib import Path
 
@@ -14,34 +13,14 @@ from tests.checkpoints.inputs import FIXTURES, REAL_PROMPTS, TINY, real_photo
 
 pytest.importorskip("tokenizers")
 SIGLIP = "google/siglip-base-patch16-224"
-ENDS = {"clip": ([62], [63]), "siglip": ([], [1])}
+ENDS = {"clip": (62, 63), "siglip": (1,)}
 
 
-@pytest.fixture
-def spoken(edited):
-    """A tiny checkpoint whose word for id 5 is `w5`, its oracle, and the oracle's texts."""
-
-    def make(family):
-        folder, (first, last) = edited(family), ENDS[family]
-        marks = {f"w{i}": {"id": f"w{i}", "ids": [i], "tokens": [f"w{i}"]} for i in first + last}
-        single = [{"SpecialToken": {"id": name, "type_id": 0}} for name in marks]
-        single.insert(len(first), {"Sequence": {"id": "A", "type_id": 0}})
-        pair = [*single, {"Sequence": {"id": "B", "type_id": 0}}]
-        template = {"single": single, "pair": pair, "special_tokens": marks}
-        words = {f"w{i}": i for i in range(64)}
-        tokenizer = {
-            "version": "1.0",
-            "added_tokens": [],
-            "pre_tokenizer": {"type": "WhitespaceSplit"},
-            "post_processor": {"type": "TemplateProcessing", **template},
-            "model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"},
-        }
-        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        oracle = dict(np.load(folder / "expected.npz"))
-        rows = ([i for i in row if i not in first + last] for row in oracle["input_ids"])
-        return folder, oracle, [" ".join(f"w{i}" for i in row) for row in rows]
-
-    return make
+def spoken(family):
+    """A tiny checkpoint, whose word for id 5 is `w5`; its oracle; and the oracle's texts."""
+    oracle = dict(np.load(TINY / family / "expected.npz"))
+    rows = ([i for i in row if i not in ENDS[family]] for row in oracle["input_ids"])
+    return TINY / family, oracle, [" ".join(f"w{i}" for i in row) for row in rows]
 
 
 def outputs(model, images):
@@ -60,7 +39,7 @@ def test_text_vectors_are_transformers(family):
 
 
 @pytest.mark.parametrize(("family", "kind"), [("clip", "softmax"), ("siglip", "sigmoid")])
-def test_logits_are_transformers_and_need_no_text_model(family, kind, spoken, tmp_path):
+def test_logits_are_transformers_and_need_no_text_model(family, kind, tmp_path):
     folder, oracle, texts = spoken(family)
     kj.ViT.from_preset(folder, prompts=texts).save(tmp_path / "named.keras")
     model = keras.saving.load_model(tmp_path / "named.keras")
@@ -69,7 +48,7 @@ def test_logits_are_transformers_and_need_no_text_model(family, kind, spoken, tm
     np.testing.assert_allclose(got, oracle["logits_per_image"], rtol=0, atol=5e-5)
 
 
-def test_a_labels_prompts_are_averaged(spoken):
+def test_a_labels_prompts_are_averaged():
     folder, oracle, texts = spoken("clip")
     model = kj.ViT.from_preset(folder, prompts={"two": texts[:2], "one": texts[2]})
     vectors, images = unit(oracle["text_embeds"]), unit(oracle["logits"])
@@ -93,7 +72,7 @@ def test_a_labels_prompts_are_averaged(spoken):
         ("clip", {"prompts": ["w5"]}, "at least two"),
     ],
 )
-def test_bad_prompts_are_named(family, arguments, message, spoken):
+def test_bad_prompts_are_named(family, arguments, message):
     with pytest.raises(ValueError, match=message):
         kj.ViT.from_preset(spoken(family)[0], **arguments)
 
@@ -103,12 +82,21 @@ def test_bad_prompts_are_named(family, arguments, message, spoken):
     [
         (TINY / "vit", "need a CLIP or SigLIP"),
         (FIXTURES / "siglip_classifier", "with its text tower"),
-        (TINY / "clip", "no tokenizer.json"),
     ],
 )
 def test_a_checkpoint_that_cannot_read_is_named(folder, message):
     with pytest.raises(ValueError, match=message):
         kj.ViT.from_preset(folder, prompts=["a", "b"])
+
+
+def test_a_missing_or_damaged_tokenizer_is_named(edited):
+    path = edited("clip") / "tokenizer.json"
+    path.write_text("{}")
+    with pytest.raises(ValueError, match=r"tokenizer\.json of .* is damaged"):
+        kj.ViT.from_preset(path.parent, prompts=["a", "b"])
+    path.unlink()
+    with pytest.raises(ValueError, match=r"no tokenizer\.json"):
+        kj.ViT.from_preset(path.parent, prompts=["a", "b"])
 
 
 @pytest.mark.real_model

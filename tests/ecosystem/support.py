@@ -5,7 +5,7 @@ import pytest
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
 from keras_janus.core.activations import Activations
-from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.registry import open_engine
 
 RNG = np.random.default_rng(0)
 
@@ -35,7 +35,7 @@ def assert_deploys(model, images, folder):
     pruned = kj.prune(model, alpha=1.0)
     assert np.abs(pruned(images) - expected).max() > 1e-3
     bundle = Bundle.open(kj.export_bundle(model, folder, quantize=None))
-    engine = EdgeEngine(bundle.file("edge"), bundle.manifest.geometry)
+    engine = open_engine(bundle)
     start = Activations(0, images[0])
     assert_close(engine.run(start, bundle.manifest.schedule).values, expected[0])
     assert_close(engine.run(start, pruned.schedule).values, pruned(images)[0])

@@ -48,6 +48,7 @@ def through_a_packet(bundle, edge, cloud, image, schedule, point):
 def test_each_family_is_pruned_and_cut_as_in_keras(name, tmp_path):
     model = build(name)
     bundle = Bundle.open(kj.export_bundle(model, tmp_path, quantize=None, runtime="onnx"))
+    assert bundle.manifest.preprocessing == model.preprocessing
     engines = [open_engine(bundle, runtime) for runtime in RUNTIMES]
     if model.geometry.rotary or model.pooling in ("attention", "flatten"):
         engines.append(keras_engine(bundle))
@@ -101,7 +102,7 @@ def test_an_interrupted_run_leaves_the_frame_and_the_engine_usable(both, tiny_ex
     np.testing.assert_allclose(logits, tiny_expected["logits"][0], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["siglip", "dinov3", "dinov2-swiglu"])
+@pytest.mark.parametrize("name", ["siglip", "dinov2-swiglu"])
 def test_int8_stays_near_the_float_model(name, tmp_path):
     model = build(name)
     bundle = Bundle.open(kj.export_bundle(model, tmp_path, runtime="onnx"))

@@ -17,7 +17,8 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from keras_janus.bundle.folder import Bundle, commit
+from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.writing import writing
 from keras_janus.cloud import connections, server
 from keras_janus.cloud.app import create_app
 from keras_janus.cloud.catalog import Catalog
@@ -200,7 +201,8 @@ def gated_server(*folders, max_queue=32, max_batch=1, workers=1, token=None, **s
 def altered_bundle(source, folder, **changes):
     """A copy of a bundle, with these fields of its manifest changed."""
     shutil.copytree(source, folder, dirs_exist_ok=True)
-    commit(folder, replace(Bundle.open(source).manifest, **changes))
+    with writing(folder) as writer:
+        writer.commit(replace(Bundle.open(source).manifest, **changes))
     return folder
 
 

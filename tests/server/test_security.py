@@ -105,7 +105,7 @@ def test_a_taken_port_is_named(cli, tiny_bundle, url):
     ("kind", "given", "cause"),
     [
         (Settings, {"name": "a/b"}, "'a/b'"),
-        (Settings, {"engine": "onnx"}, "'onnx'"),
+        (Settings, {"engine": "tvm"}, "'tvm'"),
         (Settings, {"max_queue": "8"}, "max_queue='8'"),
         (Settings, {"no_auth": "false"}, "'false'"),
         (Settings, {"threads": 10**20}, f"threads={10**20}"),

@@ -7,6 +7,7 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import keras_janus as kj
+from tests.conftest import DATA
 from tests.server.support import Caller, altered_bundle, message, tensors
 
 
@@ -182,3 +183,18 @@ def test_mistakes_are_named(url, case):
 def test_non_finite_values_are_refused(triton_client):
     with pytest.raises(InferenceServerException, match="'tokens' holds non-finite"):
         infer(triton_client, {"point": 1}, **cut(value=np.inf))
+
+
+def test_rotary_positions_cross_the_cut(gated, tmp_path):
+    model = kj.prune(kj.ViT.from_preset(DATA / "checkpoints" / "dinov3"), cost=0.6)
+    url = gated(kj.export_bundle(model, tmp_path, quantize=None)).url
+    pixels = np.load(DATA / "checkpoints" / "dinov3" / "expected.npz")["pixels"][:1]
+    cut = {name: np.asarray(x) for name, x in kj.split(model, 2)[0](pixels).items()}
+    assert cut["sizes"].max() > 1
+    reply = Caller(url).post(*tensors({"point": 2}, **cut))
+    np.testing.assert_allclose(reply.logits, model(pixels)[0], atol=1e-4)
+    assert Caller(url).get("/v2/models/vit").json["parameters"]["packet_version"] == 2
+    far = Caller(url).post(*tensors({"point": 2}, **cut | {"positions": cut["positions"] * 9}))
+    assert "from -1 to 1" in far.json["error"]
+    del cut["positions"]
+    assert "with 'positions'" in Caller(url).post(*tensors({"point": 2}, **cut)).json["error"]

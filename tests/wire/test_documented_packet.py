@@ -13,8 +13,10 @@ import zstandard
 from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import Bundle
 from keras_janus.codecs.quantizer import Quantizer, Transform
+from keras_janus.wire.packet import Packets
 
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
+BUNDLE = Bundle.open(RELEASED / "bundle")
 MANIFEST = json.loads((RELEASED / "bundle" / "manifest.json").read_text())
 Q = {"quant": 0.5, "pca-fine": 0.4, "pca-medium": 0.7, "pca-coarse": 1.2}
 
@@ -120,7 +122,7 @@ def test_a_packet_written_from_the_page_is_read():
     tokens[[0, 5], [0, 7]] = 40, -25
     sizes = [1] * 10 + [2] * 3
     packet = write(tokens, sizes, 1, merges=[3, 2], drops=[1, 0], step=0.01)
-    plan, state = open_packets(Bundle.open(RELEASED / "bundle")).read(packet)
+    plan, state = Packets(BUNDLE.manifest, read_tables(BUNDLE)).read(packet)
     assert (plan.point, plan.schedule.merge, plan.schedule.drop) == (1, (3, 2), (1, 0))
     assert state.sizes.tolist() == sizes
     np.testing.assert_allclose(state.values, tokens, atol=0.0051)

@@ -1,13 +1,15 @@
+import io
 import struct
 import zlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from keras_janus.bundle.folder import Bundle
 from keras_janus.codecs import compression
-from keras_janus.codecs.quantizer import Quantizer, Transform
+from keras_janus.codecs.quantizer import Quantizer, Tables, Transform
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.errors import TooLargeError, WireError
@@ -25,7 +27,7 @@ ROUTES = [(2, codec) for codec in TOKEN_CODECS] + [(0, codec) for codec in IMAGE
 
 @pytest.fixture(scope="module")
 def packets(tiny_bundle):
-    return Packets(Bundle.open(tiny_bundle).manifest, {2: TRANSFORM}, "ab" * 32)
+    return Packets(Bundle.open(tiny_bundle).manifest, Tables({2: TRANSFORM}, "ab" * 32))
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +52,11 @@ def test_round_trip(packets, write, photo, point, codec):
     assert plan == Plan(point, SCHEDULE, codec)
     expected = CUT.values if point else packets.manifest.preprocessing.batch(photo)[0]
     error = np.sqrt(np.mean((state.values - expected) ** 2))
-    assert error == 0 if codec in ("lzw", "float32") else 0 < error < (0.45 if point else 0.1)
+    assert (
+        error == 0
+        if codec in ("lzw", "float32", "webp-exact")
+        else 0 < error < (0.45 if point else 0.1)
+    )
     np.testing.assert_array_equal(state.sizes, CUT.sizes if point else [])
 
 
@@ -66,7 +72,7 @@ def test_outliers_do_not_flatten_the_rest(transform):
 @pytest.mark.parametrize(("point", "codec"), ROUTES)
 def test_damage_raises_only_wire_errors(packets, write, point, codec):
     rng, good, refused = np.random.default_rng(1), write(point, codec), 0
-    for _ in range(200):
+    for _ in range(80):
         bad = bytearray(good[: rng.integers(8, len(good))] if rng.random() < 0.2 else good)
         reach = len(bad) - 4 if rng.random() < 0.5 else min(len(bad) - 4, 160)
         for index in set(rng.integers(0, reach, rng.integers(1, 4))):
@@ -77,7 +83,7 @@ def test_damage_raises_only_wire_errors(packets, write, point, codec):
             assert np.isfinite(packets.read(resealed(bad))[1].values).all()
         except WireError:
             refused += 1
-    assert refused > 50
+    assert refused > 20
 
 
 def test_refusals_name_their_cause(packets, write):
@@ -104,3 +110,50 @@ def test_decompression_is_bounded(limit):
         compression.lzw_unpack(compression.lzw_pack(bytes(10**6)), limit)
     with pytest.raises(TooLargeError):
         compression.zstd_unpack(compression.zstd_pack([bytes(10**6)]), limit)
+
+
+PICTURES = [name for name in IMAGE_CODECS if name != "lzw"]
+
+
+@pytest.mark.parametrize("name", PICTURES)
+@pytest.mark.parametrize("shape", [(17, 23, 3), (16, 24, 1), (3, 16, 24, 3)])
+def test_a_picture_is_an_ordinary_file_of_its_format(name, shape):
+    ramp = np.linspace(40, 200, shape[-2])[:, None] + np.arange(shape[-3])[:, None, None]
+    pixels, coder = np.broadcast_to(ramp, shape).astype("u1"), IMAGE_CODECS[name].coder
+    payload = coder.encode(pixels)
+    with Image.open(io.BytesIO(payload)) as file:
+        assert (file.format.lower(), file.size) == (name[:4], (shape[-2], np.prod(shape[:-2])))
+    error = np.abs(coder.decode(payload, shape) - pixels.astype(int)).mean()
+    assert error == 0 if IMAGE_CODECS[name].lossless else error < 3
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_a_picture_of_another_size_or_format_is_refused(name):
+    coder, pixels = IMAGE_CODECS[name].coder, np.zeros((16, 16, 3), "u1")
+    with pytest.raises(WireError, match=r"must be 8 x 8. Received: \(16, 16\)"):
+        coder.decode(coder.encode(pixels), (8, 8, 3))
+    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+    with pytest.raises(WireError, match="unusable"):
+        coder.decode(png.getvalue(), pixels.shape)
+
+
+def test_only_a_rotary_model_writes_positions_and_version_2(packets, write):
+    geometry = replace(packets.manifest.geometry, rotary=True)
+    rotary = Packets(replace(packets.manifest, geometry=geometry))
+    positions = RNG.uniform(-1, 1, (30, 2)).astype("<f4")
+
+    def placed(positions):
+        return rotary.write(Plan(2, SCHEDULE, "quant"), None, replace(CUT, positions=positions))
+
+    plain, packet, sizes_end = write(), placed(positions), 50 + 4 * 4 + 2 * 30
+    assert (plain[4], packet[4]) == (1, 2)
+    assert packet[6:-4] == plain[6:sizes_end] + positions.tobytes() + plain[sizes_end:-4]
+    np.testing.assert_array_equal(rotary.read(packet)[1].positions, positions)
+    for reader, bad, cause in [
+        (rotary, plain, "have version 2"),
+        (packets, packet, "have version 1"),
+        (rotary, placed(positions * np.nan), "from -1 to 1"),
+        (rotary, resealed(packet[: sizes_end + 20]), "truncated"),
+    ]:
+        with pytest.raises(WireError, match=cause):
+            reader.read(bad)

@@ -20,9 +20,11 @@ from keras_janus.core.geometry import Geometry
 from keras_janus.core.schedule import Schedule, capped, token_counts
 from keras_janus.wire import protocol
 from keras_janus.wire.inference import read_call
+from keras_janus.wire.packet import Packets
 from keras_janus.wire.tensors import write_tensor
 
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
+BUNDLE = Bundle.open(RELEASED / "bundle")
 STORED = np.load(RELEASED / "expected.npz")
 PACKETS = [STORED[key].tobytes() for key in STORED if key.startswith("packet ")]
 quick = settings(max_examples=100, derandomize=True, database=None, deadline=None)
@@ -48,7 +50,7 @@ def edited(data, changes):
 
 @pytest.fixture(scope="module")
 def packets():
-    return open_packets(Bundle.open(RELEASED / "bundle"))
+    return Packets(BUNDLE.manifest, read_tables(BUNDLE))
 
 
 @quick
