@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import open_packets, read_accuracy
+from keras_janus.bundle.calibration import read_accuracy, read_tables
 from keras_janus.bundle.folder import Bundle
-from keras_janus.runtime.profiler import read_profile
+from keras_janus.runtime.profiles import read_profile
+from keras_janus.runtime.registry import open_engine, usable_runtimes
+from keras_janus.wire.packet import Packets
 
 VERSIONS = sorted((Path(__file__).parent / "data" / "formats").iterdir())
 pytestmark = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -33,13 +35,25 @@ def test_bundle_calibration_and_profile(folder):
     assert read_profile(folder / "profile.json").stage_ms("mlp", 17) > 0
 
 
+def test_each_runtimes_file(folder):
+    stored, bundle = np.load(folder / "expected.npz"), Bundle.open(folder / "bundle")
+    manifest = bundle.manifest
+    assert f"v{manifest.version}" == folder.name
+    for runtime in usable_runtimes(bundle):
+        got = open_engine(bundle, runtime).run(manifest.frame(stored["picture"]), manifest.schedule)
+        np.testing.assert_allclose(got.values, stored["logits"], atol=1e-4)
+
+
 def test_packets(folder):
-    stored, packets = np.load(folder / "expected.npz"), open_packets(Bundle.open(folder / "bundle"))
+    stored, bundle = np.load(folder / "expected.npz"), Bundle.open(folder / "bundle")
+    packets = Packets(bundle.manifest, read_tables(bundle))
     names = [key.removeprefix("packet ") for key in stored if key.startswith("packet ")]
     assert len(names) >= 11
     for name in names:
         plan, state = packets.read(stored[f"packet {name}"].tobytes())
         assert f"{plan.point} {plan.codec}" == name
-        # JPEG decoders may differ by a level or two.
-        tolerance = 0.02 if "jpeg" in name else 1e-5
+        # Decoders of pictures may differ by a level or two.
+        tolerance = 0.02 if "jpeg" in name or "avif" in name else 1e-5
         np.testing.assert_allclose(state.values, stored[f"values {name}"], atol=tolerance)
+        if plan.point:
+            np.testing.assert_array_equal(state.positions, stored.get("positions"))

@@ -1,5 +1,7 @@
 """Every runtime against Keras's own pruned and split models."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -8,8 +10,11 @@ import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cloud.keras_stages import keras_engine
 from keras_janus.core.activations import Activations
+from keras_janus.core.files import write_atomically
 from keras_janus.core.plan import Plan
+from keras_janus.core.profile import Line, Profile
 from keras_janus.export.checks import probe_images, relative_error
+from keras_janus.runtime import profiles
 from keras_janus.runtime.registry import RUNTIMES, open_engine
 from keras_janus.vit.variants import resized
 from keras_janus.wire.packet import Packets
@@ -116,3 +121,22 @@ def test_int8_stays_near_the_float_model(name, tmp_path):
 def test_an_unknown_provider_is_refused_by_name(both):
     with pytest.raises(ValueError, match=r"CPUExecutionProvider.*Received: \['Abacus'\]"):
         open_engine(both, "onnx", providers=["Abacus"])
+
+
+def test_the_runtime_with_the_faster_profile_is_taken(both, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_JANUS_CACHE", str(tmp_path))
+    paths = {name: profiles.profile_path(both.manifest, name, 1) for name in RUNTIMES}
+    for faster in RUNTIMES:
+        for name, path in paths.items():
+            profile = Profile(name, {"mlp": Line(1 if name == faster else 2)}, {}, {})
+            write_atomically(path, json.dumps(profile.to_json()).encode())
+        assert profiles.edge_engine(both, threads=1)[0].name == faster
+        assert profiles.edge_engine(both, "litert", threads=1)[0].name == "litert"
+
+
+def test_a_profile_is_kept_apart_for_each_gpu(both, monkeypatch):
+    paths = set()
+    for gpu in ("Tesla T4", "NVIDIA H100"):
+        monkeypatch.setattr(profiles, "_gpus", [gpu].copy)
+        paths |= {profiles.profile_path(both.manifest, name, 1) for name in ("keras", "litert")}
+    assert sorted(path.name.split("-")[0] for path in paths) == ["keras", "keras", "litert"]
