@@ -25,6 +25,11 @@ class LinkEstimate:
         return statistics.median_low(self._pings) if self._pings else 0.0
 
     @property
+    def jitter_ms(self) -> float:
+        """The shortest transfer that can be told from the round trip's own variation."""
+        return max(self.rtt_ms / 4, 0.5)
+
+    @property
     def bytes_per_ms(self) -> float:
         """The harmonic mean of recent transfers."""
         if not self._rates:
@@ -38,7 +43,7 @@ class LinkEstimate:
         """Records that `size` bytes went up, and a reply came back, in `network_ms`."""
         if network_ms < self.rtt_ms:
             self.observe_ping(network_ms)
-        sending, noise = network_ms - self.rtt_ms, max(self.rtt_ms / 4, 0.5)
+        sending, noise = network_ms - self.rtt_ms, self.jitter_ms
         # A transfer lost in the round trip's jitter shows only that the link is at least so fast.
         rate = size / sending if sending > noise else max(size / noise, self.bytes_per_ms)
         while self._rates and now_ms - self._rates[0][0] > _MAX_AGE_MS:

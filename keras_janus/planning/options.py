@@ -1,28 +1,21 @@
 """The plans from which a policy may choose."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
-from keras_janus.core.defaults import resolve_schedule
+from keras_janus.core.checks import is_number, share
+from keras_janus.core.defaults import estimated_level, resolve_schedule, schedule_for_cost
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, DEFAULT_TOKEN_CODEC, Plan
-from keras_janus.core.quality import Accuracy, CodecRecord, Quality
+from keras_janus.core.quality import Accuracy, CodecRecord, Level, Quality
 from keras_janus.core.schedule import Schedule, alpha_grid, capped
 
-POLICIES = ("adaptive", "janus")
-_CODECS = (None, DEFAULT_TOKEN_CODEC, "float32", "lzw")
-
-
-@dataclass(frozen=True)
-class Option:
-    """A plan, and its rank: of the plans that meet the deadline, the lowest rank wins.
-
-    Only `relaxed` options serve a frame without a deadline. `size` is as in `CodecRecord`.
-    """
-
-    plan: Plan
-    rank: float = 0.0
-    relaxed: bool = True
-    size: float | None = None
+_CHOICES = {
+    "policy": ("adaptive", "janus"),
+    "codec": (None, DEFAULT_TOKEN_CODEC, "float32", "lzw"),
+    "fallback": ("race", "on_failure"),
+    "offload": ("auto", "unsure"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,96 +28,149 @@ class Rules:
     min_agreement: float | None = None
     allow_images: bool = True
     codec: str | None = None
+    fallback: str = "race"
+    cost: float | None = None
+    offload: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.policy not in POLICIES:
-            raise ValueError(f"`policy` must be in {POLICIES}. Received: policy={self.policy!r}")
-        if self.codec not in _CODECS:
-            raise ValueError(f"`codec` must be in {_CODECS}. Received: codec={self.codec!r}")
-        floor = self.min_agreement
-        if floor is not None and not (isinstance(floor, int | float) and 0 <= floor <= 1):
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"`{name}` must be in {choices}. Received: {name}={value!r}")
+        if self.min_agreement is not None:
+            share("min_agreement", self.min_agreement)
+        if self.cost is not None and not (is_number(self.cost) and 0 < self.cost <= 1):
+            raise ValueError(f"`cost` must be above 0 and at most 1. Received: cost={self.cost!r}")
+        if None not in (self.alpha, self.cost):
             raise ValueError(
-                f"`min_agreement` must be a share from 0 to 1. Received: min_agreement={floor!r}"
+                "Give only one of `alpha` and `cost`. "
+                f"Received: alpha={self.alpha}, cost={self.cost}"
             )
-        if floor is not None and self.policy == "janus":
+        if self.policy == "janus" and (self.min_agreement is not None or self.offload == "unsure"):
             raise ValueError(
-                "The paper's rule knows no agreement, so `min_agreement` needs policy='adaptive'. "
-                f"Received: min_agreement={floor}, policy='janus'"
+                "The paper's rule knows no agreement, so `min_agreement` and offload='unsure' need "
+                f"policy='adaptive'. Received: min_agreement={self.min_agreement}, "
+                f"offload={self.offload!r}, policy='janus'"
             )
         if self.point == 0 and not self.allow_images:
             raise ValueError("Point 0 sends the image. Received: point=0, allow_images=False")
 
+    @property
+    def fixes_level(self) -> bool:
+        return self.alpha is not None or self.cost is not None
+
 
 @dataclass(frozen=True)
-class Menu:
-    """`options` are what the scheduler weighs; `local` are the edge-only plans to fall back on."""
+class Option:
+    """A plan at a `level`, and for one that sends, the `route`: its point and codec.
 
-    options: tuple[Option, ...]
+    The paper's rule prefers the lowest `rank`. Only `relaxed` options serve a frame that has no
+    deadline.
+    """
+
+    plan: Plan
+    level: Level
+    route: CodecRecord | None = None
+    rank: float = 0.0
+    relaxed: bool = True
+
+    @property
+    def quality(self) -> Quality:
+        return self.level.quality.then(self.route.quality if self.route else Quality())
+
+    def sent_by(self, route: CodecRecord, relaxed: bool = True) -> "Option":
+        plan = replace(self.plan, point=route.point, codec=route.codec)
+        return Option(plan, self.level, route, self.rank, relaxed)
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """A frame may set out on a `local` or a `remote` option, and fall back on `fallbacks`."""
+
     local: tuple[Option, ...]
+    remote: tuple[Option, ...]
+    fallbacks: tuple[Option, ...]
 
 
-def build_menu(geometry: Geometry, own: Schedule, accuracy: Accuracy, rules: Rules) -> Menu:
-    """Every allowed pairing of a schedule with a point and a codec. `own` is the model's."""
-    floor = rules.min_agreement or 0.0
-    forced_point = None if rules.point is None else geometry.check_point(rules.point)
-    routes = _routes(geometry, accuracy, rules, forced_point)
-    forced = forced_point is not None
-    options, local = [], []
-    for base, quality in _schedules(geometry, own, accuracy, rules):
-        if quality.agreement < floor:
-            continue
-        local.append(base)
-        if forced_point in (None, geometry.edge_only):
-            options.append(base)
-        for route in routes:
-            both = quality.then(route.quality)
-            if both.agreement < floor and not forced:
-                continue
-            plan = Plan(route.point, base.plan.schedule, route.codec, base.plan.alpha)
-            rank = base.rank if rules.policy == "janus" else both.loss
-            relaxed = base.relaxed and route.codec == _default_codec(route.point, rules)
-            options.append(Option(plan, rank, relaxed, route.size))
-    return Menu(tuple(options), tuple(local))
+def on_edge(level: Level, geometry: Geometry, alpha: float | None = None) -> Option:
+    plan = Plan(geometry.edge_only, level.schedule, None, alpha, level.variant, level.cost)
+    return Option(plan, level, rank=alpha or 0.0)
 
 
-def _schedules(
-    geometry: Geometry, own: Schedule, accuracy: Accuracy, rules: Rules
-) -> list[tuple[Option, Quality]]:
-    def local(schedule: Schedule, rank: float, relaxed: bool, alpha: float | None = None) -> Option:
-        return Option(Plan(geometry.edge_only, schedule, None, alpha), rank, relaxed)
-
-    if rules.alpha is not None:
-        schedule = resolve_schedule(geometry, rules.alpha, None, own)
-        return [(local(schedule, 0.0, True, rules.alpha), Quality())]
-    # A model that was saved pruned may have been trained so: its own schedule comes first.
-    first = [(local(own, 0.0, True, None if own.prunes else 0.0), Quality())]
-    if rules.policy == "janus":
-        levels: dict[Schedule, tuple[Option, Quality]] = {}
-        for alpha in alpha_grid(geometry)[1:]:
-            schedule = capped(Schedule.from_alpha(alpha, geometry.num_layers), geometry)
-            levels.setdefault(schedule, (local(schedule, alpha, False, alpha), Quality()))
-        return [*first, *levels.values()]
-    rungs = [rung for rung in accuracy.ladder if rung.schedule.prunes and rung.schedule != own]
-    return first + [(local(r.schedule, r.quality.loss, False), r.quality) for r in rungs]
+def allowed_options(
+    geometry: Geometry, accuracy: Accuracy, rules: Rules, codecs: Collection[str] | None
+) -> Allowed:
+    """Pairs each allowed level with each point and each of `codecs`, which is None for no server."""
+    point = None if rules.point is None else geometry.check_point(rules.point)
+    splits = codecs is not None and point not in (None, geometry.edge_only)
+    local = _local_options(geometry, accuracy, rules, with_variants=not splits)
+    floor = 0.0 if splits else rules.min_agreement or 0.0
+    remote = []
+    for route in routes(geometry, accuracy, rules, codecs or ()):
+        usual = route.codec == _default_codec(route.point, rules)
+        for base in (option for option in local if not option.level.variant):
+            option = base.sent_by(route, base.relaxed and usual)
+            if (route.quality if rules.fixes_level else option.quality).at_least >= floor:
+                remote.append(option)
+    return Allowed(() if splits else local, tuple(remote), local)
 
 
-def _routes(
-    geometry: Geometry, accuracy: Accuracy, rules: Rules, forced_point: int | None
+def routes(
+    geometry: Geometry, accuracy: Accuracy, rules: Rules, codecs: Collection[str]
 ) -> list[CodecRecord]:
-    points = geometry.candidate_points() if forced_point is None else [forced_point]
-    free_codec = rules.policy == "adaptive" and forced_point is None and rules.codec is None
-    routes = []
-    for point in points:
+    """The allowed ways to reach a server that reads `codecs`."""
+    free_codec = rules.policy == "adaptive" and rules.point is None and rules.codec is None
+    found = []
+    for point in geometry.candidate_points() if rules.point is None else [int(rules.point)]:
         if point == geometry.edge_only or (point == 0 and not rules.allow_images):
             continue
         records = [record for record in accuracy.codecs if record.point == point]
         if not free_codec:
             name = _default_codec(point, rules)
-            records = [r for r in records if r.codec == name] or [
-                CodecRecord(point, name, Quality())
-            ]
-        routes += records
-    return routes
+            unmeasured = CodecRecord(point, name, Quality())
+            records = [record for record in records if record.codec == name] or [unmeasured]
+        found += [record for record in records if record.codec in codecs]
+    return found
+
+
+def level_within(cost: float, geometry: Geometry, levels: Collection[Level]) -> Level:
+    """The most accurate level that costs at most `cost`. Measured ones come before estimates."""
+    within = [level for level in levels if level.cost <= cost + 1e-6]
+    if not any(level.quality.known for level in within):
+        return estimated_level(schedule_for_cost(geometry, cost), geometry)
+    if not any(level.quality.images for level in within if not level.variant):
+        within.append(estimated_level(schedule_for_cost(geometry, cost), geometry))
+    return min(within, key=lambda level: level.quality.loss)
+
+
+def _local_options(
+    geometry: Geometry, accuracy: Accuracy, rules: Rules, with_variants: bool
+) -> tuple[Option, ...]:
+    """The first is the one for a frame that has no deadline."""
+    own, plain = accuracy.levels[0], [level for level in accuracy.levels if not level.variant]
+    levels = list(accuracy.levels) if with_variants else plain
+
+    def at_alpha(alpha: float, schedule: Schedule) -> Option:
+        level = next((level for level in plain if level.schedule == schedule), None)
+        return on_edge(level or estimated_level(schedule, geometry), geometry, alpha)
+
+    if rules.alpha is not None:
+        return (at_alpha(rules.alpha, resolve_schedule(geometry, rules.alpha, None, own.schedule)),)
+    if rules.cost is not None:  # A variant cannot be cut, so a plain level stands beside it.
+        best = [level_within(rules.cost, geometry, among) for among in (levels, plain)]
+        first, *others = [on_edge(level, geometry) for level in best[: 1 + bool(best[0].variant)]]
+    else:
+        # A model that was saved pruned may have been trained so: its own schedule comes first.
+        first = on_edge(own, geometry, None if own.schedule.prunes else 0.0)
+        if rules.policy == "janus":
+            alphas = {
+                capped(Schedule.from_alpha(alpha, geometry.num_layers), geometry): alpha
+                for alpha in alpha_grid(geometry)[:0:-1]
+            }
+            others = [at_alpha(alpha, schedule) for schedule, alpha in reversed(alphas.items())]
+        else:
+            floor = rules.min_agreement or 0.0
+            others = [on_edge(x, geometry) for x in levels[1:] if x.quality.at_least >= floor]
+    return (first, *(replace(option, relaxed=False) for option in others))
 
 
 def _default_codec(point: int, rules: Rules) -> str:

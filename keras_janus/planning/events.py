@@ -1,0 +1,85 @@
+"""What a driver tells a frame's state machine, and what it is told to do in return."""
+
+from dataclasses import dataclass
+
+from keras_janus.planning.estimates import Exchange
+from keras_janus.planning.options import Option
+from keras_janus.planning.table import Choice
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The frame's pixels are at hand."""
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A `Run` ended: with a packet of `size` bytes, or with an answer of this `margin`."""
+
+    size: int = 0
+    margin: float = 1.0
+
+
+@dataclass(frozen=True)
+class Replied:
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The server will not answer."""
+
+
+@dataclass(frozen=True)
+class TimeUp:
+    """The timer's moment has come."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Do the edge's part of `choice`, packing included. With `from_cut`, go on from the last."""
+
+    choice: Choice
+    from_cut: bool = False
+
+
+@dataclass(frozen=True)
+class Send:
+    """Send the packet. The server may drop it after `useful_ms`."""
+
+    useful_ms: float
+
+
+@dataclass(frozen=True)
+class SetTimer:
+    """Replaces any earlier timer."""
+
+    at_ms: float
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Give up the request, the run and the timer, whichever are under way."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Measure the link in the background, and tell the planner."""
+
+    padding: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The frame set out on `first`, and ends with the output of `final`.
+
+    When answering first, that output is sure if its margin is at least `sure_from`.
+    """
+
+    first: Option
+    final: Option
+    sure_from: float | None = None
+
+
+Event = Ready | Computed | Replied | Failed | TimeUp
+Action = Run | Send | SetTimer | Cancel | Probe | Answer
