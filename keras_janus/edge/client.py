@@ -1,27 +1,29 @@
 """The device's side of Janus: every frame is planned, and every frame gets an answer."""
 
+import asyncio
+import functools
 import logging
 import os
 import threading
-from pathlib import Path
+import weakref
+from collections.abc import Sequence
 from typing import Self
 
-from keras_janus.bundle.calibration import open_packets, read_accuracy
+import numpy as np
+
 from keras_janus.bundle.folder import Bundle
-from keras_janus.codecs.registry import FITTED_STEPS
-from keras_janus.core.activations import Activations
-from keras_janus.core.clock import Stopwatch, check_deadline
-from keras_janus.edge.connection import ConfigurationError, Connections
-from keras_janus.edge.remote import Remote, ServerInfo
+from keras_janus.core.clock import check_deadline, now_ms
+from keras_janus.core.profile import Profile
+from keras_janus.core.threads import after_fork, resolve_threads
+from keras_janus.edge import notices
+from keras_janus.edge.connection import Connections
+from keras_janus.edge.device import Device, Model
 from keras_janus.edge.result import Result
-from keras_janus.edge.uplink import Uplink
 from keras_janus.media.images import ImageSource
 from keras_janus.media.inputs import input_pixels
-from keras_janus.planning.controller import FALLBACKS, Controller
-from keras_janus.planning.options import Menu, Rules, build_menu
-from keras_janus.planning.scheduler import Choice, Scheduler
-from keras_janus.runtime.engine import EdgeEngine
-from keras_janus.runtime.profiler import edge_profile
+from keras_janus.planning.options import Rules
+from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.profiles import edge_engine
 from keras_janus.wire.protocol import TOKEN_VARIABLE
 
 logger = logging.getLogger("keras_janus")
@@ -30,8 +32,8 @@ logger = logging.getLogger("keras_janus")
 class Client:
     """Classifies on this device, with a server's help where that is better. Needs no TensorFlow.
 
-    It is safe across threads. A server that is down, slow or overloaded never raises; a wrong
-    token, certificate or model raises a `ValueError`.
+    It is safe across threads and forks. A server that is down, slow or overloaded never raises. A
+    wrong token or certificate raises a `ValueError`, as does a wrong model at the start.
 
     Args:
         bundle: The folder of a bundle, or of its device copy.
@@ -44,12 +46,27 @@ class Client:
         fallback: With "race", the edge starts on a frame at the last moment at which it can still
             be in time. With "on_failure", only after an error or a long silence.
         min_agreement: Rules out plans that agree with the unpruned model on less than this share
-            of images, even if the frame is then late.
+            of images, even if the frame is then late. With `offload="unsure"` it is the
+            agreement to reach, by default 0.96.
         allow_images: False rules out sending the image itself.
         token: The server's bearer token; by default `$KERAS_JANUS_TOKEN`.
         ca_file: The authority to trust for an https server, in place of the system's.
-        threads: LiteRT's threads; by default one a core, up to eight.
+        threads: The runtime's threads; by default one a core, up to eight.
         codec: Forces the token codec: "quant", or the lossless "float32" or "lzw".
+        cost: Takes the most accurate level that does at most this share of the unpruned work.
+        offload: With "auto", a frame goes wherever its answer is best. With "unsure", the edge
+            answers first, and only a frame that it is unsure of gets a second opinion.
+        runtime: "litert", "onnx", or "auto" for the faster of those that are installed.
+        providers: ONNX Runtime's execution providers, the preferred first.
+
+    >>> import tempfile
+    >>> import keras_janus as kj
+    >>> model = kj.ViT((32, 32, 3), 4, 4, 2, 16, num_classes=2, labels=["cat", "dog"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with Client(kj.export_bundle(model, folder), cost=0.5) as client:
+    ...         result = client.classify(np.zeros((48, 64, 3), np.uint8))
+    >>> result.label in ("cat", "dog"), result.answered_by, result.plan.cost <= 0.5
+    (True, 'edge', True)
     """
 
     def __init__(
@@ -68,37 +85,37 @@ class Client:
         ca_file: str | os.PathLike[str] | None = None,
         threads: int | None = None,
         codec: str | None = None,
+        cost: float | None = None,
+        offload: str = "auto",
+        runtime: str = "auto",
+        providers: Sequence[str] = (),
     ) -> None:
-        self._deadline_ms = check_deadline(deadline_ms)
-        if fallback not in FALLBACKS:
-            raise ValueError(f"`fallback` must be in {FALLBACKS}. Received: fallback={fallback!r}")
-        self._rules = Rules(policy, point, alpha, min_agreement, allow_images, codec)
-        self._race, self._alone = fallback == "race", server is None
+        self._deadline_ms, self._threads = check_deadline(deadline_ms), resolve_threads(threads)
+        rules = Rules(
+            policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload
+        )
         self._bundle = Bundle.open(bundle)
         self._manifest = manifest = self._bundle.manifest
-        # Read once, since calibrating the folder again replaces its files.
-        self._accuracy = read_accuracy(self._bundle)
-        self._unhurried = self._menu().options[0].plan
-        if server is None and point not in (None, manifest.geometry.edge_only):
-            logger.warning("There is no server, so point=%s runs wholly on the edge", point)
-        if min_agreement is not None and not self._bundle.has("calibration"):
-            logger.warning(
-                "%s is not calibrated, so `min_agreement` goes by ViT-B's figures on ImageNet. "
-                "`keras-janus calibrate` measures this model's.",
-                bundle,
+        if offload == "unsure" and manifest.output_kind == "embedding":
+            raise ValueError(
+                f"{bundle} holds an embedding model, which has no margin to be unsure by. "
+                "Received: offload='unsure'"
             )
+        if server is None and point not in (None, manifest.geometry.edge_only):
+            manifest.geometry.check_point(point)
+            logger.warning("There is no server, so point=%s runs wholly on the edge", point)
         token = token or os.environ.get(TOKEN_VARIABLE)
         authority = None if ca_file is None else os.fspath(ca_file)
-        connections = None if server is None else Connections(server, token, authority)
-        self._engine = self._open_engine(self._bundle.file("edge"), threads)
-        self._lock = threading.Lock()
-        self._controller: Controller | None = None
-        self._uplink: Uplink | None = None
-        self._closed = False
-        if connections or deadline_ms is not None:
-            controller = self._get_controller()
-            if connections:
-                self._connect(Remote(connections, manifest), controller)
+        self._connections = server is not None and functools.partial(
+            Connections, server, token, authority
+        )
+        self._runtime = runtime
+        self._providers = (providers,) if isinstance(providers, str) else tuple(providers)
+        self._model, self._closed = Model(self._bundle, rules), False
+        self._opening = threading.Lock()
+        self._device: Device | None = self._open(first=True)
+        notices.warn_of_setup(self._bundle.folder, self._model.accuracy, self._device.strategy)
+        _clients.add(self)
 
     def classify(self, image: ImageSource, *, deadline_ms: float | None = None) -> Result:
         """Answers one frame.
@@ -108,47 +125,20 @@ class Client:
                 one clip: an array of frames, or a video, whose middle clip is used.
             deadline_ms: The deadline of this frame alone.
         """
-        if self._closed:
-            raise ValueError("This client is closed")
-        deadline_ms = check_deadline(deadline_ms) or self._deadline_ms
-        if self._uplink:
-            self._uplink.raise_if_misconfigured()
-        planned = self._uplink is not None or deadline_ms is not None
-        watch, manifest = Stopwatch(deadline_ms), self._manifest
-        controller = self._get_controller() if planned else None
-        pixels = input_pixels(image, manifest.preprocessing, manifest.image_shape)
-        frame = Activations(0, manifest.preprocessing.normalize(pixels))
-        watch.lap("preprocess")
-        if controller is None:
-            logits = self._engine.run(frame, self._unhurried.schedule).values
-            watch.lap("edge")
-            return Result.of(watch, manifest.labels, logits, self._unhurried)
+        return self._classify(image, deadline_ms, now_ms())
 
-        budget_ms = watch.left_ms
-        with self._lock:
-            choice = controller.choose(budget_ms)
-        plan = choice.plan
-        if self._uplink:
-            self._uplink.probe_if_due(choice, budget_ms)
-        watch.lap("plan")
-        cut = self._engine.run(frame, plan.schedule, plan.point)
-        edge_ms = watch.lap("edge")
-        packet = self._packets.write(plan, pixels, cut) if plan.codec else b""
-        edge_ms += watch.lap("encode") if plan.codec else 0.0
-        with self._lock:
-            if plan.point:
-                controller.computed(choice.edge_ms, edge_ms)
-            else:
-                controller.idled()
-        if self._uplink is None or plan.codec is None:
-            return Result.of(watch, manifest.labels, cut.values, plan)
-        return self._send_or_finish(self._uplink, controller, watch, choice, cut, packet)
+    async def classify_async(
+        self, image: ImageSource, *, deadline_ms: float | None = None
+    ) -> Result:
+        """`classify`, in a worker thread, so that the event loop goes on meanwhile."""
+        return await asyncio.to_thread(self._classify, image, deadline_ms, now_ms())
 
     def close(self) -> None:
-        """Closes the connections. Frames that are on their way are finished on the edge."""
-        self._closed = True
-        if self._uplink:
-            self._uplink.close()
+        """Frees the engine and the connections. Frames under way are finished on the edge."""
+        with self._opening:
+            self._closed, device, self._device = True, self._device, None
+        if device:
+            device.close()
 
     def __enter__(self) -> Self:
         return self
@@ -156,83 +146,42 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send_or_finish(
-        self,
-        uplink: Uplink,
-        controller: Controller,
-        watch: Stopwatch,
-        choice: Choice,
-        cut: Activations,
-        packet: bytes,
+    def _classify(self, image: ImageSource, deadline_ms: float | None, started_ms: float) -> Result:
+        deadline_ms, manifest = check_deadline(deadline_ms), self._manifest
+        pixels = input_pixels(image, manifest.preprocessing, manifest.image_shape)
+        return self._answer(pixels, started_ms, deadline_ms)
+
+    def _answer(
+        self, pixels: np.ndarray, started_ms: float, deadline_ms: float | None = None
     ) -> Result:
-        with self._lock:
-            fallback = controller.fallback(choice, watch.left_ms)
-        rescue, labels = fallback.rescue, self._manifest.labels
-        useful_ms = max(fallback.wait_ms + 2 * rescue.edge_ms, watch.left_ms or 0.0)
-        call = uplink.send(packet, useful_ms)
+        """Answers pixels that are already of the model's size."""
+        with self._opening:
+            if self._closed:
+                raise ValueError("This client is closed")
+            device = self._device = self._device or self._open(first=False)
+        return device.answer(pixels, started_ms, deadline_ms or self._deadline_ms)
+
+    def _open(self, first: bool) -> Device:
+        connections = self._connections() if self._connections else None
+        device = Device(self._model, *self._open_engine(), connections)
         try:
-            call.wait(fallback.wait_ms)
-            if isinstance(call.error, ConfigurationError):
-                raise call.error
-            if not call.succeeded():
-                if call.error:  # An early failure leaves time for a better plan.
-                    with self._lock:
-                        rescue = controller.rescue(choice, watch.left_ms)
-                watch.lap("wait")
-                own = self._engine.run(cut, rescue.plan.schedule, interrupt=call.succeeded)
-                own_ms = watch.lap("fallback")
-                if own.point == rescue.plan.point and not call.succeeded():
-                    if isinstance(call.error, ConfigurationError):
-                        raise call.error
-                    uplink.unanswered(call.error or "too slow")
-                    with self._lock:
-                        controller.computed(rescue.edge_ms, own_ms)
-                    return Result.of(
-                        watch, labels, own.values, choice.plan, "edge", len(packet), rescue.plan
-                    )
-        finally:
-            call.cancel()
-        logits, exchange, server_ms = call.future.result()
-        uplink.answered(choice, exchange)
-        watch.stages_ms |= {"network": exchange.network_ms, "cloud": server_ms}
-        return Result.of(watch, labels, logits, choice.plan, "cloud", len(packet))
-
-    def _menu(self, fitted_codecs: bool = False) -> Menu:
-        accuracy = self._accuracy if fitted_codecs else self._accuracy.without(FITTED_STEPS)
-        menu = build_menu(self._manifest.geometry, self._manifest.schedule, accuracy, self._rules)
-        return Menu(menu.local, menu.local) if self._alone else menu
-
-    def _get_controller(self) -> Controller:
-        with self._lock:
-            if self._controller is None:
-                self._profile = profile = edge_profile(self._bundle, self._engine)
-                # Until the server has published its own profile, this one stands in.
-                scheduler = Scheduler(self._manifest.geometry, self._menu(), profile, profile)
-                insured = self._rules.policy == "adaptive"
-                self._controller = Controller(scheduler, race=self._race, insured=insured)
-            return self._controller
-
-    def _open_engine(self, path: Path, threads: int | None) -> EdgeEngine:
-        return EdgeEngine(path, self._manifest.geometry, threads)
-
-    def _connect(self, remote: Remote, controller: Controller) -> None:
-        self._packets = open_packets(self._bundle)
-        self._uplink = Uplink(remote, controller, self._lock, self._scheduler_for)
-        self._uplink.probe()
-        try:
-            self._uplink.raise_if_misconfigured()
-        except ConfigurationError:
-            self.close()
+            device.connect(strict=first)
+        except BaseException:
+            device.close()
             raise
+        return device
 
-    def _scheduler_for(self, server: ServerInfo) -> Scheduler:
-        ours = self._packets.tables_hash
-        if ours != server.tables_hash:
-            logger.warning(
-                "This bundle and the server have different codec tables (%.12s and %.12s), so the "
-                "uncalibrated codec is used. `calibrate --device-out` refreshes a device copy.",
-                ours,
-                server.tables_hash,
-            )
-        menu = self._menu(fitted_codecs=ours == server.tables_hash)
-        return Scheduler(self._manifest.geometry, menu, self._profile, server.profile)
+    def _open_engine(self) -> tuple[Engine, Profile]:
+        # With nothing to plan, a rough profile does for a frame that brings its own deadline.
+        rough = not self._connections and self._deadline_ms is None
+        return edge_engine(self._bundle, self._runtime, self._threads, self._providers, rough=rough)
+
+
+def _reopen_on_next_use() -> None:
+    """A forked child shares its parent's sockets, and lacks its threads."""
+    for client in _clients:
+        client._opening, client._device = threading.Lock(), None
+
+
+_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+after_fork(_reopen_on_next_use)

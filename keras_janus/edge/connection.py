@@ -11,12 +11,20 @@ import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from keras_janus.wire.protocol import SERVER_HEADER
+
 _MAX_REPLY_BYTES = 2**24
 _MAX_CONNECT_MS = 5000.0  # Connecting cannot be cancelled.
+# A server of release 0.1 does not sign its replies, so its refusal is known by its words.
+_UNSIGNED_REFUSAL = "The bearer token is missing or wrong"
 
 
 class ConfigurationError(ValueError):
     """The client and the server do not belong together. Waiting or retrying cannot help."""
+
+
+class OtherModelError(OSError):
+    """The server does not have this device's model, though it may again."""
 
 
 class ServerError(OSError):
@@ -118,7 +126,7 @@ class Connections:
                 connection.close()
             else:
                 self._idle.append(connection)
-            self._check(response.status, content)
+            self._check(response, content)
             return Reply(content, response.headers, elapsed_ms)
 
     def close(self) -> None:
@@ -143,13 +151,16 @@ class Connections:
             ) from error
         return connection
 
-    def _check(self, status: int, content: bytes) -> None:
-        if status == 200:
+    def _check(self, response: http.client.HTTPResponse, content: bytes) -> None:
+        if (status := response.status) == 200:
             return
         try:
             message = str(json.loads(content)["error"])
         except (ValueError, KeyError, TypeError):
             message = content[:200].decode(errors="replace")
-        if status in (401, 403, 409):
+        ours = SERVER_HEADER in response.headers or message == _UNSIGNED_REFUSAL
+        if status in (401, 403) and ours:  # A proxy's or a portal's refusal is an outage.
             raise ConfigurationError(f"{self.url} refused this client: {message}")
-        raise ServerError(status, message)
+        if status == 409:
+            raise OtherModelError(f"it no longer has this model: {message!r:.300}")
+        raise ServerError(status, f"{message!r:.300}")

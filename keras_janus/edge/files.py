@@ -74,4 +74,5 @@ def _averaged(results: list[Result]) -> Result:
         late=any(result.late for result in results),
         bytes_sent=sum(result.bytes_sent for result in results),
         stages_ms=dict(stages),
+        sure=None if usual.sure is None else all(result.sure for result in results),
     )

@@ -2,26 +2,52 @@
 
 import json
 import os
+import threading
+import uuid
 from dataclasses import dataclass
+from typing import Annotated, Any
 from urllib.parse import quote
 
+import msgspec
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.profile import Profile
-from keras_janus.edge.connection import Cancellation, ConfigurationError, Connections, ServerError
-from keras_janus.planning.controller import PROBE_BYTES, PROBE_TIMEOUT_MS, Exchange
+from keras_janus.edge.connection import (
+    Cancellation,
+    Connections,
+    OtherModelError,
+    Reply,
+    ServerError,
+)
+from keras_janus.planning.estimates import Exchange
+from keras_janus.planning.probing import PROBE_TIMEOUT_MS
 from keras_janus.wire import protocol
 
-_PADDING = os.urandom(PROBE_BYTES)  # Random, so that nothing on the way can compress it.
+_Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 @dataclass(frozen=True)
 class ServerInfo:
+    """A server that lists no `codecs` reads those in its profile."""
+
     name: str
     fingerprint: str
+    model_hash: str
     tables_hash: str | None
     profile: Profile
+    codecs: tuple[str, ...] | None = None
+
+
+class _Status(msgspec.Struct):
+    fingerprint: str
+    queue_ms: _Milliseconds
+
+
+class _Times(msgspec.Struct):
+    server_ms: _Milliseconds
+    compute_ms: _Milliseconds
+    queue_ms: _Milliseconds
 
 
 class Remote:
@@ -29,63 +55,72 @@ class Remote:
 
     def __init__(self, connections: Connections, manifest: Manifest) -> None:
         self.connections, self._manifest = connections, manifest
+        self._query = f"?{protocol.MODEL_HASH}={manifest.model_hash}"
         self.info: ServerInfo | None = None
 
-    def probe(self, cancellation: Cancellation) -> tuple[float, Exchange]:
-        """Times an empty round trip and a padded one, and refreshes `info` if it is stale."""
+    def probe(self, padding: int, cancellation: Cancellation) -> Exchange:
+        """Times a round trip with `padding` bytes, and refreshes `info` if it is stale."""
         info = self.info or self._introduce(cancellation)
-        ping, padded = (
-            self.connections.request(protocol.PROBE_ROUTE, body, {}, PROBE_TIMEOUT_MS, cancellation)
-            for body in (b"", _PADDING)
-        )
+        # Random, so that nothing on the way can compress it.
+        reply = self._briefly(protocol.PROBE_ROUTE, os.urandom(padding), cancellation)
         try:
-            status = json.loads(padded.body)
-            fingerprint, queue_ms = status["fingerprint"], float(status["queue_ms"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise OSError(f"The reply to a probe is malformed: {error!r}") from error
-        if fingerprint != info.fingerprint:
+            status = msgspec.json.decode(reply.body, type=_Status)
+        except ValueError as error:
+            raise OSError(f"The reply to a probe is malformed: {error}") from error
+        if status.fingerprint != info.fingerprint:
             self._introduce(cancellation)
-        return ping.elapsed_ms, Exchange(PROBE_BYTES, padded.elapsed_ms, queue_ms=queue_ms)
+        return Exchange(padding, reply.elapsed_ms, queue_ms=status.queue_ms)
 
     def infer(
         self, packet: bytes, timeout_ms: float, cancellation: Cancellation
-    ) -> tuple[np.ndarray, Exchange, float]:
-        """The logits, the round trip, and the server's share of it in milliseconds."""
+    ) -> tuple[np.ndarray, Exchange]:
         info = self.info or self._introduce(cancellation)
-        body, headers = protocol.write_request(protocol.InferRequest("packet", packet, timeout_ms))
+        request = protocol.InferRequest("packet", packet, timeout_ms, id=uuid.uuid4().hex[:16])
+        body, headers = protocol.write_request(request)
         route = f"/v2/models/{quote(info.name)}/infer"
         # The caller cancels when it has another answer, so this timeout is only a backstop.
         reply = self.connections.request(route, body, headers, timeout_ms + 30_000, cancellation)
         try:
-            logits, told, _ = protocol.read_response(
+            response = protocol.read_response(
                 reply.body, reply.headers[protocol.HEADER_LENGTH], self._manifest.num_outputs
             )
-            server_ms, compute_ms, queue_ms = (
-                float(told[key]) for key in ("server_ms", "compute_ms", "queue_ms")
-            )
-        except (ValueError, KeyError, TypeError) as error:
-            raise OSError(f"The server's reply is malformed: {error!r}") from error
-        network_ms = max(reply.elapsed_ms - server_ms, 0.0)
-        return logits, Exchange(len(packet), network_ms, compute_ms, queue_ms), server_ms
+            told = msgspec.convert(response.parameters, _Times)
+        except ValueError as error:
+            raise OSError(f"The server's reply is malformed: {error}") from error
+        if response.id != request.id:
+            raise OSError(f"The reply is to request {response.id!r:.40}, not {request.id!r}")
+        if not np.isfinite(response.logits).all():
+            raise OSError("The server's reply holds values that are not finite")
+        network_ms = max(reply.elapsed_ms - told.server_ms, 0.0)
+        return response.logits, Exchange(len(packet), network_ms, **msgspec.structs.asdict(told))
+
+    def _briefly(self, route: str, body: bytes | None, cancellation: Cancellation) -> Reply:
+        """A socket's timeout starts again with each byte, so a timer bounds the whole request."""
+        timer = threading.Timer(PROBE_TIMEOUT_MS / 1e3, cancellation.cancel)
+        timer.daemon = True
+        timer.start()
+        try:
+            path = route + self._query
+            return self.connections.request(path, body, {}, PROBE_TIMEOUT_MS, cancellation)
+        except OSError as error:
+            if cancellation.cancelled:
+                raise TimeoutError(f"no whole reply in {PROBE_TIMEOUT_MS:.0f} ms") from error
+            raise
+        finally:
+            timer.cancel()
 
     def _introduce(self, cancellation: Cancellation) -> ServerInfo:
-        url = self.connections.url
+        url, reply = self.connections.url, self._briefly(protocol.INFO_ROUTE, None, cancellation)
         try:
-            reply = self.connections.request(
-                protocol.INFO_ROUTE, None, {}, PROBE_TIMEOUT_MS, cancellation
-            )
-            data = json.loads(reply.body)
-            profile = Profile.from_json(data["profile"])
-            info = ServerInfo(data["name"], data["fingerprint"], data["tables_hash"], profile)
-            model_hash = str(data["model_hash"])
-        except ConfigurationError:
-            raise
+            data: dict[str, Any] = json.loads(reply.body)
+            Profile.from_json(data["profile"])  # Checks its version.
+            info = msgspec.convert(data, ServerInfo)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             # A captive portal answers like this, and may be gone in a minute.
             raise ServerError(200, f"{url} did not answer as a keras-janus server") from error
-        if model_hash != self._manifest.model_hash:
-            raise ConfigurationError(
-                f"{url} serves another model: its model hash is {model_hash[:16]}, and this "
+        if info.model_hash != self._manifest.model_hash:
+            raise OtherModelError(
+                f"{url} serves another model: its model hash is {info.model_hash[:16]}, and this "
                 f"bundle's is {self._manifest.model_hash[:16]}"
             )
         self.info = info

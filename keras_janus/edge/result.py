@@ -1,10 +1,10 @@
 """One frame's answer."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
-from keras_janus.core.clock import Stopwatch
+from keras_janus.core.outputs import OutputKind, scores
 from keras_janus.core.plan import Plan
 
 
@@ -13,12 +13,19 @@ class Result:
     """What `Client.classify` returns.
 
     Attributes:
-        plan: The plan that the frame set out on.
+        plan: The plan that the frame set out on. When answering first, the plan of the answer.
         answered_by: "edge" or "cloud".
         fallback: The edge-only plan that gave the answer in the server's place, if one did.
         late: Whether `latency_ms` is past the frame's deadline.
         stages_ms: The time of each stage that ran, from "preprocess", "plan", "edge", "encode",
-            "network", "cloud", "wait" and "fallback".
+            "network", "cloud", "wait", "fallback" and "second_pass".
+        expected_agreement: The share of calibration's images on which the plan that answered
+            agreed with the exported model, or None if that has not been measured.
+        sure: With `offload="unsure"`, whether the answer's margin reaches the threshold.
+        seconds: In a stream, the frame's time.
+        reused: In a stream, whether the scene was still and the last answer stands in.
+        dropped: In a live stream, the frames passed over since the last result.
+        age_ms: In a live stream, the time since the frame arrived.
     """
 
     logits: np.ndarray = field(repr=False)
@@ -30,36 +37,34 @@ class Result:
     stages_ms: dict[str, float] = field(default_factory=dict)
     fallback: Plan | None = None
     _labels: tuple[str, ...] | None = field(default=None, repr=False)
-
-    @classmethod
-    def of(
-        cls,
-        watch: Stopwatch,
-        labels: tuple[str, ...] | None,
-        logits: np.ndarray,
-        plan: Plan,
-        answered_by: str = "edge",
-        bytes_sent: int = 0,
-        fallback: Plan | None = None,
-    ) -> "Result":
-        """The result of a frame that ends now."""
-        latency = watch.elapsed_ms
-        late = watch.deadline_ms is not None and latency > watch.deadline_ms
-        stages = watch.stages_ms
-        return cls(logits, plan, answered_by, latency, late, bytes_sent, stages, fallback, labels)
+    _: KW_ONLY
+    output_kind: OutputKind = "softmax"
+    expected_agreement: float | None = None
+    sure: bool | None = None
+    seconds: float | None = None
+    reused: bool = False
+    dropped: int = 0
+    age_ms: float | None = None
 
     @property
-    def index(self) -> int:
-        return int(self.logits.argmax())
+    def embedding(self) -> np.ndarray | None:
+        """An embedding model's vector, or None for a classifier."""
+        return self.logits if self.output_kind == "embedding" else None
 
     @property
-    def label(self) -> str:
-        return self._name(self.index)
+    def index(self) -> int | None:
+        """The likeliest class, or None for an embedding model."""
+        return int(self.logits.argmax()) if self.embedding is None else None
+
+    @property
+    def label(self) -> str | None:
+        return None if self.index is None else self._name(self.index)
 
     def top(self, count: int = 5) -> list[dict[str, int | str | float]]:
         """The likeliest classes, each with its `label`, `index` and `probability`."""
-        odds = np.exp(self.logits - self.logits.max(), dtype=np.float64)
-        shares = odds / odds.sum()
+        if self.embedding is not None:
+            return []
+        shares = scores(self.logits, self.output_kind)
         return [
             {"label": self._name(i), "index": i, "probability": float(shares[i])}
             for i in np.argsort(-self.logits, kind="stable")[:count].tolist()

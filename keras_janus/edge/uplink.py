@@ -1,140 +1,119 @@
-"""Talking to the server in the background, and telling the controller what was learnt."""
+"""Talking to the server in the background. What a probe finds waits in a queue for the caller."""
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from functools import partial
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
-from weakref import WeakSet
 
 import numpy as np
 
 from keras_janus.core.clock import now_ms
-from keras_janus.edge.connection import Cancellation, ConfigurationError
+from keras_janus.edge.connection import Cancellation, ConfigurationError, OtherModelError
 from keras_janus.edge.remote import Remote, ServerInfo
-from keras_janus.planning.controller import Controller, Exchange
-from keras_janus.planning.scheduler import Choice, Scheduler
+from keras_janus.planning.estimates import Exchange
+from keras_janus.planning.planner import Strategy
 
 logger = logging.getLogger("keras_janus")
 
 T = TypeVar("T")
-Answer = tuple[np.ndarray, Exchange, float]
 
 
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    # An executor would refuse work once the main thread has returned, and hold up the exit.
-    future: Future[T] = Future()
+@dataclass(frozen=True)
+class Probed:
+    """`strategy` is set if the server is new, or has changed."""
 
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="keras-janus", daemon=True).start()
-    return future
+    at_ms: float
+    ping: Exchange
+    padded: Exchange | None
+    strategy: Strategy | None
 
 
+@dataclass(frozen=True)
+class ProbeFailed:
+    at_ms: float
+    error: Exception
+
+
+@dataclass(frozen=True)
 class Call:
     """A frame that is on its way."""
 
-    def __init__(self, future: "Future[Answer]", cancellation: Cancellation) -> None:
-        self.future, self.cancel = future, cancellation.cancel
-
-    def wait(self, limit_ms: float) -> bool:
-        """Whether the call ended, well or badly, within the limit."""
-        return bool(wait([self.future], limit_ms / 1e3).done)
-
-    def succeeded(self) -> bool:
-        return self.future.done() and self.future.exception() is None
-
-    @property
-    def error(self) -> BaseException | None:
-        return self.future.exception() if self.future.done() else None
+    future: Future[tuple[np.ndarray, Exchange]]
+    cancel: Callable[[], None]
 
 
 class Uplink:
-    """`lock` guards `controller`. `scheduler_for` makes the scheduler for a newly met server."""
+    """Safe across threads. `strategy_for` is a pure function, called off the frames' threads."""
 
-    def __init__(
-        self,
-        remote: Remote,
-        controller: Controller,
-        lock: threading.Lock,
-        scheduler_for: Callable[[ServerInfo], Scheduler],
-    ) -> None:
-        self._remote, self._controller, self._lock = remote, controller, lock
-        self._scheduler_for = scheduler_for
-        self._sending: WeakSet[Cancellation] = WeakSet()
-        self._probing = Cancellation()
+    def __init__(self, remote: Remote, strategy_for: Callable[[ServerInfo], Strategy]) -> None:
+        self._remote, self._strategy_for = remote, strategy_for
+        self.news: deque[Probed | ProbeFailed] = deque()
+        self._under_way: set[Cancellation] = set()
         self._known: ServerInfo | None = None
-        self._misconfigured: ConfigurationError | None = None
-        self._reported = False
+        self._reported: set[bool] = set()
+        self._closed = False
 
-    def raise_if_misconfigured(self) -> None:
-        """Raises what a probe has found out. The next probe finds it again if it still holds."""
-        error, self._misconfigured = self._misconfigured, None
-        if error:
-            raise error
+    def probe(self, padding: int) -> Future[None]:
+        """Measures the link, and adds to `news`."""
 
-    def probe(self) -> None:
-        """Measures the link, blocking."""
-        try:
-            ping_ms, padded = self._remote.probe(self._probing)
-            self._adopt_server()
-        except Exception as error:  # The controller allows no other probe until this one ends.
-            if isinstance(error, ConfigurationError):
-                self._misconfigured = error
-            else:
-                self._report(error)
-            with self._lock:
-                self._controller.probe_failed(now_ms())
-        else:
-            with self._lock:
-                self._controller.probed(now_ms(), ping_ms, padded)
+        def work(cancellation: Cancellation) -> None:
+            try:
+                ping = self._remote.probe(0, cancellation)
+                padded = self._remote.probe(padding, cancellation) if padding else None
+                at_ms, info = now_ms(), self._remote.info
+                strategy = self._strategy_for(info) if info and info is not self._known else None
+                self._known = info
+                self.news.append(Probed(at_ms, ping, padded, strategy))
+            except Exception as error:  # The planner starts no other probe until this one ends.
+                self.news.append(ProbeFailed(now_ms(), error))
 
-    def probe_if_due(self, choice: Choice, budget_ms: float | None) -> None:
-        with self._lock:
-            due = self._controller.start_probe(now_ms(), choice, budget_ms)
-        if due:
-            _in_background(self.probe)
+        return self._start(work, Cancellation())
 
     def send(self, packet: bytes, timeout_ms: float) -> Call:
         cancellation = Cancellation()
-        with self._lock:
-            self._sending.add(cancellation)
-        infer = partial(self._remote.infer, packet, timeout_ms, cancellation)
-        return Call(_in_background(infer), cancellation)
+        future = self._start(lambda c: self._remote.infer(packet, timeout_ms, c), cancellation)
+        return Call(future, cancellation.cancel)
 
-    def answered(self, choice: Choice, exchange: Exchange) -> None:
-        with self._lock:
-            self._controller.answered(now_ms(), choice, exchange)
-            recovered, self._reported = self._reported, False
-        if recovered:
-            logger.info("%s answers again", self._remote.connections.url)
-
-    def unanswered(self, cause: object) -> None:
-        with self._lock:
-            self._controller.unanswered(now_ms())
-        self._report(cause)
-
-    def close(self) -> None:
-        with self._lock:
-            for cancellation in (self._probing, *self._sending):
-                cancellation.cancel()
-        self._remote.connections.close()
-
-    def _adopt_server(self) -> None:
-        info = self._remote.info
-        if info and info is not self._known:
-            scheduler = self._scheduler_for(info)
-            with self._lock:
-                self._known, self._controller.scheduler = info, scheduler
-
-    def _report(self, cause: object) -> None:
-        with self._lock:
-            reported, self._reported = self._reported, True
-        if not reported and not self._probing.cancelled:
+    def report_failure(self, cause: BaseException | str) -> None:
+        """Raises a `ConfigurationError`. Logs an outage, or a model's leaving, only once."""
+        if isinstance(cause, ConfigurationError):
+            raise cause
+        kind = isinstance(cause, OtherModelError)
+        if kind not in self._reported and not self._closed:
+            self._reported |= {kind, False}
             url = self._remote.connections.url
             logger.warning("No answer from %s (%s). The edge answers meanwhile.", url, cause)
+
+    def report_answer(self) -> None:
+        reported, self._reported = self._reported, set()
+        if reported:
+            logger.info("%s answers again", self._remote.connections.url)
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(KeyError):
+            while True:
+                self._under_way.pop().cancel()
+        self._remote.connections.close()
+
+    def _start(self, work: Callable[[Cancellation], T], cancellation: Cancellation) -> Future[T]:
+        # An executor would refuse work once the main thread has returned, and hold up the exit.
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work(cancellation))
+            except Exception as error:
+                future.set_exception(error.with_traceback(None))  # A traceback holds the packet.
+            finally:
+                self._under_way.discard(cancellation)
+
+        self._under_way.add(cancellation)
+        if self._closed:
+            cancellation.cancel()
+        threading.Thread(target=run, name="keras-janus", daemon=True).start()
+        return future

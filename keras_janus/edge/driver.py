@@ -1,0 +1,158 @@
+"""Driving one frame's state machine with the real clock, engine and network."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import wait
+
+import numpy as np
+
+from keras_janus.core.activations import Activations
+from keras_janus.core.clock import now_ms
+from keras_janus.core.outputs import margin
+from keras_janus.core.plan import Plan
+from keras_janus.edge.result import Result
+from keras_janus.edge.uplink import Call, Uplink
+from keras_janus.planning import events
+from keras_janus.planning.events import Action, Answer, Event
+from keras_janus.runtime.engine import Engine
+from keras_janus.wire.packet import Packets
+from keras_janus.bundle.manifest import Manifest
+
+
+class Driver:
+    """Runs in the caller's thread. Only the request is in the background."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        engine: Engine,
+        packets: Packets,
+        uplink: Uplink | None,
+        pixels: np.ndarray,
+        started_ms: float,
+    ) -> None:
+        self._manifest, self._engine, self._packets = manifest, engine, packets
+        self._uplink, self._pixels = uplink, pixels
+        self._started_ms = self._lap_ms = started_ms
+        self._stages_ms: dict[str, float] = {}
+        self._outputs: dict[Plan, np.ndarray] = {}
+        self._run: events.Run | None = None
+        self._call: Call | None = None
+        self._timer_ms, self._packet, self._bytes_sent = math.inf, b"", 0
+        self._lap("preprocess")
+
+    def drive(self, handle: Callable[[Event], list[Action]]) -> Answer:
+        try:
+            actions = handle(events.Ready())
+            self._lap("plan")
+            while True:
+                for action in actions:
+                    if isinstance(action, Answer):
+                        return action
+                    self._do(action)
+                actions = handle(self._next_event())
+        finally:
+            if self._call:
+                self._call.cancel()
+
+    def result(self, answer: Answer, deadline_ms: float | None) -> Result:
+        first, final, quality = answer.first.plan, answer.final.plan, answer.final.quality
+        logits, latency_ms = self._outputs[final], now_ms() - self._started_ms
+        replaced = final.codec is None and self._bytes_sent > 0
+        sure = None if answer.sure_from is None else self._margin(logits) >= answer.sure_from
+        return Result(
+            logits,
+            first if sure is None else final,
+            "edge" if final.codec is None else "cloud",
+            latency_ms,
+            deadline_ms is not None and latency_ms > deadline_ms,
+            self._bytes_sent,
+            self._stages_ms,
+            final if replaced else None,
+            self._manifest.labels,
+            output_kind=self._manifest.output_kind,
+            expected_agreement=quality.agreement if quality.known else None,
+            sure=sure,
+        )
+
+    def _do(self, action: Action) -> None:
+        match action:
+            case events.Run():
+                self._run = action
+            case events.SetTimer(at_ms):
+                self._timer_ms = at_ms
+            case events.Send(useful_ms) if self._uplink:
+                self._call = self._uplink.send(self._packet, useful_ms)
+                self._bytes_sent = len(self._packet)
+            case events.Probe(padding) if self._uplink:
+                self._uplink.probe(padding)
+            case events.Cancel():
+                call, self._call, self._run, self._timer_ms = self._call, None, None, math.inf
+                if call and self._uplink:
+                    error = call.future.exception() if call.future.done() else None
+                    call.cancel()
+                    self._uplink.report_failure(error or "too slow")
+
+    def _next_event(self) -> Event:
+        if self._run:
+            if computed := self._compute(self._run):
+                self._run = None
+                return computed
+        elif self._call:
+            wait([self._call.future], max(self._timer_ms - now_ms(), 0.0) / 1e3)
+        if not (self._call and self._call.future.done() and self._uplink):
+            self._timer_ms = math.inf
+            if not self._run:
+                self._lap("wait")
+            return events.TimeUp()
+        future, self._call = self._call.future, None
+        if error := future.exception():
+            self._uplink.report_failure(error)
+            self._lap("wait")
+            return events.Failed()
+        self._outputs[self._sent], exchange = future.result()
+        self._stages_ms |= {"network": exchange.network_ms, "cloud": exchange.server_ms}
+        self._uplink.report_answer()
+        return events.Replied(exchange)
+
+    def _compute(self, run: events.Run) -> events.Computed | None:
+        """None if a reply or the timer came first."""
+        plan, stage = run.choice.plan, self._stage_of(run.choice.plan)
+        if plan.point == 0:
+            start = end = Activations(0, self._pixels)
+        else:
+            start = self._cut if run.from_cut else self._manifest.frame(self._pixels, plan.variant)
+            # A run that nothing can overtake waits for its turn on the engine without polling.
+            interrupt = self._overtaken if self._call or self._timer_ms < math.inf else None
+            end = self._engine.run(
+                start, plan.schedule, plan.point, variant=plan.variant, interrupt=interrupt
+            )
+        self._lap(stage)
+        if plan.codec:
+            self._sent, self._cut = plan, end
+            self._packet = self._packets.write(plan, self._pixels, end)
+            self._lap("encode")
+            return events.Computed(size=len(self._packet))
+        if end is start or self._has_reply():
+            return None
+        self._outputs[plan] = end.values
+        return events.Computed(margin=self._margin(end.values))
+
+    def _stage_of(self, plan: Plan) -> str:
+        if plan.codec is None and self._outputs:
+            return "second_pass"
+        return "fallback" if self._bytes_sent else "edge"
+
+    def _has_reply(self) -> bool:
+        return bool(self._call and self._call.future.done() and not self._call.future.exception())
+
+    def _overtaken(self) -> bool:
+        return self._has_reply() or now_ms() >= self._timer_ms
+
+    def _margin(self, logits: np.ndarray) -> float:
+        kind = self._manifest.output_kind
+        return 1.0 if kind == "embedding" else float(margin(logits, kind))
+
+    def _lap(self, stage: str) -> None:
+        earlier, self._lap_ms = self._lap_ms, now_ms()
+        self._stages_ms[stage] = self._stages_ms.get(stage, 0.0) + self._lap_ms - earlier
