@@ -10,7 +10,7 @@ from keras_janus.cli.terminal import printable
 
 BundleArgument = Annotated[Path, typer.Argument(help="A folder written by `export`.")]
 Threads = Annotated[
-    int | None, typer.Option(min=1, help="LiteRT's threads. Default: one a core, up to eight.")
+    int | None, typer.Option(min=1, help="The runtime's threads. Default: one a core, up to eight.")
 ]
 DeviceOut = Annotated[
     Path | None, typer.Option(help="Also write a copy for a device without TensorFlow here.")

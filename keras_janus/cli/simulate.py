@@ -10,6 +10,7 @@ import typer
 
 from keras_janus.cli.columns import DecimalMark, FileColumn, LabelColumn, RateColumn, TimeColumn
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
+from keras_janus.cli.terminal import say
 from keras_janus.core.progress import track
 
 logger = logging.getLogger("keras_janus")
@@ -18,8 +19,14 @@ logger = logging.getLogger("keras_janus")
 def simulate(
     bundle: BundleArgument,
     trace: Annotated[list[Path], typer.Option(help="A network trace. May be repeated.")],
-    images: Annotated[Path, typer.Option(help="A CSV of files and labels, or a folder.")],
     deadline_ms: Annotated[list[float], typer.Option(help="A deadline. May be repeated.")],
+    images: Annotated[
+        Path | None,
+        typer.Option(help="A CSV of files and labels, or a folder. Optional with --latency-only."),
+    ] = None,
+    server_load: Annotated[
+        float, typer.Option(help="The share of the server that other work takes.")
+    ] = 0.2,
     cloud_speedup: Annotated[
         float, typer.Option(help="The cloud's speed over this machine's.")
     ] = 1,
@@ -49,17 +56,26 @@ def simulate(
     """Compare scheduling policies on network traces."""
     from keras_janus.bundle.folder import Bundle
     from keras_janus.core.clock import check_deadline
-    from keras_janus.datasets.image_lists import load_samples
-    from keras_janus.datasets.trace_files import read_trace
+    from keras_janus.core.files import check_output_file
+    from keras_janus.datasets.image_lists import Sample, list_images, load_samples
+    from keras_janus.datasets.trace_files import ping_path, read_trace
     from keras_janus.datasets.trace_tables import Units
-    from keras_janus.simulation.comparison import COLUMNS, Assumptions, Comparison, table_row
+    from keras_janus.runtime.profiler import sample_pixels
+    from keras_janus.simulation.comparison import Assumptions, Comparison
+    from keras_janus.simulation.metrics import headings, table_row
 
     opened, units = Bundle.open(bundle), Units(time_unit, rate_unit, interval_ms, decimal_mark)
-    assumptions = Assumptions(cloud_speedup, edge_slowdown, frames, latency_only)
+    assumptions = Assumptions(cloud_speedup, edge_slowdown, frames, latency_only, server_load)
     for deadline in deadline_ms:
         check_deadline(deadline)
-    if report and report.is_dir():
-        raise ValueError(f"--report must name a file. Received the folder {report}")
+    if images is None and not latency_only:
+        raise ValueError("Give --images, or --latency-only to do without accuracy")
+    columns = {"file_column": file_column, "label_column": label_column}
+    if report:
+        videos = len(opened.manifest.image_shape) == 4
+        listed = [images, *(x.path for x in list_images(images, videos=videos, **columns))] if images else []
+        pings = filter(None, map(ping_path, trace))
+        check_output_file("--report", report, [*trace, *pings, *listed, *opened.paths])
     sources = []
     for path in trace:
         try:
@@ -74,23 +90,19 @@ def simulate(
             logger.warning("%s: %s", path, warning)
     if not sources:
         raise typer.Exit(1)
-    samples = load_samples(
-        images,
-        opened.manifest,
-        max_images,
-        track,
-        file_column=file_column,
-        label_column=label_column,
-    )
+    if images:
+        samples = load_samples(images, opened.manifest, max_images, track, **columns)
+    else:
+        samples = [Sample("noise", sample_pixels(opened.manifest.image_shape))]
     if not latency_only and any(sample.label is None for sample in samples):
-        logger.info("An image without a label is correct if it gets the unpruned model's answer")
+        logger.info("An image without a label goes by its agreement with the unpruned model")
     comparison = Comparison(opened, samples, assumptions, threads)
     logger.info(
         "Simulated edge plans take %.1f to %.1f ms",
         comparison.fastest_edge_ms,
         comparison.unpruned_edge_ms,
     )
-    replays = list(comparison.replays(sources, deadline_ms, track))
+    replays = comparison.replays(sources, deadline_ms, track)
     for (name, deadline), cell in itertools.groupby(
         replays, lambda r: (r.source.name, r.deadline_ms)
     ):
@@ -99,8 +111,9 @@ def simulate(
                 *(json.dumps(replay.metrics | replay.source.summary) for replay in cell), sep="\n"
             )
         else:
-            print(f"\n{name} at {deadline:g} ms (simulated)")
-            print_table([column[0] for column in COLUMNS], (table_row(r.metrics) for r in cell))
+            say()
+            say(f"{name} at {deadline:g} ms (simulated)")
+            print_table(headings(comparison.outcomes.labelled), (table_row(r.metrics) for r in cell))
     if report:
         from keras_janus.simulation.report import write_report
 

@@ -1,14 +1,19 @@
 """What each plan really sends and answers for each image, computed when first asked for."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from keras_janus.codecs.registry import codec_at
+from keras_janus.core.activations import Activations
+from keras_janus.core.outputs import agreement, margin
 from keras_janus.core.plan import Plan
+from keras_janus.core.progress import Track, untracked
 from keras_janus.core.schedule import Schedule, engine_token_counts
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.measure import Bench
-from keras_janus.wire.packet import Packets
 
 _IMAGES_FOR_SIZES = 2
 
@@ -16,55 +21,71 @@ _IMAGES_FOR_SIZES = 2
 class Outcomes:
     """Runs the bundle's engine and the real codecs.
 
-    An image without a label counts as correct where it gets the model's own answer. With
-    `latency_only` nothing is classified, and token packets are scaled from those of a few images.
+    With `latency_only` nothing is classified, and token packets are scaled from a few images'.
     """
 
-    def __init__(
-        self, bench: Bench, packets: Packets, samples: Sequence[Sample], latency_only: bool = False
-    ) -> None:
-        self._bench, self._packets, self.samples = bench, packets, samples
-        self.latency_only = latency_only
+    def __init__(self, bench: Bench, samples: Sequence[Sample], latency_only: bool = False) -> None:
+        self._bench, self.samples, self.latency_only = bench, samples, latency_only
         self._unpruned = Schedule([0] * bench.geometry.num_layers)
         self._sizes: dict[tuple[int, Plan], int] = {}
-        self._answers: dict[tuple[int, Plan], int] = {}
+        self._logits: dict[tuple[int, Plan], np.ndarray] = {}
+
+    @property
+    def labelled(self) -> bool:
+        return any(sample.label is not None for sample in self.samples)
 
     def size(self, image: int, plan: Plan) -> int:
         """The packet's bytes."""
-        if plan.point == 0:
-            plan = Plan(0, self._unpruned, plan.codec)
-        elif self.latency_only and (plan.schedule.prunes or image >= _IMAGES_FOR_SIZES):
-            whole = Plan(plan.point, self._unpruned, plan.codec)
-            sent, full = (
-                engine_token_counts(p.schedule, self._bench.geometry)[p.point]
-                for p in (plan, whole)
-            )
+        whole = Plan(plan.point, self._unpruned, plan.codec)
+        if plan.point and self.latency_only and (plan != whole or image >= _IMAGES_FOR_SIZES):
+            geometry = self._bench.geometry
+            sent, full = (engine_token_counts(p.schedule, geometry)[p.point] for p in (plan, whole))
             return self.size(image % _IMAGES_FOR_SIZES, whole) * sent // full
+        plan, pixels = plan if plan.point else whole, self.samples[image].pixels
         if (image, plan) not in self._sizes:
-            self._run(image, plan, finish=plan.point > 0 and not self.latency_only)
+            if plan.point:
+                self._run(image, [plan])
+            else:
+                packet = self._bench.packets.write(plan, pixels, Activations(0, pixels))
+                self._sizes[image, plan] = len(packet)
         return self._sizes[image, plan]
 
-    def correct(self, image: int, plan: Plan) -> bool:
+    def margin(self, image: int, plan: Plan) -> float:
+        return float(margin(self._logits_of(image, plan), self._bench.manifest.output_kind))
+
+    def prepare(self, answers: Iterable[tuple[int, Plan]], track: Track = untracked) -> None:
+        """Computes many answers image by image, which lets plans share their first blocks."""
+        plans: dict[int, set[Plan]] = defaultdict(lambda: {self._bench.exported})
+        for image, plan in answers:
+            plans[image].add(self._as_answered(plan))
+        for image in track(sorted(plans), "Classifying"):
+            self._run(image, [plan for plan in plans[image] if (image, plan) not in self._logits])
+
+    def agreement(self, image: int, plan: Plan) -> float:
+        """With the exported model: 0 or 1, or an embedding's cosine."""
+        both = (self._logits_of(image, each) for each in (plan, self._bench.exported))
+        return float(agreement(next(both), next(both), self._bench.manifest.output_kind))
+
+    def correct(self, image: int, plan: Plan) -> float:
+        """An image without a label goes by its agreement."""
         label = self.samples[image].label
         if label is None:
-            manifest = self._bench.manifest
-            label = self._answer(image, Plan(manifest.geometry.edge_only, manifest.schedule))
-        return self._answer(image, plan) == label
+            return self.agreement(image, plan)
+        return float(self._logits_of(image, plan).argmax() == label)
 
-    def _answer(self, image: int, plan: Plan) -> int:
-        if plan.codec in ("lzw", "float32"):  # Lossless, so the edge alone gives the same.
-            plan = Plan(self._bench.geometry.edge_only, plan.schedule)
-        if (image, plan) not in self._answers:
-            self._run(image, plan, finish=True)
-        return self._answers[image, plan]
+    def _as_answered(self, plan: Plan) -> Plan:
+        """After a lossless codec, the edge alone gives the same answer."""
+        if plan.codec and codec_at(plan.point, plan.codec).lossless:
+            return replace(plan, point=self._bench.geometry.edge_only, codec=None)
+        return plan
 
-    def _run(self, image: int, plan: Plan, finish: bool) -> None:
-        sample, engine = self.samples[image], self._bench.engine
-        state = engine.run(self._bench.frame(sample), plan.schedule, plan.point)
-        if plan.codec:
-            packet = self._packets.write(plan, sample.pixels, state)
-            self._sizes[image, plan] = len(packet)
-            finish = finish and plan.codec not in ("lzw", "float32")
-            state = self._packets.read(packet)[1] if finish else state
-        if finish:
-            self._answers[image, plan] = int(np.argmax(engine.run(state, plan.schedule).values))
+    def _logits_of(self, image: int, plan: Plan) -> np.ndarray:
+        plan = self._as_answered(plan)
+        if (image, plan) not in self._logits:
+            self._run(image, [plan])
+        return self._logits[image, plan]
+
+    def _run(self, image: int, plans: list[Plan]) -> None:
+        outcomes = self._bench.run(self.samples[image].pixels, plans)
+        for plan, (logits, size) in zip(plans, outcomes, strict=True):
+            self._logits[image, self._as_answered(plan)], self._sizes[image, plan] = logits, size

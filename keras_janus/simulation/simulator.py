@@ -1,10 +1,9 @@
-"""Replaying a trace through the client's own controller, on a simulated clock.
+"""Driving the client's own state machine on a simulated clock, over a network trace.
 
 Frames come at fixed times, so every policy meets the same link. Each finds the device and the link
 idle: a late frame does not hold up the next, which flatters the policies that are often late.
 """
 
-import heapq
 import itertools
 import statistics
 from collections.abc import Callable
@@ -15,8 +14,12 @@ import numpy as np
 
 from keras_janus.core.plan import Plan
 from keras_janus.datasets.trace import BYTES_PER_MS_PER_MBPS, Trace
-from keras_janus.planning.controller import PROBE_BYTES, PROBE_TIMEOUT_MS, Controller, Exchange
-from keras_janus.planning.scheduler import Choice, Scheduler
+from keras_janus.planning import events, least_alpha
+from keras_janus.planning.estimates import Conditions, Exchange
+from keras_janus.planning.frame import Frame
+from keras_janus.planning.planner import Planner
+from keras_janus.planning.probing import LEAST_PADDING, PROBE_TIMEOUT_MS
+from keras_janus.planning.table import Choice
 from keras_janus.simulation.outcomes import Outcomes
 from keras_janus.simulation.policies import Policy
 
@@ -25,18 +28,24 @@ LOST_AFTER_MS = 10_000.0
 _HTTP_BYTES = 300
 _READING_AGES_MS = (100, 200, 300, 400, 500)
 _LEAD_MS = 2 * PROBE_TIMEOUT_MS
+_AS_PROFILED = Conditions(0.0, 0.0)
 
 
 @dataclass(frozen=True)
-class Frame:
-    """`answer` is the plan that gave the result, or None if none had come by `LOST_AFTER_MS`."""
+class Record:
+    """One frame. `sent` is the plan that went to the server, if one did.
+
+    `answer` is the plan that gave the result, or None if none had come by `LOST_AFTER_MS`.
+    """
 
     start_ms: float
     image: int
     plan: Plan
     answer: Plan | None
     latency_ms: float
-    bytes_sent: int
+    sent: Plan | None = None
+    bytes_sent: int = 0
+    server_ms: float = 0.0
 
 
 def frame_times(trace: Trace, frames: int, deadline_ms: float) -> list[np.ndarray]:
@@ -54,84 +63,93 @@ class Simulator:
     """One policy on one trace at one deadline."""
 
     policy: Policy
-    scheduler: Scheduler
     outcomes: Outcomes
     trace: Trace
     deadline_ms: float
     preprocess_ms: float
 
-    def run(self, episodes: list[np.ndarray]) -> list[Frame]:
-        images, frames = itertools.cycle(range(len(self.outcomes.samples))), []
+    def run(self, episodes: list[np.ndarray]) -> list[Record]:
+        images, records = itertools.cycle(range(len(self.outcomes.samples))), []
         for times in episodes:
-            episode = _Episode(self, float(times[0]))
-            frames += [episode.frame(float(time), next(images)) for time in times]
-        return frames
+            play = _Client(self, float(times[0])).frame if self.policy.is_client else self._baseline
+            records += [play(float(time), next(images)) for time in times]
+        return records
+
+    def round_trip_ms(self, now: float, size: int) -> float:
+        return self.trace.sent_at(now, size + _HTTP_BYTES) - now + self.trace.rtt_at(now)
+
+    def _baseline(self, start_ms: float, image: int) -> Record:
+        now = start_ms + self.preprocess_ms
+        past = [now - age for age in _READING_AGES_MS]
+        mbps = statistics.harmonic_mean([self.trace.mbps_at(time) for time in past])
+        rtt_ms = statistics.median(self.trace.rtt_at(time) for time in past)
+        told = replace(_AS_PROFILED, bytes_per_ms=mbps * BYTES_PER_MS_PER_MBPS, rtt_ms=rtt_ms)
+        left_ms = self.deadline_ms - self.preprocess_ms
+        choice = least_alpha.choose(self.policy.strategy.table, told, left_ms)
+        now, plan = now + choice.edge_ms, choice.plan
+        if plan.codec is None:
+            return Record(start_ms, image, plan, plan, now - start_ms)
+        size, limit_ms = self.outcomes.size(image, plan), max(LOST_AFTER_MS, 2 * self.deadline_ms)
+        latency_ms = now + self.round_trip_ms(now, size) + choice.cloud_ms - start_ms
+        answer, latency_ms = (plan, latency_ms) if latency_ms <= limit_ms else (None, limit_ms)
+        return Record(start_ms, image, plan, answer, latency_ms, plan, size, choice.cloud_ms)
 
 
-class _Episode:
+class _Client:
     """A newly started client. It learns of an event only once the clock has passed it."""
 
     def __init__(self, setup: Simulator, start_ms: float) -> None:
-        self._setup, self._trace = setup, setup.trace
-        insured = setup.policy.name == "adaptive"
-        self._controller = Controller(setup.scheduler, race=True, insured=insured)
-        self._news: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = itertools.count()
-        if setup.policy.falls_back:
-            self._probe(start_ms - _LEAD_MS)
+        self._setup, self._planner = setup, Planner()
+        self._news: tuple[float, Callable[[], None]] | None = None
+        if setup.policy.strategy.table.remote:
+            self._probe(start_ms - _LEAD_MS, LEAST_PADDING)
 
-    def frame(self, start_ms: float, image: int) -> Frame:
-        setup, controller = self._setup, self._controller
-        now, due = start_ms + setup.preprocess_ms, start_ms + setup.deadline_ms
-        while self._news and self._news[0][0] <= now:
-            heapq.heappop(self._news)[2]()
-        choice = self._choose(now, due - now)
-        if setup.policy.falls_back and controller.start_probe(now, choice, due - now):
-            self._probe(now)
-        now, plan = now + choice.edge_ms, choice.plan
-        if plan.codec is None:
-            return Frame(start_ms, image, plan, plan, now - start_ms, 0)
-        size = setup.outcomes.size(image, plan)
-        network_ms = self._round_trip_ms(now, size)
-        end, answer = now + network_ms + choice.cloud_ms, plan
-        if setup.policy.falls_back:
-            fallback = controller.fallback(choice, due - now)
-            limit, instead = now + fallback.wait_ms + fallback.rescue.edge_ms, fallback.rescue.plan
-        else:
-            limit, instead = start_ms + max(LOST_AFTER_MS, 2 * setup.deadline_ms), None
-        if end > limit:
-            self._at(limit, partial(controller.unanswered, limit))
-            return Frame(start_ms, image, plan, instead, limit - start_ms, size)
-        exchange = Exchange(size, network_ms, choice.cloud_ms)
-        self._at(end, partial(controller.answered, end, choice, exchange))
-        return Frame(start_ms, image, plan, answer, end - start_ms, size)
+    def frame(self, start_ms: float, image: int) -> Record:
+        setup, now = self._setup, start_ms + self._setup.preprocess_ms
+        if self._news and self._news[0] <= now:
+            self._news[1]()
+            self._news = None
+        frame = Frame(self._planner, setup.policy.strategy, start_ms + setup.deadline_ms)
+        coming: dict[type, tuple[float, events.Event]] = {events.Ready: (now, events.Ready())}
+        running: Choice | None = None
+        sent, size, server_ms = None, 0, 0.0
+        while True:
+            now, event = coming.pop(min(coming, key=lambda kind: coming[kind][0]))
+            for action in frame.handle(now, event):
+                match action:
+                    case events.Run(running):
+                        done = self._computed(image, running.plan)
+                        coming[events.Computed] = now + running.edge_ms, done
+                    case events.Send() if running:
+                        sent, size, server_ms = running.plan, done.size, running.cloud_ms
+                        network_ms = setup.round_trip_ms(now, size)
+                        reply = events.Replied(Exchange(size, network_ms, server_ms, server_ms))
+                        coming[events.Replied] = now + network_ms + server_ms, reply
+                    case events.SetTimer(at_ms):
+                        coming[events.TimeUp] = max(at_ms, now), events.TimeUp()
+                    case events.Cancel():
+                        coming.clear()
+                    case events.Probe(padding):
+                        self._probe(now, padding)
+                    case events.Answer(first, final):
+                        plans, latency_ms = (first.plan, final.plan), now - start_ms
+                        return Record(start_ms, image, *plans, latency_ms, sent, size, server_ms)
 
-    def _choose(self, now: float, budget_ms: float) -> Choice:
-        if self._setup.policy.falls_back:
-            return self._controller.choose(budget_ms)
-        # A baseline is told how the link has just been. The client's small probes could not show
-        # it that its raw pixels would fit, and it would never leave the edge.
-        past = [now - age for age in _READING_AGES_MS]
-        mbps = statistics.harmonic_mean([self._trace.mbps_at(time) for time in past])
-        told = replace(
-            self._controller.estimate(),
-            bytes_per_ms=mbps * BYTES_PER_MS_PER_MBPS,
-            rtt_ms=statistics.median(self._trace.rtt_at(time) for time in past),
-        )
-        return self._setup.scheduler.choose(told, budget_ms)
+    def _computed(self, image: int, plan: Plan) -> events.Computed:
+        setup = self._setup
+        if plan.codec:
+            return events.Computed(size=setup.outcomes.size(image, plan))
+        if setup.policy.strategy.margins:
+            return events.Computed(margin=setup.outcomes.margin(image, plan))
+        return events.Computed()
 
-    def _probe(self, now: float) -> None:
-        times = []
-        for size in (0, PROBE_BYTES):
-            times.append(self._round_trip_ms(now, size))
-            now += min(times[-1], PROBE_TIMEOUT_MS)
-            if times[-1] > PROBE_TIMEOUT_MS:
-                return self._at(now, partial(self._controller.probe_failed, now))
-        padded = Exchange(PROBE_BYTES, times[1])
-        return self._at(now, partial(self._controller.probed, now, times[0], padded))
-
-    def _round_trip_ms(self, now: float, size: int) -> float:
-        return self._trace.sent_at(now, size + _HTTP_BYTES) - now + self._trace.rtt_at(now)
-
-    def _at(self, time_ms: float, event: Callable[[], None]) -> None:
-        heapq.heappush(self._news, (time_ms, next(self._order), event))
+    def _probe(self, now: float, padding: int) -> None:
+        exchanges: list[Exchange] = []
+        for size in dict.fromkeys([0, padding]):
+            exchanges.append(Exchange(size, self._setup.round_trip_ms(now, size)))
+            now += min(exchanges[-1].network_ms, PROBE_TIMEOUT_MS)
+            if exchanges[-1].network_ms > PROBE_TIMEOUT_MS:
+                self._news = now, partial(self._planner.probe_failed, now)
+                return
+        padded = exchanges[1] if padding else None
+        self._news = now, partial(self._planner.probed, now, exchanges[0], padded)
