@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.demo.stand_ins import ServerProcess
+from keras_janus.cloud.process import ServerProcess
 from tests.video.films import write
 
 ROOT = Path(__file__).parents[1]

@@ -58,7 +58,7 @@ def simulate(
     from keras_janus.core.clock import check_deadline
     from keras_janus.core.files import check_output_file
     from keras_janus.datasets.image_lists import Sample, list_images, load_samples
-    from keras_janus.datasets.trace_files import ping_path, read_trace
+    from keras_janus.datasets.trace_files import pings_beside, read_trace
     from keras_janus.datasets.trace_tables import Units
     from keras_janus.runtime.profiler import sample_pixels
     from keras_janus.simulation.comparison import Assumptions, Comparison
@@ -73,8 +73,12 @@ def simulate(
     columns = {"file_column": file_column, "label_column": label_column}
     if report:
         videos = len(opened.manifest.image_shape) == 4
-        listed = [images, *(x.path for x in list_images(images, videos=videos, **columns))] if images else []
-        pings = filter(None, map(ping_path, trace))
+        listed = (
+            [images, *(x.path for x in list_images(images, videos=videos, **columns))]
+            if images
+            else []
+        )
+        pings = filter(None, map(pings_beside, trace))
         check_output_file("--report", report, [*trace, *pings, *listed, *opened.paths])
     sources = []
     for path in trace:
@@ -113,7 +117,9 @@ def simulate(
         else:
             say()
             say(f"{name} at {deadline:g} ms (simulated)")
-            print_table(headings(comparison.outcomes.labelled), (table_row(r.metrics) for r in cell))
+            print_table(
+                headings(comparison.outcomes.labelled), (table_row(r.metrics) for r in cell)
+            )
     if report:
         from keras_janus.simulation.report import write_report
 

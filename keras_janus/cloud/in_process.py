@@ -29,7 +29,9 @@ class InProcessSplit:
         bundle = Bundle.open(folder)
         self._manifest = manifest = bundle.manifest
         point = manifest.geometry.check_point(rules.point or 0)
-        schedule = resolve_schedule(manifest.geometry, rules.alpha, None, manifest.schedule, rules.cost)
+        schedule = resolve_schedule(
+            manifest.geometry, rules.alpha, None, manifest.schedule, rules.cost
+        )
         codec = (rules.codec or "float32") if point else "lzw"
         self._plan = Plan(point, schedule, codec, rules.alpha, cost=manifest.cost(schedule))
         self._deadline_ms = check_deadline(deadline_ms)
@@ -60,5 +62,10 @@ class InProcessSplit:
         late = self._deadline_ms is not None and latency > self._deadline_ms
         figures = latency, late, len(packet), stages
         return Result(
-            logits, plan, "cloud", *figures, _labels=manifest.labels, output_kind=manifest.output_kind
+            logits,
+            plan,
+            "cloud",
+            *figures,
+            _labels=manifest.labels,
+            output_kind=manifest.output_kind,
         )

@@ -106,7 +106,7 @@ def _figures(trace: Trace) -> str:
 
 
 def _round_trips(path: Path, runs: list[Run], rtt_ms: float | None) -> tuple[list[np.ndarray], str]:
-    ping_path = ping_path(path) if rtt_ms is None else None
+    ping_path = pings_beside(path) if rtt_ms is None else None
     if ping_path is None:
         rtt = DEFAULT_RTT_MS if rtt_ms is None else rtt_ms
         if not 0 <= rtt < np.inf:
@@ -127,7 +127,7 @@ def _round_trips(path: Path, runs: list[Run], rtt_ms: float | None) -> tuple[lis
     return spread, f"pings in ms from {ping_path.name}, median {median:.0f}"
 
 
-def ping_path(path: Path) -> Path | None:
+def pings_beside(path: Path) -> Path | None:
     parts = list(path.resolve().parts)
     name = parts[-1].replace("throughput", "ping")
     candidates = [Path(*parts[:-1], name)]

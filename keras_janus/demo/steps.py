@@ -11,19 +11,20 @@ from keras_janus import __version__
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.cloud.in_process import InProcessSplit
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.files import cache_folder, write_atomically
 from keras_janus.core.schedule import alpha_grid
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.datasets.trace import Trace
 from keras_janus.demo.merge_picture import draw_merges
 from keras_janus.demo.proxy import ThrottlingProxy
-from keras_janus.demo.stand_ins import ServerProcess, SlowedClient
+from keras_janus.demo.slowed import SlowedClient
 from keras_janus.edge.client import Client
 from keras_janus.edge.result import Result
 from keras_janus.measuring.measure import Bench
 from keras_janus.planning.options import Rules
-from keras_janus.runtime.engine import EdgeEngine
-from keras_janus.runtime.profiler import edge_profile
+from keras_janus.runtime.profiles import edge_engine
+from keras_janus.runtime.registry import open_engine
 
 SLOWDOWN = 6.0
 LINKS = (
@@ -61,7 +62,7 @@ def classify_across_split(bundle: Bundle, picture: Path) -> Result:
     halves = InProcessSplit(bundle.folder, Rules(point=point, alpha=alpha, codec="quant"), None)
     halves.classify(sample_photo())  # The first run is not the one to time.
     result = halves.classify(sample_photo())
-    bench = Bench(manifest, EdgeEngine(bundle.file("edge"), geometry))
+    bench = Bench(manifest, open_engine(bundle))
     sample = Sample(sample_photo().name, manifest.preprocessing.pixels(sample_photo()))
     points = sorted({1, point, max(geometry.num_layers - 1, 1)})
     write_atomically(picture, draw_merges(bench, sample, result.plan.schedule, points))
@@ -71,7 +72,7 @@ def classify_across_split(bundle: Bundle, picture: Path) -> Result:
 def tight_deadline_ms(bundle: Bundle) -> float:
     """A deadline that the slowed device meets alone only by pruning."""
     geometry = bundle.manifest.geometry
-    profile = edge_profile(bundle, EdgeEngine(bundle.file("edge"), geometry))
+    profile = edge_engine(bundle)[1]
     unpruned_ms = profile.cumulative_ms(bundle.manifest.schedule, geometry)[-1]
     return max(round(0.8 * SLOWDOWN * unpruned_ms, -1), 20.0)
 

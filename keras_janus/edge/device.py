@@ -28,7 +28,6 @@ from keras_janus.runtime.engine import Engine
 from keras_janus.wire.packet import Packets
 
 
-
 class Model:
     """A bundle's description, read once, since calibrating the folder replaces its files."""
 

@@ -6,6 +6,7 @@ from concurrent.futures import wait
 
 import numpy as np
 
+from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.core.outputs import margin
@@ -16,7 +17,6 @@ from keras_janus.planning import events
 from keras_janus.planning.events import Action, Answer, Event
 from keras_janus.runtime.engine import Engine
 from keras_janus.wire.packet import Packets
-from keras_janus.bundle.manifest import Manifest
 
 
 class Driver:
@@ -39,6 +39,7 @@ class Driver:
         self._run: events.Run | None = None
         self._call: Call | None = None
         self._timer_ms, self._packet, self._bytes_sent = math.inf, b"", 0
+        self._cut = Activations(0, pixels)
         self._lap("preprocess")
 
     def drive(self, handle: Callable[[Event], list[Action]]) -> Answer:

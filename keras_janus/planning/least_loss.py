@@ -43,8 +43,8 @@ def choose(table: PlanTable, now: Conditions, budget_ms: float, race: bool) -> C
     losses, _ = _sending(table, now, rows, room_ms[rows], reply_ms[rows], race)
     losses = losses.min(axis=(1, 2)) + prices[rows] + _DOWN_PRICE * (not now.link_up)
     if local and (staying := _staying(local, now, budget_ms, scale_ms)).min() <= losses.min():
-        return local.choices[staying.argmin()]
-    return remote.choices[rows[losses.argmin()]]
+        return local.choices[int(staying.argmin())]
+    return remote.choices[int(rows[losses.argmin()])]
 
 
 def wait_ms(
@@ -61,7 +61,8 @@ def wait_without_deadline_ms(reply_ms: float) -> float:
 
 
 def best_on_edge(ways: Columns, now: Conditions, budget_ms: float) -> Choice:
-    return ways.choices[_staying(ways, now, budget_ms, max(budget_ms, ways.edge_ms[0])).argmin()]
+    losses = _staying(ways, now, budget_ms, max(budget_ms, ways.edge_ms[0]))
+    return ways.choices[int(losses.argmin())]
 
 
 def late_on_edge(ways: Columns, now: Conditions, budget_ms: float) -> np.ndarray:

@@ -99,7 +99,7 @@ def on_edge(level: Level, geometry: Geometry, alpha: float | None = None) -> Opt
 def allowed_options(
     geometry: Geometry, accuracy: Accuracy, rules: Rules, codecs: Collection[str] | None
 ) -> Allowed:
-    """Pairs each allowed level with each point and each of `codecs`, which is None for no server."""
+    """Pairs each allowed level with each point and codec. With no server, `codecs` is None."""
     point = None if rules.point is None else geometry.check_point(rules.point)
     splits = codecs is not None and point not in (None, geometry.edge_only)
     local = _local_options(geometry, accuracy, rules, with_variants=not splits)

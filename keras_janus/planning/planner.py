@@ -99,7 +99,9 @@ class Planner:
         room_ms = left_ms - _RESERVE_MS - table.remote.edge_ms[0] * now.edge_slowdown
         return bool(now.link.beyond(room_ms / now.replies_ms(table)[0]) < 0.5)
 
-    def second_pass(self, strategy: Strategy, first: Choice, left_ms: float | None) -> Choice | None:
+    def second_pass(
+        self, strategy: Strategy, first: Choice, left_ms: float | None
+    ) -> Choice | None:
         """The best level that is safely in time, if it has under half of the first one's errors."""
         now, passes = self.estimates.conditions(), strategy.passes
         better = [x for x in (passes.choices if passes else ()) if x.error < first.error / 2]
@@ -122,7 +124,9 @@ class Planner:
         link_up = self.estimates.link_up
         if not strategy.table.remote or not self._probing.due(now_ms, sending and link_up):
             return None
-        padding = LEAST_PADDING if not link_up else 0 if sending else self._padding(strategy, left_ms)
+        padding = (
+            LEAST_PADDING if not link_up else 0 if sending else self._padding(strategy, left_ms)
+        )
         if padding is None:
             self._probing.put_off(now_ms)
         else:

@@ -77,8 +77,7 @@ class PlanTable:
         restarts = [self._from_start(option) for option in allowed.fallbacks]
         from_cut = functools.cache(lambda *cut: Columns(self._finishes(restarts, *cut)))
         self.fallbacks = [
-            from_cut(x.plan.point, x.level.schedule, x.level.quality)
-            for x in allowed.remote
+            from_cut(x.plan.point, x.level.schedule, x.level.quality) for x in allowed.remote
         ]
         self.fallback_ms = _padded([each.edge_ms for each in self.fallbacks])
         self.fallback_error = _padded([each.error for each in self.fallbacks])

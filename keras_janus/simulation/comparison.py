@@ -38,7 +38,9 @@ class Assumptions:
         for name in ("cloud_speedup", "edge_slowdown", "frames"):
             positive_number(name, getattr(self, name))
         if not 0 <= self.server_load < 1:
-            raise ValueError(f"`server_load` must be from 0 to below 1. Received: {self.server_load}")
+            raise ValueError(
+                f"`server_load` must be from 0 to below 1. Received: {self.server_load}"
+            )
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,12 @@ class Comparison:
         cells, played = list(itertools.product(traces, deadlines_ms, self.policies)), []
         with single_blas_thread():
             for source, deadline, policy in track(cells, "Simulating"):
-                setup = Simulator(policy, self.outcomes, source.trace, deadline, self._preprocess_ms)
-                played.append(setup.run(frame_times(source.trace, self.assumptions.frames, deadline)))
+                setup = Simulator(
+                    policy, self.outcomes, source.trace, deadline, self._preprocess_ms
+                )
+                played.append(
+                    setup.run(frame_times(source.trace, self.assumptions.frames, deadline))
+                )
         if not self.outcomes.latency_only:
             answers = ((r.image, r.answer) for records in played for r in records if r.answer)
             self.outcomes.prepare(answers, track)

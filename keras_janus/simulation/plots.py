@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -27,7 +28,8 @@ _DETAILED, _INK = "adaptive", "#0072B2"
 def draw(cell: Sequence[Replay], edge_only: int) -> bytes:
     """Each policy has a row of its own, so that no colour covers another."""
     figure = Figure(figsize=(11, 8), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=[1.25, 1])
+    grid = figure.add_gridspec(2, height_ratios=[1.25, 1])
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     link, fates = top.subplots(2, sharex=True, height_ratios=[1, 2.4])
     source, frames = cell[0].source, len(cell[0].records)
     mbps = np.array([source.trace.mbps_at(record.start_ms) for record in cell[0].records])
@@ -74,7 +76,7 @@ def _scores(axes: Axes, cell: Sequence[Replay]) -> None:
 
 def _details(all_axes: Sequence[Axes], replay: Replay, mbps: np.ndarray, edge_only: int) -> None:
     latency, work, split = all_axes
-    dots = {"s": 8, "color": _INK, "linewidths": 0}
+    dots: dict[str, Any] = {"s": 8, "color": _INK, "linewidths": 0}
     plain = FuncFormatter(lambda value, _: f"{value:g}")
     latency.scatter(mbps, [record.latency_ms for record in replay.records], **dots)
     latency.axhline(replay.deadline_ms, color=_FATES["Late"], linewidth=1)

@@ -37,7 +37,9 @@ def all_policies(
     jpeg = whole.sent_by(CodecRecord(0, DEFAULT_IMAGE_CODEC, Quality()))
 
     def among(local: tuple[Option, ...], *remote: Option) -> Strategy:
-        return Strategy(Rules(), PlanTable(geometry, Allowed(local, remote, (device,)), edge, cloud))
+        return Strategy(
+            Rules(), PlanTable(geometry, Allowed(local, remote, (device,)), edge, cloud)
+        )
 
     def by(rules: Rules, server: bool = True) -> Strategy:
         codecs = [*cloud.image_codecs, *cloud.token_codecs] if server else None

@@ -37,7 +37,8 @@ def write_report(path: Path, title: str, comparison: Comparison, replays: Sequen
 <p>All figures are <strong>simulated</strong>, from this machine's profile and
 {len(comparison.outcomes.samples)} images. The edge is taken to be {assumed.edge_slowdown:.3g}
 times as slow as this machine, and the cloud {assumed.cloud_speedup:.4g} times as fast, with
-{assumed.server_load:.0%} of it busy with other work. The edge's plans then take {comparison.fastest_edge_ms:.0f} to {comparison.unpruned_edge_ms:.0f} ms.</p>
+{assumed.server_load:.0%} of it busy with other work. The edge's plans then take
+{comparison.fastest_edge_ms:.0f} to {comparison.unpruned_edge_ms:.0f} ms.</p>
 <dl>{legend}</dl>
 {"".join(_section(list(cell), comparison) for _, cell in cells)}
 </body></html>
@@ -50,7 +51,9 @@ def _section(cell: list[Replay], comparison: Comparison) -> str:
         return replay.metrics["correct_on_time"] or -replay.metrics["missed"]
 
     source, best = cell[0].source, max(map(score, cell))
-    head = "".join(f"<th>{escape(heading)}</th>" for heading in headings(comparison.outcomes.labelled))
+    head = "".join(
+        f"<th>{escape(heading)}</th>" for heading in headings(comparison.outcomes.labelled)
+    )
     rows = "".join(
         ('<tr class="best">' if score(replay) == best else "<tr>")
         + "".join(f"<td>{escape(text)}</td>" for text in table_row(replay.metrics))

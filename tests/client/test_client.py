@@ -1,17 +1,21 @@
-import shutil
+import asyncio
+import gc
+import json
+import os
 import socket
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle, commit
-from keras_janus.demo.stand_ins import ServerProcess
+from keras_janus.cloud.process import ServerProcess
+from keras_janus.runtime import profiler
+from tests.server.support import altered_bundle
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +58,7 @@ def test_threads_get_their_own_answers(tiny_model, tiny_bundle, server, photos):
 
 def test_the_connection_is_kept_alive(tiny_bundle, server, photo, monkeypatch):
     opened, connect = [], socket.create_connection
+    monkeypatch.setattr("keras_janus.planning.probing._INTERVAL_MS", 1e9)  # No ping beside frames.
     monkeypatch.setattr(socket, "create_connection", lambda *a: opened.append(a) or connect(*a))
     with kj.Client(tiny_bundle, server.url, point=1) as client:
         assert all(client.classify(photo).answered_by == "cloud" for _ in range(5))
@@ -107,8 +112,7 @@ def test_a_wrong_token_is_raised(tiny_bundle, photo):
 
 
 def test_another_model_is_raised(tiny_bundle, server, tmp_path):
-    other = shutil.copytree(tiny_bundle, tmp_path / "other")
-    commit(other, replace(Bundle.open(other).manifest, model_hash="0" * 64))
+    other = altered_bundle(tiny_bundle, tmp_path / "other", model_hash="0" * 64)
     with pytest.raises(ValueError, match="another model"):
         kj.Client(other, server.url)
 
@@ -125,6 +129,13 @@ def test_another_model_is_raised(tiny_bundle, server, tmp_path):
         {"min_agreement": 95},
         {"codec": "gzip"},
         {"threads": 0},
+        {"threads": 10**9},
+        {"cost": 0},
+        {"cost": 1e-6},
+        {"cost": 0.5, "alpha": 0.1},
+        {"offload": "always"},
+        {"offload": "unsure", "policy": "janus"},
+        {"runtime": "torch"},
         {"server": "localhost:8000"},
         {"point": 0, "allow_images": False},
     ],
@@ -132,3 +143,82 @@ def test_another_model_is_raised(tiny_bundle, server, tmp_path):
 def test_bad_arguments(tiny_bundle, arguments):
     with pytest.raises(ValueError, match="Received"):
         kj.Client(tiny_bundle, **arguments)
+
+
+@pytest.mark.parametrize("cost", [1, np.float32(0.75), 0.33])
+def test_a_cost_gives_the_pruned_models_answer(tiny_model, tiny_bundle, photo, cost):
+    with kj.Client(tiny_bundle, cost=cost) as client:
+        result = client.classify(photo)
+    expected = kj.prune(tiny_model, cost=cost)(tiny_model.preprocess(photo))[0]
+    np.testing.assert_allclose(result.logits, expected, atol=1e-4)
+    assert cost - 0.06 < result.plan.cost <= cost
+    assert result.expected_agreement == (1 if cost == 1 else None)
+
+
+def test_a_deadline_that_forces_an_unmeasured_level_is_said_once(tiny_bundle, photo, caplog):
+    with kj.Client(tiny_bundle) as client:
+        client.classify(photo, deadline_ms=60_000)
+        assert not caplog.text
+        assert all(client.classify(photo, deadline_ms=1e-3).plan.cost < 1 for _ in range(3))
+    assert caplog.text.count("has not been measured") == caplog.text.count("distill") == 1
+
+
+def test_a_frame_with_its_own_deadline_does_not_profile(tiny_bundle, photo, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_JANUS_CACHE", str(tmp_path))
+    with kj.Client(tiny_bundle) as client:
+        monkeypatch.delattr(profiler, "_Timer")
+        assert client.classify(photo, deadline_ms=1e-3).plan.cost < 1
+
+
+def test_closing_frees_the_engine(tiny_bundle, server, photo):
+    client = kj.Client(tiny_bundle, server.url, point=2)
+    client.classify(photo)
+    stages = weakref.ref(client._device._engine.models[None][0])
+    gc.disable()
+    try:
+        client.close()
+        assert stages() is None
+    finally:
+        gc.enable()
+    with pytest.raises(ValueError, match="closed"):
+        client.classify(photo)
+
+
+def test_classify_async(tiny_model, tiny_bundle, photos):
+    paths = sorted(photos.iterdir())
+
+    async def classify_all(client):
+        return await asyncio.gather(*map(client.classify_async, paths))
+
+    with kj.Client(tiny_bundle) as client:
+        logits = [result.logits for result in asyncio.run(classify_all(client))]
+    np.testing.assert_allclose(logits, tiny_model(tiny_model.preprocess(paths)), atol=1e-4)
+
+
+FORKING = """
+import json, multiprocessing, sys, keras_janus as kj
+client = kj.Client(sys.argv[1], sys.argv[2], point=2, codec="float32", threads=2)
+def answer(path):
+    result = client.classify(path)
+    return result.answered_by, result.logits.tolist()
+paths = sys.argv[3:]
+before = answer(paths[0])
+with multiprocessing.get_context("fork").Pool(3) as pool:
+    print(json.dumps([before, *pool.map(answer, paths[1:-1], 1), answer(paths[-1])]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system has no fork")
+def test_forked_children_get_their_own_answers(tiny_model, tiny_bundle, server, photos):
+    paths = sorted(photos.iterdir()) * 3
+    command = [sys.executable, "-c", FORKING, tiny_bundle, server.url, *paths]
+    sides, logits = zip(*json.loads(subprocess.check_output(command, timeout=120)), strict=True)
+    assert set(sides) == {"cloud"}
+    np.testing.assert_allclose(logits, tiny_model(tiny_model.preprocess(paths)), atol=1e-4)
+
+
+def test_a_reply_does_not_wait_for_the_engines_turn(tiny_bundle, server, photo):
+    with kj.Client(tiny_bundle, server.url, point=0) as client, ThreadPoolExecutor(1) as pool:
+        with client._device._engine._turn:  # As a long frame of another thread's would.
+            frame = pool.submit(client.classify, photo, deadline_ms=2)
+            assert frame.result(timeout=30).answered_by == "cloud"

@@ -6,19 +6,17 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.datasets.trace import Trace
 from keras_janus.demo.proxy import ThrottlingProxy
-from keras_janus.demo.stand_ins import ServerProcess, SlowedClient
-from keras_janus.runtime.engine import EdgeEngine
-from keras_janus.runtime.profiler import edge_profile
+from keras_janus.demo.slowed import SlowedClient
+from keras_janus.runtime.profiles import edge_engine
 
 
 def slowed_to(unpruned_ms, folder, url, **arguments):
     bundle = Bundle.open(folder)
-    geometry = bundle.manifest.geometry
-    profile = edge_profile(bundle, EdgeEngine(bundle.file("edge"), geometry))
-    slowdown = unpruned_ms / profile.cumulative_ms(bundle.manifest.schedule, geometry)[-1]
-    return SlowedClient(folder, url, slowdown=slowdown, **arguments)
+    times = edge_engine(bundle)[1].cumulative_ms(bundle.manifest.schedule, bundle.manifest.geometry)
+    return SlowedClient(folder, url, slowdown=unpruned_ms / times[-1], **arguments)
 
 
 def until(side, client, photo):

@@ -1,9 +1,9 @@
-from keras_janus.core.defaults import default_accuracy
+from keras_janus.bundle.calibration import default_accuracy
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.profile import CodecCost, Line, Profile
-from keras_janus.core.schedule import Schedule
-from keras_janus.planning.options import Rules, build_menu
-from keras_janus.planning.scheduler import Scheduler
+from keras_janus.planning.estimates import Exchange
+from keras_janus.planning.options import Rules
+from keras_janus.planning.planner import Planner, Strategy
 
 # Pooling the patches keeps the last block like the others, so sums by hand stay simple.
 BASE = Geometry(12, 197, 1, 768, 3072, pools_patches=True)
@@ -19,7 +19,13 @@ def profile(ms_per_token):
     )
 
 
-def scheduler(edge=0.1, cloud=0.005, **rules):
+def strategy(edge=0.1, cloud=0.005, accuracy=None, codecs=(*JPEG_BYTES, "quant"), **rules):
     """By default the edge takes 236 ms unpruned, and the cloud 12."""
-    menu = build_menu(BASE, Schedule([0] * 12), default_accuracy(BASE), Rules(**rules))
-    return Scheduler(BASE, menu, profile(edge), profile(cloud))
+    accuracy = accuracy or default_accuracy(BASE)
+    return Strategy.of(BASE, accuracy, Rules(**rules), profile(edge), profile(cloud), codecs)
+
+
+def connected(rtt_ms=20, padded_ms=22):
+    planner = Planner()
+    planner.probed(0, Exchange(0, rtt_ms), Exchange(8192, padded_ms))
+    return planner

@@ -3,14 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from keras_janus.core.plan import Plan
-from keras_janus.core.schedule import Schedule
+from keras_janus.bundle.calibration import default_accuracy
+from keras_janus.core.quality import Accuracy, CodecRecord, Quality
 from keras_janus.datasets.trace import Trace
-from keras_janus.planning.options import Menu, Option
-from keras_janus.planning.scheduler import Scheduler
 from keras_janus.simulation.policies import Policy
 from keras_janus.simulation.simulator import Simulator
-from tests.planning.support import BASE, JPEG_BYTES, profile, scheduler
+from tests.planning.support import BASE, JPEG_BYTES, strategy
 
 TIMES = 3000 + 250.0 * np.arange(60)
 
@@ -22,11 +20,11 @@ class KnownSizes:
         return JPEG_BYTES.get(plan.codec, 40_000)
 
 
-def replay(rates, falls_back=True):
+def replay(rates, falls_back=True, rtts=None, plans=None, deadline=160):
     """Each rate lasts three seconds, and the frames start with the second."""
-    trace = Trace([3000] * len(rates), rates, [20] * len(rates))
-    policy = Policy("adaptive", "", Menu((), ()), falls_back)
-    return Simulator(policy, scheduler(), KnownSizes(), trace, 160, 1.0).run([TIMES])
+    trace = Trace([3000] * len(rates), rates, rtts or [20] * len(rates))
+    policy = Policy("adaptive", "", plans or strategy(), falls_back)
+    return Simulator(policy, KnownSizes(), trace, deadline, 1.0).run([TIMES])
 
 
 def test_latency_by_hand():
@@ -43,18 +41,23 @@ def test_an_outage_costs_no_deadline_only_with_the_fallback():
     assert max(frame.latency_ms for frame in replay(rates, falls_back=False)) > 5000
 
 
-def test_a_baseline_knows_a_link_faster_than_a_probe_can_show():
-    whole = Schedule([0] * 12)
-    edge, megabyte = Option(Plan(13, whole)), Option(Plan(0, whole, "jpeg95"), size=1e6)
-    menu = Menu((edge, megabyte), (edge,))
-    planner = Scheduler(BASE, menu, profile(0.06), profile(0.005))
-    trace, mixed = Trace.steady(500, 20), Policy("mixed", "", menu)
-    frames = Simulator(mixed, planner, KnownSizes(), trace, 160, 1.0).run([TIMES])
-    assert {frame.plan for frame in frames} == {megabyte.plan}
+@pytest.mark.parametrize("falls_back", [True, False])
+def test_a_link_faster_than_the_first_probe_shows_is_found(falls_back):
+    """The image fits only at 25 Mbit/s or more."""
+    accuracy = Accuracy(default_accuracy(BASE).levels, (CodecRecord(0, "jpeg95", Quality(), 3e5),))
+    plans = strategy(accuracy=accuracy)
+    assert replay([500] * 6, falls_back, plans=plans)[-1].sent
+    assert not any(frame.sent for frame in replay([8] * 6, falls_back, plans=plans))
+
+
+def test_a_round_trip_that_rises_for_good_is_learnt():
+    """Taken for a thin link, the longer round trip would be answered with coarser pictures."""
+    frames = replay([200] * 6, rtts=[20, 20, 110, 110, 110, 110], deadline=170)
+    assert {frame.answer.codec for frame in frames[-8:]} == {"jpeg95"}
 
 
 @pytest.mark.parametrize("falls_back", [True, False])
-def test_the_scheduler_does_not_see_the_future(falls_back):
+def test_the_planner_does_not_see_the_future(falls_back):
     steady, failing = replay([20] * 6, falls_back), replay([20, 20, 0, 0, 0, 0], falls_back)
     first_dead = int(np.searchsorted(TIMES, 6000))
     assert steady[:first_dead] == failing[:first_dead]
@@ -78,9 +81,27 @@ def test_the_command_and_its_report(cli, tiny_model, tiny_bundle, photos, tmp_pa
     results = {row["policy"]: row for row in map(json.loads, done.stdout.splitlines())}
     assert (results["adaptive"]["missed"], results["adaptive"]["correct_on_time"]) == (0, 0.75)
     assert (results["cloud-jpeg"]["missed"], results["cloud-jpeg"]["correct_on_time"]) == (1, 0)
+    assert results["edge-only"]["edge_share"] == results["cloud-jpeg"]["image_share"] == 1
+    assert (results["unsure"]["missed"], results["unsure"]["server_ms_per_frame"]) == (0, 0)
+    assert (results["adaptive"]["agreement"], results["adaptive"]["trace_mean_mbps"]) == (1, 0)
     assert "ambiguous" in done.stderr
     assert "missing.txt" in done.stderr
     page = (tmp_path / "r.html").read_text()
     assert "&lt;b&gt;dead" in page
     assert "<b>" not in page
     assert "http" not in page.partition("base64")[0]
+
+
+def test_without_labels_or_images_and_with_an_input_as_the_report(
+    cli, tiny_bundle, photos, tmp_path
+):
+    trace = tmp_path / "link.csv"
+    trace.write_text(text := "time (s),rate (Mbit/s)\n0,20\n1,20\n")
+    command = ["simulate", tiny_bundle, "--trace", trace, "--deadline-ms", 100, "--frames", 4]
+    table = cli(*command, "--images", photos).stdout
+    assert "Agreement" in table
+    assert "Accuracy" not in table
+    assert "edge-only" in cli(*command, "--latency-only").stdout
+    assert "--images" in cli(*command, status=1).stderr
+    assert "overwrite" in cli(*command, "--latency-only", "--report", trace, status=1).stderr
+    assert trace.read_text() == text

@@ -1,0 +1,91 @@
+"""The state machine's promises, over random links, faults and orders of events."""
+
+import functools
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keras_janus.planning import events
+from keras_janus.planning.estimates import Exchange
+from keras_janus.planning.frame import Frame, State
+from tests.planning.support import connected, strategy
+
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+plans_for = functools.cache(strategy)
+RULES = st.sampled_from(
+    [{}, {"allow_images": False}, {"offload": "unsure"}, {"offload": "unsure", "point": 2}]
+)
+# What the server does with a frame: when it replies or fails, or else that it stays silent.
+FATES = st.tuples(st.sampled_from([events.Replied, events.Failed, None]), st.floats(0, 500))
+
+
+def play(planner, plans, start, deadline, fate, margin):
+    """Runs the edge exactly to its profile. Returns the answers and when the last one came."""
+    frame, coming, answers = Frame(planner, plans, start + deadline), {}, []
+    coming[events.Ready] = start, events.Ready()
+    while coming:
+        now, event = coming.pop(min(coming, key=lambda kind: coming[kind][0]))
+        for action in frame.handle(now, event):
+            match action:
+                case events.Run(choice):
+                    done = events.Computed(round(choice.size), margin)
+                    coming[events.Computed] = now + choice.edge_ms, done
+                case events.Send() if fate[0]:
+                    exchange = Exchange(done.size, fate[1], choice.cloud_ms, choice.cloud_ms)
+                    outcome = events.Failed() if fate[0] is events.Failed else fate[0](exchange)
+                    coming[fate[0]] = now + fate[1] + choice.cloud_ms, outcome
+                case events.SetTimer(at_ms):
+                    coming[events.TimeUp] = max(at_ms, now), events.TimeUp()
+                case events.Cancel():
+                    coming.clear()
+                case events.Probe():
+                    planner.probed(now, Exchange(0, 20), Exchange(8192, 22))
+                case events.Answer():
+                    answers.append(now)
+    return answers
+
+
+@SEEDED
+@given(RULES, st.floats(1.25, 6), st.lists(st.tuples(FATES, st.floats(0, 1)), max_size=12))
+def test_one_answer_a_frame_and_in_time_whenever_an_edge_plan_is(rules, slack, frames):
+    plans, planner = plans_for(**rules), connected()
+    deadline = slack * plans.table.local.edge_ms.min()
+    for index, (fate, margin) in enumerate(frames):
+        (end,) = play(planner, plans, 1000 * index, deadline, fate, margin)
+        assert end <= 1000 * index + deadline
+
+
+@SEEDED
+@given(
+    st.sampled_from([{}, {"policy": "janus"}, {"fallback": "on_failure"}, {"point": 3}]),
+    st.floats(0.001, 400),
+    st.lists(FATES, max_size=6),
+)
+def test_every_frame_is_answered_whatever_the_deadline(rules, deadline, fates):
+    plans, planner = plans_for(**rules), connected()
+    for index, fate in enumerate(fates):
+        assert len(play(planner, plans, 1000 * index, deadline, fate, 1.0)) == 1
+
+
+ANY_EVENT = st.sampled_from(
+    [
+        events.Ready(),
+        events.Computed(9000, 0.0),
+        events.Replied(Exchange(9000, 30, 10, 10)),
+        events.Failed(),
+        events.TimeUp(),
+    ]
+)
+
+
+@SEEDED
+@given(RULES, st.none() | st.floats(1, 400), st.lists(ANY_EVENT, max_size=12))
+def test_stray_and_repeated_events_never_give_a_second_answer(rules, deadline, strays):
+    frame, actions = Frame(connected(), plans_for(**rules), deadline), []
+    ending = [events.Ready(), *[events.Computed(9000, 0.0), events.TimeUp()] * 4]
+    for time, event in enumerate([*strays, *ending]):
+        actions += frame.handle(10.0 * time, event)
+    kinds = list(map(type, actions))
+    assert frame.state is State.DONE
+    assert kinds.index(events.Answer) == len(kinds) - 1
+    assert kinds.count(events.Send) <= 1
