@@ -13,10 +13,10 @@ from keras_janus.bundle.writing import check_destination, writing
 
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",
-    "beautifulsoup4>=4.13",
+    "beautifulsoup4>=4.13.1",
     "filelock>=3.16",
     "lazy-loader>=0.4",
-    "msgspec>=0.19",
+    "msgspec>=0.21",
     "ncompress>=1.0",
     "numpy>=2",
     "pillow>=11.3",
@@ -24,7 +24,7 @@ DEVICE_REQUIREMENTS = (
     "python-dateutil>=2.9",
     "rich>=13",
     "threadpoolctl>=3.5",
-    "typer>=0.16",
+    "typer>=0.28",
     "wrapt>=1.16",
     "zstandard>=0.23",
 )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from keras_janus.core.checks import plain
 from keras_janus.media.images import MAX_PIXELS, ImageSource, load_image
 
 # Past this ratio of resized to cropped area, resizing only the crop saves real memory.
@@ -39,8 +40,8 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, list):  # As JSON gives them.
-                object.__setattr__(self, name, tuple(value))
+            several = isinstance(value, list | np.ndarray)  # As JSON or NumPy gives them.
+            object.__setattr__(self, name, plain(tuple(value) if several else value))
         if self.interpolation.upper() not in Image.Resampling.__members__:
             raise ValueError(
                 f"`interpolation` must be one of {[f.name.lower() for f in Image.Resampling]}. "
