@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
@@ -27,28 +28,44 @@ class _Signatures:
     def __init__(self, path: Path, threads: int) -> None:
         self._path = path.resolve()
         interpreter = Interpreter(model_path=str(path), num_threads=threads)
-        self._runners = {
-            name: interpreter.get_signature_runner(name)
+        self._stages = {
+            name: _Signature(interpreter.get_signature_runner(name))
             for name in interpreter.get_signature_list()
         }
-        self._shapes: dict[str, list[tuple[int, ...]]] = {}
+        self._unused = set(self._stages)
 
     def __call__(self, stage: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        runner = self._runners[stage]
-        native, graph, slots = runner._interpreter_wrapper, runner._subgraph_index, runner._inputs
-        shapes, first = [value.shape for value in inputs.values()], stage not in self._shapes
-        if self._shapes.get(stage) != shapes:
-            self._shapes[stage] = []
+        outputs = self._stages[stage].run(inputs)
+        if stage in self._unused:
+            self._unused.remove(stage)
+            _release_pages(self._path)
+        return outputs
+
+
+class _Signature:
+    """Its buffers, and so the views of its outputs, move only when the token count changes."""
+
+    def __init__(self, runner: Any) -> None:
+        self._native, self._graph = runner._interpreter_wrapper, runner._subgraph_index
+        self._slots, self._results = runner._inputs, runner._outputs
+        self._shapes: list[tuple[int, ...]] = []
+        self._views: dict[str, np.ndarray] = {}
+
+    def run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        native, graph, slots = self._native, self._graph, self._slots
+        shapes = [value.shape for value in inputs.values()]
+        if resized := shapes != self._shapes:
+            self._shapes = []
             for name, value in inputs.items():
                 native.ResizeInputTensor(slots[name], np.array(value.shape, "i4"), False, graph)
             native.AllocateTensors(graph)
-            self._shapes[stage] = shapes
         for name, value in inputs.items():
             native.SetTensor(slots[name], value, graph)
         native.Invoke(graph)
-        if first:
-            _release_pages(self._path)
-        return {name: native.tensor(native, slot, graph) for name, slot in runner._outputs}
+        if resized:
+            self._views = {name: native.tensor(native, at, graph) for name, at in self._results}
+            self._shapes = shapes
+        return self._views
 
 
 def _release_pages(path: Path) -> None:

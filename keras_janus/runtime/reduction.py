@@ -54,10 +54,11 @@ def _weighted(unit: np.ndarray, weights: np.ndarray, special: int, count: int) -
     # With the heaviest token first, those that outweigh a token are the rows above it.
     order = special + (-weights[special:]).argsort(kind="stable")
     ranked = unit.take(order, axis=0)
-    similarity = ranked @ ranked.T.copy()  # The copy avoids BLAS's slower symmetric routine.
-    closest = (similarity + _lighter_penalty(len(order))).max(axis=0)
-    chosen = ((1 - closest) * weights[order]).argsort(kind="stable")[:count]
-    options = similarity[chosen]
+    columns = ranked.T.copy()  # The copy avoids BLAS's slower symmetric routine.
+    similarity = ranked @ columns
+    similarity += _lighter_penalty(len(order))
+    chosen = ((1 - similarity.max(axis=0)) * weights[order]).argsort(kind="stable")[:count]
+    options = ranked.take(chosen, axis=0) @ columns
     options[:, chosen] = -np.inf
     merged = order[chosen]
     goes = np.zeros(len(unit), bool)
