@@ -1,153 +1,201 @@
-"""Accuracy and batch-1 latency of ViT-B on the edge, beside transformers and ONNX Runtime.
+"""Accuracy and batch-1 latency of a ViT-B bundle's levels, beside other runtimes. Linux only.
 
-    pip install -e . --group bench
-    python benchmarks/edge.py accuracy INT8_BUNDLE FLOAT_BUNDLE --images eval.csv
-    python benchmarks/edge.py time INT8_BUNDLE FLOAT_BUNDLE --images eval.csv
+    pip install -e ".[onnx]" --group bench
+    python benchmarks/edge.py accuracy BUNDLE --images eval.csv --calibration calibration.csv
+    python benchmarks/edge.py time BUNDLE --images eval.csv --calibration calibration.csv
 
-The int8 bundle should be calibrated, on other images. `accuracy` takes about twenty minutes and
-stores its results. `time` takes five, on an idle machine, and gives the table and the plot.
+`accuracy` takes about twenty minutes, may share the machine, and keeps each contender's answers
+under a key of all that they depend on. `time` then needs an idle machine for two to three minutes,
+and prints the table and draws the plot. Every contender starts from the same 224-pixel 8-bit image.
 """
 
 import argparse
-import json
+import functools
+import hashlib
 import time
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+import device
 import numpy as np
-from peers import NAMES, load_peers
+from peers import FLOAT, INT8, Peers
 
 from keras_janus.bundle.calibration import read_accuracy
 from keras_janus.bundle.folder import Bundle
-from keras_janus.cli.common import print_table
-from keras_janus.core.activations import Activations
-from keras_janus.core.defaults import default_accuracy
 from keras_janus.core.progress import track
-from keras_janus.core.schedule import Schedule, capped, relative_cost
 from keras_janus.datasets.image_lists import load_samples
-from keras_janus.runtime.engine import EdgeEngine
+from keras_janus.runtime.registry import RUNTIMES, open_engine, usable_runtimes
 
-RESULTS = Path("build/edge-accuracy.json")
-FLOAT = "ours float32"
+SIDE, LOWER_SIDES = 224, (192, 160)
+CALIBRATION_IMAGES = 100
+SPIN_SECONDS = 0.3  # ONNX Runtime's threads spin for a while after a run.
+CALLS = 3  # Timed in each round, after one that is not.
+UNTRAINED, DISTILLED = "ours", "ours, distilled"
 
 
-def contenders(int8, full, threads):
-    """By a key that names the schedule: the family, the cost, and the function to run."""
-    geometry = int8.manifest.geometry
-    small, large = (EdgeEngine(b.file("edge"), geometry, threads) for b in (int8, full))
-    plans = [(FLOAT, large, Schedule([0] * 12)), ("ours int8", small, Schedule([0] * 12))]
-    plans += [("calibrated ladder", small, r.schedule) for r in read_accuracy(int8).ladder[2:]]
-    plans += [
-        ("default ladder", small, default_accuracy(geometry).ladder[i].schedule) for i in (4, 7)
+@dataclass(frozen=True)
+class Contender:
+    """`load()` gives the function from pixels to logits. Those of one `group` share threads."""
+
+    family: str
+    runtime: str
+    side: int
+    cost: float | None
+    key: str
+    group: str
+    load: Callable[[], Callable[[np.ndarray], np.ndarray]]
+
+
+def peers(args):
+    recipe = args.bundle.manifest.preprocessing
+    photos = load_samples(args.calibration, args.bundle.manifest, CALIBRATION_IMAGES)
+
+    def normalised(pixels, side):
+        return recipe.normalize_at(pixels, (side, side))
+
+    def load(name, side):
+        run = made.all()[name](side)
+        return lambda pixels: run(normalised(pixels, side))
+
+    made = Peers(args.threads, lambda side: [normalised(x.pixels, side) for x in photos])
+    wanted = [(name, SIDE) for name in made.all()] + [(args.smaller, s) for s in LOWER_SIDES]
+    for name, side in wanted:
+        key = f"{made.folder.name} {name} {side}"
+        yield Contender("peer", name, side, None, key, key, functools.partial(load, name, side))
+
+
+def ours(args):
+    """Every level on the chosen runtime. On another, the first and the one nearest cost 0.5."""
+    bundle, levels = args.bundle, read_accuracy(args.bundle).levels
+    manifest = bundle.manifest
+    engine = functools.cache(lambda name: open_engine(bundle, name, args.threads))
+
+    def load(name, level):
+        run = functools.partial(engine(name).run, schedule=level.schedule, variant=level.variant)
+        return lambda pixels: run(manifest.frame(pixels, level.variant)).values
+
+    half = min((x for x in levels if not x.variant), key=lambda level: abs(level.cost - 0.5))
+    for name in usable_runtimes(bundle):
+        runtime = RUNTIMES[name]
+        for level in levels if name == args.runtime else (levels[0], half):
+            variant = manifest.variants.get(level.variant)
+            trained = bool(variant and variant.distilled)
+            stored = manifest.files.get(runtime.distilled_role if trained else runtime.role)
+            key = f"{stored.sha256} {runtime.release()} {level.variant} {level.schedule}"
+            yield Contender(
+                DISTILLED if trained else UNTRAINED,
+                name,
+                (variant or manifest).image_shape[0],
+                level.cost,
+                key,
+                name,
+                functools.partial(load, name, level),
+            )
+
+
+def answers(contender, images, fingerprint):
+    """Its class for each image."""
+    digest = hashlib.sha256(f"{contender.key} {fingerprint}".encode()).hexdigest()
+    path = Path("build", "answers", f"{digest[:16]}.npy")
+    if not path.exists():
+        run, title = contender.load(), f"{contender.runtime} {contender.side} {contender.cost}"
+        found = [run(pixels).argmax() for pixels in track(images, title)]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, found)
+    return np.load(path)
+
+
+def timings(contenders, images, rounds):
+    """Milliseconds by contender, then call."""
+    functions, times = [each.load() for each in contenders], [[] for _ in contenders]
+    for turn in track(range(rounds), "Timing"):
+        group, shown = None, images[turn * (CALLS + 1) % (len(images) - CALLS) :][: CALLS + 1]
+        for contender, run, laps in zip(contenders, functions, times, strict=True):
+            if group != (group := contender.group):
+                time.sleep(SPIN_SECONDS)
+            run(shown[0])
+            for pixels in shown[1:]:
+                start = time.perf_counter()
+                run(pixels)
+                laps.append((time.perf_counter() - start) * 1e3)
+    return np.array(times)
+
+
+def print_table(contenders, top1, agreement, times):
+    headings = ["Model", "Runtime", "Pixels", "Cost", "Top-1", "Agreement"]
+    rows = [
+        [c.family, c.runtime, c.side, f"{c.cost:.2f}" if c.cost else "", f"{t:.2%}", f"{a:.2%}"]
+        for c, t, a in zip(contenders, top1, agreement, strict=True)
     ]
-    plans += [("alpha schedule", small, Schedule.from_alpha(a, 12)) for a in (0.4, 0.45, 0.49)]
-
-    def run(engine, schedule, image):
-        return engine.run(Activations(0, image), schedule).values
-
-    entries = {name: (name, 1.0, function) for name, function in load_peers(threads).items()}
-    for family, engine, schedule in plans:
-        function = partial(run, engine, capped(schedule, geometry))
-        key = str(schedule) if schedule.prunes else family
-        entries.setdefault(key, (family, relative_cost(schedule, geometry), function))
-    return entries
+    if times is not None:
+        medians, slow = np.percentile(times, [50, 90], axis=1)
+        whole = [c.family == "peer" and c.side == SIDE for c in contenders]
+        headings += ["Median ms", "90th percentile", "Speed over the fastest peer"]
+        for row, ms, tail in zip(rows, medians, slow, strict=True):
+            row += [f"{ms:.1f}", f"{tail:.1f}", f"{medians[whole].min() / ms:.2f}"]
+    for row in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
 
 
-def measure_accuracy(entries, images):
-    answers = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    # The float32 peers compute the same function as ours, which `measure_time` checks.
-    for key in track([key for key in entries if key not in (*answers, *NAMES[:2])], "Classifying"):
-        answers[key] = [int(entries[key][2](image).argmax()) for image in images]
-        RESULTS.write_text(json.dumps(answers))
-
-
-def measure_time(entries, images, rounds):
-    for name in NAMES[:2]:
-        np.testing.assert_allclose(
-            entries[name][2](images[0]), entries[FLOAT][2](images[0]), atol=1e-3
-        )
-    times = {key: [] for key in entries}
-    for index in track(range(rounds), "Timing"):
-        for key, (_, _, function) in entries.items():
-            time.sleep(0.05)  # The last runtime's threads stop spinning.
-            function(images[index])
-            start = time.perf_counter()
-            function(images[index + 1])
-            times[key].append((time.perf_counter() - start) * 1e3)
-    return {key: float(np.median(values)) for key, values in times.items()}
-
-
-def plot(rows, path):
+def plot(contenders, top1, medians, args):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
-    lines = {
-        "calibrated ladder": "#0072B2",
-        "alpha schedule": "#E69F00",
+    series = {
+        f"Ours on {args.runtime}, no training": (UNTRAINED, args.runtime, "o-", "#0072B2"),
+        f"Ours on {args.runtime}, distilled": (DISTILLED, args.runtime, "o-", "#D55E00"),
+        f"{args.smaller} at 224, 192 and 160 pixels": ("peer", args.smaller, "s--", "#555"),
     }
-    for family, colour in lines.items():
-        points = [
-            (ms, 100 * top1) for name, _, ms, top1, _ in rows if name in ("ours int8", family)
-        ]
-        axes.plot(
-            *zip(*points, strict=True), "o-", color=colour, label=f"ours int8, {family}", ms=4
-        )
-    singles = [row for row in rows if row[0] in (*NAMES, FLOAT)]
-    for (name, _, ms, top1, _), marker in zip(singles, "sD^*", strict=True):
-        axes.plot(
-            ms, 100 * top1, marker, color="#0072B2" if name == FLOAT else "#444", label=name, ms=8
-        )
-    times = [row[2] for row in rows]
-    ticks = [
-        t
-        for t in (10, 20, 30, 50, 100, 150, 200, 300, 500)
-        if t / 1.2 < max(times) and t * 1.2 > min(times)
-    ]
+    others = [name for name in (*INT8, FLOAT) if name != args.smaller]
+    series |= {name: ("peer", name, m, "#555") for name, m in zip(others, "D^", strict=True)}
+    for label, (family, runtime, style, colour) in series.items():
+        rows = [i for i, c in enumerate(contenders) if (c.family, c.runtime) == (family, runtime)]
+        rows.sort(key=medians.__getitem__)
+        if rows:
+            axes.plot(medians[rows], 100 * top1[rows], style, color=colour, label=label, ms=5)
+    ticks = [t for t in (5, 10, 20, 30, 50, 100, 200, 500) if 0.8 * min(medians) < t < max(medians)]
     axes.set(xscale="log", xlabel="Latency of one image (ms)", ylabel="ImageNet top-1 (%)")
+    axes.set_title(f"ViT-B/16 on {args.threads} threads of an {device.cpu_name()}", fontsize=10)
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.grid(alpha=0.25)
     axes.legend(loc="lower right", frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(args.plot, dpi=110)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("what", choices=["accuracy", "time"])
-    parser.add_argument("bundles", nargs=2, type=Bundle.open)
+    parser.add_argument("bundle", type=Bundle.open)
     parser.add_argument("--images", type=Path, required=True)
+    parser.add_argument("--calibration", type=Path, required=True, help="other images, for NNCF")
+    parser.add_argument("--runtime", choices=RUNTIMES, default="litert", help="of our levels")
+    parser.add_argument("--smaller", choices=INT8, default=INT8[-1], help="the peer to shrink")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--plot", type=Path, default=Path("build/accuracy-latency.png"))
     args = parser.parse_args()
-    manifest = args.bundles[0].manifest
-    samples = load_samples(args.images, manifest, 10_000)
-    images = [manifest.preprocessing.normalize(sample.pixels) for sample in samples]
-    entries = contenders(*args.bundles, args.threads)
+
+    samples = load_samples(args.images, args.bundle.manifest, 10_000)
+    images, labels = [x.pixels for x in samples], [x.label for x in samples]
+    fingerprint = hashlib.sha256(np.stack(images)).hexdigest()
+    contenders = [*peers(args), *ours(args)]
+    found = np.array([answers(contender, images, fingerprint) for contender in contenders])
+    reference = found[[contender.runtime for contender in contenders].index(FLOAT)]
+    top1, agreement = (found == labels).mean(axis=1), (found == reference).mean(axis=1)
     if args.what == "accuracy":
-        return measure_accuracy(entries, images)
-    answers = json.loads(RESULTS.read_text())
-    answers |= dict.fromkeys(NAMES[:2], answers[FLOAT])
-    times, labels = measure_time(entries, images, args.rounds), [s.label for s in samples]
-    rows = [
-        (
-            family,
-            cost,
-            times[key],
-            *(np.mean(np.equal(answers[key], to)) for to in (labels, answers[FLOAT])),
-        )
-        for key, (family, cost, _) in entries.items()
-    ]
-    print_table(
-        ["Runtime", "Cost", "ms", "Top-1", "Agreement", "x PyTorch", "x ONNX int8"],
-        (
-            [name, f"{cost:.2f}", f"{ms:.1f}", f"{top1:.2%}", f"{agreement:.2%}"]
-            + [f"{times[peer] / ms:.2f}" for peer in NAMES[::2]]
-            for name, cost, ms, top1, agreement in rows
-        ),
-    )
-    return plot(rows, args.plot)
+        print_table(contenders, top1, agreement, None)
+        return
+    times = timings(contenders, images, args.rounds)
+    print(f"{device.cpu_name()}, {args.threads} threads, {times.shape[1]} calls each")
+    print_table(contenders, top1, agreement, times)
+    plot(contenders, top1, np.median(times, axis=1), args)
+    time.sleep(SPIN_SECONDS)
+    device.report(args.bundle, args.runtime, args.threads, images)
 
 
 if __name__ == "__main__":

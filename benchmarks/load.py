@@ -36,11 +36,11 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from keras_janus.bundle.folder import Bundle
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.schedule import alpha_grid
-from keras_janus.demo.stand_ins import ServerProcess
 from keras_janus.edge.client import Client
-from keras_janus.runtime.engine import EdgeEngine
 from keras_janus.runtime.profiler import sample_pixels
+from keras_janus.runtime.profiles import edge_engine
 
 CLIENTS = 64
 MAX_GROWTH = 0.05
@@ -53,11 +53,11 @@ def progress(message: str) -> None:
 
 def client_class(bundle: Bundle) -> type[Client]:
     """The real client, but with one engine for all instances: 64 ViT-Bs would not fit in memory."""
-    engine = EdgeEngine(bundle.file("edge"), bundle.manifest.geometry)
+    shared = edge_engine(bundle, "litert")
 
     class SharingClient(Client):
-        def _open_engine(self, path: Path, threads: int | None) -> EdgeEngine:
-            return engine
+        def _open_engine(self):
+            return shared
 
     return SharingClient
 

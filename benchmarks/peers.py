@@ -12,6 +12,7 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", NNCF
 
 MODEL = "google/vit-base-patch16-224"
 FLOAT = "transformers, PyTorch"
+INT8 = ("ONNX Runtime int8", "OpenVINO with NNCF int8")
 PACKAGES = ("torch", "transformers", "onnx", "onnxruntime", "openvino", "nncf")
 
 
@@ -38,10 +39,8 @@ class Peers:
         """By name, what makes each peer for a given side."""
         return {
             FLOAT: self.pytorch,
-            "ONNX Runtime float32": lambda side: self._session(self._onnx(side)),
-            "ONNX Runtime int8": self.onnx_int8,
-            "OpenVINO, default precision": lambda side: self._compiled(self._onnx(side)),
-            "OpenVINO with NNCF int8": self.openvino_int8,
+            INT8[0]: self.onnx_int8,
+            INT8[1]: self.openvino_int8,
         }
 
     def pytorch(self, side):

@@ -27,13 +27,14 @@ import numpy as np
 import psutil
 from load import progress, server_counts
 
-from keras_janus.bundle.calibration import open_packets
-from keras_janus.bundle.folder import Bundle, commit
+from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.writing import writing
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Plan
 from keras_janus.runtime.profiler import sample_pixels
 from keras_janus.wire import protocol
+from keras_janus.wire.packet import Packets
 
 CLIENTS = 16
 MAX_GROWTH = 0.15
@@ -46,7 +47,7 @@ class Device:
         bundle = Bundle.open(folder)
         pixels = sample_pixels(bundle.manifest.image_shape)
         plan = Plan(0, bundle.manifest.schedule, DEFAULT_IMAGE_CODEC)
-        packet = open_packets(bundle).write(plan, pixels, Activations(0, pixels))
+        packet = Packets(bundle.manifest).write(plan, pixels, Activations(0, pixels))
         self._request = protocol.write_request(
             protocol.InferRequest("packet", packet, binary=False)
         )
@@ -73,11 +74,16 @@ class Device:
         return json.loads(self._connection.getresponse().read())
 
 
+def alter(folder: Path, **changes: object) -> Bundle:
+    with writing(folder) as writer:
+        return writer.commit(replace(Bundle.open(folder).manifest, **changes))
+
+
 def change(folder: Path, turn: int) -> Bundle:
     """New labels make the server load the bundle again, and leave its devices' packets valid."""
     manifest = Bundle.open(folder).manifest
     labels = tuple(f"{turn}-{index}" for index in range(manifest.num_outputs))
-    return commit(folder, replace(manifest, labels=labels))
+    return alter(folder, labels=labels)
 
 
 def reload(server: ServerProcess, outcome: str) -> tuple[float, float]:
@@ -113,7 +119,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("--engine", choices=["litert", "keras"], default="litert")
+    parser.add_argument("--engine", choices=["litert", "onnx", "keras"], default="litert")
     parser.add_argument("--reloads", type=int, default=5)
     parser.add_argument("--pause", type=float, default=3, help="seconds between reloads")
     args = parser.parse_args()
@@ -121,7 +127,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         old, new = (shutil.copytree(args.bundle, Path(scratch, name)) for name in ("old", "new"))
         manifest = Bundle.open(new).manifest
-        commit(new, replace(manifest, model_hash=manifest.model_hash[::-1]))
+        alter(new, model_hash=manifest.model_hash[::-1])
         with (
             ServerProcess(old, str(new), "--engine", args.engine) as server,
             ThreadPoolExecutor(CLIENTS) as pool,

@@ -4,7 +4,7 @@
     python benchmarks/throughput.py BUNDLE --engine keras --frames 48 --rounds 2
 
 For ViT-B each takes about four minutes on two cores. The target is the server, with its default
-workers (1 on litert, 2 on keras), at 90% or more of the bare engine. The bare engine gets decoded
+workers (2 on keras, else 1), at 90% or more of the bare engine. The bare engine gets decoded
 frames, and is tried at several batch sizes and worker counts; its best two then take turns with the
 server. The clients send JPEG packets over loopback, from this process, on the same cores. Every
 answer is checked against the bare engine's.
@@ -22,7 +22,6 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_janus.bundle.calibration import open_packets
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.activations import Activations
@@ -30,8 +29,10 @@ from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Plan
 from keras_janus.core.threads import resolve_threads
 from keras_janus.edge.connection import Cancellation, Connections
 from keras_janus.edge.remote import Remote
-from keras_janus.runtime.engine import EdgeEngine
-from keras_janus.runtime.profiler import Engine, sample_pixels
+from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.profiler import sample_pixels
+from keras_janus.runtime.registry import open_engine
+from keras_janus.wire.packet import Packets
 
 CLIENTS = 16
 TARGET = 0.9
@@ -51,12 +52,12 @@ def bare_setups(bundle: Bundle, kind: str) -> dict[str, tuple[list[Engine], int]
     """The ways to drive the engine: its workers, and the frames that each takes at once."""
     cores = resolve_threads(None)
     if kind == "keras":
-        from keras_janus.cloud.engine import CloudEngine
+        from keras_janus.cloud.keras_stages import keras_engine
 
-        engine = CloudEngine(bundle)
+        engine = keras_engine(bundle)
         ways = [(1, 1), (1, 8), (1, 16), (2, 4), (2, 8)]
         return {f"{n} x batch {batch}": ([engine] * n, batch) for n, batch in ways}
-    load = functools.partial(EdgeEngine, bundle.file("edge"), bundle.manifest.geometry)
+    load = functools.partial(open_engine, bundle, kind, variants=False)
     counts = [n for n in (1, 2, 4, 8) if n <= cores]
     return {
         f"{n} x {cores // n} threads": ([load(cores // n) for _ in range(n)], 1) for n in counts
@@ -68,14 +69,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("--engine", choices=["litert", "keras"], default="litert")
+    parser.add_argument("--engine", choices=["litert", "onnx", "keras"], default="litert")
     parser.add_argument("--workers", nargs="+", default=["1", "2"], help="a server for each")
     parser.add_argument("--frames", type=int, default=64, help="in each timing")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     bundle = Bundle.open(args.bundle)
-    manifest, packets = bundle.manifest, open_packets(bundle)
+    manifest, packets = bundle.manifest, Packets(bundle.manifest)
     pixels, plan = (
         sample_pixels(manifest.image_shape),
         Plan(0, manifest.schedule, DEFAULT_IMAGE_CODEC),
@@ -107,7 +108,7 @@ def main() -> None:
                 Remote(Connections(server.url, None, None), manifest) for _ in range(CLIENTS)
             ]
             for remote in remotes:
-                remote.probe(Cancellation())
+                remote.probe(0, Cancellation())
             asks = [functools.partial(ask, remote) for remote in remotes]
             contenders[f"server, --workers {workers}"] = functools.partial(rate, asks, 1)
         rates: dict[str, list[float]] = {name: [] for name in contenders}
