@@ -14,7 +14,10 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.cloud.process import ServerProcess
+from keras_janus.datasets.trace import Trace
+from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.runtime import profiler
+from tests.planning.support import profile
 from tests.server.support import altered_bundle
 
 
@@ -155,8 +158,15 @@ def test_a_cost_gives_the_pruned_models_answer(tiny_model, tiny_bundle, photo, c
     assert result.expected_agreement == (1 if cost == 1 else None)
 
 
+class ByTokens(kj.Client):
+    """Plans as if time went with tokens. So tiny a model is in truth no faster when pruned."""
+
+    def _open_engine(self):
+        return super()._open_engine()[0], profile(0.1)
+
+
 def test_a_deadline_that_forces_an_unmeasured_level_is_said_once(tiny_bundle, photo, caplog):
-    with kj.Client(tiny_bundle) as client:
+    with ByTokens(tiny_bundle) as client:
         client.classify(photo, deadline_ms=60_000)
         assert not caplog.text
         assert all(client.classify(photo, deadline_ms=1e-3).plan.cost < 1 for _ in range(3))
@@ -167,7 +177,7 @@ def test_a_frame_with_its_own_deadline_does_not_profile(tiny_bundle, photo, tmp_
     monkeypatch.setenv("KERAS_JANUS_CACHE", str(tmp_path))
     with kj.Client(tiny_bundle) as client:
         monkeypatch.delattr(profiler, "_Timer")
-        assert client.classify(photo, deadline_ms=1e-3).plan.cost < 1
+        assert client.classify(photo, deadline_ms=1e-3).late
 
 
 def test_closing_frees_the_engine(tiny_bundle, server, photo):
@@ -218,7 +228,12 @@ def test_forked_children_get_their_own_answers(tiny_model, tiny_bundle, server, 
 
 
 def test_a_reply_does_not_wait_for_the_engines_turn(tiny_bundle, server, photo):
-    with kj.Client(tiny_bundle, server.url, point=0) as client, ThreadPoolExecutor(1) as pool:
-        with client._device._engine._turn:  # As a long frame of another thread's would.
-            frame = pool.submit(client.classify, photo, deadline_ms=2)
-            assert frame.result(timeout=30).answered_by == "cloud"
+    with (
+        ThrottlingProxy(server.port, Trace.steady(100, 400)) as proxy,
+        kj.Client(tiny_bundle, proxy.url, point=0) as client,
+        ThreadPoolExecutor(1) as pool,
+        client._device._engine._turn,  # As a long frame of another thread's would hold it.
+    ):
+        result = pool.submit(client.classify, photo, deadline_ms=300).result(timeout=30)
+    assert result.answered_by == "cloud"
+    assert "fallback" in result.stages_ms

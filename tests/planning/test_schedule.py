@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from keras_janus import Schedule
-from keras_janus.core.defaults import default_accuracy
+from keras_janus.core.defaults import default_levels
 from keras_janus.core.schedule import alpha_grid, capped, relative_cost, token_counts
 from tests.planning.support import BASE
 
@@ -42,10 +42,10 @@ def test_wrong_depth():
 
 
 @pytest.mark.parametrize("geometry", [BASE, LARGE, replace(BASE, num_layers=4, num_tokens=37)])
-def test_the_default_ladder_scales(geometry):
-    ladder = default_accuracy(geometry).ladder
-    costs = [relative_cost(rung.schedule, geometry) for rung in ladder]
+def test_the_default_levels_scales(geometry):
+    levels = default_levels(geometry)
+    costs = [relative_cost(level.schedule, geometry) for level in levels]
     assert costs == sorted(costs, reverse=True)
     assert costs[0] == 1
     assert costs[-1] < 0.4
-    assert all(capped(rung.schedule, geometry) == rung.schedule for rung in ladder)
+    assert all(capped(level.schedule, geometry) == level.schedule for level in levels)
