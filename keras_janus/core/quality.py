@@ -104,7 +104,3 @@ class Accuracy:
 
     levels: tuple[Level, ...]
     codecs: tuple[CodecRecord, ...]
-
-    @property
-    def calibrated(self) -> bool:
-        return any(level.quality.images for level in self.levels)

@@ -15,7 +15,8 @@ _LOW_AGREEMENT = 0.9
 def warn_of_setup(folder: Path, accuracy: Accuracy, strategy: Strategy) -> None:
     margins = strategy.margins
     if margins is None:
-        if strategy.rules.min_agreement is not None and not accuracy.calibrated:
+        measured = all(level.quality.known for level in accuracy.levels)
+        if strategy.rules.min_agreement is not None and not measured:
             logger.warning(
                 "%s is not calibrated, so `min_agreement` goes by ViT-B's figures on ImageNet. "
                 "`keras-janus calibrate` measures this model's.",

@@ -59,10 +59,11 @@ class Frame:
         return actions
 
     def _plan(self, _: Ready) -> Step:
+        self._budget_ms = self._left_ms
         self._first = choice = self._planner.choose(self._strategy, self._left_ms)
         sends, link_up = choice.plan.codec is not None, self._planner.estimates.link_up
         # While the link is up, sent and unsure frames decide later whether to measure it.
-        probe = [] if link_up and (sends or self._strategy.margins) else self._probe(sending=False)
+        probe = [] if link_up and (sends or self._strategy.margins) else self._probe()
         state = State.CUTTING if sends else State.FINISHING
         return State.FIRST_PASS if self._strategy.margins else state, [*probe, self._run(choice)]
 
@@ -91,7 +92,7 @@ class Frame:
 
     def _take_reply(self, reply: Replied) -> Step:
         self._planner.answered(self._now_ms, self._sent, self._reply_ms, reply.exchange)
-        return self._answer(self._sent, *self._probe(sending=True))
+        return self._answer(self._sent, *self._probe(self._sent.size))
 
     def _win_race(self, _: Computed) -> Step:
         self._give_up()
@@ -109,7 +110,7 @@ class Frame:
             return self._answer(self._first)
         if planner.can_ask(self._strategy, self._left_ms):
             return State.CUTTING, [self._run(self._strategy.table.remote.choices[0])]
-        return self._pass_again(*self._probe(sending=False))
+        return self._pass_again(*self._probe())
 
     def _stop_asking(self, _: Failed | TimeUp) -> Step:
         self._give_up()
@@ -133,8 +134,8 @@ class Frame:
     def _give_up(self) -> None:
         self._planner.unanswered(self._now_ms, self._now_ms - self._sent_ms, self._reply_ms)
 
-    def _probe(self, sending: bool) -> list[Action]:
-        padding = self._planner.probe(self._strategy, self._now_ms, self._left_ms, sending=sending)
+    def _probe(self, sent: float = 0) -> list[Action]:
+        padding = self._planner.probe(self._strategy, self._now_ms, self._budget_ms, sent)
         return [] if padding is None else [Probe(padding)]
 
     def _answer(self, final: Choice, *before: Action) -> Step:

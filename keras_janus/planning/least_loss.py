@@ -13,7 +13,7 @@ from keras_janus.planning.table import Choice, Columns, PlanTable
 SAFE = 0.05
 # Small prices settle near ties: of a whole budget spent, of a byte, and of a whole budget of
 # fallback work that the reply may make needless.
-_TIME_PRICE, _BYTE_PRICE, _WORK_PRICE = 1e-4, 1e-8, 2e-3
+_TIME_PRICE, _BYTE_PRICE, _WORK_PRICE = 1e-4, 1e-8, 6e-3
 # A link that has failed is given even odds, and a frame is sent into it only for a large gain.
 _DOWN_CHANCE, _DOWN_PRICE = 0.5, 0.125
 # A racing fallback may start at each of `share * the time left - multiple * its own time`.
@@ -32,12 +32,14 @@ def choose(table: PlanTable, now: Conditions, budget_ms: float, race: bool) -> C
     room_ms, total_ms = budget_ms - cut_ms * now.edge.exceeded_by(0.01), cut_ms + reply_ms
     scale_ms = max(budget_ms, table.fallback_ms[0, 0] * now.edge_slowdown)
     prices = total_ms * (_TIME_PRICE / scale_ms) + remote.size * _BYTE_PRICE
+    prices += now.edge.beyond(budget_ms / (cut_ms + 1e-3))  # The cut itself may be late.
     late = now.edge.beyond(room_ms / (table.fallback_ms[:, 0] * now.edge_slowdown))
-    if race and local and late_on_edge(local, now, budget_ms).min() <= SAFE:
-        prices += late > SAFE  # A deadline that the edge can keep is never staked on the link.
+    missed = _missed(now, room_ms / reply_ms)
+    if local and late_on_edge(local, now, budget_ms).min() <= SAFE:
+        # A deadline that the edge can keep is never staked on the link, nor bytes sent in vain.
+        prices += (race & (late > SAFE)) | (missed >= 0.5)
     # Each option is first judged with its fastest fallback, and only the best with all of theirs.
     instead = _with_lateness(table.fallback_error[:, 0], late if race else 1.0)
-    missed = _missed(now, room_ms / reply_ms)
     rough = remote.error + missed * np.maximum(instead - remote.error, 0) + prices
     rows = rough.argpartition(min(_SHORTLIST, len(rough)) - 1)[:_SHORTLIST]
     losses, _ = _sending(table, now, rows, room_ms[rows], reply_ms[rows], race)

@@ -6,10 +6,18 @@ time until the reply, less the time that the server reports having spent.
 
 import statistics
 from collections import deque
+from dataclasses import dataclass
 
 COLD_START_MBPS = 10.0
 _WINDOW = 5
 _MAX_AGE_MS = 2000.0
+
+
+@dataclass
+class _Transfer:
+    at_ms: float
+    rate: float
+    is_bound: bool
 
 
 class LinkEstimate:
@@ -18,7 +26,8 @@ class LinkEstimate:
     def __init__(self, cold_start_mbps: float = COLD_START_MBPS) -> None:
         self._cold = cold_start_mbps * 125
         self._pings: deque[float] = deque(maxlen=_WINDOW)
-        self._rates: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
+        self._rates: deque[_Transfer] = deque(maxlen=_WINDOW)
+        self.may_be_faster = True
 
     @property
     def rtt_ms(self) -> float:
@@ -34,7 +43,7 @@ class LinkEstimate:
         """The harmonic mean of recent transfers."""
         if not self._rates:
             return self._cold
-        return len(self._rates) / sum(1 / rate for _, rate in self._rates)
+        return len(self._rates) / sum(1 / transfer.rate for transfer in self._rates)
 
     def observe_ping(self, network_ms: float) -> None:
         self._pings.append(max(network_ms, 0.0))
@@ -45,10 +54,14 @@ class LinkEstimate:
             self.observe_ping(network_ms)
         sending, noise = network_ms - self.rtt_ms, self.jitter_ms
         # A transfer lost in the round trip's jitter shows only that the link is at least so fast.
-        rate = size / sending if sending > noise else max(size / noise, self.bytes_per_ms)
-        while self._rates and now_ms - self._rates[0][0] > _MAX_AGE_MS:
+        self.may_be_faster = sending <= noise
+        rate = max(size / noise, self.bytes_per_ms) if self.may_be_faster else size / sending
+        while self._rates and now_ms - self._rates[0].at_ms > _MAX_AGE_MS:
             self._rates.popleft()
-        self._rates.append((now_ms, rate))
+        for transfer in self._rates:
+            if self.may_be_faster and transfer.is_bound:
+                transfer.rate = max(transfer.rate, rate)
+        self._rates.append(_Transfer(now_ms, rate, self.may_be_faster))
 
     def forget_bandwidth(self) -> None:
         """Drops transfers from before a failure, which say nothing of the link after it."""

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from keras_janus.core.checks import is_number, share
-from keras_janus.core.defaults import estimated_level, resolve_schedule, schedule_for_cost
+from keras_janus.core.defaults import estimated_level, least_cost, level_for_cost, resolve_schedule
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, DEFAULT_TOKEN_CODEC, Plan
 from keras_janus.core.quality import Accuracy, CodecRecord, Level, Quality
@@ -132,16 +132,6 @@ def routes(
     return found
 
 
-def level_within(cost: float, geometry: Geometry, levels: Collection[Level]) -> Level:
-    """The most accurate level that costs at most `cost`. Measured ones come before estimates."""
-    within = [level for level in levels if level.cost <= cost + 1e-6]
-    if not any(level.quality.known for level in within):
-        return estimated_level(schedule_for_cost(geometry, cost), geometry)
-    if not any(level.quality.images for level in within if not level.variant):
-        within.append(estimated_level(schedule_for_cost(geometry, cost), geometry))
-    return min(within, key=lambda level: level.quality.loss)
-
-
 def _local_options(
     geometry: Geometry, accuracy: Accuracy, rules: Rules, with_variants: bool
 ) -> tuple[Option, ...]:
@@ -156,8 +146,10 @@ def _local_options(
     if rules.alpha is not None:
         return (at_alpha(rules.alpha, resolve_schedule(geometry, rules.alpha, None, own.schedule)),)
     if rules.cost is not None:  # A variant cannot be cut, so a plain level stands beside it.
-        best = [level_within(rules.cost, geometry, among) for among in (levels, plain)]
-        first, *others = [on_edge(level, geometry) for level in best[: 1 + bool(best[0].variant)]]
+        first = on_edge(level_for_cost(levels, geometry, rules.cost), geometry)
+        others = []
+        if first.level.variant and rules.cost >= least_cost(geometry):
+            others.append(on_edge(level_for_cost(plain, geometry, rules.cost), geometry))
     else:
         # A model that was saved pruned may have been trained so: its own schedule comes first.
         first = on_edge(own, geometry, None if own.schedule.prunes else 0.0)

@@ -10,7 +10,7 @@ from keras_janus.core.quality import Accuracy
 from keras_janus.planning import least_alpha, least_loss
 from keras_janus.planning.estimates import Conditions, Estimates, Exchange
 from keras_janus.planning.options import Allowed, Rules, allowed_options
-from keras_janus.planning.probing import LEAST_PADDING, Probing
+from keras_janus.planning.probing import LEAST_PADDING, MOST_PADDING, Probing
 from keras_janus.planning.table import Choice, Columns, PlanTable
 from keras_janus.planning.unsure import Margins, unsure_options
 
@@ -118,15 +118,16 @@ class Planner:
         self._probing.frame_unanswered(now_ms)
 
     def probe(
-        self, strategy: Strategy, now_ms: float, left_ms: float | None, *, sending: bool
+        self, strategy: Strategy, now_ms: float, budget_ms: float | None, sent: float = 0
     ) -> int | None:
-        """The padding of a probe to start now, if any. `probed` or `probe_failed` must follow."""
+        """The padding of a probe to start now, if any. `probed` or `probe_failed` must follow.
+
+        A frame that had `budget_ms` has `sent` this many bytes, or stays on the edge.
+        """
         link_up = self.estimates.link_up
-        if not strategy.table.remote or not self._probing.due(now_ms, sending and link_up):
+        if not strategy.table.remote or not self._probing.due(now_ms, link_up and sent > 0):
             return None
-        padding = (
-            LEAST_PADDING if not link_up else 0 if sending else self._padding(strategy, left_ms)
-        )
+        padding = self._padding(strategy, budget_ms, sent) if link_up else LEAST_PADDING
         if padding is None:
             self._probing.put_off(now_ms)
         else:
@@ -143,15 +144,18 @@ class Planner:
         self.estimates.link_up = False
         self._probing.put_off(now_ms)
 
-    def _padding(self, strategy: Strategy, left_ms: float | None) -> int | None:
-        """Measures what keeps frames on the edge: the rate, only the round trip, or neither."""
+    def _padding(self, strategy: Strategy, budget_ms: float | None, sent: float) -> int | None:
+        """Measures what holds frames back: the rate, only the round trip, or neither."""
+        if sent and (strategy.margins or not self.estimates.link.may_be_faster):
+            return 0
         if strategy.margins:
             return self._probing.padding
         fast = replace(self.estimates.conditions(), bytes_per_ms=math.inf, cloud_slowdown=1.0)
-        if size := _choose(strategy, fast, left_ms).size:
-            return min(self._probing.padding, max(2 * round(size), LEAST_PADDING))
+        if (wished := _choose(strategy, fast, budget_ms).size) > sent:
+            padding = min(max(self._probing.padding, 2 * sent), 2 * wished, MOST_PADDING)
+            return max(round(padding), LEAST_PADDING)
         near = replace(fast, rtt_ms=0.0, queue_ms=0.0)
-        return 0 if _choose(strategy, near, left_ms).size else None
+        return 0 if sent or _choose(strategy, near, budget_ms).size else None
 
 
 def _choose(strategy: Strategy, now: Conditions, left_ms: float | None) -> Choice:

@@ -8,18 +8,18 @@ from typing import TypeVar
 
 import numpy as np
 
+from keras_janus.core.defaults import estimated_level
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import Plan
 from keras_janus.core.profile import Profile
-from keras_janus.core.quality import Level, Quality
+from keras_janus.core.quality import Quality
 from keras_janus.core.schedule import (
     Schedule,
     cap_counts,
     engine_token_counts,
-    relative_cost,
     token_counts,
 )
-from keras_janus.planning.options import Allowed, Option
+from keras_janus.planning.options import Allowed, Option, on_edge
 
 T = TypeVar("T")
 
@@ -131,10 +131,9 @@ class PlanTable:
             drops.append(drop)
             tokens -= merge + drop
         schedule = Schedule(merges, drops, begun.method if begun.prunes else goal.method)
-        worse = max(quality, target.level.quality, key=lambda each: each.loss)
-        cost = relative_cost(schedule, geometry)
-        level = Level(schedule, replace(worse, images=0), cost)
-        return Option(Plan(geometry.edge_only, schedule, cost=cost), level)
+        level = estimated_level(schedule, geometry)
+        worst = max(quality, target.level.quality, level.quality, key=lambda each: each.loss)
+        return on_edge(replace(level, quality=replace(worst, images=0)), geometry)
 
 
 def _spread_over(items: list[T]) -> list[T]:

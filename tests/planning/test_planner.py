@@ -67,16 +67,16 @@ def test_an_outage_is_left_by_probing():
     planner = connected()
     planner.unanswered(2000, 150, 40)
     assert planner.choose(DEFAULT, 160).plan.codec is None
-    assert planner.probe(DEFAULT, 2001, 160, sending=False)
-    assert planner.probe(DEFAULT, 2500, 160, sending=False) is None
+    assert planner.probe(DEFAULT, 2001, 160)
+    assert planner.probe(DEFAULT, 2500, 160) is None
     planner.probe_failed(3001)
-    assert planner.probe(DEFAULT, 3300, 160, sending=False)
+    assert planner.probe(DEFAULT, 3300, 160)
     planner.probed(3350, Exchange(0, 20), Exchange(8192, 22))
     assert planner.choose(DEFAULT, 160).plan.point == 0
 
 
 def test_no_probe_where_no_link_would_help():
-    assert connected().probe(DEFAULT, 5000, 1000, sending=False) is None
+    assert connected().probe(DEFAULT, 5000, 1000) is None
 
 
 def test_a_slower_or_unsteady_edge_prunes_harder_and_recovers():

@@ -80,8 +80,8 @@ def test_with_exact_times_the_least_loss_is_the_best_plan_in_time(floor):
 
 
 def test_the_expected_loss_is_what_sampled_frames_lose():
-    table, rng, deadline = strategy().table, np.random.default_rng(0), 150.0
-    now = Conditions(400, 40, link=Spread(Prior(0.3, 0, 1, 1, 1, 1)), edge=EXACT)
+    table, rng, deadline = strategy().table, np.random.default_rng(0), 120.0
+    now = Conditions(2000, 15, link=Spread(Prior(0.3, 0, 1, 1, 1, 1)), edge=EXACT)
     replies = np.exp(rng.logistic(0, 0.3, 20_000))
 
     def sampled(choice):

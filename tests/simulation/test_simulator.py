@@ -20,11 +20,11 @@ class KnownSizes:
         return JPEG_BYTES.get(plan.codec, 40_000)
 
 
-def replay(rates, falls_back=True, rtts=None, plans=None, deadline=160):
+def replay(rates, falls_back=True, rtts=None, plans=None, deadline=160, times=TIMES):
     """Each rate lasts three seconds, and the frames start with the second."""
     trace = Trace([3000] * len(rates), rates, rtts or [20] * len(rates))
     policy = Policy("adaptive", "", plans or strategy(), falls_back)
-    return Simulator(policy, KnownSizes(), trace, deadline, 1.0).run([TIMES])
+    return Simulator(policy, KnownSizes(), trace, deadline, 1.0).run([times])
 
 
 def test_latency_by_hand():
@@ -52,7 +52,8 @@ def test_a_link_faster_than_the_first_probe_shows_is_found(falls_back):
 
 def test_a_round_trip_that_rises_for_good_is_learnt():
     """Taken for a thin link, the longer round trip would be answered with coarser pictures."""
-    frames = replay([200] * 6, rtts=[20, 20, 110, 110, 110, 110], deadline=170)
+    rtts, times = [20, 20, *[110] * 7], 3000 + 250.0 * np.arange(80)
+    frames = replay([200] * 9, rtts=rtts, deadline=170, plans=strategy(edge=0.3), times=times)
     assert {frame.answer.codec for frame in frames[-8:]} == {"jpeg95"}
 
 
@@ -84,7 +85,7 @@ def test_the_command_and_its_report(cli, tiny_model, tiny_bundle, photos, tmp_pa
     assert results["edge-only"]["edge_share"] == results["cloud-jpeg"]["image_share"] == 1
     assert (results["unsure"]["missed"], results["unsure"]["server_ms_per_frame"]) == (0, 0)
     assert (results["adaptive"]["agreement"], results["adaptive"]["trace_mean_mbps"]) == (1, 0)
-    assert "ambiguous" in done.stderr
+    assert "--rate-unit" in done.stderr
     assert "missing.txt" in done.stderr
     page = (tmp_path / "r.html").read_text()
     assert "&lt;b&gt;dead" in page
