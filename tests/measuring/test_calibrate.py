@@ -138,5 +138,5 @@ def test_one_block_calibrates_and_survives_another_export(photos, tmp_path):
     model = kj.ViT((16, 16, 3), 4, 1, 2, 8, num_classes=3)
     bundle = Bundle.open(kj.export_bundle(model, tmp_path, quantize=None))
     accuracy = read_accuracy(calibrate(bundle, load_samples(photos, bundle.manifest, 4)))
-    assert accuracy.calibrated
+    assert accuracy.levels[-1].quality.images
     assert read_accuracy(Bundle.open(kj.export_bundle(model, tmp_path, quantize=None))) == accuracy
