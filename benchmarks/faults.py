@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import open_packets, read_accuracy
+from keras_janus.bundle.calibration import read_accuracy, read_tables
 from keras_janus.bundle.folder import Bundle
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "data" / "checkpoints"
@@ -38,7 +38,7 @@ def answer(folder):
     for role in bundle.manifest.files:
         bundle.file(role)
     read_accuracy(bundle)
-    open_packets(bundle)
+    read_tables(bundle)
     return tuple(kj.Client(folder).classify(PICTURES[0]).logits)
 
 

@@ -18,13 +18,14 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.bundle.folder import Bundle
+from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.clock import now_ms
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import load_samples
 from keras_janus.datasets.trace import Trace
 from keras_janus.datasets.trace_files import read_trace
 from keras_janus.demo.proxy import ThrottlingProxy
-from keras_janus.demo.stand_ins import ServerProcess, SlowedClient
+from keras_janus.demo.slowed import SlowedClient
 from keras_janus.edge.client import Client
 from keras_janus.simulation.comparison import Assumptions, Comparison
 from keras_janus.simulation.simulator import frame_times
@@ -57,7 +58,7 @@ def outages(args, comparison, samples, proxy):
 
 def replay(args, comparison, samples, proxy):
     source, deadline, results = read_trace(args.trace), args.deadline_ms, []
-    comparison.policies = comparison.policies[-1:]
+    comparison.policies = [p for p in comparison.policies if p.name == "adaptive"]
     (simulated,) = comparison.replays([source], [deadline])
     for times in track(frame_times(source.trace, args.frames, deadline), "Episodes"):
         proxy.play(source.trace, times[0] - 300)
@@ -67,7 +68,7 @@ def replay(args, comparison, samples, proxy):
     routes = {"All frames": (False, True), "By the cloud": (True,), "By the edge": (False,)}
     for name, wanted in routes.items():
         live = [r.latency_ms for r in results if (r.answered_by == "cloud") in wanted]
-        predicted = [f.latency_ms for f in simulated.frames if bool(f.answer.codec) in wanted]
+        predicted = [f.latency_ms for f in simulated.records if bool(f.answer.codec) in wanted]
         if live and predicted:
             actual, expected = np.median(live), np.median(predicted)
             print(
@@ -85,7 +86,7 @@ def main():
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--trace", type=Path)
     parser.add_argument("--deadline-ms", type=float, default=600, help="For `replay`.")
-    parser.add_argument("--edge-slowdown", type=float, default=4)
+    parser.add_argument("--edge-slowdown", type=float, default=1, help="By sleeping.")
     parser.add_argument("--frames", type=int, default=500)
     parser.add_argument("--threads", type=int, default=2, help="Of each side.")
     args = parser.parse_args()

@@ -4,7 +4,8 @@
 
 DATA holds `traces/` and `imagenet-val/eval.csv`. It prints Markdown tables: ViT-B in six scenarios
 at three deadlines, then the latency of ViT-L/384 and of a video ViT-L, with random weights, against
-the paper's baselines. The first run also exports those two, which takes 12 GB of memory.
+the paper's baselines. The first run also exports those two. The planner's constants were chosen on
+the even-numbered runs of each trace, so the odd ones are reported.
 The profile of this machine is scaled to the unpruned edge and cloud times in `MACHINES`, so other
 machines give much the same tables. Allow an hour.
 """
@@ -22,8 +23,7 @@ from keras_janus.bundle.folder import Bundle
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import Sample, load_samples
 from keras_janus.datasets.trace_files import read_trace
-from keras_janus.runtime.engine import EdgeEngine
-from keras_janus.runtime.profiler import edge_profile
+from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.comparison import Assumptions, Comparison
 from keras_janus.simulation.report import write_report
 
@@ -47,6 +47,8 @@ SHAPES = {
 # The unpruned model's milliseconds on the edge and in the cloud.
 MACHINES = {"base": (250, 10), "large": (650, 32), "video": (1500, 75)}
 BASELINES = ("device-only", "cloud-only", "mixed")
+OURS = ("janus", "adaptive", "unsure")
+COSTS = ("image_share", "cut_share", "edge_share", "bytes_per_frame", "server_ms_per_frame")
 
 
 def print_markdown(headings, rows):
@@ -58,7 +60,7 @@ def print_markdown(headings, rows):
 def assuming(bundle, edge_ms, cloud_ms, threads):
     """The cloud's speed-up and the edge's slowdown that give the unpruned model these times."""
     manifest = bundle.manifest
-    profile = edge_profile(bundle, EdgeEngine(bundle.file("edge"), manifest.geometry, threads))
+    profile = edge_engine(bundle, threads=threads)[1]
     here_ms = profile.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
     return here_ms / cloud_ms, edge_ms / here_ms
 
@@ -67,7 +69,7 @@ def run(name, comparison, traces, deadlines):
     """The metrics of each policy, by scenario and deadline."""
     fastest, slowest = comparison.fastest_edge_ms, comparison.unpruned_edge_ms
     print(f"{name}: edge plans take {fastest:.0f} to {slowest:.0f} ms\n")
-    replays = list(comparison.replays(traces, deadlines, track))
+    replays = comparison.replays(traces, deadlines, track)
     write_report(BUILD / f"traces-{name}.html", name, comparison, replays)
     (BUILD / f"traces-{name}.json").write_text(json.dumps([replay.metrics for replay in replays]))
     cells = itertools.groupby(replays, lambda r: (r.source.name, f"{r.deadline_ms:g}"))
@@ -77,16 +79,30 @@ def run(name, comparison, traces, deadlines):
 def base_table(args, traces):
     bundle = Bundle.open(args.bundle)
     samples = load_samples(args.data / "imagenet-val/eval.csv", bundle.manifest, args.max_images)
-    paces = assuming(bundle, *MACHINES["base"], args.threads)
-    comparison = Comparison(bundle, samples, Assumptions(*paces, 800), args.threads)
-    rows = []
-    for key, cell in run("base", comparison, traces, args.deadlines).items():
+    speeds = assuming(bundle, *MACHINES["base"], args.threads)
+    comparison = Comparison(bundle, samples, Assumptions(*speeds, 800), args.threads)
+    cells, rows, leads = run("base", comparison, traces, args.deadlines), [], {}
+    for key, cell in cells.items():
+        best = max(m["correct_on_time"] for name, m in cell.items() if name not in OURS)
+        leads[key] = 100 * (cell["adaptive"]["correct_on_time"] - best)
         scores = [metrics["correct_on_time"] for metrics in cell.values()]
         marked = [f"**{100 * s:.1f}**" if s == max(scores) else f"{100 * s:.1f}" for s in scores]
         rows.append([*key, *marked, f"{100 * cell['adaptive']['missed']:.1f}"])
     print_markdown(
         ["Scenario", "ms", *(p.name for p in comparison.policies), "adaptive missed"], rows
     )
+    least, *_, most = sorted(leads, key=leads.get)
+    print(
+        f"Lead of adaptive over each cell's best baseline: median {np.median([*leads.values()]):.1f}"
+        f" points, largest {leads[most]:.1f} {most}, least {leads[least]:.1f} {least}\n"
+    )
+    rows = []
+    for policy in comparison.policies:
+        *shares, size, ms = (
+            np.mean([c[policy.name][key] for c in cells.values()]) for key in COSTS
+        )
+        rows.append([policy.name, *(f"{x:.0%}" for x in shares), f"{size / 1e3:.1f}", f"{ms:.1f}"])
+    print_markdown(["Policy", "Image", "Cut", "Edge", "kB a frame", "Server ms a frame"], rows)
 
 
 def random_bundle(name):
@@ -101,8 +117,8 @@ def latency_table(args, traces, name, deadline):
     photos = sorted((args.data / "imagenet-val/eval").iterdir())[:20]
     # Frames are coded one by one, so a still repeated is as large as a real clip.
     samples = [Sample(p.name, np.broadcast_to(recipe.pixels(p), shape).copy()) for p in photos]
-    paces = assuming(bundle, *MACHINES[name], args.threads)
-    comparison = Comparison(bundle, samples, Assumptions(*paces, 400, True), args.threads)
+    speeds = assuming(bundle, *MACHINES[name], args.threads)
+    comparison = Comparison(bundle, samples, Assumptions(*speeds, 400, True), args.threads)
     rows = []
     for (scenario, _), cell in run(name, comparison, traces, [deadline]).items():
         ours, row = cell["adaptive"], [scenario]
@@ -122,9 +138,13 @@ def main():
     parser.add_argument("--deadlines", type=float, nargs="+", default=[60, 130, 200])
     parser.add_argument("--only", choices=["base", *SHAPES])
     parser.add_argument("--max-images", type=int, default=400)
+    parser.add_argument("--runs", choices=["odd", "even"], default="odd")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    traces = [replace(read_trace(args.data / file), name=name) for name, file in SCENARIOS.items()]
+    traces = [
+        replace(read_trace(args.data / file).only(args.runs), name=name)
+        for name, file in SCENARIOS.items()
+    ]
     if args.only in (None, "base"):
         base_table(args, traces)
     for name, deadline in [("large", 300), ("video", 600)]:
