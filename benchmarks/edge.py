@@ -81,7 +81,8 @@ def ours(args):
         for level in levels if name == args.runtime else (levels[0], half):
             variant = manifest.variants.get(level.variant)
             trained = bool(variant and variant.distilled)
-            stored = manifest.files.get(runtime.distilled_role if trained else runtime.role)
+            role = runtime.distilled_role if trained else runtime.role
+            stored = manifest.files.get(role) or manifest.files["distilled"]
             key = f"{stored.sha256} {runtime.release()} {level.variant} {level.schedule}"
             yield Contender(
                 DISTILLED if trained else UNTRAINED,

@@ -97,8 +97,9 @@ class Manifest:
         msgspec.convert(manifest.architecture.get("image_shape"), tuple[int, ...])
         if len(bytes.fromhex(manifest.model_hash)) != 32:
             raise ValueError(f"Impossible hash: {manifest.model_hash!r}")
-        for model in (manifest, *manifest.variants.values()):
-            _check_sizes(model.image_shape, model.geometry)
+        _check_sizes(manifest.image_shape, manifest.geometry)
+        for variant in manifest.variants.values():
+            _check_sizes(variant.image_shape, variant.geometry)
         labels, outputs = manifest.labels, manifest.num_outputs
         if outputs < 1 or (labels is not None and len(labels) != outputs):
             raise ValueError(f"It has {len(labels or ())} labels for {outputs} outputs")

@@ -2,12 +2,15 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keras_janus.cli.common import DeviceOut
 from keras_janus.cli.terminal import say
+
+if TYPE_CHECKING:
+    from keras_janus.bundle.folder import Bundle
 
 
 class Quantize(StrEnum):
@@ -37,26 +40,18 @@ def export(
     """Write a bundle that serves every split point and schedule, or add to one."""
     from keras_janus.bundle.device import check_device_folder, write_device_copy
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.bundle.writing import check_destination, copy_bundle
-    from keras_janus.datasets.prompt_files import read_prompts
+    from keras_janus.bundle.writing import check_destination
     from keras_janus.runtime.registry import RUNTIMES, check_name
 
+    role = RUNTIMES[check_name(runtime)].role
     source = Bundle.open(model) if Bundle.is_at(model) else None
-    if source and prompts:
-        raise ValueError(
-            f"--prompts needs a SigLIP or CLIP checkpoint. Received: {model}"
-        )
-    if (
-        source
-        and not (out or quantize or device_out)
-        and source.has(RUNTIMES[check_name(runtime)].role)
-    ):
-        raise ValueError(
-            f"{model} is a bundle already. Give --device-out, --out, --quantize or a new --runtime."
-        )
     if not (out or source):
         raise ValueError(f"--out must name the folder to write, as {model} is not a bundle")
-    out, role = out or Path(model), RUNTIMES[check_name(runtime)].role
+    if source and prompts:
+        raise ValueError(f"--prompts needs a SigLIP or CLIP checkpoint. Received: {model}")
+    if source and source.has(role) and not (out or quantize or device_out):
+        raise ValueError(f"{model} is a bundle already: give --device-out, --out or a new runtime")
+    out = out or Path(model)
     check_destination(out)
     if device_out:
         check_device_folder(out, device_out)
@@ -64,24 +59,47 @@ def export(
     if quantize:
         precision = None if quantize is Quantize.NONE else quantize.value
 
-    if source and precision == source.manifest.quantize:
-        bundle = source if out.resolve() == source.folder.resolve() else copy_bundle(source, out)
+    if source:
+        bundle = _from_bundle(source, out, precision, runtime)
     else:
-        texts = read_prompts(prompts) if prompts else None
-        from keras_janus.export.bundles import check_runtime, export_bundle, load_model
-
-        runtime = check_runtime("onnx" if source and source.has("onnx") else runtime)
-        bundle = Bundle.open(
-            export_bundle(load_model(model, texts), out, precision, runtime=runtime)
-        )
-    if not bundle.has(role):
-        bundle.require("cloud")
-        from keras_janus.export.bundles import add_runtime
-
-        bundle = add_runtime(bundle, runtime)
+        bundle = _convert(model, prompts, out, precision, runtime)
     if bundle is not source:
         size = (out / bundle.manifest.files[role].name).stat().st_size
         say(f"Wrote {out}. Its {precision or 'float32'} edge model takes {size / 1e6:.1f} MB.")
     if device_out:
         write_device_copy(bundle, device_out)
         say(f"Wrote {device_out}. There, install it with: pip install -r requirements.txt")
+
+
+def _convert(
+    model: str, prompts: Path | None, out: Path, precision: str | None, runtime: str
+) -> "Bundle":
+    from keras_janus.bundle.folder import Bundle
+    from keras_janus.datasets.prompt_files import read_prompts
+
+    texts = read_prompts(prompts) if prompts else None
+    from keras_janus.export.bundles import check_runtime, export_bundle, load_model
+
+    check_runtime(runtime)
+    return Bundle.open(export_bundle(load_model(model, texts), out, precision, runtime=runtime))
+
+
+def _from_bundle(source: "Bundle", out: Path, precision: str | None, runtime: str) -> "Bundle":
+    """Loads TensorFlow only for a file that `source` lacks."""
+    from keras_janus.bundle.writing import copy_bundle
+    from keras_janus.runtime.registry import RUNTIMES
+
+    in_place = out.resolve() == source.folder.resolve()
+    if precision != source.manifest.quantize:
+        if in_place:
+            raise ValueError(
+                f"Another precision would discard what was measured and trained for {out}: "
+                "give --out another folder"
+            )
+        return _convert(str(source.folder), None, out, precision, runtime)
+    if source.has(RUNTIMES[runtime].role):
+        return source if in_place else copy_bundle(source, out)
+    source.require("cloud")
+    from keras_janus.export.bundles import add_runtime
+
+    return add_runtime(source if in_place else copy_bundle(source, out), runtime)

@@ -120,7 +120,8 @@ class _Routes:
             request.query_params.get(protocol.MODEL_HASH, given.model_hash),
             first if isinstance(first, bytes) else b"",
         )
-        manifest, frames = model.manifest, frames_of(call, model.packets, self._memory)
+        manifest = model.manifest
+        frames = frames_of(call, manifest, model.packets, self._memory)
         wanted = wanted_outputs(call, manifest)
         answers = self._service.submit(model, frames, given.timeout and given.timeout / 1e3)
         finished = await _unless_client_leaves(request, answers)

@@ -47,9 +47,9 @@ def inputs_of(manifest: Manifest) -> dict[str, Input]:
     return {name: spec for group in _groups(manifest) for name, spec in group.items()}
 
 
-def frames_of(call: Call, packets: Packets, memory: DecodingMemory) -> Frames:
+def frames_of(call: Call, manifest: Manifest, packets: Packets, memory: DecodingMemory) -> Frames:
     """Checks what can be told at once, and leaves the rest to the decoders."""
-    manifest, given = packets.manifest, call.parameters
+    given = call.parameters
     geometry, kind = manifest.geometry, _check_inputs(call.inputs, manifest)
     batch = call.inputs[kind]
     if kind == "packet":

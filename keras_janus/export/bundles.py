@@ -89,10 +89,11 @@ def export_bundle(
         check_device_folder(folder, Path(device_out))
     vit = prune(in_float32(vit))  # A view of the same weights, with no optimizer to be saved.
     smaller = _lower_resolutions(vit)
+    models: dict[str | None, ViT] = {None: vit}
+    models.update(smaller.items())
     with writing(folder) as writer:
         files = {
-            RUNTIMES[name].role: store_stages(writer, name, {None: vit, **smaller}, quantize)
-            for name in runtimes
+            RUNTIMES[name].role: store_stages(writer, name, models, quantize) for name in runtimes
         }
         manifest = Manifest(
             model_hash=model_hash(vit),
@@ -120,9 +121,10 @@ def add_runtime(bundle: Bundle, runtime: str) -> Bundle:
     if bundle.has(role):
         return bundle
     vit = load_model(str(bundle.folder))
-    smaller = {k: x for k, x in _lower_resolutions(vit).items() if k in manifest.variants}
+    models: dict[str | None, ViT] = {None: vit}
+    models.update((k, x) for k, x in _lower_resolutions(vit).items() if k in manifest.variants)
     with updating(bundle) as (writer, manifest):
-        stored = store_stages(writer, runtime, {None: vit, **smaller}, manifest.quantize)
+        stored = store_stages(writer, runtime, models, manifest.quantize)
         return writer.commit(replace(manifest, files=manifest.files | {role: stored}))
 
 
@@ -192,7 +194,9 @@ def _with_survivors(folder: Path, new: Manifest) -> Manifest:
         if not former.manifest.same_model(new):
             if roles:
                 logger.warning(
-                    "%s was calibrated for another model or precision: calibrate again", folder
+                    "The calibration and any distilled levels of %s were for another model or "
+                    "precision, so they go: make them again",
+                    folder,
                 )
             return new
         for role in roles:

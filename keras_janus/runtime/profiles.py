@@ -34,7 +34,7 @@ def profile_path(
     software = [__version__, release, list(providers), list(IMAGE_CODECS)]
     machine = [platform.node(), platform.machine(), os.cpu_count(), resolve_threads(threads)]
     gpus = _gpus() if providers or not runtime else None
-    model = [manifest.architecture, manifest.quantize, repr(manifest.variants)]
+    model: list[object] = [manifest.architecture, manifest.quantize, repr(manifest.variants)]
     model += [runtime.distilled_role in manifest.files] if runtime else []
     key = json.dumps([model, software, machine, gpus], sort_keys=True)
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]

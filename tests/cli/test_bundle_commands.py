@@ -61,12 +61,14 @@ def test_prompts_make_a_classifier(tmp_path):
     ("arguments", "message"),
     [
         (["some/model"], "--out must name"),
-        ([RELEASED / "bundle"], "is a bundle already"),
-        ([RELEASED / "bundle", "--runtime", "tvm"], "runtime='tvm'"),
-        ([RELEASED / "bundle", "--prompts", "p.txt"], "SigLIP or CLIP"),
+        (["bundle"], "is a bundle already"),
+        (["bundle", "--quantize", "int8"], "would discard"),
+        (["bundle", "--runtime", "tvm"], "runtime='tvm'"),
+        (["bundle", "--prompts", "p.txt"], "SigLIP or CLIP"),
     ],
 )
-def test_a_mistaken_export_is_named(arguments, message):
+def test_a_mistaken_export_is_named(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "bundle", tmp_path / "bundle").parent)
     with pytest.raises(ValueError, match=message):
         run("export", *arguments)
 

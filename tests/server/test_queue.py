@@ -105,7 +105,8 @@ def test_a_worker_leaves_no_frames_for_one_that_is_busy(gated, good):
 def test_closing_finishes_what_was_admitted(gated, good):
     server = gated(workers=2)
     service, (model,) = server.service, server.catalog.models
-    frames = frames_of(read_call(good[0], good[1][LENGTH]), model.packets, DecodingMemory())
+    call = read_call(good[0], good[1][LENGTH])
+    frames = frames_of(call, model.manifest, model.packets, DecodingMemory())
     answers = [service.submit(model, frames)[0] for _ in range(20)]
     service.close()
     assert all(answer.result(0).logits.shape == (7,) for answer in answers)
