@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,16 @@ from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import VideoError, is_video, read_clips
 from keras_janus.media.video_decoder import open_video
 
+
+@dataclass(frozen=True)
+class Resized:
+    """Pixels of the model's shape that must not be resized and cropped a second time."""
+
+    pixels: np.ndarray
+
+
 # An image, or a clip: a video, an array of frames, or a list of images.
-InputSource = ImageSource | Sequence[ImageSource]
+InputSource = ImageSource | Sequence[ImageSource] | Resized
 
 _ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
 
@@ -29,6 +38,8 @@ def input_pixels(
     thinned or repeated evenly to the model's count, and frames of the model's size are taken to be
     resized already. `max_pixels` limits each image or frame.
     """
+    if isinstance(source, Resized):
+        return source.pixels
     item: Any = source
     if len(image_shape) == 3:
         return preprocessing.pixels(item, max_pixels).reshape(image_shape)

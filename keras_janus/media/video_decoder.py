@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,24 @@ def open_video(source: VideoSource, max_pixels: int) -> Iterator["Decoder"]:
         raise VideoError(f"Cannot read {name}: {cause}") from error
 
 
+def display_matrix(frame: Any) -> np.ndarray:
+    """Read it once a video: side data ties its frame into a cycle that only the collector frees."""
+    data = frame.side_data.get("DISPLAYMATRIX")
+    return np.eye(3) if data is None else np.frombuffer(bytes(data), np.int32)
+
+
+def picture(frame: Any, aspect: Fraction | None, matrix: np.ndarray) -> np.ndarray:
+    """PyAV's `frame` as a player shows it: upright 8-bit RGB with square pixels."""
+    pixels = frame.to_ndarray(format="rgb24")
+    if aspect and aspect != 1 and 1 / 4 <= aspect <= 4:
+        size = (max(round(frame.width * aspect), 1), frame.height)
+        pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
+    a, b, _, c, d = matrix.ravel()[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+
+
 class Decoder:
     """Moves forward through a video, holding two frames. Times count from its start.
 
@@ -97,20 +116,9 @@ class Decoder:
         return self.track.seconds(frame.pts + (frame.duration or self.track.usual_duration))
 
     def pixels(self) -> np.ndarray:
-        """`shown` as a player shows it: upright 8-bit RGB with square pixels."""
-        pixels = self.shown.to_ndarray(format="rgb24")
-        aspect = self.track.stream.sample_aspect_ratio
-        if aspect and aspect != 1 and 1 / 4 <= aspect <= 4:
-            size = (max(round(self.shown.width * aspect), 1), self.shown.height)
-            pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
         if self._matrix is None:
-            # Read once: side data ties its frame into a cycle that only the collector frees.
-            data = self.shown.side_data.get("DISPLAYMATRIX")
-            self._matrix = np.eye(3) if data is None else np.frombuffer(bytes(data), np.int32)
-        a, b, _, c, d = self._matrix.ravel()[:5].tolist()
-        if abs(b) > abs(a):
-            pixels, a, d = pixels.swapaxes(0, 1), c, b
-        return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+            self._matrix = display_matrix(self.shown)
+        return picture(self.shown, self.track.stream.sample_aspect_ratio, self._matrix)
 
     def _jump(self, seconds: float) -> None:
         # A container with no index may land past the target, so back off until it does not.

@@ -1,0 +1,171 @@
+"""The packets of a feed: a camera, a URL or a pipe. A lost camera is reconnected."""
+
+import logging
+import threading
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+from typing import Any
+
+from keras_janus.media.addresses import Address
+from keras_janus.media.images import MAX_PIXELS
+from keras_janus.media.video_decoder import VideoError
+
+logger = logging.getLogger("keras_janus")
+
+SILENCE_SECONDS = 10.0
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 8.0
+# A decoder that is this far behind skips to the next key frame, or in the end to any frame.
+_BEHIND_SECONDS, _FAR_BEHIND_SECONDS = 0.25, 30.0
+# No camera sends this many frames a second.
+_RECORDING_FPS = 300
+
+
+@dataclass(frozen=True, eq=False)
+class Connection:
+    """What decoding needs, all of which outlives FFmpeg's container.
+
+    `timed` is whether the timestamps are the source's own, and not made up by FFmpeg.
+    """
+
+    codec: Any
+    aspect: Fraction | None
+    time_base: Fraction
+    frame_seconds: float
+    timed: bool
+
+
+@dataclass
+class Packet:
+    """`data` is PyAV's packet, or None for the end of a feed."""
+
+    data: Any
+    connection: Connection
+    arrived: float
+    live: bool = True
+    dropped: int = 0
+
+    def replaces(self, oldest: "Packet") -> bool:
+        if self.data is None:
+            return False
+        limit = _BEHIND_SECONDS if self.data.is_keyframe else _FAR_BEHIND_SECONDS
+        return self.arrived - oldest.arrived > limit
+
+
+def feed_packets(
+    address: Address, live: bool | None, stop: threading.Event
+) -> Generator[Packet, None, None]:
+    """Yields until a pipe or a recording ends, or `stop` is set.
+
+    Only a feed that has worked is reconnected, so a wrong address or password raises at once.
+    """
+    try:
+        import av
+    except ImportError as error:
+        raise ImportError("A stream needs the av package, PyAV (the `video` extra)") from error
+
+    worked, wait = False, 0.0
+    while not stop.wait(wait):
+        try:
+            with _open(address) as container:
+                endless = address.kind != "pipe" and not _has_an_end(container)
+                packets = _demux(container, stop)
+                if live is None and address.kind == "pipe":
+                    live, packets = _is_live_pipe(packets, address.name)
+                elif endless and container.format.name == "hls":
+                    packets = _in_real_time(packets, stop)
+                for packet in packets:
+                    packet.live = endless if live is None else live
+                    if packet.data is not None:
+                        worked, wait = endless, 0.0
+                    yield packet
+            if not worked:
+                return
+            cause = "it ended"
+        except av.ExitError:
+            cause = f"it was silent for {SILENCE_SECONDS:g} s"
+        except (av.FFmpegError, VideoError) as error:
+            cause = getattr(error, "strerror", None) or str(error)
+        if not worked:  # Raised out here, since PyAV's error holds the URL with its password.
+            raise VideoError(f"Cannot read {address.name}: {cause}")
+        if not wait and not stop.is_set():
+            logger.warning("Lost %s (%s). Reconnecting until it is back", address.name, cause)
+        wait = min(2 * wait or FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS)
+
+
+def _open(address: Address) -> Any:
+    import av
+
+    return av.open(
+        address.location,
+        format=address.format,
+        container_options={**address.options, "analyzeduration": "500000"},
+        timeout=None if address.kind == "pipe" else SILENCE_SECONDS,
+        metadata_errors="replace",
+    )
+
+
+def _has_an_end(container: Any) -> bool:
+    if container.format.name == "hls":
+        return bool(container.duration)
+    # Some cameras state the largest length that they can, in place of none.
+    return (
+        container.format.name != "mpjpeg" and max(container.duration or 0, container.size or 0) > 0
+    )
+
+
+def _demux(container: Any, stop: threading.Event) -> Iterator[Packet]:
+    import av
+
+    stream = container.streams.best("video")
+    if stream is None or stream.codec_context is None:
+        raise VideoError("it has no video track that FFmpeg can decode")
+    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+    stream.codec_context.thread_type = "SLICE"  # A thread for each frame would delay them all.
+    kind = container.format
+    untimed = kind.flags & av.format.Flags.no_timestamps.value or kind.name.endswith(
+        ("mpjpeg", "_pipe")
+    )
+    connection = Connection(
+        stream.codec_context,
+        stream.sample_aspect_ratio,
+        stream.time_base,
+        float(1 / (stream.guessed_rate or 25)),
+        not untimed,
+    )
+    started = False
+    for data in container.demux():
+        if stop.is_set():
+            return
+        if data.stream_index == stream.index and data.size and (started or data.is_keyframe):
+            started = True
+            yield Packet(data, connection, time.monotonic())
+    yield Packet(None, connection, time.monotonic())
+
+
+def _is_live_pipe(packets: Iterator[Packet], name: str) -> tuple[bool, Iterator[Packet]]:
+    """Reads for up to a second, to tell a camera from a recording such as `cat` gives."""
+    start, size, seen = time.monotonic(), 0, []
+    for packet in packets:
+        seen.append(packet)
+        size += packet.data.size if packet.data else 0
+        if packet.arrived - start > 1 or size > 2**26 or (size > 2**20 and len(seen) > 1000):
+            # Under a megabyte may have piled up in the pipe before we came.
+            if size < 2**20 or len(seen) < _RECORDING_FPS * (packet.arrived - start):
+                return True, chain(iter(seen), packets)
+            break
+    logger.info("Reading %s as a recording, which drops no frame", name)
+    return False, chain(iter(seen), packets)
+
+
+def _in_real_time(packets: Iterator[Packet], stop: threading.Event) -> Iterator[Packet]:
+    """HLS delivers seconds of video at once, of which only the last frame would be seen."""
+    due = time.monotonic()
+    for packet in packets:
+        # A little fast, so that a delay is made up.
+        due = max(due + 0.95 * packet.connection.frame_seconds, time.monotonic())
+        stop.wait(due - time.monotonic())
+        packet.arrived = time.monotonic()
+        yield packet

@@ -1,0 +1,75 @@
+"""Decoding a feed: a camera, a URL or a pipe."""
+
+import logging
+import threading
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from keras_janus.media.addresses import Address
+from keras_janus.media.feed_packets import Packet, feed_packets
+from keras_janus.media.frames import Frame
+from keras_janus.media.read_ahead import read_ahead
+from keras_janus.media.video_decoder import VideoError, display_matrix, picture
+
+logger = logging.getLogger("keras_janus")
+
+# A live timestamp that gains this much on our own clock has jumped.
+_JUMP_SECONDS = 5.0
+
+
+def feed_frames(
+    address: Address, live: bool | None, stop: threading.Event
+) -> Generator[Frame, None, None]:
+    """Yields frames whose times start at 0 and rise, also across a reconnection."""
+    clock, damaged, dropped = _Clock(), False, 0
+    with closing(read_ahead(partial(feed_packets, address, live), stop)) as packets:
+        for packet in packets:
+            dropped += packet.dropped
+            frames = _decode(packet)
+            if frames is None and not damaged:
+                damaged = True
+                logger.warning("Damaged frames are skipped in %s", address.name)
+            for frame in frames or ():
+                if clock.last is None:
+                    matrix = display_matrix(frame)
+                load = partial(picture, frame, packet.connection.aspect, matrix)
+                yield Frame(clock.time(frame, packet), load, packet.live, packet.arrived, dropped)
+                dropped = 0
+    if clock.last is None and not stop.is_set():
+        hint = ". Most MP4 files cannot be read from a pipe" * (address.kind == "pipe")
+        raise VideoError(f"Cannot read {address.name}: it has no frames{hint}")
+
+
+def _decode(packet: Packet) -> list[Any] | None:
+    import av
+
+    try:
+        return packet.connection.codec.decode(packet.data)
+    except av.FFmpegError:
+        return None
+
+
+class _Clock:
+    """Follows the source's timestamps, and where they fail, the arrivals or the frame rate."""
+
+    def __init__(self) -> None:
+        self.last: Packet | None = None
+        self._stamp: int | None = None
+        self._seconds = 0.0
+
+    def time(self, frame: Any, packet: Packet) -> float:
+        if self.last is not None:
+            self._seconds += self._step(frame, packet, self.last)
+        self.last, self._stamp = packet, frame.pts
+        return self._seconds
+
+    def _step(self, frame: Any, packet: Packet, last: Packet) -> float:
+        connection, stated = packet.connection, 0.0
+        if connection is last.connection and None not in (frame.pts, self._stamp):
+            stated = float((frame.pts - self._stamp) * connection.time_base)
+        if not packet.live:
+            return stated if stated > 0 else connection.frame_seconds
+        passed = max(packet.arrived - last.arrived, 1e-3)
+        return stated if connection.timed and 0 < stated < passed + _JUMP_SECONDS else passed

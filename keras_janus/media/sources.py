@@ -1,0 +1,148 @@
+"""Whatever a user gives as a stream, as frames with times."""
+
+import io
+import logging
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from keras_janus.core.checks import is_integer, is_number
+from keras_janus.media import addresses
+from keras_janus.media.feeds import feed_frames
+from keras_janus.media.frames import Frame, held, thinned
+from keras_janus.media.images import ImageError, ImageSource, load_image
+from keras_janus.media.video import VideoError, VideoSource, read_frames
+
+logger = logging.getLogger("keras_janus")
+
+StreamSource = VideoSource | int | IO[bytes] | Iterable[ImageSource | tuple[float, ImageSource]]
+Reader = Callable[[threading.Event], Generator[Frame, None, None]]
+
+_ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
+
+
+@dataclass(frozen=True)
+class Options:
+    """As in `Client.stream`. With `every_frame`, `fps` only times an iterable's bare frames."""
+
+    fps: float | None = None
+    live: bool | None = None
+    min_side: int | None = None
+    every_frame: bool = False
+
+    @property
+    def wanted_fps(self) -> float | None:
+        return None if self.every_frame else self.fps
+
+
+def reader_of(source: StreamSource, options: Options) -> Reader:
+    """Checks `source`. Nothing is opened until the reader is called and iterated."""
+    item: Any = source
+    if address := _address_of(item):
+        return _thinning(partial(feed_frames, address, options.live), options.wanted_fps)
+    if isinstance(item, io.BytesIO):
+        item = item.getvalue()
+    if isinstance(item, _ENCODED):
+        return partial(_file_frames, item, options)
+    if not isinstance(item, Iterable) or (isinstance(item, np.ndarray) and item.ndim != 4):
+        raise VideoError(
+            "A stream is a video, a camera's number, a URL, '-' or an iterable of frames. "
+            f"Received: {type(item).__name__}"
+            + (f" of shape {item.shape}" if isinstance(item, np.ndarray) else "")
+        )
+    return _thinning(partial(_given_frames, item, options), options.wanted_fps)
+
+
+def _thinning(reader: Reader, fps: float | None) -> Reader:
+    def read(stop: threading.Event) -> Generator[Frame, None, None]:
+        with closing(reader(stop)) as frames:
+            yield from thinned(frames, fps)
+
+    return read
+
+
+def _address_of(source: Any) -> addresses.Address | None:
+    if is_integer(source):
+        return addresses.camera_address(int(source))
+    if isinstance(source, io.IOBase) and not isinstance(source, io.BytesIO):
+        return addresses.pipe_address(source.fileno())
+    if not isinstance(source, str | os.PathLike):
+        return None
+    text, path = os.fspath(source), Path(source)
+    if text == "-":
+        if os.isatty(0):
+            raise VideoError("Standard input is a terminal: pipe a video into it")
+        return addresses.pipe_address(0)
+    if re.match(r"\s*[A-Za-z][\w+]+://", text):
+        return addresses.url_address(text)
+    if path.is_char_device():
+        return addresses.camera_address(text)
+    if path.is_fifo():
+        return addresses.pipe_address(text)
+    if path.is_dir():
+        raise VideoError(f"{text} is a folder, and a stream is one video or camera")
+    if path.exists():
+        return None
+    if text.isdecimal():
+        return addresses.camera_address(int(text))
+    # It may be a mistyped URL, with a password.
+    name = addresses.without_secrets(text) if re.search(":.*@|[?&].*=", text) else text
+    raise VideoError(f"Cannot read {name}: it is no file, and no URL such as rtsp://host/path")
+
+
+def _file_frames(
+    source: VideoSource, options: Options, stop: threading.Event
+) -> Generator[Frame, None, None]:
+    """A file that is called live plays at its own speed, as a stand-in for a camera."""
+    start = None
+    frames: Any = read_frames(source, options.wanted_fps)
+    with closing(frames):
+        for seconds, pixels in frames:
+            start = start or time.monotonic() - seconds
+            if stop.wait(start + seconds - time.monotonic() if options.live else 0):
+                return
+            yield Frame(seconds, held(pixels), bool(options.live))
+
+
+def _given_frames(
+    items: Iterable[Any], options: Options, stop: threading.Event
+) -> Generator[Frame, None, None]:
+    start, last, skipped = None, -math.inf, 0
+    with closing(items) if isinstance(items, Generator) else nullcontext():
+        for index, item in enumerate(items):
+            if stop.is_set():
+                return
+            now = time.monotonic()
+            start = start or now
+            timed = isinstance(item, tuple) and len(item) == 2
+            if timed:
+                seconds, item = item
+                if not is_number(seconds) or not last <= seconds < math.inf:
+                    raise VideoError(
+                        "In pairs of (seconds, frame), the seconds must be numbers that never "
+                        f"fall. Received: {seconds!r:.40} for frame {index}"
+                    )
+            else:
+                seconds = index / options.fps if options.fps and not options.live else now - start
+            try:  # This copies, since a camera's library may fill one buffer again and again.
+                pixels = np.asarray(load_image(item, min_side=options.min_side))
+            except ImageError as error:
+                if not isinstance(item, _ENCODED):
+                    raise
+                logger.warning("Skipped. %s", error)
+                skipped += 1
+                continue
+            live = bool(options.live)
+            untimed = not (timed or live or options.fps)
+            yield Frame(float(seconds), held(pixels), live, now, skipped, untimed)
+            last, skipped = seconds, 0
