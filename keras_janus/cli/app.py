@@ -19,6 +19,7 @@ from keras_janus.cli import (
     serve,
     simulate,
     tflite,
+    watch,
 )
 from keras_janus.cli.terminal import printable
 
@@ -36,6 +37,7 @@ for command in (
     tflite.tflite,
     info.info,
     classify.classify,
+    watch.watch,
     serve.serve,
     profile.profile,
     calibrate.calibrate,

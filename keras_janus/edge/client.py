@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Self
 
 import numpy as np
@@ -19,8 +19,10 @@ from keras_janus.edge import notices
 from keras_janus.edge.connection import Connections
 from keras_janus.edge.device import Device, Model
 from keras_janus.edge.result import Result
+from keras_janus.edge.streams import follow
 from keras_janus.media.images import ImageSource
 from keras_janus.media.inputs import input_pixels
+from keras_janus.media.sources import StreamSource
 from keras_janus.planning.options import Rules
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.profiles import edge_engine
@@ -113,6 +115,7 @@ class Client:
         self._providers = (providers,) if isinstance(providers, str) else tuple(providers)
         self._model, self._closed = Model(self._bundle, rules), False
         self._opening = threading.Lock()
+        self._streams: weakref.WeakSet[threading.Event] = weakref.WeakSet()
         self._device: Device | None = self._open(first=True)
         notices.warn_of_setup(self._bundle.folder, self._model.accuracy, self._device.strategy)
         _clients.add(self)
@@ -133,10 +136,54 @@ class Client:
         """`classify`, in a worker thread, so that the event loop goes on meanwhile."""
         return await asyncio.to_thread(self._classify, image, deadline_ms, now_ms())
 
+    def stream(
+        self,
+        source: StreamSource,
+        *,
+        fps: float | None = None,
+        skip_unchanged: bool = False,
+        smooth_seconds: float = 0,
+        live: bool | None = None,
+    ) -> Generator[Result, None, None]:
+        """Yields a result a frame. Leaving the loop, or closing the client, releases the source.
+
+        Args:
+            source: A video, a camera's number or device, an RTSP or HTTP URL, "-" for standard
+                input, a pipe, or an iterable of images or of `(seconds, image)`.
+            fps: The most frames to take a second. For bare images that are not live, their rate.
+            skip_unchanged: Reuses the last answer while the scene is still, for up to 5 seconds.
+            smooth_seconds: Averages the scores over about this long.
+            live: Whether to take only the newest frame, and drop the rest. By default cameras
+                are live, and recordings and iterables are not.
+
+        >>> import tempfile
+        >>> import keras_janus as kj
+        >>> model = kj.ViT((32, 32, 3), 8, 1, 2, 16, num_classes=2)
+        >>> frames = np.zeros((3, 48, 64, 3), np.uint8)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with Client(kj.export_bundle(model, folder)) as client:
+        ...         results = list(client.stream(frames, fps=2, skip_unchanged=True))
+        >>> [(result.seconds, result.reused) for result in results]
+        [(0.0, False), (0.5, True), (1.0, True)]
+        """
+        self._streams.add(stop := threading.Event())
+        return follow(
+            self._answer,
+            self._manifest,
+            source,
+            stop,
+            fps=fps,
+            skip_unchanged=skip_unchanged,
+            smooth_seconds=smooth_seconds,
+            live=live,
+        )
+
     def close(self) -> None:
         """Frees the engine and the connections. Frames under way are finished on the edge."""
         with self._opening:
             self._closed, device, self._device = True, self._device, None
+        for stop in list(self._streams):
+            stop.set()
         if device:
             device.close()
 

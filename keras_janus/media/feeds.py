@@ -24,7 +24,7 @@ def feed_frames(
 ) -> Generator[Frame, None, None]:
     """Yields frames whose times start at 0 and rise, also across a reconnection."""
     clock, damaged, dropped = _Clock(), False, 0
-    with closing(read_ahead(partial(feed_packets, address, live), stop)) as packets:
+    with closing(read_ahead(feed_packets(address, live, stop), stop)) as packets:
         for packet in packets:
             dropped += packet.dropped
             frames = _decode(packet)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,8 @@ from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import VideoError, is_video, read_clips
 from keras_janus.media.video_decoder import open_video
 
-
-@dataclass(frozen=True)
-class Resized:
-    """Pixels of the model's shape that must not be resized and cropped a second time."""
-
-    pixels: np.ndarray
-
-
 # An image, or a clip: a video, an array of frames, or a list of images.
-InputSource = ImageSource | Sequence[ImageSource] | Resized
+InputSource = ImageSource | Sequence[ImageSource]
 
 _ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
 
@@ -38,8 +29,6 @@ def input_pixels(
     thinned or repeated evenly to the model's count, and frames of the model's size are taken to be
     resized already. `max_pixels` limits each image or frame.
     """
-    if isinstance(source, Resized):
-        return source.pixels
     item: Any = source
     if len(image_shape) == 3:
         return preprocessing.pixels(item, max_pixels).reshape(image_shape)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 from typing import Protocol, Self, TypeVar
 
@@ -23,18 +23,15 @@ class Item(Protocol):
 T = TypeVar("T", bound=Item)
 
 
-def read_ahead(
-    produce: Callable[[threading.Event], Generator[T, None, None]],
-    cancelled: threading.Event | None = None,
-) -> Generator[T, None, None]:
-    """Yields what `produce` yields, and then raises what it raised.
+def read_ahead(items: Generator[T, None, None], stop: threading.Event) -> Generator[T, None, None]:
+    """Yields what `items` yields, and then raises what it raised.
 
     An item that is not live waits for the one before it to be taken. A live one never waits, and
-    may replace all that are waiting. The event that `produce` gets is set when nobody reads on.
+    may replace all that are waiting. Setting `stop` closes `items`, and leaving early sets it.
     """
     waiting: deque[T] = deque()
     errors: list[BaseException] = []
-    changed, stop, ended = threading.Condition(), threading.Event(), threading.Event()
+    changed, ended = threading.Condition(), threading.Event()
 
     def offer(item: T) -> None:
         with changed:
@@ -43,11 +40,12 @@ def read_ahead(
                 waiting.clear()
             waiting.append(item)
             changed.notify_all()
-            changed.wait_for(lambda: item.live or not waiting or stop.is_set())
+            while waiting and not item.live and not stop.is_set():
+                changed.wait(_POLL_SECONDS)
 
     def run() -> None:
         try:
-            with closing(produce(stop)) as items:
+            with closing(items):
                 for item in items:
                     offer(item)
                     if stop.is_set():
@@ -58,23 +56,23 @@ def read_ahead(
             ended.set()
             changed.notify_all()
 
-    thread = threading.Thread(target=run, name="keras-janus-source", daemon=True)
-    thread.start()
-    try:
-        while not (cancelled and cancelled.is_set()):
-            with changed:
-                if not changed.wait_for(lambda: waiting or ended.is_set(), _POLL_SECONDS):
-                    continue
-                if not waiting:
-                    break
-                item = waiting.popleft()
-                changed.notify_all()
-            yield item
-        if errors:
-            raise errors.pop()
-    finally:
+    def take() -> T | None:
         with changed:
-            stop.set()
+            while not (waiting or ended.is_set() or stop.is_set()):
+                changed.wait(_POLL_SECONDS)
             changed.notify_all()
-        if thread is not threading.current_thread():  # The collector may run on any thread.
+            return waiting.popleft() if waiting and not stop.is_set() else None
+
+    thread = threading.Thread(target=run, name="keras-janus-source", daemon=True)
+    try:
+        thread.start()
+        yield from iter(take, None)
+    except BaseException:
+        stop.set()
+        raise
+    finally:
+        # The collector may close this generator on any thread.
+        if thread.is_alive() and thread is not threading.current_thread():
             thread.join(_RELEASE_SECONDS)
+    if errors:
+        raise errors.pop()

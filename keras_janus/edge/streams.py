@@ -1,0 +1,90 @@
+"""Following a stream: a result for each frame, with still scenes reused and scores smoothed."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.core.checks import is_number, positive_number
+from keras_janus.core.clock import now_ms
+from keras_janus.edge.result import Result
+from keras_janus.edge.smoothing import Smoother
+from keras_janus.edge.stillness import LastAnswer
+from keras_janus.media.frames import Frame, held, thinned, windows
+from keras_janus.media.read_ahead import read_ahead
+from keras_janus.media.sources import Options, StreamSource, reader_of
+
+# Takes pixels of the model's size, and the time at which their deadline started.
+Answer = Callable[[np.ndarray, float], Result]
+
+
+def follow(
+    answer: Answer,
+    manifest: Manifest,
+    source: StreamSource,
+    stop: threading.Event,
+    *,
+    fps: float | None = None,
+    skip_unchanged: bool = False,
+    smooth_seconds: float = 0,
+    live: bool | None = None,
+) -> Generator[Result, None, None]:
+    """As `Client.stream`. Setting `stop` ends the stream and releases its source."""
+    if fps is not None:
+        positive_number("fps", fps)
+    if not is_number(smooth_seconds) or not 0 <= smooth_seconds < math.inf:
+        raise ValueError(
+            "`smooth_seconds` must be a number of at least 0. "
+            f"Received: smooth_seconds={smooth_seconds!r}"
+        )
+    preprocessing, shape = manifest.preprocessing, manifest.image_shape
+    clips = len(shape) == 4
+    read = reader_of(source, Options(fps, live, preprocessing.min_side, every_frame=clips))
+
+    def inputs() -> Generator[Frame, None, None]:
+        with closing(read(stop)) as frames:
+            if clips:
+                yield from thinned(windows(frames, preprocessing, shape[0]), fps)
+            else:
+                yield from map(resized, frames)
+
+    def resized(frame: Frame) -> Frame:
+        def load() -> np.ndarray:
+            return preprocessing.pixels(frame.load())
+
+        # Most live frames may be dropped, so only the one that is taken is converted.
+        return replace(frame, load=load if frame.live else held(load()))
+
+    def results() -> Generator[Result, None, None]:
+        last = LastAnswer() if skip_unchanged else None
+        smoother = Smoother(smooth_seconds, manifest.output_kind) if smooth_seconds else None
+        with closing(read_ahead(inputs(), stop)) as frames:
+            for frame in frames:
+                result = _result(frame, answer, last)
+                logits = smoother.add(result.logits, frame.seconds) if smoother else result.logits
+                yield replace(
+                    result,
+                    logits=logits.copy(),
+                    seconds=frame.seconds,
+                    dropped=frame.dropped,
+                    age_ms=1000 * (time.monotonic() - frame.arrived) if frame.live else None,
+                )
+
+    return results()
+
+
+def _result(frame: Frame, answer: Answer, last: LastAnswer | None) -> Result:
+    started_ms, pixels = now_ms(), frame.load()
+    if last is None:
+        return answer(pixels, started_ms)
+    result, reused = last.answer(pixels, frame.seconds, lambda: answer(pixels, started_ms))
+    if not reused:
+        return result
+    ms = now_ms() - started_ms
+    stages = {"preprocess": ms}
+    return replace(result, reused=True, latency_ms=ms, late=False, bytes_sent=0, stages_ms=stages)
