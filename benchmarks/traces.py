@@ -93,7 +93,7 @@ def base_table(args, traces):
     )
     least, *_, most = sorted(leads, key=leads.get)
     print(
-        f"Lead of adaptive over each cell's best baseline: median {np.median([*leads.values()]):.1f}"
+        f"Lead of adaptive over the best baseline: median {np.median([*leads.values()]):.1f}"
         f" points, largest {leads[most]:.1f} {most}, least {leads[least]:.1f} {least}\n"
     )
     rows = []

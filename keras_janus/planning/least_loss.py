@@ -29,8 +29,9 @@ def choose(table: PlanTable, now: Conditions, budget_ms: float, race: bool) -> C
     if not remote:
         return best_on_edge(local, now, budget_ms)
     reply_ms, cut_ms = now.replies_ms(table), remote.edge_ms * now.edge_slowdown
-    room_ms, total_ms = budget_ms - cut_ms * now.edge.exceeded_by(0.01), cut_ms + reply_ms
+    room_ms = budget_ms - cut_ms * now.edge.exceeded_by(0.01)
     scale_ms = max(budget_ms, table.fallback_ms[0, 0] * now.edge_slowdown)
+    total_ms = cut_ms + np.minimum(reply_ms, 2 * scale_ms)  # A fallback ends a longer wait.
     prices = total_ms * (_TIME_PRICE / scale_ms) + remote.size * _BYTE_PRICE
     prices += now.edge.beyond(budget_ms / (cut_ms + 1e-3))  # The cut itself may be late.
     late = now.edge.beyond(room_ms / (table.fallback_ms[:, 0] * now.edge_slowdown))

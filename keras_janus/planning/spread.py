@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_LOG_RATIOS = np.concatenate([np.arange(-2, 1, 0.01), np.arange(1, 6, 0.1)])
+_LOG_RATIOS = np.concatenate([np.arange(-6, -1, 0.1), np.arange(-1, 1, 0.01), np.arange(1, 6, 0.1)])
 _RATIOS = np.exp(_LOG_RATIOS)
 
 

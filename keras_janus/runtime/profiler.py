@@ -115,6 +115,7 @@ def _image_costs(manifest: Manifest, pixels: np.ndarray) -> dict[str, CodecCost]
     costs = {}
     for name, codec in IMAGE_CODECS.items():
         if codec.fits(pixels.shape):
+            codec.coder.encode(pixels[..., :8, :8, :])  # Pillow loads its plugins on first use.
             encoding, payload = _time(codec.coder.encode, pixels)
             decoding, _ = _time(codec.coder.decode, payload, pixels.shape)
             size = len(payload) + overhead_bytes(manifest.geometry.num_layers, 0)
