@@ -33,7 +33,8 @@ class LastAnswer:
 
     def __init__(self) -> None:
         self._result: Result | None = None
-        self._cells, self._seconds = np.zeros(0), 0.0
+        self._cells: np.ndarray = np.zeros(0)
+        self._seconds = 0.0
         self._unconfirmed = False
 
     def answer(
@@ -66,10 +67,11 @@ def _cells(pixels: np.ndarray) -> np.ndarray:
     height, width, channels = pixels.shape[-3:]
     side = max(min(height, width) // _CELLS, 2 if min(height, width) >= 16 else 1)
     frames = [
-        np.atleast_3d(Image.fromarray(frame if channels > 1 else frame[..., 0]).reduce(side))
+        np.asarray(Image.fromarray(frame if channels > 1 else frame[..., 0]).reduce(side))
         for frame in pixels.reshape(-1, height, width, channels)
     ]
-    return np.array(frames).transpose(0, 3, 1, 2).astype(np.float32, order="C")
+    cells = np.reshape(frames, (len(frames), *frames[0].shape[:2], channels))
+    return cells.transpose(0, 3, 1, 2).astype(np.float32, order="C")
 
 
 def _differ(before: np.ndarray, after: np.ndarray) -> bool:

@@ -21,6 +21,10 @@ class Address:
     options: dict[str, str]
     format: str | None = None
 
+    @property
+    def encrypted(self) -> bool:
+        return self.location.startswith(("https:", "rtsps:"))
+
 
 def url_address(url: str) -> Address:
     scheme, _, rest = url.strip().partition("://")

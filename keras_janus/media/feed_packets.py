@@ -1,9 +1,11 @@
 """The packets of a feed: a camera, a URL or a pipe. A lost camera is reconnected."""
 
+import errno
 import logging
 import threading
 import time
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
@@ -81,13 +83,15 @@ def feed_packets(
                     if packet.data is not None:
                         worked, wait = endless, 0.0
                     yield packet
-            if not worked:
+            if not worked or live is False:
                 return
             cause = "it ended"
         except av.ExitError:
             cause = f"it was silent for {SILENCE_SECONDS:g} s"
         except (av.FFmpegError, VideoError) as error:
             cause = getattr(error, "strerror", None) or str(error)
+            if getattr(error, "errno", None) == errno.EIO and address.encrypted:
+                cause += ". Its certificate may not be trusted: see $SSL_CERT_FILE"
         if not worked:  # Raised out here, since PyAV's error holds the URL with its password.
             raise VideoError(f"Cannot read {address.name}: {cause}")
         if not wait and not stop.is_set():
@@ -135,13 +139,23 @@ def _demux(container: Any, stop: threading.Event) -> Iterator[Packet]:
         float(1 / (stream.guessed_rate or 25)),
         not untimed,
     )
+    index, reached = stream.index_entries, -1
+    last = index[len(index) - 1].pos if "mp4" in kind.name and len(index) else -1
     started = False
-    for data in container.demux():
-        if stop.is_set():
-            return
-        if data.stream_index == stream.index and data.size and (started or data.is_keyframe):
-            started = True
-            yield Packet(data, connection, time.monotonic())
+    # An MP4 tells where its last frame lies, so whatever stops it short of that has one message.
+    with suppress(av.FFmpegError) if last > 0 else nullcontext():
+        for data in container.demux():
+            if stop.is_set():
+                return
+            if data.stream_index == stream.index and data.size:
+                reached, started = max(reached, data.pos or 0), started or data.is_keyframe
+                if started:
+                    yield Packet(data, connection, time.monotonic())
+    if reached < last:
+        raise VideoError(
+            "it is cut short, or is an MP4 with its index at the end, which needs a source "
+            "that can seek"
+        )
     yield Packet(None, connection, time.monotonic())
 
 
@@ -154,6 +168,7 @@ def _is_live_pipe(packets: Iterator[Packet], name: str) -> tuple[bool, Iterator[
         if packet.arrived - start > 1 or size > 2**26 or (size > 2**20 and len(seen) > 1000):
             # Under a megabyte may have piled up in the pipe before we came.
             if size < 2**20 or len(seen) < _RECORDING_FPS * (packet.arrived - start):
+                logger.info("Reading %s as a camera, which may drop frames", name)
                 return True, chain(iter(seen), packets)
             break
     logger.info("Reading %s as a recording, which drops no frame", name)

@@ -38,8 +38,7 @@ def feed_frames(
                 yield Frame(clock.time(frame, packet), load, packet.live, packet.arrived, dropped)
                 dropped = 0
     if clock.last is None and not stop.is_set():
-        hint = ". Most MP4 files cannot be read from a pipe" * (address.kind == "pipe")
-        raise VideoError(f"Cannot read {address.name}: it has no frames{hint}")
+        raise VideoError(f"Cannot read {address.name}: it has no frames")
 
 
 def _decode(packet: Packet) -> list[Any] | None:

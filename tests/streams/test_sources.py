@@ -70,6 +70,14 @@ def test_a_pipe_without_video_is_refused(data):
         list(watched(pipe))
 
 
+@pytest.mark.parametrize(("flags", "kept"), [("faststart", 0.5), ("0", 1)])
+def test_an_mp4_that_a_pipe_cannot_give_whole_is_refused(tmp_path, flags, kept):
+    noise = np.random.default_rng(0).integers(0, 256, (30, 128, 128, 3), np.uint8)
+    data = write(tmp_path / "a.mp4", noise, movflags=flags).read_bytes()
+    with piped(data[: int(kept * len(data))]) as pipe, pytest.raises(VideoError, match="cut short"):
+        list(watched(pipe))
+
+
 def test_frames_are_cropped_once(photo):
     (result,) = watched([photo], np.array, resize=40)
     np.testing.assert_array_equal(result.logits, Preprocessing((32, 48), 40).pixels(photo))
