@@ -10,6 +10,7 @@ from .optimizers.accumulation import (
     extend_with_gradient_accumulation as extend_with_gradient_accumulation,
 )
 from .optimizers.flush import FlushAccumulation as FlushAccumulation
+from .training.distill import distill as distill
 from .vit.model import ViT as ViT
 from .vit.splitting import prune as prune
 from .vit.splitting import split as split

@@ -12,6 +12,7 @@ from keras_janus.cli import (
     calibrate,
     classify,
     demo,
+    distill,
     evaluate,
     export,
     info,
@@ -41,6 +42,7 @@ for command in (
     serve.serve,
     profile.profile,
     calibrate.calibrate,
+    distill.distill,
     evaluate.evaluate,
     simulate.simulate,
 ):

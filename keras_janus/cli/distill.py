@@ -1,0 +1,77 @@
+"""`keras-janus distill`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keras_janus.cli.columns import FileColumn
+from keras_janus.cli.common import BundleArgument, DeviceOut, print_table
+from keras_janus.cli.terminal import say
+from keras_janus.core.checks import positive_number
+
+_DEFAULT_COSTS = (0.3, 0.25)
+
+
+def distill(
+    bundle: BundleArgument,
+    images: Annotated[Path, typer.Option(help="A folder, or a CSV of files. It needs no labels.")],
+    cost: Annotated[
+        list[float] | None,
+        typer.Option(help="A level's share of the work; repeat for several. Default: 0.3, 0.25."),
+    ] = None,
+    minutes: Annotated[float, typer.Option(help="How long to take.")] = 45,
+    file_column: FileColumn = None,
+    device_out: DeviceOut = None,
+) -> None:
+    """Add cheap levels, trained to imitate the model on your images. Run it again to resume."""
+    started = time.monotonic()
+    from keras_janus.bundle.device import check_device_folder, write_device_copy
+    from keras_janus.bundle.folder import Bundle
+    from keras_janus.core.config import ViTConfig
+    from keras_janus.datasets.image_lists import list_images
+    from keras_janus.training.layout import check_cost
+
+    positive_number("--minutes", minutes)
+    opened = Bundle.open(bundle)
+    config = ViTConfig(**opened.manifest.architecture)
+    costs = [check_cost(config, each) for each in cost or _DEFAULT_COSTS]
+    if device_out:
+        check_device_folder(bundle, device_out)
+    videos = len(config.image_shape) == 4
+    entries = list_images(images, videos=videos, file_column=file_column, label_column="none")
+    from keras_janus.training.bundles import distill_bundle
+
+    done, verdicts = distill_bundle(opened, entries, costs, minutes, started)
+    cosines = done.manifest.output_kind == "embedding"
+    print(f"On {verdicts[0].rival.images} held-out images:\n")
+    print_table(
+        ["Model", "Cost", "Cosine" if cosines else "Agreement", "At least", "Before", "Kept"],
+        (
+            [
+                str(verdict.level.variant),
+                f"{verdict.level.cost:.2f}",
+                *(
+                    format(x, ".3f" if cosines else ".1%")
+                    for x in (
+                        verdict.level.quality.agreement,
+                        verdict.level.quality.at_least,
+                        verdict.rival.agreement,
+                    )
+                ),
+                "yes" if verdict.kept else "no",
+            ]
+            for verdict in verdicts
+        ),
+    )
+    print("\n`Before` is the best that the bundle did at that cost.")
+    print("Images that the model itself was trained on flatter these figures.")
+    if not any(verdict.kept for verdict in verdicts):
+        raise ValueError(
+            f"No trained level beat what {bundle} has at its cost, so it is unchanged. "
+            "Try more minutes, more images or a lower cost."
+        )
+    if device_out:
+        write_device_copy(done, device_out)
+    say(f"Distilled {bundle}.")
