@@ -11,6 +11,7 @@ from .optimizers.accumulation import (
 )
 from .optimizers.flush import FlushAccumulation as FlushAccumulation
 from .training.distill import distill as distill
+from .training.finetune import finetune as finetune
 from .vit.model import ViT as ViT
 from .vit.splitting import prune as prune
 from .vit.splitting import split as split

@@ -15,6 +15,7 @@ from keras_janus.cli import (
     distill,
     evaluate,
     export,
+    finetune,
     info,
     profile,
     serve,
@@ -43,6 +44,7 @@ for command in (
     profile.profile,
     calibrate.calibrate,
     distill.distill,
+    finetune.finetune,
     evaluate.evaluate,
     simulate.simulate,
 ):

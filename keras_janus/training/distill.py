@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_janus.core import outputs
 from keras_janus.core.checks import positive_number
+from keras_janus.core.defaults import least_cost
 from keras_janus.datasets.image_lists import Entry, list_images
 from keras_janus.export.bundles import model_hash
 from keras_janus.export.precision import in_float32
@@ -75,6 +76,7 @@ def start(
 
 def _compare(model: ViT, student: ViT, cost: float, paths: Sequence[Path]) -> None:
     """Logs how well `student` and the untrained model of its cost follow `model`."""
+    cost = max(cost, least_cost(model.geometry))
     photos, found = Photos(paths, model.preprocessing, model.image_shape), []
     for each in (model, student, prune(model, cost=cost)):
         features = all_features(each, photos.seen_by(each.preprocessing, each.image_shape))[1]

@@ -89,8 +89,8 @@ def cached_features(model: ViT, photos: Photos, most: int, run: Run, until: floa
     with extractor(model) as extract:
         for _ in run.steps("features", "Running the model on the images", until, state):
             begun, found = run.spent, np.zeros(0, int)
-            while not len(found) and (start < most or not numbers):
-                wanted, start = np.arange(start, start + _BATCH), start + _BATCH
+            while not len(found) and start < most:
+                wanted, start = np.arange(start, min(start + _BATCH, most)), start + _BATCH
                 found, pixels = photos.read(wanted)
             if len(found):
                 numbers += wanted[found].tolist()

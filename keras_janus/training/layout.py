@@ -3,9 +3,12 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from keras_janus.core.checks import is_number
 from keras_janus.core.config import ViTConfig
 from keras_janus.core.defaults import least_cost, schedule_for_cost
+from keras_janus.core.geometry import Geometry
 from keras_janus.core.schedule import Schedule, relative_cost
 
 # Merging loses little down to this share of the work. A lower resolution saves the rest.
@@ -18,20 +21,25 @@ def check_cost(config: ViTConfig, cost: float) -> float:
             "A head that flattens the tokens needs all of them, so it cannot be distilled. "
             "Received: pooling='flatten'"
         )
-    least = math.ceil(1000 * least_cost(config.geometry)) / 1000
-    if not is_number(cost) or not least <= cost < 1:
-        raise ValueError(
-            f"`cost` must be at least {least} and under 1 for this model. Received: cost={cost!r}"
-        )
+    if not is_number(cost) or not 0 < cost < 1:
+        raise ValueError(f"`cost` must be above 0 and under 1. Received: cost={cost!r}")
+    layout(config, cost)
     return float(cost)
 
 
 def layout(config: ViTConfig, cost: float) -> tuple[tuple[int, int], Schedule]:
     """The input size and the schedule that cost at most `cost`."""
     whole, unpruned = config.geometry, Schedule([0] * config.num_layers)
-    zoom = min(math.sqrt(cost / _MERGED), 1)
-    height, width = (config.patch_size * max(round(zoom * count), 1) for count in config.grid)
-    shape = (*config.image_shape[:-3], height, width, config.image_shape[-1])
-    geometry = replace(config, image_shape=shape, resize_to=None).geometry
-    share = min(cost / relative_cost(unpruned, geometry, whole), 1)
-    return (height, width), schedule_for_cost(geometry, max(share, least_cost(geometry)))
+    # A shallow model has few blocks to merge in, and may need a lower resolution still.
+    for zoom in np.linspace(min(math.sqrt(cost / _MERGED), 1), 0, 50):
+        height, width = (config.patch_size * max(round(zoom * n), 1) for n in config.grid)
+        geometry = _geometry(config, (height, width))
+        share = min(cost / relative_cost(unpruned, geometry, whole), 1)
+        if share >= least_cost(geometry):
+            return (height, width), schedule_for_cost(geometry, share)
+    raise ValueError(f"This model cannot be made that cheap. Received: cost={cost!r}")
+
+
+def _geometry(config: ViTConfig, size: tuple[int, int]) -> Geometry:
+    shape = (*config.image_shape[:-3], *size, config.image_shape[-1])
+    return replace(config, image_shape=shape, resize_to=None).geometry

@@ -15,7 +15,7 @@ from keras_janus.vit.shapes import Tensor
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _BATCH = 16
-_WARM_UP = 0.08
+_WARM_UP, _LEAST_WARM_UP_UPDATES = 0.08, 10
 _USUAL_SPREAD = 0.08  # ViT-B's kernels have it. Smaller ones get smaller steps.
 # A step keeps about 170 bytes for each channel of each token in each block: this is 1.2 GB.
 _MOST_CHANNELS = 7_000_000
@@ -54,7 +54,9 @@ class Trainer:
         self, model: keras.Model, inputs: np.ndarray, targets: np.ndarray, done: float
     ) -> float:
         """Adds a micro-batch once the share `done` of the time has passed, and gives its loss."""
-        share = min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+        # Tracing the first step may use up the time meant for warming up, so updates count too.
+        rising = min(done / _WARM_UP, (self.images / _BATCH + 1) / _LEAST_WARM_UP_UPDATES)
+        share = min(rising, (1 - done) / (1 - _WARM_UP))
         self._optimizer.learning_rate = self._peak * share
         value, gradients = self._gradients(model, inputs, targets)
         if np.isfinite(value):

@@ -1,0 +1,56 @@
+"""`keras-janus finetune`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keras_janus.cli.columns import FileColumn, LabelColumn
+from keras_janus.cli.terminal import say
+from keras_janus.core.checks import positive_number, share
+from keras_janus.core.files import check_output_file, publish, staged
+
+
+def finetune(
+    images: Annotated[Path, typer.Option(help="A folder for each class, or a labelled CSV.")],
+    out: Annotated[Path, typer.Option(help="The .keras file to write.")],
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A hub id, checkpoint folder or .keras file. Default: SigLIP-B/16."),
+    ] = None,
+    validation: Annotated[
+        Path | None, typer.Option(help="Held-out images. Default: a tenth of each class.")
+    ] = None,
+    cost: Annotated[
+        float | None, typer.Option(help="Train pruned, to at most this share of the work.")
+    ] = None,
+    minutes: Annotated[float, typer.Option(help="The most time to take.")] = 30,
+    file_column: FileColumn = None,
+    label_column: LabelColumn = None,
+) -> None:
+    """Train a classifier for your own classes. Run it again to resume."""
+    started = time.monotonic()
+    from keras_janus.training.classes import read_task
+
+    positive_number("--minutes", minutes)
+    if cost is not None:
+        share("--cost", cost)
+    check_output_file("--out", out, [Path(x) for x in (model, images, validation) if x])
+    if out.suffix != ".keras":
+        raise ValueError(f"--out must end in .keras. Received: {out}")
+    task = read_task(images, validation, file_column=file_column, label_column=label_column)
+    with staged(out.parent) as probe:  # Half an hour later is too late to find it unwritable.
+        probe.touch()
+    say(
+        f"{len(task.labels)} classes: {len(task.training.paths)} images to train on, "
+        f"{len(task.held_out.paths)} held out"
+    )
+    from keras_janus.training.finetune import train_classifier
+
+    classifier, run = train_classifier(model, task, cost, minutes, started)
+    with staged(out.parent, ".keras") as scratch:
+        classifier.save(scratch)
+        publish(scratch, out)
+    run.discard()
+    say(f"Wrote {out}. Next: keras-janus export {out} --out bundle")

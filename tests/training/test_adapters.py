@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+import keras_janus as kj
+from keras_janus.core.config import ViTConfig
+from keras_janus.core.schedule import relative_cost
+from keras_janus.training import adapters
+from keras_janus.training.distillation import make_students
+from keras_janus.training.layout import check_cost, layout
+
+FAMILIES = {
+    "plain": {"num_classes": 3, "pre_logits_dim": 4},
+    "rotary": {"rotary_base": 100, "gated_mlp": True, "layer_scale": True, "num_registers": 1},
+    "pooled": {"class_token": False, "pooling": "attention", "embedding_norm": True},
+    "video": {"image_shape": (2, 16, 16, 3), "tubelet_size": 2, "pooling": "mean"},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((name, "float32") for name in FAMILIES), ("plain", "bfloat16")]
+)
+def test_twins_start_as_their_models_and_fold_into_them(family, dtype, monkeypatch):
+    monkeypatch.setattr(adapters, "product_dtype", lambda: dtype)
+    small = {"image_shape": (16, 16, 3), "num_layers": 1, "num_heads": 2, "hidden_dim": 8}
+    model, random = kj.ViT(patch_size=4, **small | FAMILIES[family]), np.random.default_rng(0)
+    original = model.get_weights()
+    # The first two have one size, and so one embedding, which must be folded only once.
+    students = make_students(model, [0.9, 0.8, 0.3] if family == "plain" else [0.3])
+    if dtype == "bfloat16":  # Rounding may change which tokens merge.
+        students = [kj.prune(student, alpha=0) for student in students]
+    adapted = adapters.Adapted(students)
+    inputs = [random.normal(size=(2, *x.image_shape)).astype("float32") for x in students]
+
+    def outputs(models):
+        return np.array([model(x) for model, x in zip(models, inputs, strict=True)])
+
+    before, tolerance = outputs(students), 1e-4 if dtype == "float32" else 0.1
+    np.testing.assert_allclose(outputs(adapted.models), before, atol=tolerance)
+    for variable in adapted.variables:
+        variable.assign_add(random.normal(0, 0.2, variable.shape))
+    trained = outputs(adapted.models)
+    adapted.fold()
+    np.testing.assert_allclose(outputs(students), trained, atol=tolerance)
+    assert np.abs(trained - before).max() > 0.3
+    assert all(map(np.array_equal, model.get_weights(), original))
+
+
+@pytest.mark.parametrize("shape", [(224, 224, 3), (128, 320, 3), (4, 96, 96, 3)])
+@pytest.mark.parametrize("cost", [0.1, 0.25, 0.3, 0.5, 0.9])
+def test_a_layout_spends_nearly_all_of_its_cost(shape, cost):
+    config = ViTConfig(image_shape=shape)
+    size, schedule = layout(config, cost)
+    geometry = ViTConfig(image_shape=(*shape[:-3], *size, 3)).geometry
+    assert 0.95 * cost < relative_cost(schedule, geometry, config.geometry) <= cost
+
+
+@pytest.mark.parametrize("cost", [0, 1e-4, 1, 30, float("nan"), "0.3", None])
+def test_an_impossible_cost_is_named(cost):
+    with pytest.raises(ValueError, match=f"Received: cost={cost!r}"):
+        check_cost(ViTConfig(), cost)

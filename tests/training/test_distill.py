@@ -1,0 +1,102 @@
+import logging
+
+import keras
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import keras_janus as kj
+from keras_janus.bundle.calibration import read_accuracy
+from keras_janus.bundle.folder import Bundle
+from keras_janus.cli.app import app
+from keras_janus.core.outputs import agreement, divergence
+from keras_janus.core.schedule import relative_cost
+from keras_janus.measuring.measure import Bench
+from keras_janus.runtime.registry import open_engine
+from keras_janus.training.distillation import make_students
+from keras_janus.training.run import Run
+
+
+def small_model(**arguments):
+    keras.utils.set_random_seed(0)
+    model = kj.ViT((32, 32, 3), 4, 1, 2, 16, 16, pooling="mean", **arguments)
+    positions = model.get_layer("embedding").positions  # Large, so that resizing them does harm.
+    positions.assign(np.random.default_rng(0).normal(size=positions.shape))
+    return model
+
+
+def test_a_killed_run_goes_on_and_gives_an_ordinary_model(paint, clock, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "keras_janus")
+    model, folder = small_model(), paint(tmp_path / "photos", 60)
+    (folder / "000.bmp").write_bytes(b"BM, and no more")
+    weights, clock.kill_at = model.get_weights(), 200
+    with pytest.raises(clock.Killed):
+        kj.distill(model, folder, cost=0.4, minutes=4)
+    assert caplog.text.count("000.bmp") == 1
+    student = kj.distill(model, folder, cost=0.4, minutes=4)
+
+    assert "Resuming after 2.9 minutes" in caplog.text
+    assert 240 < clock.seconds < 240 + 31  # At most half a minute is done twice.
+    assert not list((tmp_path / "cache" / "training").iterdir())
+    assert all(map(np.array_equal, model.get_weights(), weights))
+    assert relative_cost(student.schedule, student.geometry, model.geometry) <= 0.4
+    student.save(tmp_path / "student.keras")
+    loaded = keras.saving.load_model(tmp_path / "student.keras")
+    fresh = sorted(paint(tmp_path / "fresh", 30, seed=1).iterdir())
+    wanted, *found = (
+        each(each.preprocess(fresh)).numpy()
+        for each in (model, loaded, *make_students(model, [0.4]))
+    )
+    trained, untrained = (divergence(x, wanted, "embedding").mean() for x in found)
+    assert trained < untrained / 2
+
+
+def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock, tmp_path):
+    folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
+    before, photos = Bundle.open(folder), paint(tmp_path / "photos", 100)
+
+    def distill(*options):
+        command = ["distill", folder, "--images", photos, "--cost", 0.3, *options]
+        return CliRunner().invoke(app, list(map(str, command)))
+
+    done = distill("--cost", 0.2, "--minutes", 8, "--device-out", tmp_path / "device")
+    assert done.exit_code == 0, done.exception
+    assert 0.5 * 480 < clock.seconds <= 480
+    after, device = Bundle.open(folder), Bundle.open(tmp_path / "device")
+    assert before.manifest.files.items() < after.manifest.files.items()
+    levels = [level for level in read_accuracy(device).levels if level.variant]
+    assert [level.cost for level in levels] == pytest.approx([0.29, 0.19], abs=0.01)
+    assert {level.quality.images for level in levels} == {10}
+
+    bench = Bench(device.manifest, open_engine(device))
+    plans = [bench.exported, *(bench.on_edge(x.schedule, x.variant) for x in levels)]
+    fresh = sorted(paint(tmp_path / "fresh", 40, seed=1).iterdir())
+    rows = [bench.run(device.manifest.preprocessing.pixels(path), plans) for path in fresh]
+    wanted, *found = np.swapaxes([[outcome.logits for outcome in row] for row in rows], 0, 1)
+    assert min(agreement(x, wanted, "softmax").mean() for x in found) > 0.8
+
+    files = sorted(folder.iterdir())
+    assert "so it is unchanged" in str(distill("--minutes", 0.01).exception)
+    assert (Bundle.open(folder).manifest, sorted(folder.iterdir())) == (after.manifest, files)
+
+
+def test_a_damaged_state_is_passed_over(clock):
+    run = Run("name", 1, 0)
+    run.save("stage", {"x": np.arange(3)})
+    assert Run("name", 1, 0).load("stage")["x"].tolist() == [0, 1, 2]
+    assert Run("other", 1, 0).load("stage") == {}
+    path = run.folder / "stage.npz"
+    path.write_bytes(path.read_bytes()[:-9])
+    assert run.load("stage") == {}
+
+
+def test_bad_arguments_are_named(paint, tmp_path):
+    model = small_model()
+    with pytest.raises(ValueError, match="minutes=0"):
+        kj.distill(model, tmp_path, minutes=0)
+    with pytest.raises(ValueError, match=r"at least 8 images\. Received: 3"):
+        kj.distill(model, paint(tmp_path / "few", 3), cost=0.5)
+    for path in paint(tmp_path / "broken", 12).iterdir():
+        path.write_bytes(b"BM")
+    with pytest.raises(ValueError, match="None of 8 images can be read"):
+        kj.distill(model, tmp_path / "broken", cost=0.5)

@@ -1,0 +1,132 @@
+import logging
+import re
+
+import keras
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import keras_janus as kj
+from keras_janus.cli.app import app
+from keras_janus.core.schedule import relative_cost
+from keras_janus.training import finetune
+from keras_janus.training.classes import read_task
+from keras_janus.training.linear import fit_linear, marks
+
+TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "red": (90, 0, 0)}
+
+
+@pytest.fixture(scope="module")
+def backbone():
+    keras.utils.set_random_seed(0)
+    return kj.ViT((16, 16, 3), 4, 1, 1, 8, 8, pooling="mean")
+
+
+@pytest.fixture
+def album(paint, tmp_path):
+    def write(name, count, seed=0):
+        for label, tint in TINTS.items():
+            paint(tmp_path / name / "colours" / label, count, tint, seed)
+        return tmp_path / name
+
+    return write
+
+
+def marks_on(model, folder):
+    paths = sorted(folder.rglob("*.bmp"))
+    targets = np.array([model.labels.index(path.parent.name) for path in paths])
+    return marks(model(model.preprocess(paths)).numpy(), targets)
+
+
+def test_the_command_skips_a_bad_image_and_fits_the_head(backbone, album, clock, tmp_path, caplog):
+    backbone.save(tmp_path / "start.keras")
+    photos, out = album("photos", 50), tmp_path / "new" / "model.keras"
+    (photos / "colours" / "red" / "000.bmp").write_bytes(b"BM, and no more")
+    command = ["finetune", tmp_path / "start.keras", "--images", photos, "--out", out]
+    done = CliRunner().invoke(app, list(map(str, [*command, "--cost", 0.8, "--minutes", 0.25])))
+
+    assert done.exit_code == 0, done.exception
+    assert "3 classes: 135 images to train on, 15 held out" in done.stdout
+    assert caplog.text.count("000.bmp") == 1
+    assert clock.seconds <= 15
+    model = keras.saving.load_model(out)
+    assert model.labels == list(TINTS)
+    assert 0.7 < relative_cost(model.schedule, model.geometry) <= 0.8
+    assert marks_on(model, album("fresh", 30, seed=1)).accuracy > 0.8
+
+
+def test_the_best_weights_outlast_a_kill_and_worse_ones(
+    backbone, album, clock, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO, "keras_janus")
+    weights, photos, held_out = backbone.get_weights(), album("photos", 30), album("held", 4, 2)
+    monkeypatch.setattr(finetune, "_PEAK_RATE", 3e-3)
+    clock.kill_at = 70
+    with pytest.raises(clock.Killed):
+        kj.finetune(backbone, photos, validation=held_out, minutes=1.5)
+    monkeypatch.setattr(finetune, "_PEAK_RATE", 30.0)
+    model = kj.finetune(backbone, photos, validation=held_out, minutes=1.5)
+
+    assert "Resuming after" in caplog.text
+    assert 80 < clock.seconds < 90 + 31
+    first, *later, kept = map(float, re.findall(r"loss (\d+\.\d+)", caplog.text))
+    assert kept == min(later) < first < later[-1]
+    assert marks_on(model, held_out).loss == pytest.approx(kept, abs=0.002)
+    assert all(map(np.array_equal, backbone.get_weights(), weights))
+
+
+def test_the_head_nears_the_best_possible_classifier():
+    random = np.random.default_rng(0)
+    centres, mixing = random.normal(size=(4, 6)), random.normal(size=(6, 6))
+    targets = random.integers(4, size=6000)
+    plain = centres[targets] + random.normal(size=(6000, 6))
+    best = marks(plain @ centres.T - (centres**2).sum(axis=1) / 2, targets)
+    features = 10 * (plain @ mixing + 5)
+    parts = (features[:800], targets[:800], features[800:1200], targets[800:1200])
+    kernel, bias = fit_linear(*parts, 5)  # No image has the fifth class.
+    found = marks(features @ kernel + bias, targets)
+    assert found.accuracy > best.accuracy - 0.03
+    assert found.loss < best.loss + 0.08
+
+
+def test_a_tenth_of_each_class_is_held_out(tmp_path):
+    counts = {"10": 50, "9": 20, "rare": 2, "single": 1}
+    for label, count in counts.items():
+        (tmp_path / label).mkdir()
+        for index in range(count):
+            (tmp_path / label / f"{index}.jpg").touch()
+    task = read_task(tmp_path)
+    assert task.labels == ["9", "10", "rare", "single"]
+    assert np.bincount(task.held_out.targets).tolist() == [2, 5, 1]
+    assert len({*task.training.paths, *task.held_out.paths}) == 73 == len(task.training.paths) + 8
+    assert sorted(task.training.targets[:4]) == [0, 1, 2, 3]
+    for examples in (task.training, task.held_out):
+        assert [task.labels[x] for x in examples.targets] == [x.parent.name for x in examples.paths]
+
+
+@pytest.mark.parametrize(
+    ("labels", "validation", "message"),
+    [
+        ("cat cat cat cat", None, r"two or more classes. Received: \['cat'\]"),
+        ("cat Cat dog dog", None, "both 'cat' and 'Cat'"),
+        ("ant bee cat dog", None, "has one image"),
+        ("cat cat dog dog", "004.bmp,fox", r"no training image has: \['fox'\]"),
+        ("cat cat dog dog", "003.bmp,dog", "1 in both, such as .*003.bmp"),
+    ],
+)
+def test_unusable_lists_are_explained(labels, validation, message, paint, tmp_path):
+    rows = [f"{index:03}.bmp,{label}" for index, label in enumerate(labels.split())]
+    (paint(tmp_path, 5) / "train.csv").write_text("\n".join(["file,label", *rows]))
+    (tmp_path / "held.csv").write_text(f"file,label\n{validation}")
+    with pytest.raises(ValueError, match=message):
+        read_task(tmp_path / "train.csv", validation and tmp_path / "held.csv")
+
+
+@pytest.mark.parametrize(
+    ("out", "message"), [("start.keras", "would overwrite"), ("model.h5", "must end in .keras")]
+)
+def test_a_bad_destination_is_refused_first(out, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "start.keras").touch()
+    done = CliRunner().invoke(app, ["finetune", "start.keras", "--images", ".", "--out", out])
+    assert message in str(done.exception)
