@@ -21,6 +21,8 @@ SMALLER = {
     "facebook/dinov2-small": str(CHECKPOINTS / "dinov2"),
     "google/siglip-base-patch16-224": str(CHECKPOINTS / "siglip"),
     "my-videomae/": str(CHECKPOINTS / "videomae"),
+    "minutes=30": "minutes=0.001",
+    "minutes=45": "minutes=0.001",
     "num_layers=24": "num_layers=1",
     "num_layers=6": "num_layers=1",
     "hidden_dim=1024": "hidden_dim=32",
@@ -47,6 +49,8 @@ def test_snippets_run(page, server, tiny_bundle, photo, tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_bundle, "bundle")
     shutil.copy(photo, "cat.jpg")
+    for label in ("cat", "dog"):
+        shutil.copytree(photo.parent, f"photos/{label}")
     for name in ("a.mp4", "b.mov", "video.mp4"):
         write(tmp_path / name, 20)
     # What the pages take the reader to have already.

@@ -55,7 +55,7 @@ class Run:
     def save(self, stage: str, arrays: Arrays) -> None:
         for name, content in ((stage, arrays), ("clock", {"spent": np.array(self.spent)})):
             with staged(self.folder, ".npz") as scratch:
-                np.savez(scratch, allow_pickle=False, **content)
+                np.savez(scratch, **content)  # type: ignore[arg-type]
                 publish(scratch, self.folder / f"{name}.npz")
 
     def steps(

@@ -59,13 +59,13 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
         command = ["distill", folder, "--images", photos, "--cost", 0.3, *options]
         return CliRunner().invoke(app, list(map(str, command)))
 
-    done = distill("--cost", 0.2, "--minutes", 8, "--device-out", tmp_path / "device")
+    done = distill("--cost", 0.2, "--minutes", 6, "--device-out", tmp_path / "device")
     assert done.exit_code == 0, done.exception
-    assert 0.5 * 480 < clock.seconds <= 480
+    assert 180 < clock.seconds <= 360
     after, device = Bundle.open(folder), Bundle.open(tmp_path / "device")
     assert before.manifest.files.items() < after.manifest.files.items()
     levels = [level for level in read_accuracy(device).levels if level.variant]
-    assert [level.cost for level in levels] == pytest.approx([0.29, 0.19], abs=0.01)
+    assert [level.cost for level in levels] == pytest.approx([0.3, 0.2], abs=0.01)
     assert {level.quality.images for level in levels} == {10}
 
     bench = Bench(device.manifest, open_engine(device))
