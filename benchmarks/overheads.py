@@ -17,7 +17,7 @@ import keras_janus as kj
 from keras_janus.bundle.calibration import read_accuracy, read_tables
 from keras_janus.bundle.folder import Bundle
 from keras_janus.core.plan import Plan
-from keras_janus.demo.steps import sample_photo
+from keras_janus.demo.views import sample_photo
 from keras_janus.planning.estimates import Exchange
 from keras_janus.planning.events import Computed, Ready
 from keras_janus.planning.frame import Frame, State

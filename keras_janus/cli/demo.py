@@ -1,12 +1,22 @@
 """`keras-janus demo`."""
 
+import logging
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from keras_janus.cli.common import print_table
+from keras_janus.cli.terminal import say
+from keras_janus.core.files import check_output_file, write_atomically
+
 if TYPE_CHECKING:
     from keras_janus.bundle.folder import Bundle
+    from keras_janus.edge.result import Result
+    from keras_janus.measuring.evaluate import Evaluation
+
+logger = logging.getLogger("keras_janus")
 
 
 def demo(
@@ -16,49 +26,111 @@ def demo(
     picture: Annotated[Path, typer.Option(help="Where to draw the merges.")] = Path("merges.png"),
     frames: Annotated[int, typer.Option(min=1, help="Frames on each of the four links.")] = 6,
 ) -> None:
-    """Run the whole system on a sample photo."""
-    from keras_janus.demo.steps import cached_bundle
+    """Show pruning, a cut, an unsure frame and an outage, on a sample photo."""
+    from keras_janus.cloud.process import ServerProcess
+    from keras_janus.demo.steps import cached_bundle, compare_levels
+    from keras_janus.demo.views import write_views
 
+    check_output_file("--picture", picture, [Path(model)])
     bundle = cached_bundle(model)
-    _show_split(bundle, picture)
-    _show_links(bundle, frames)
-    print(f"\nThe bundle is {bundle.folder}")
+    if len(bundle.manifest.image_shape) == 4:
+        raise ValueError(f"The demo has a photo and no video. Received a video model: {model}")
+    usual = logger.level
+    logger.setLevel(logging.ERROR)  # The text below says what the client would warn of.
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            print("\n1. Less work, and what it does to the answers\n")
+            found = compare_levels(bundle, write_views(Path(folder)))
+            _show_levels(found)
+            with ServerProcess(bundle.folder, "--engine", "litert") as server:
+                _show_cut(bundle, server.url, picture)
+                _show_unsure(bundle, server.url, found, frames)
+                _show_links(bundle, server.port, frames)
+    finally:
+        logger.setLevel(usual)
+    print()
+    say(f"Try your own photos: keras-janus evaluate {bundle.folder} --images PHOTOS")
 
 
-def _show_split(bundle: "Bundle", picture: Path) -> None:
-    from keras_janus.core.schedule import token_counts
-    from keras_janus.demo.steps import classify_across_split, sample_photo
-
-    result = classify_across_split(bundle, picture)
-    plan = result.plan
-    counts = [str(count) for count in token_counts(plan.schedule, bundle.manifest.geometry)[1:]]
-    counts.insert(plan.point, "|cut|")
-    print(
-        f"\n{sample_photo().name}: LiteRT to block {plan.point}, then Keras, at alpha {plan.alpha}"
+def _show_levels(found: "Evaluation") -> None:
+    cosines, count = found.manifest.output_kind == "embedding", len(found.entries)
+    print_table(
+        ["Work", "ms", "Speed-up", "Mean cosine" if cosines else "Same answer"],
+        (
+            [
+                f"{x.level.cost:.0%}",
+                f"{x.ms:.1f}",
+                f"{found.answers[0].ms / x.ms:.1f}x",
+                f"{x.agreement.mean():.3f}" if cosines else f"{x.agreement.sum():.0f} of {count}",
+            ]
+            for x in found.answers
+        ),
+        text=0,
     )
-    for entry in result.top():
-        print(f"  {entry['probability']:6.1%}  {entry['label']}")
-    print("Tokens after each block:", *counts)
-    print(f"Bytes at the cut: {result.bytes_sent:,}")
-    print("Time per stage:", ", ".join(f"{s} {ms:.1f} ms" for s, ms in result.stages_ms.items()))
-    print(f"Picture of the merged patches: {picture}")
+    print("\nThe work falls as similar tokens are merged. Each row is compared with the first.")
+    print(f"Measured just now, on {count} crops of one photo: a glimpse, and no test set.")
 
 
-def _show_links(bundle: "Bundle", frames: int) -> None:
-    from keras_janus.core.schedule import relative_cost
+def _show_cut(bundle: "Bundle", server: str, picture: Path) -> None:
+    from keras_janus.core.schedule import token_counts
+    from keras_janus.demo.merge_picture import draw_merges
+    from keras_janus.demo.steps import classify_across_cut
+    from keras_janus.demo.views import sample_photo
+
+    print("\n2. One model, cut between the device and a server\n")
+    manifest, result = bundle.manifest, classify_across_cut(bundle, server)
+    plan, depth = result.plan, manifest.geometry.num_layers
+    counts = [str(count) for count in token_counts(plan.schedule, manifest.geometry)[1:]]
+    print("Tokens after each block:", *counts[: plan.point], "|cut|", *counts[plan.point :])
+    print(f"Sent {result.bytes_sent:,} bytes of tokens, and no pixels, to a server on this machine.")
+    for entry in result.top(3):
+        say(f"  {entry['probability']:6.1%}  {entry['label']}")
+    pixels = manifest.preprocessing.pixels(sample_photo())
+    points = sorted({0, plan.point, (plan.point + depth) // 2, depth - 1})
+    write_atomically(picture, draw_merges(bundle, pixels, plan.schedule, points))
+    say(f"The merged patches are drawn in {picture}")
+
+
+def _show_unsure(bundle: "Bundle", server: str, found: "Evaluation", frames: int) -> None:
+    from keras_janus.demo.steps import ask_when_unsure
+
+    print("\n3. Answer on the device, and send only the frames that it is unsure of\n")
+    if bundle.manifest.output_kind == "embedding":
+        print("Left out: an embedding model has no classes to be unsure between.")
+        return
+    row = "{:>4}  {:<6}  {:<6}  {:>4}  {:>6}  {}".format
+    print(row("Crop", "Device", "Answer", "Work", "Bytes", "Label"))
+    for view, result in ask_when_unsure(bundle, server, found, frames):
+        unsure = result.bytes_sent or "second_pass" in result.stages_ms or not result.sure
+        say(row(view.name, "unsure" if unsure else "sure", *_outcome(result)))
+    print("\nUnsure means that its two best classes are close. `calibrate` sets how close.")
+
+
+def _show_links(bundle: "Bundle", port: int, frames: int) -> None:
     from keras_janus.demo.steps import SLOWDOWN, replay_links, tight_deadline_ms
 
-    deadline, geometry = tight_deadline_ms(bundle), bundle.manifest.geometry
-    print(f"\nA real server behind a throttling proxy, and a deadline of {deadline:.0f} ms.")
-    print(f"The device is simulated, as this machine slowed {SLOWDOWN:g} times.")
-    row = "{:<5} {:>5} {:>5} {:<10} {:>7} {:<16} {:>9}  {}".format
-    print(row("Link", "Point", "Cost", "Codec", "Bytes", "Answered by", "ms", "Label"))
-    for link, result in replay_links(bundle, deadline, frames):
-        plan = result.plan
-        cost = relative_cost((result.fallback or plan).schedule, geometry)
-        side = result.answered_by + " (fallback)" * (result.fallback is not None)
+    deadline = tight_deadline_ms(bundle)
+    print(f"\n4. A deadline of {deadline:.0f} ms, on a link that slows, dies and comes back\n")
+    print(f"Simulated: the link, by a proxy, and a device {SLOWDOWN:g} times slower than this one.")
+    row = "{:>6}  {:<16}  {:>9}  {:<6}  {:>4}  {:>6}  {}".format
+    print(row("Mbit/s", "Plan", "ms", "Answer", "Work", "Bytes", "Label"))
+    late = 0
+    for rate, result in replay_links(bundle, port, deadline, frames):
+        late += result.late
         time = f"{'late ' * result.late}{result.latency_ms:.0f}"
-        sent = f"{result.bytes_sent:,}"
-        print(
-            row(link, plan.point, f"{cost:.2f}", plan.codec or "-", sent, side, time, result.label)
-        )
+        say(row(f"{rate:g}", _plan(result), time, *_outcome(result)))
+    print(f"\nAll {4 * frames} frames were answered, {4 * frames - late} of them in time.")
+    print("Where the server is silent, the device takes over at the last safe moment.")
+
+
+def _plan(result: "Result") -> str:
+    plan = result.plan
+    if plan.codec is None:
+        return "stay"
+    return f"cut at block {plan.point}" if plan.point else f"send as {plan.codec}"
+
+
+def _outcome(result: "Result") -> tuple[str, str, str, str]:
+    side = "server" if result.answered_by == "cloud" else "device"
+    work = f"{(result.fallback or result.plan).cost:.0%}"
+    return side, work, f"{result.bytes_sent:,}", result.label or "-"

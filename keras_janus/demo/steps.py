@@ -1,49 +1,43 @@
-"""The steps of `keras-janus demo`."""
+"""What `keras-janus demo` runs. The command does the telling."""
 
 import hashlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import matplotlib
+import numpy as np
 
 from keras_janus import __version__
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError
-from keras_janus.cloud.in_process import InProcessSplit
-from keras_janus.cloud.process import ServerProcess
-from keras_janus.core.files import cache_folder, write_atomically
-from keras_janus.core.schedule import alpha_grid
-from keras_janus.datasets.image_lists import Sample
+from keras_janus.core.defaults import default_levels
+from keras_janus.core.files import cache_folder
+from keras_janus.core.progress import untracked
+from keras_janus.core.quality import Level
+from keras_janus.datasets.image_lists import Entry
 from keras_janus.datasets.trace import Trace
-from keras_janus.demo.merge_picture import draw_merges
 from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.demo.slowed import SlowedClient
+from keras_janus.demo.views import sample_photo
 from keras_janus.edge.client import Client
 from keras_janus.edge.result import Result
+from keras_janus.measuring.evaluate import Evaluation, evaluate
 from keras_janus.measuring.measure import Bench
-from keras_janus.planning.options import Rules
 from keras_janus.runtime.profiles import edge_engine
-from keras_janus.runtime.registry import open_engine
 
 SLOWDOWN = 6.0
-LINKS = (
-    ("good", Trace.steady(50, 10)),
-    ("slow", Trace.steady(1.2, 20)),
-    ("dead", Trace.steady(0, 10)),
-    ("good", Trace.steady(50, 10)),
-)
-_FRAME_SECONDS = 0.4
-
-
-def sample_photo() -> Path:
-    return Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg")
+_COSTS = (1.0, 0.7, 0.5, 0.4)
+_GOOD_LINK = Trace.steady(50, 10)
+_SLOW_LINK_BYTES = 24_000  # In the time of one deadline.
+_FRAME_SECONDS = 0.6
 
 
 def cached_bundle(model: str) -> Bundle:
-    """The model's int8 bundle, exported on first use."""
-    name = hashlib.sha256(f"{__version__} {model}".encode()).hexdigest()[:12]
-    folder = cache_folder() / "demo" / name
+    """The model's int8 bundle, exported on first use, and again if a local model has changed."""
+    source = Path(model).resolve()
+    files = [path for path in (source, *sorted(source.glob("*"))) if path.is_file()]
+    key = [__version__, model, *((str(path), path.stat().st_mtime_ns) for path in files)]
+    folder = cache_folder() / "demo" / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
     try:
         bundle = Bundle.open(folder)
         for role in bundle.manifest.files:
@@ -55,41 +49,58 @@ def cached_bundle(model: str) -> Bundle:
         return Bundle.open(export_bundle(load_model(model), folder))
 
 
-def classify_across_split(bundle: Bundle, picture: Path) -> Result:
-    """Runs the photo through a LiteRT edge and a Keras cloud, and draws its merges."""
-    manifest, geometry = bundle.manifest, bundle.manifest.geometry
-    point, alpha = -(-geometry.num_layers * 2 // 5), min(0.4, alpha_grid(geometry)[-1])
-    halves = InProcessSplit(bundle.folder, Rules(point=point, alpha=alpha, codec="quant"), None)
-    halves.classify(sample_photo())  # The first run is not the one to time.
-    result = halves.classify(sample_photo())
-    bench = Bench(manifest, open_engine(bundle))
-    sample = Sample(sample_photo().name, manifest.preprocessing.pixels(sample_photo()))
-    points = sorted({1, point, max(geometry.num_layers - 1, 1)})
-    write_atomically(picture, draw_merges(bench, sample, result.plan.schedule, points))
-    return result
+def level_near(bundle: Bundle, cost: float) -> Level:
+    levels = default_levels(bundle.manifest.geometry, bundle.manifest.schedule)
+    return min(levels, key=lambda level: abs(level.cost - cost))
+
+
+def compare_levels(bundle: Bundle, views: list[Entry]) -> Evaluation:
+    """The exported model and a few cheaper levels, on each view."""
+    levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
+    bench = Bench(bundle.manifest, edge_engine(bundle)[0])
+    return evaluate(bench, levels, views, [None] * len(views), untracked)
+
+
+def classify_across_cut(bundle: Bundle, server: str) -> Result:
+    """The photo at about half the work, with two fifths of the blocks on the device."""
+    point, cost = -(-bundle.manifest.geometry.num_layers * 2 // 5), level_near(bundle, 0.5).cost
+    with Client(bundle.folder, server, point=point, cost=cost) as client:
+        return client.classify(sample_photo())
+
+
+def ask_when_unsure(
+    bundle: Bundle, server: str, found: Evaluation, frames: int
+) -> Iterator[tuple[Entry, Result]]:
+    """Answers `frames` of the views, spread from the clearest to the least clear."""
+    level = level_near(bundle, 0.5)
+    (first,) = (answers for answers in found.answers if answers.level == level)
+    ranks = np.unique(np.linspace(0, len(found.entries) - 1, frames).round().astype(int))
+    with Client(bundle.folder, server, cost=level.cost, offload="unsure") as client:
+        for number in first.probability.argsort()[ranks][::-1]:
+            yield found.entries[number], client.classify(found.entries[number].path)
 
 
 def tight_deadline_ms(bundle: Bundle) -> float:
     """A deadline that the slowed device meets alone only by pruning."""
-    geometry = bundle.manifest.geometry
-    profile = edge_engine(bundle)[1]
-    unpruned_ms = profile.cumulative_ms(bundle.manifest.schedule, geometry)[-1]
-    return max(round(0.8 * SLOWDOWN * unpruned_ms, -1), 20.0)
+    manifest, profile = bundle.manifest, edge_engine(bundle)[1]
+    unpruned_ms = profile.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
+    return max(round(0.9 * SLOWDOWN * unpruned_ms, -1), 40.0)
 
 
-def replay_links(bundle: Bundle, deadline_ms: float, frames: int) -> Iterator[tuple[str, Result]]:
-    """Classifies the photo `frames` times on each of `LINKS`, against a real server."""
+def replay_links(
+    bundle: Bundle, port: int, deadline_ms: float, frames: int
+) -> Iterator[tuple[float, Result]]:
+    """The photo `frames` times each on a good, slow, dead and good link, with its Mbit/s."""
+    rates = 50.0, round(_SLOW_LINK_BYTES * 8e-3 / deadline_ms, 2), 0.0, 50.0
     with (
-        ServerProcess(bundle.folder, "--engine", "litert") as server,
-        ThrottlingProxy(server.port, LINKS[0][1]) as proxy,
-    ):
-        client: Client = SlowedClient(
+        ThrottlingProxy(port, _GOOD_LINK) as proxy,
+        SlowedClient(
             bundle.folder, proxy.url, deadline_ms=deadline_ms, slowdown=SLOWDOWN
-        )
-        with client:
-            for name, trace in LINKS:
-                proxy.play(trace)
-                for _ in range(frames):
-                    result = client.classify(sample_photo())
-                    yield name, result
-                    time.sleep(max(_FRAME_SECONDS - result.latency_ms / 1e3, 0))
+        ) as client,
+    ):
+        for rate in rates:
+            proxy.play(Trace.steady(rate, 10))
+            for _ in range(frames):
+                result = client.classify(sample_photo())
+                yield rate, result
+                time.sleep(max(_FRAME_SECONDS - result.latency_ms / 1e3, 0))
