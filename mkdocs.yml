@@ -1,0 +1,50 @@
+site_name: keras_janus
+strict: true
+use_directory_urls: false  # So that site/index.html opens without a server.
+exclude_docs: "*.py*"
+hooks: [docs/reference.py]
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - offline
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/reference.py]
+            filters: ["!^_"]
+            heading_level: 2
+            line_length: 80
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - index.md
+  - Start:
+      - Tutorial: tutorial.md
+      - concepts.md
+      - situations.md
+  - Get a model: [models.md, fine-tuning.md, video.md]
+  - Make it cheaper: [splitting.md, distillation.md]
+  - Measure it: [calibration.md, simulation.md, performance.md]
+  - Run it: [client.md, cameras.md, phones.md, server.md, scaling.md]
+  - Train in little memory: [gradient-accumulation.md, mec.md]
+  - Reference: [python.md, commands.md, files.md, formats.md, architecture.md]
