@@ -27,6 +27,7 @@ plugins:
         python:
           options:
             extensions: [docs/reference.py]
+            docstring_options: { warn_missing_types: false, returns_multiple_items: false }
             filters: ["!^_"]
             heading_level: 2
             line_length: 80

@@ -12,7 +12,7 @@ from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.core.defaults import default_levels
 from keras_janus.core.files import cache_folder
-from keras_janus.core.progress import untracked
+from keras_janus.core.progress import track
 from keras_janus.core.quality import Level
 from keras_janus.datasets.image_lists import Entry
 from keras_janus.datasets.trace import Trace
@@ -58,7 +58,7 @@ def compare_levels(bundle: Bundle, views: list[Entry]) -> Evaluation:
     """The exported model and a few cheaper levels, on each view."""
     levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
     bench = Bench(bundle.manifest, edge_engine(bundle)[0])
-    return evaluate(bench, levels, views, [None] * len(views), untracked)
+    return evaluate(bench, levels, views, [None] * len(views), track)
 
 
 def classify_across_cut(bundle: Bundle, server: str) -> Result:
