@@ -1,59 +1,74 @@
-"""Runs the Python snippets of the README and the docs, with tiny models in place of large ones."""
+"""Runs the docs' Python blocks and the docstrings' examples, and checks commands and links."""
 
 import doctest
 import importlib
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 import keras_janus as kj
+from keras_janus.bundle.folder import Bundle
+from keras_janus.cli.app import app
 from keras_janus.cloud.process import ServerProcess
+from tests.pages import ADDRESS, PAGES, ROOT, blocks, commands, outages, smaller
 from tests.video.films import write
 
-ROOT = Path(__file__).parents[1]
-CHECKPOINTS = ROOT / "tests" / "data" / "checkpoints"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SMALLER = {
-    "google/vit-base-patch16-224": str(CHECKPOINTS / "vit"),
-    "facebook/dinov2-small": str(CHECKPOINTS / "dinov2"),
-    "google/siglip-base-patch16-224": str(CHECKPOINTS / "siglip"),
-    "my-videomae/": str(CHECKPOINTS / "videomae"),
-    "minutes=30": "minutes=0.001",
-    "minutes=45": "minutes=0.001",
-    "num_layers=24": "num_layers=1",
-    "num_layers=6": "num_layers=1",
-    "hidden_dim=1024": "hidden_dim=32",
-    "keras.applications.ResNet50(weights=None)": (
-        "keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(2, 3)])"
-    ),
-}
 # tests/ecosystem covers this one, where KerasHub and KerasCV can be imported.
 NEEDS_AN_EXTRA = "ViT.from_keras("
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "keras_janus").rglob("*.py"))
+    if ">>> " in path.read_text()
+]
 
 
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def for_pages(pages):
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
 
 
 @pytest.fixture(scope="module")
-def server(tiny_bundle):
-    with ServerProcess(tiny_bundle, "--engine", "litert") as running:
-        yield running
-
-
-@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
-def test_snippets_run(page, server, tiny_bundle, photo, tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(tiny_bundle, "bundle")
-    shutil.copy(photo, "cat.jpg")
-    for label in ("cat", "dog"):
-        shutil.copytree(photo.parent, f"photos/{label}")
+def files(tiny_bundle, photos, tmp_path_factory):
+    """What the pages take the reader to have already."""
+    folder = tmp_path_factory.mktemp("reader")
+    for name in ("bundle", "device"):
+        shutil.copytree(tiny_bundle, folder / name)
+    for index, photo in enumerate(sorted(photos.iterdir())):
+        (parent := folder / "photos" / ("cat", "dog")[index % 2]).mkdir(parents=True, exist_ok=True)
+        shutil.copy(photo, parent)
+    shutil.copy(photo, folder / "cat.jpg")
     for name in ("a.mp4", "b.mov", "video.mp4"):
-        write(tmp_path / name, 20)
-    # What the pages take the reader to have already.
+        write(folder / name, 20)
+    return folder
+
+
+@pytest.fixture
+def _among_the_files(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "reader"))
+
+
+@pytest.fixture(scope="module")
+def address():
+    """Gives the address of a server for the model that is now in `bundle/`."""
+    servers = {}
+
+    def find():
+        if (key := Bundle.open("bundle").manifest.model_hash) not in servers:
+            server = ServerProcess(Path("bundle").resolve(), "--engine", "litert")
+            servers[key] = stack.enter_context(server)
+        return f"127.0.0.1:{servers[key].port}"
+
+    with ExitStack() as stack:
+        yield find
+
+
+@for_pages(filter(blocks, PAGES))
+@pytest.mark.usefixtures("_among_the_files")
+def test_python_blocks_run(page, address, caplog):
     names = {
         "model": kj.ViT((8, 8, 3), 4, 1, 1, 8, num_classes=2),
         "x": np.zeros((16, 8, 8, 3), np.float32),
@@ -66,23 +81,50 @@ def test_snippets_run(page, server, tiny_bundle, photo, tmp_path, monkeypatch, c
         "tokens": 8,
         "grad_accum_steps": 2,
     }
-    for code in snippets(page):
-        for large, small in (SMALLER | {"127.0.0.1:8000": f"127.0.0.1:{server.port}"}).items():
-            code = code.replace(large, small)
+    for code in blocks(page):
+        if ADDRESS in code:
+            code = code.replace(ADDRESS, address())
         if NEEDS_AN_EXTRA not in code:
-            exec(compile(code, page.name, "exec"), names)
-    assert "No answer from" not in caplog.text
+            exec(compile(smaller(code), page.name, "exec"), names)
+    assert outages(caplog.text) == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@for_pages(filter(commands, PAGES))
+def test_commands_parse(page):
+    known = typer.main.get_command(app).commands
+    for name, *arguments in commands(page):
+        known[name].make_context(name, arguments)
+
+
+@for_pages(PAGES)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def leads(target, anchor):
+        path = page.parent / target if target else page
+        if not (anchor and path.exists()):
+            return path.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
+        return anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not leads(*link)] == []
 
 
-def test_docstring_examples():
-    sources = [p for p in (ROOT / "keras_janus").rglob("*.py") if ">>> " in p.read_text()]
-    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in sources]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert results
-    assert [result for result in results if result.failed or not result.attempted] == []
+def test_each_public_name_has_an_example_that_uses_it():
+    def is_shown(name):
+        examples = doctest.DocTestParser().get_examples(getattr(kj, name).__doc__ or "")
+        return any(re.search(rf"\b{name}\b", example.source) for example in examples)
+
+    assert [name for name in kj.__all__ if not is_shown(name)] == []
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.usefixtures("_among_the_files")
+def test_docstring_examples_run(name):
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(importlib.import_module(name)):
+        for example in test.examples:
+            assert doctest.SKIP not in example.options, test.name
+            example.source = smaller(example.source)
+        runner.run(test)
+    assert runner.tries
+    assert not runner.failures

@@ -44,7 +44,7 @@ def demo(
             _show_levels(found)
             with ServerProcess(bundle.folder, "--engine", "litert") as server:
                 _show_cut(bundle, server.url, picture)
-                _show_unsure(bundle, server.url, found, frames)
+                _show_unsure(bundle, server.url)
                 _show_links(bundle, server.port, frames)
     finally:
         logger.setLevel(usual)
@@ -82,7 +82,9 @@ def _show_cut(bundle: "Bundle", server: str, picture: Path) -> None:
     plan, depth = result.plan, manifest.geometry.num_layers
     counts = [str(count) for count in token_counts(plan.schedule, manifest.geometry)[1:]]
     print("Tokens after each block:", *counts[: plan.point], "|cut|", *counts[plan.point :])
-    print(f"Sent {result.bytes_sent:,} bytes of tokens, and no pixels, to a server on this machine.")
+    print(
+        f"Sent {result.bytes_sent:,} bytes of tokens, and no pixels, to a server on this machine."
+    )
     for entry in result.top(3):
         say(f"  {entry['probability']:6.1%}  {entry['label']}")
     pixels = manifest.preprocessing.pixels(sample_photo())
@@ -91,7 +93,7 @@ def _show_cut(bundle: "Bundle", server: str, picture: Path) -> None:
     say(f"The merged patches are drawn in {picture}")
 
 
-def _show_unsure(bundle: "Bundle", server: str, found: "Evaluation", frames: int) -> None:
+def _show_unsure(bundle: "Bundle", server: str) -> None:
     from keras_janus.demo.steps import ask_when_unsure
 
     print("\n3. Answer on the device, and send only the frames that it is unsure of\n")
@@ -99,10 +101,10 @@ def _show_unsure(bundle: "Bundle", server: str, found: "Evaluation", frames: int
         print("Left out: an embedding model has no classes to be unsure between.")
         return
     row = "{:>4}  {:<6}  {:<6}  {:>4}  {:>6}  {}".format
-    print(row("Crop", "Device", "Answer", "Work", "Bytes", "Label"))
-    for view, result in ask_when_unsure(bundle, server, found, frames):
+    print(row("Zoom", "Device", "Answer", "Work", "Bytes", "Label"))
+    for zoom, result in ask_when_unsure(bundle, server):
         unsure = result.bytes_sent or "second_pass" in result.stages_ms or not result.sure
-        say(row(view.name, "unsure" if unsure else "sure", *_outcome(result)))
+        say(row(f"{zoom:g}x", "unsure" if unsure else "sure", *_outcome(result)))
     print("\nUnsure means that its two best classes are close. `calibrate` sets how close.")
 
 

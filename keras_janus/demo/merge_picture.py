@@ -49,8 +49,7 @@ def draw_merges(bundle: Bundle, pixels: np.ndarray, schedule: Schedule, points: 
     outline = np.divide(_OUTLINE, 255)
     legend = [
         Patch(fc="white", ec=outline, lw=2, label="Outline: where two tokens meet"),
-        Patch(fc="slategrey", label="Flat colour: patches merged into one token"),
-        Patch(fc="white", ec="grey", hatch="xxx", label="Detail: a patch that is still its own"),
+        Patch(fc="slategrey", label="Flat colour: merged patches. The rest are as they were"),
     ]
     if (groups[points[-1]] < 0).any():
         legend.append(Patch(fc="magenta", label="Dropped"))

@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from keras_janus import __version__
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError
@@ -18,7 +16,7 @@ from keras_janus.datasets.image_lists import Entry
 from keras_janus.datasets.trace import Trace
 from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.demo.slowed import SlowedClient
-from keras_janus.demo.views import sample_photo
+from keras_janus.demo.views import close_ups, sample_photo
 from keras_janus.edge.client import Client
 from keras_janus.edge.result import Result
 from keras_janus.measuring.evaluate import Evaluation, evaluate
@@ -28,7 +26,7 @@ from keras_janus.runtime.profiles import edge_engine
 SLOWDOWN = 6.0
 _COSTS = (1.0, 0.7, 0.5, 0.4)
 _GOOD_LINK = Trace.steady(50, 10)
-_SLOW_LINK_BYTES = 24_000  # In the time of one deadline.
+_SLOW_LINK_BYTES = 48_000  # In the time of one deadline.
 _FRAME_SECONDS = 0.6
 
 
@@ -68,23 +66,19 @@ def classify_across_cut(bundle: Bundle, server: str) -> Result:
         return client.classify(sample_photo())
 
 
-def ask_when_unsure(
-    bundle: Bundle, server: str, found: Evaluation, frames: int
-) -> Iterator[tuple[Entry, Result]]:
-    """Answers `frames` of the views, spread from the clearest to the least clear."""
-    level = level_near(bundle, 0.5)
-    (first,) = (answers for answers in found.answers if answers.level == level)
-    ranks = np.unique(np.linspace(0, len(found.entries) - 1, frames).round().astype(int))
-    with Client(bundle.folder, server, cost=level.cost, offload="unsure") as client:
-        for number in first.probability.argsort()[ranks][::-1]:
-            yield found.entries[number], client.classify(found.entries[number].path)
+def ask_when_unsure(bundle: Bundle, server: str) -> Iterator[tuple[float, Result]]:
+    """Each close-up's zoom, and its answer after a first pass at about half the work."""
+    cost = level_near(bundle, 0.5).cost
+    with Client(bundle.folder, server, cost=cost, offload="unsure") as client:
+        for zoom, image in close_ups():
+            yield zoom, client.classify(image)
 
 
 def tight_deadline_ms(bundle: Bundle) -> float:
     """A deadline that the slowed device meets alone only by pruning."""
     manifest, profile = bundle.manifest, edge_engine(bundle)[1]
     unpruned_ms = profile.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
-    return max(round(0.9 * SLOWDOWN * unpruned_ms, -1), 40.0)
+    return max(round(0.8 * SLOWDOWN * unpruned_ms, -1), 40.0)
 
 
 def replay_links(

@@ -1,5 +1,6 @@
 """The demo's images: crops of the one photo that is installed with Matplotlib."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib
@@ -10,6 +11,8 @@ from keras_janus.datasets.image_lists import Entry
 
 VIEWS = 24
 _LEAST_SIDE = 0.5
+_ZOOMS = (1, 1.5, 2, 3, 5)
+_ZOOM_TOWARDS = (0.85, 0.6)  # Across and down: a shoulder, which alone is hard to name.
 
 
 def sample_photo() -> Path:
@@ -27,3 +30,12 @@ def write_views(folder: Path) -> list[Entry]:
             photo.crop((left, top, left + side, top + side)).save(path)
             entries.append(Entry(name=str(number), path=path))
     return entries
+
+
+def close_ups() -> Iterator[tuple[float, Image.Image]]:
+    """The photo at rising zooms, until there is little left to recognise."""
+    with Image.open(sample_photo()) as photo:
+        for zoom in _ZOOMS:
+            size = np.divide(photo.size, zoom)
+            corner = (photo.size - size) * _ZOOM_TOWARDS
+            yield zoom, photo.crop((*corner, *(corner + size)))

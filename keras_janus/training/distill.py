@@ -47,7 +47,10 @@ def distill(
         cost: The most work to do, as a share of the unpruned model's.
         minutes: How long to take.
 
-    >>> small = distill(model, "photos/", cost=0.3, minutes=45)  # doctest: +SKIP
+    >>> model = ViT.from_preset("google/vit-base-patch16-224")
+    >>> small = distill(model, "photos/", cost=0.3, minutes=45)
+    >>> small.labels == model.labels, small.image_shape < model.image_shape
+    (True, True)
     """
     started, minutes = time.monotonic(), positive_number("minutes", minutes)
     require_tensorflow("distill")

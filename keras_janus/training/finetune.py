@@ -58,7 +58,9 @@ def finetune(
         cost: Train and return the model as `prune(model, cost=cost)` runs it.
         minutes: The most time to take.
 
-    >>> mine = finetune("facebook/dinov2-small", "photos/", minutes=30)  # doctest: +SKIP
+    >>> mine = finetune("facebook/dinov2-small", "photos/", minutes=30)
+    >>> mine.labels  # From the folders photos/cat/ and photos/dog/.
+    ['cat', 'dog']
     """
     started, minutes = time.monotonic(), positive_number("minutes", minutes)
     task = read_task(Path(images), None if validation is None else Path(validation))
