@@ -24,11 +24,11 @@ def on_files(files, config):
     return files
 
 
-class FenceExamples(griffe.Extension):
-    """Markdown would read a docstring's `>>>` as a quotation."""
-
+class Docstrings(griffe.Extension):
     def on_instance(self, *, obj, **_):
-        if obj.docstring:
-            obj.docstring.value = re.sub(
-                r"(?m)^>>> .*(?:\n.+)*", r"```pycon\n\g<0>\n```", obj.docstring.value
-            )
+        # A class that a function makes has its docstring only at run time.
+        if obj.is_attribute and obj.name in keras_janus.__all__ and not obj.docstring:
+            obj.docstring = griffe.Docstring(getattr(keras_janus, obj.name).__doc__, parent=obj)
+        if obj.docstring:  # Markdown would read `>>>` as a quotation.
+            example, fenced = r"(?m)^( *)>>> .*(?:\n.+)*", r"\1```pycon\n\g<0>\n\1```"
+            obj.docstring.value = re.sub(example, fenced, obj.docstring.value)
