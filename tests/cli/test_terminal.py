@@ -7,6 +7,7 @@ import unicodedata
 import pytest
 
 from keras_janus.cli.terminal import printable
+from tests.datasets.cases import CASES
 from tests.server.support import RELEASED, altered_bundle
 
 ODD, SHOWN = "a\x1b[2J\n\x9b\u202e猫", r"a\x1b[2J\n\x9b\u202e猫"
@@ -18,6 +19,7 @@ def home(tmp_path_factory, photo):
     home = tmp_path_factory.mktemp("terminal") / ODD
     altered_bundle(RELEASED / "bundle", home / "bundle", labels=tuple(ODD + n for n in "123"))
     shutil.copy(photo, home / "good.png")
+    shutil.copy(CASES / "videos" / "joined.ts", home / "film.ts")
     (home / "empty.png").touch()
     (home / "trace.csv").write_text("0,5\n1,9\n")
     return home
@@ -38,6 +40,7 @@ def test_only_active_characters_are_escaped():
         ("info {}/bundle", 0),
         ("info {}", 1),
         ("classify {}/bundle {}", 1),
+        ("watch {}/bundle {}/film.ts --fps 1", 0),
         ("export {}/bundle --device-out {}/device", 0),
         ("evaluate {}/bundle --images {} --cost 1 --predictions {}/out.csv", 0),
         ("simulate {}/bundle --trace {}/trace.csv --deadline-ms 50 --frames 2 --latency-only", 0),

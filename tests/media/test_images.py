@@ -1,4 +1,5 @@
 import io
+import json
 import re
 import struct
 import subprocess
@@ -238,3 +239,9 @@ def test_reduced_decoding_is_close_to_a_full_one(clean):
 def test_odd_arrays_are_refused(array):
     with pytest.raises(ValueError, match="uint8"):
         load_image(array)
+
+
+def test_preprocessing_takes_numpys_numbers():
+    half = np.full(3, 0.5, np.float32)
+    given = Preprocessing(np.array([8, 8]), np.int64(9), mean=half, std=list(half))
+    assert json.dumps(given.get_config()) == json.dumps(Preprocessing((8, 8), 9).get_config())
