@@ -32,6 +32,7 @@ _PLAIN: dict[str, tuple[str, Any]] = {
     "abs": ("ABS", None),
     "floor": ("FLOOR", None),
     "sqrt": ("SQRT", None),
+    "square": ("SQUARE", None),
     "log": ("LOG", None),
     "rsqrt": ("RSQRT", None),
     "sin": ("SIN", None),

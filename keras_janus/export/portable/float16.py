@@ -44,10 +44,13 @@ def emulated(content: bytes) -> bytes:
     for operator in operators:
         graph.operators.append(operator)
         if operator_name(model.operatorCodes[operator.opcodeIndex]) not in _ONLY_MOVE_VALUES:
-            (result,), operator.outputs = operator.outputs, [like(operator.outputs[0])]
-            half = emit("CAST", "FLOAT32", emit("CAST", "FLOAT16", *operator.outputs))
-            normal = emit("GREATER_EQUAL", "BOOL", emit("ABS", "FLOAT32", half), smallest)
-            emit("MUL", "FLOAT32", half, emit("CAST", "FLOAT32", normal))
+            result, exact = operator.outputs[0], like(operator.outputs[0])
+            operator.outputs = [exact]
+            normal = emit("GREATER_EQUAL", "BOOL", emit("ABS", "FLOAT32", exact), smallest)
+            flushed = emit("MUL", "FLOAT32", exact, emit("CAST", "FLOAT32", normal))
+            # A cast comes last. LiteRT multiplies in place, and may overwrite such a result
+            # through a reshaped view of it while it is still needed.
+            emit("CAST", "FLOAT32", emit("CAST", "FLOAT16", flushed))
             graph.operators[-1].outputs = [result]
     return pack(model)
 

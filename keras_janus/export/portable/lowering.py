@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from keras_janus.export.graph import Function, Shape, Value, constant, in_order, matmul
+from keras_janus.export.graph import Function, Shape, Value, binary, constant, in_order, matmul
 from keras_janus.export.litert_writer import serialize
 
 RANK = 4
@@ -16,7 +16,7 @@ RANK = 4
 def lowered(function: Function) -> Function:
     """The same function, safe in float16, with a batch axis of 1 first on every value."""
     outputs = function.outputs
-    for rule in (_safe_norm, _folded, _one_way_broadcast, _constant_product):
+    for rule in (_safe_norm, _folded, _one_way_broadcast, _constant_product, _plain_product):
         outputs = _rewritten(outputs, rule)
     lifted: dict[Value, Value] = {x: x for x in function.inputs.values()}
     for value in in_order(outputs.values(), lifted):
@@ -56,8 +56,7 @@ def _over_root(x: Value, reduction: str, epsilon: float) -> Value:
     So each row is first scaled to a peak of about 4, which cancels out.
     """
     root = math.sqrt(epsilon)
-    peak = (x.apply("abs").reduce("max", -1) + max(root, 2**-10)) * 0.25
-    gain = peak.apply("rsqrt") * peak.apply("rsqrt")
+    gain = binary("div", [4], x.apply("abs").reduce("max", -1) + max(root, 2**-10))
     scaled, floor = x * gain, gain * root
     return scaled * ((scaled * scaled).reduce(reduction, -1) + floor * floor).apply("rsqrt")
 
@@ -93,6 +92,19 @@ def _constant_product(value: Value) -> Value:
     kernel = matrix.T if value.attributes["transposed"] else matrix
     given = {"kernel": kernel, "bias": np.zeros(kernel.shape[1], np.float32), "exact": True}
     return Value("dense", value.shape, (x,), given)
+
+
+def _plain_product(value: Value) -> Value:
+    """LiteRT's GPU code aborts on an operator that reads one tensor twice."""
+    if value.op == "mul" and value.inputs[0] is value.inputs[1]:
+        return value.inputs[0].apply("square")
+    if value.op != "matmul" or not value.attributes["transposed"]:
+        return value
+    left, right = value.inputs
+    axes = range(len(right.shape))
+    if right.op == "transpose":
+        (right,), axes = right.inputs, right.attributes["axes"]
+    return matmul(left, right.transpose(*axes[:-2], axes[-1], axes[-2]))
 
 
 def _lifted(value: Value, inputs: tuple[Value, ...]) -> Value:

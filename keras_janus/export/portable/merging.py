@@ -68,7 +68,7 @@ def _weighted_places(similarity: Value, weights: Value, count: int) -> Value:
     # 0 where the column's token is heavier than the row's, and otherwise -4.
     barred = _clip(_differences(order) - 1, -1, 0) * 4
     merged = _cheapest(_distance(similarity + barred) * weights, count)
-    return _merged_places(similarity - _row(merged) * 4, merged, np.arange(order.shape[0]))
+    return _merged_places(similarity - _row(merged * 4), merged, np.arange(order.shape[0]))
 
 
 def _distance(similarity: Value) -> Value:

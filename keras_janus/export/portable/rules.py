@@ -11,8 +11,8 @@ from keras_janus.export.portable.lowering import RANK
 OPERATORS = (
     *("ABS", "ADD", "BATCH_MATMUL", "CONCATENATION", "CONV_2D", "COS", "DEQUANTIZE", "DIV"),
     *("FLOOR", "FULLY_CONNECTED", "GELU", "LOG", "LOGISTIC", "MAXIMUM", "MEAN", "MINIMUM", "MUL"),
-    *("REDUCE_MAX", "RELU", "RESHAPE", "RSQRT", "SIN", "SLICE", "SOFTMAX", "SQRT", "SUB", "SUM"),
-    *("TANH", "TRANSPOSE"),
+    *("REDUCE_MAX", "RELU", "RESHAPE", "RSQRT", "SIN", "SLICE", "SOFTMAX", "SQRT", "SQUARE"),
+    *("SUB", "SUM", "TANH", "TRANSPOSE"),
 )
 _NAMES = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {number: name for name, number in vars(schema.TensorType).items() if name.isupper()}
@@ -53,6 +53,8 @@ def _broken_rules(model: schema.ModelT) -> Iterator[str]:
             yield f"it holds {name}"
         elif code.version != needed:
             yield f"{name} states version {code.version} and needs {needed}"
+        if len(set(operator.inputs)) < len(operator.inputs):
+            yield f"{name} reads one tensor twice"
         batches = {_shape(graph.tensors[index])[:1] for index in operator.outputs}
         if name != "DEQUANTIZE" and batches != {(1,)}:
             yield "a batch is not 1"
