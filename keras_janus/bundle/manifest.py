@@ -14,6 +14,7 @@ from keras_janus.media.preprocessing import Preprocessing
 
 FORMAT = "keras-janus-bundle"
 VERSION = 2
+_MAX_COUNT = 2**20
 
 
 class BundleError(ValueError):
@@ -109,6 +110,8 @@ class Manifest:
 
 
 def _check_sizes(shape: tuple[int, ...], geometry: Geometry) -> None:
+    if max(geometry.num_layers, geometry.num_tokens) > _MAX_COUNT:
+        raise ValueError(f"It has over {_MAX_COUNT} blocks or tokens")
     patches, widths = geometry.num_tokens - geometry.num_special, geometry.mlp_dims
     counts = *shape, *widths, geometry.num_layers, geometry.hidden_dim, patches
     whole = len(shape) in (3, 4) and len(widths) == geometry.num_layers

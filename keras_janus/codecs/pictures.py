@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from keras_janus.core.errors import WireError
+from keras_janus.media.image_files import open_image
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Picture:
     def decode(self, payload: bytes, shape: tuple[int, ...]) -> np.ndarray:
         size = shape[-2], math.prod(shape[:-2])
         try:
-            with Image.open(io.BytesIO(payload), formats=[self.format]) as sheet:
+            with open_image(io.BytesIO(payload)) as sheet:
+                if sheet.format != self.format:
+                    raise ValueError(f"it is a {sheet.format} file")
                 if sheet.size != size:
                     raise ValueError(f"it must be {size[0]} x {size[1]}. Received: {sheet.size}")
                 return np.asarray(sheet.convert("RGB" if shape[-1] == 3 else "L")).reshape(shape)

@@ -163,7 +163,7 @@ def places(data):
 
 
 any_json = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 40) | st.floats() | st.text("a/.", max_size=3),
+    st.sampled_from([None, True, 10**12, "", "a/."]) | st.integers(-2, 40) | st.floats(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("a"), inner),
     max_leaves=3,
 )
