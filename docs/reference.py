@@ -24,6 +24,16 @@ def on_files(files, config):
     return files
 
 
+def on_page_markdown(markdown, **_):
+    """The site lacks the rest of the repository, so a link that leaves `docs/` becomes its path."""
+    return re.sub(r"\[([^]]*)]\(\.\./([^)]*)\)", _as_path, markdown)
+
+
+def _as_path(link):
+    text, path = link.groups()
+    return f"`{path}`" if text.strip("`") in path else f"{text} (`{path}`)"
+
+
 class Docstrings(griffe.Extension):
     def on_instance(self, *, obj, **_):
         # A class that a function makes has its docstring only at run time.

@@ -17,7 +17,7 @@ Cost = Annotated[
 ]
 Policy = Annotated[str, typer.Option(help="adaptive or janus.")]
 Offload = Annotated[
-    str, typer.Option(help="auto, or unsure: answer first, and send only the frames in doubt.")
+    str, typer.Option(help="auto, or unsure: answer first, and send only the close calls.")
 ]
 Fallback = Annotated[str, typer.Option(help="race or on_failure.")]
 MinAgreement = Annotated[
