@@ -33,6 +33,7 @@ DEFAULT_MODEL = "google/siglip-base-patch16-224"
 _PEAK_RATE = 5e-4
 _FEATURES_SHARE, _MOST_FEATURES = 0.6, 20_000
 _MOST_EPOCHS = 40
+_NOISE = 0.01
 _CHECK = 3  # Keras takes this many times as long as the int8 engine, for a held-out image.
 _BETWEEN_CHECKS = 8  # Training goes on for this many times as long as a check takes.
 
@@ -156,7 +157,9 @@ def _train_backbone(
     def keep_if_best() -> None:
         found = check(twin)
         logger.info("After %d images with the backbone: %s", trainer.images, found)
-        if found.loss < Marks(*run.load("best")["marks"]).loss:
+        # Mere sureness lowers the loss too, so accuracy must hold as well.
+        holds = found.accuracy >= first.accuracy - _NOISE
+        if holds and found.loss < Marks(*run.load("best")["marks"]).loss:
             run.save("best", trainer.state(optimizer=False) | {"marks": np.array(found)})
 
     augment, batches = _augmentation(), trainer.micro_batches(len(photos))
@@ -179,7 +182,7 @@ def _train_backbone(
             checked = run.spent
     keep_if_best()
     best = run.load("best")
-    logger.info("Kept the weights with the least loss: %s", Marks(*best["marks"]))
+    logger.info("Kept the best weights: %s", Marks(*best["marks"]))
     trainer.restore(best)
     adapted.fold()
 

@@ -9,7 +9,7 @@ import keras_janus as kj
 from keras_janus.bundle.calibration import read_accuracy
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cli.app import app
-from keras_janus.core.outputs import agreement, divergence
+from keras_janus.core.outputs import divergence
 from keras_janus.core.schedule import relative_cost
 from keras_janus.measuring.measure import Bench
 from keras_janus.runtime.registry import open_engine
@@ -52,7 +52,8 @@ def test_a_killed_run_goes_on_and_gives_an_ordinary_model(paint, clock, tmp_path
 
 
 def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock, tmp_path):
-    folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
+    model = small_model(num_classes=5)
+    folder = kj.export_bundle(model, tmp_path / "bundle", quantize=None)
     before, photos = Bundle.open(folder), paint(tmp_path / "photos", 100)
 
     def distill(*options):
@@ -73,7 +74,11 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
     fresh = sorted(paint(tmp_path / "fresh", 40, seed=1).iterdir())
     rows = [bench.run(device.manifest.preprocessing.pixels(path), plans) for path in fresh]
     wanted, *found = np.swapaxes([[outcome.logits for outcome in row] for row in rows], 0, 1)
-    assert min(agreement(x, wanted, "softmax").mean() for x in found) > 0.8
+    untrained = make_students(model, [0.3, 0.2])
+    for trained, rival in zip(found, untrained, strict=True):
+        both = trained, rival(rival.preprocess(fresh)).numpy()
+        ours, theirs = (divergence(x, wanted, "softmax").mean() for x in both)
+        assert ours < theirs / 2
 
     files = sorted(folder.iterdir())
     assert "so it is unchanged" in str(distill("--minutes", 0.01).exception)
