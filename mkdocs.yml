@@ -21,7 +21,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - offline
   - mkdocstrings:
       handlers:
         python:
@@ -38,7 +37,7 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Overview: index.md
   - Start:
       - Tutorial: tutorial.md
       - concepts.md

@@ -38,7 +38,8 @@ class Docstrings(griffe.Extension):
     def on_instance(self, *, obj, **_):
         # A class that a function makes has its docstring only at run time.
         if obj.is_attribute and obj.name in keras_janus.__all__ and not obj.docstring:
-            obj.docstring = griffe.Docstring(getattr(keras_janus, obj.name).__doc__, parent=obj)
+            text = getattr(keras_janus, obj.name).__doc__
+            obj.docstring = griffe.Docstring(text, parent=obj, parser="google")
         if obj.docstring:  # Markdown would read `>>>` as a quotation.
             example, fenced = r"(?m)^( *)>>> .*(?:\n.+)*", r"\1```pycon\n\g<0>\n\1```"
             obj.docstring.value = re.sub(example, fenced, obj.docstring.value)
