@@ -28,17 +28,28 @@ _LONG_MS = 30.0  # Timing is not repeated past this.
 def warm_up(engine: Engine, manifest: Manifest) -> None:
     """Makes the first runs, which pack weights and size buffers, so that no frame pays for it."""
     blank = np.zeros(manifest.image_shape, np.uint8)
-    for variant, (_, geometry) in engine.models.items():
+    warm: list[object] = []
+    for variant, (stages, geometry) in engine.models.items():
+        stop = 1 if stages in warm else None  # A lower resolution adds only an embedding.
         schedule = Schedule([0] * geometry.num_layers)
-        engine.run(manifest.frame(blank, variant), schedule, variant=variant)
+        engine.run(manifest.frame(blank, variant), schedule, stop, variant=variant)
+        warm.append(stages)
 
 
 def sketch(engine: Engine, manifest: Manifest) -> Profile:
-    """A rough profile of a warm engine, from two runs of each model and without the codecs."""
+    """A rough profile of a warm engine, from two runs and without the codecs.
+
+    A variant is taken to last as long as the model does at the same cost.
+    """
     levels = default_levels(manifest.geometry)
-    timer = _Timer(engine, manifest, [levels[0].schedule, levels[-1].schedule])
-    timer.round()
-    return Profile(engine.name, timer.lines(), {}, {})
+    ends = levels[0], levels[-1]
+    timer = _Timer(engine, manifest, [level.schedule for level in ends])
+    timer.time_model()
+    profile = Profile(engine.name, timer.lines(), {}, {})
+    times = [profile.cumulative_ms(level.schedule, manifest.geometry)[-1] for level in ends]
+    by_cost = Line.fit([level.cost for level in ends], times)
+    variants = {f"variant {name}": by_cost for name in engine.models if name}
+    return replace(profile, stages=profile.stages | variants)
 
 
 def measure(engine: Engine, manifest: Manifest) -> Profile:
@@ -49,7 +60,8 @@ def measure(engine: Engine, manifest: Manifest) -> Profile:
     steepest = resolve_schedule(geometry, alpha_grid(geometry)[-1], None, schedules[0])
     unseen, started = [], time.perf_counter()
     for _ in range(_ROUNDS):
-        timer.round()
+        timer.time_model()
+        timer.time_variants()
         for schedule in (steepest, *schedules[1:-1:4]):
             unseen.append(
                 (schedule, _time(engine.run, manifest.frame(pixels), schedule, runs=1)[0])
@@ -83,11 +95,14 @@ class _Timer:
         self._pixels = sample_pixels(manifest.image_shape)
         self._samples: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
 
-    def round(self) -> None:
+    def time_model(self) -> None:
         engine, manifest = self._engine, self._manifest
         for schedule in self._schedules:
             self._clock = now_ms()
             engine.run(manifest.frame(self._pixels), schedule, on_stage=self._lap)
+
+    def time_variants(self) -> None:
+        engine, manifest = self._engine, self._manifest
         for variant in filter(None, engine.models):
             levels = default_levels(manifest.geometry_of(variant))
             for level in (levels[0], levels[len(levels) * 2 // 3]):

@@ -140,3 +140,12 @@ def test_a_profile_is_kept_apart_for_each_gpu(both, monkeypatch):
         monkeypatch.setattr(profiles, "_gpus", [gpu].copy)
         paths |= {profiles.profile_path(both.manifest, name, 1) for name in ("keras", "litert")}
     assert sorted(path.name.split("-")[0] for path in paths) == ["keras", "keras", "litert"]
+
+
+def test_a_rough_profile_covers_the_variants_too(both, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_JANUS_CACHE", str(tmp_path))
+    profile, manifest = profiles.edge_engine(both, "litert", 1, rough=True)[1], both.manifest
+    assert manifest.variants
+    for name in (None, *manifest.variants):
+        assert profile.edge_only_ms(Plan(5, manifest.schedule, variant=name), manifest.geometry) > 0
+    assert not list(tmp_path.iterdir())
