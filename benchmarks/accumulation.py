@@ -1,11 +1,12 @@
 """Gradient accumulation beside Keras's built-in option and the true large batch.
 
-    python benchmarks/accumulation.py time      # about a minute on two cores
+    python benchmarks/accumulation.py time      # about a minute
     python benchmarks/accumulation.py memory    # about a minute; Linux only; needs 4 GB free
 
-Expect a step within 1.1 times the built-in's at micro-batch 16 and dearer at 2, one extra copy of
+Expect a step within 1.1 times the built-in's at micro-batches of 16 and 2, one extra copy of
 the weights as state, and at least 5 times less peak memory for 8 x 16 than for one batch of 128.
-All three train the same ViT with AdamW, in a TensorFlow graph.
+All three train the same ViT with AdamW, in a TensorFlow graph. Times are the process's CPU time
+on one thread, which other programs disturb little.
 """
 
 import argparse
@@ -68,19 +69,25 @@ def trainer(model: keras.Model, method: str, side: int, jit: bool) -> Callable[[
     return update
 
 
-def compare_time(side: int, jit: bool, rounds: int) -> None:
+def compare_time(side: int, jit: bool, rounds: int, micro_batches: list[int]) -> None:
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
     updates = {method: trainer(small_vit(side), method, side, jit) for method in OPTIMIZERS}
-    print("| Micro-batch | Method | ms an update | Against the built-in (quartiles) |")
+    print("| Micro-batch | Method | CPU ms an update | Against the built-in (quartiles) |")
     print("|---|---|---|---|")
-    for micro_batch, repeats in [(16, rounds), (2, 2 * rounds)]:
+    for micro_batch in micro_batches:
+        repeats = rounds if micro_batch > 2 else 3 * rounds
         seconds: dict[str, list[float]] = {method: [] for method in updates}
         for turn in range(repeats + 1):  # turn 0 traces and warms up
             progress(f"micro-batch {micro_batch}: round {turn} of {repeats}")
             for method in list(updates)[:: 1 if turn % 2 else -1]:
-                start = time.perf_counter()
+                start = time.process_time()
                 updates[method](micro_batch)
+                spent = time.process_time() - start
                 if turn:
-                    seconds[method].append(time.perf_counter() - start)
+                    seconds[method].append(spent)
+                else:
+                    progress(f"{method}: the first update took {spent:.1f} s")
         for method, times in seconds.items():
             ratios = [a / b for a, b in zip(times, seconds[BUILT_IN], strict=True)]
             low, middle, high = statistics.quantiles(ratios, method="inclusive")
@@ -129,13 +136,14 @@ def main() -> None:
     )
     parser.add_argument("what", choices=["time", "memory"])
     parser.add_argument("--side", type=int, default=224, help="image side, a multiple of 16")
-    parser.add_argument("--rounds", type=int, default=5, help="timed updates at micro-batch 16")
+    parser.add_argument("--rounds", type=int, default=5, help="timed updates; thrice as many at 2")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[16, 2])
     parser.add_argument("--jit", action="store_true", help="compile the step with XLA")
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error(f"--rounds must be at least 2. Received: rounds={arguments.rounds}")
     if arguments.what == "time":
-        compare_time(arguments.side, arguments.jit, arguments.rounds)
+        compare_time(arguments.side, arguments.jit, arguments.rounds, arguments.micro_batches)
     else:
         compare_memory(arguments.side, arguments.jit)
 

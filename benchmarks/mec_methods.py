@@ -25,11 +25,7 @@ LAYERS = {
 
 
 class Im2col(keras.layers.Conv2D):
-    """im2col + GEMM with TensorFlow's own operation for it."""
-
-    def lower(self, images, pixels):
-        sizes, strides = (1, *self.kernel_size, 1), (1, *self.strides, 1)
-        return tf.image.extract_patches(images, sizes, strides, (1, 1, 1, 1), "VALID")
+    """im2col + GEMM by one gather of whole pixels, which is faster than `extract_patches`."""
 
     def call(self, inputs):
         batch, side, _, channels = inputs.shape
@@ -38,7 +34,7 @@ class Im2col(keras.layers.Conv2D):
         reads = tf.range(outputs)[:, None] * stride + tf.range(taps)
         pixels = tf.reshape(reads[:, None, :, None] * side + reads[None, :, None, :], [-1])
 
-        # A direct col2im: the stock gradients of both lowerings make several more full copies.
+        # A direct col2im: the stock gradient makes several more full copies.
         @tf.custom_gradient
         def lowered(images):
             def col2im(upstream):
@@ -47,33 +43,25 @@ class Im2col(keras.layers.Conv2D):
                 sums = tf.math.unsorted_segment_sum(upstream, targets, batch * side**2)
                 return tf.reshape(sums, images.shape)
 
-            return tf.reshape(self.lower(images, pixels), (-1, taps**2 * channels)), col2im
+            windows = tf.gather(tf.reshape(images, (batch, -1, channels)), pixels, axis=1)
+            return tf.reshape(windows, (-1, taps**2 * channels)), col2im
 
         product = lowered(inputs) @ tf.reshape(self.kernel, (-1, self.filters))
         product = tf.nn.bias_add(product, self.bias)  # Before the reshape, so that it is fused.
         return tf.reshape(product, (batch, outputs, outputs, self.filters))
 
 
-class GatherIm2col(Im2col):
-    """im2col + GEMM with one gather of whole pixels, which is often the faster lowering."""
-
-    def lower(self, images, pixels):
-        return tf.gather(
-            tf.reshape(images, (images.shape[0], -1, images.shape[-1])), pixels, axis=1
-        )
-
-
 METHODS = {
     "native": keras.layers.Conv2D,
     "im2col": Im2col,
-    "gather": GatherIm2col,
     "mec": kj.MECConv2D,
+    "any_batch": kj.MECConv2D,  # Traced for an unknown batch size.
     "limited": lambda *args: kj.MECConv2D(*args, max_workspace_bytes=4 << 20),
     "paper": lambda *args: kj.MECConv2D(*args, algorithm="paper"),
 }
 
 
-def prepare(layer_name, batch, methods, *, backward, xla, unknown_batch=False):
+def prepare(layer_name, batch, methods, *, backward, xla):
     """One ready-to-call function a method, each run once and checked against the first's result.
 
     The backward pass includes the forward pass, and gives the gradients of input, kernel and bias.
@@ -91,7 +79,7 @@ def prepare(layer_name, batch, methods, *, backward, xla, unknown_batch=False):
         layer = METHODS[method](filters, taps, stride)
         layer.build(arguments[0].shape)
         layer.set_weights(weights)
-        traced = None if unknown_batch and isinstance(layer, kj.MECConv2D) else batch
+        traced = None if method == "any_batch" else batch
         signature = [tf.TensorSpec((traced, *argument.shape[1:])) for argument in arguments]
         graph = tf.function(_step(layer), signature, autograph=False, jit_compile=xla)
         functions[method] = lambda graph=graph: graph(*arguments)

@@ -1,8 +1,8 @@
-"""Tables and a plot from the results of `mec.py`.
+"""Tables and a plot from the results of `mec.py` and `mec_tflite.py`.
 
     python benchmarks/mec_report.py [--results FILE] [--plot docs/images/mec.png]
 
-Takes a second. Prints Markdown: geometric means for every mode measured, then the forward pass
+Takes a second. Prints Markdown: geometric means for every run, then the forward pass's memory
 layer by layer. Where a row was measured twice, the later one counts.
 """
 
@@ -18,36 +18,30 @@ from mec import RESULTS
 
 # Resident memory is not resolved more finely, and a smaller reading would inflate a ratio.
 RESOLUTION_BYTES = 256 << 10
-FORWARD = (False, False, False)
+GRAPH, TFLITE = ("Forward", 8), ("TFLite, builtin", 1)
+PANELS = {"TensorFlow graph, batch 8": GRAPH, "TFLite without XNNPACK, batch 1": TFLITE}
 STYLES = {
-    "im2col": ("im2col (extract_patches)", "#b2182b", "s"),
-    "gather": ("im2col (gather)", "#ef8a62", "D"),
+    "native": ("native convolution", "#444444", "_"),
+    "im2col": ("im2col", "#d6604d", "s"),
     "mec": ("MECConv2D", "#2166ac", "o"),
-    "limited": ("MECConv2D, 4 MiB limit", "#67a9cf", "v"),
-    "native": ("native Conv2D", "#444444", "_"),
+    "limited": ("MECConv2D, 4 MiB limit", "#1b9e77", "v"),
 }
 
 
 def read(path):
-    """`results[measure, (backward, xla, unknown batch)][batch, layer][method]`."""
-    results = defaultdict(dict)
+    """`results[measure][mode, batch][layer][method]`, with memory in MiB."""
+    results = defaultdict(lambda: defaultdict(dict))
     for row in map(json.loads, path.read_text().splitlines()):
-        floor = RESOLUTION_BYTES if row["measure"] == "memory" else 0
-        mode = (row["backward"], row["xla"], row["unknown_batch"])
-        values = {method: max(value, floor) for method, value in row["values"].items()}
-        results[row["measure"], mode][row["batch"], row["layer"]] = values
+        values = row["values"]
+        if row["measure"] != "time":
+            values = {name: max(size, RESOLUTION_BYTES) / 2**20 for name, size in values.items()}
+        results[row["measure"]][row["mode"], row["batch"]][row["layer"]] = values
     return results
 
 
-def mean_ratio(rows, top, bottom):
-    """The geometric mean over all rows and, if there are several, over each batch size."""
-    ratios = {key: v[top] / v[bottom] for key, v in rows.items() if top in v and bottom in v}
-    if not ratios:
-        return ""
-    batches = sorted({batch for batch, _ in ratios})
-    each = [geometric_mean(r for (b, _), r in ratios.items() if b == batch) for batch in batches]
-    detail = f" ({', '.join(f'{mean:.2f}' for mean in each)})" if len(each) > 1 else ""
-    return f"{geometric_mean(ratios.values()):.2f}{detail}"
+def mean_ratio(layers, top, bottom):
+    ratios = [v[top] / v[bottom] for v in layers.values() if top in v and bottom in v]
+    return f"{geometric_mean(ratios):.2f}" if ratios else ""
 
 
 def print_table(header, rows):
@@ -57,79 +51,52 @@ def print_table(header, rows):
 
 
 def print_means(results):
-    modes = sorted({mode for _, mode in results})
-    names = [
-        ("Forward + backward" if backward else "Forward") + ", XLA" * xla + ", any batch" * unknown
-        for backward, xla, unknown in modes
-    ]
-    ratios = [
-        *(("memory", peer, ours) for ours in ("mec", "limited") for peer in ("im2col", "gather")),
-        *(("time", peer, "mec") for peer in ("im2col", "gather")),
-        *(("time", ours, "native") for ours in ("mec", "limited", "paper")),
-    ]
-    rows = [
-        [f"{measure}: {top} / {bottom}"]
-        + [mean_ratio(results[measure, mode], top, bottom) for mode in modes]
-        for measure, top, bottom in ratios
-    ]
-    print_table(["Ratio", *names], [row for row in rows if any(row[1:])])
+    ours = ["mec", "any_batch", "limited"]
+    for measure, runs in results.items():
+        if measure == "time":
+            pairs = [(method, "native") for method in ["im2col", *ours]] + [("limited", "im2col")]
+        else:
+            pairs = [("im2col", method) for method in ours] + [("native", "limited")]
+        print_table(
+            [measure, "Batch", *(f"{top} / {bottom}" for top, bottom in pairs)],
+            [
+                [*run, *(mean_ratio(layers, *pair) for pair in pairs)]
+                for run, layers in runs.items()
+            ],
+        )
 
 
 def print_layers(results):
-    times, memory = results["time", FORWARD], results["memory", FORWARD]
-    timed, weighed = ["native", "im2col", "gather", "mec"], ["native", "im2col", "mec"]
-    compiled = results["memory", (False, True, False)]
+    for title, (layers, _) in panels(results).items():
+        rows = [[layer, *(f"{v[m]:.2f}" for m in STYLES)] for layer, v in layers.items()]
+        print_table([f"MiB: {title}", *STYLES], rows)
 
-    def cell(rows, key, method, scale=1):
-        value = rows.get(key, {}).get(method)
-        return "" if value is None else f"{value / scale:.2f}"
 
-    print_table(
-        [
-            "Layer",
-            "Batch",
-            *(f"{m} ms" for m in timed),
-            *(f"{m} MiB" for m in weighed),
-            "limited, XLA MiB",
-        ],
-        [
-            [key[1], key[0], *(cell(times, key, method) for method in timed)]
-            + [cell(memory, key, method, 2**20) for method in weighed]
-            + [cell(compiled, key, "limited", 2**20)]
-            for key in times
-        ],
-    )
+def panels(results):
+    """The scratch memory and the times of the two runs that are shown layer by layer."""
+    memory = results["memory"] | results["arena"]
+    return {title: (memory.get(run, {}), results["time"][run]) for title, run in PANELS.items()}
 
 
 def plot(results, path):
-    panels = [
-        ("Time / native, graph", results["time", FORWARD]),
-        ("Scratch MiB, graph", results["memory", FORWARD]),
-        ("Scratch MiB, XLA", results["memory", (False, True, False)]),
-    ]
-    batches = sorted({batch for _, rows in panels for batch, _ in rows})
-    figure = Figure(figsize=(11, 8), layout="constrained")
-    grid = figure.subplots(len(panels), len(batches), sharey="row", squeeze=False)
-    for (label, rows), axes in zip(panels, grid, strict=True):
-        for batch, axis in zip(batches, axes, strict=True):
-            layers = {layer: values for (b, layer), values in rows.items() if b == batch}
+    figure = Figure(figsize=(11, 6.5), layout="constrained")
+    grid = figure.subplots(2, len(PANELS))
+    for (title, (memory, times)), axes in zip(panels(results).items(), grid.T, strict=True):
+        ratios = {layer: {m: v[m] / v["native"] for m in v} for layer, v in times.items()}
+        for axis, layers, base in zip(axes, (memory, ratios), (10, 2), strict=True):
             for method, (name, color, marker) in STYLES.items():
-                points = {
-                    layer: values[method] / (values["native"] if "Time" in label else 2**20)
-                    for layer, values in layers.items()
-                    if method in values
-                }
-                size = {"_": 14, "s": 8}.get(marker, 5)
-                axis.plot([*points], [*points.values()], marker, color=color, ms=size, label=name)
-            axis.set_yscale("log", base=2 if "Time" in label else 10)
+                values = [each[method] for each in layers.values()]
+                size = {"_": 18, "s": 9}.get(marker, 6)
+                axis.plot([*layers], values, marker, color=color, ms=size, label=name)
+            axis.set_yscale("log", base=base)
             axis.yaxis.set_major_formatter("{x:g}")
             axis.yaxis.set_minor_formatter(NullFormatter())
             axis.grid(alpha=0.25)
             axis.spines[["top", "right"]].set_visible(False)
-        axes[0].set_ylabel(label)
-    for batch, axis in zip(batches, grid[0], strict=True):
-        axis.set_title(f"Forward pass, batch {batch} (lower is better)")
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+        axes[0].set_title(f"{title} (lower is better)")
+    grid[0, 0].set_ylabel("Scratch memory, MiB")
+    grid[1, 0].set_ylabel("CPU time / native")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
 
 

@@ -1,13 +1,21 @@
 """A `Conv2D` that computes with MEC's compact lowering."""
 
+import warnings
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_janus.core import checks
-from keras_janus.mec import passes
-from keras_janus.mec.tiling import Axis, Convolution, Size, choose_tile, workspace_bytes
+from keras_janus.mec import blocks, joining, passes, runtimes
+from keras_janus.mec.tiling import (
+    Axis,
+    Convolution,
+    Size,
+    at_least,
+    choose_tile,
+    least_workspace_bytes,
+)
 
 _ALGORITHMS = ("auto", "paper", "solution_a", "solution_b")
 _ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -27,8 +35,8 @@ class MECConv2D(keras.layers.Conv2D):
             `threshold`. All but `"auto"` need a static height and width.
         threshold: The paper's T: `"paper"` uses Solution A up to this many output columns.
         max_workspace_bytes: Lower the input in tiles whose temporary tensors fit in this many
-            bytes. Needs a static height and width. XLA writes the tiles in place; without
-            `jit_compile`, TensorFlow also holds a second copy of the output while it joins them.
+            bytes. Needs a static height and width. It holds in TensorFlow on a CPU, under XLA, and
+            in a TFLite file that is converted from the Keras model and run without XNNPACK.
         **kwargs: The keyword arguments of `keras.layers.Conv2D`.
 
     Example:
@@ -104,6 +112,12 @@ class MECConv2D(keras.layers.Conv2D):
         batch, height, width, _ = ops.shape(inputs)
         self._check_static(height, width)
         conv = self._describe(batch, height, width, kernel.shape, kernel.dtype)
+        if reason := _why_over_limit(conv):
+            warnings.warn(
+                f"Layer {self.name!r} may exceed max_workspace_bytes={self.max_workspace_bytes}: "
+                f"{reason}.",
+                stacklevel=2,
+            )
         outputs = passes.convolve(inputs, kernel, bias, conv)
         if self.data_format == "channels_first":
             outputs = ops.transpose(outputs, (0, 3, 1, 2))
@@ -138,9 +152,10 @@ class MECConv2D(keras.layers.Conv2D):
             itemsize=_ITEMSIZES[keras.backend.standardize_dtype(dtype)],
             algorithm=algorithm,
             max_workspace_bytes=self.max_workspace_bytes,
+            runtime=runtimes.current(),
         )
         if self.max_workspace_bytes is not None:
-            needed = workspace_bytes(conv, choose_tile(conv))
+            needed = least_workspace_bytes(conv)
             if needed > self.max_workspace_bytes:
                 raise ValueError(
                     f"`max_workspace_bytes` must cover the leanest tile: {needed} bytes for layer "
@@ -159,5 +174,31 @@ class MECConv2D(keras.layers.Conv2D):
                 )
             return Axis(size, (size - span) // stride + 1, 0, taps, stride, rate)
         outputs = (size + stride - 1) // stride
-        zeros = passes.non_negative((outputs - 1) * stride + span - size)
+        zeros = at_least((outputs - 1) * stride + span - size, 0)
         return Axis(size, outputs, zeros // 2, taps, stride, rate)
+
+
+def _why_over_limit(conv: Convolution) -> str | None:
+    """Where the graph that is being traced cannot keep to the layer's limit."""
+    if conv.max_workspace_bytes is None or conv.runtime in ("xla", "eager"):
+        return None
+    tile = choose_tile(conv)
+    if not tile.looped:
+        return None
+    if conv.runtime == "tflite":
+        count = blocks.count(tile, conv)
+        if count > joining.MAX_UNROLLED:
+            return (
+                f"it has {count} tiles, and above {joining.MAX_UNROLLED} TFLite holds a second "
+                "copy of the output. Raise the limit"
+            )
+        return (
+            "TFLite's XNNPACK delegate, which is on by default, keeps buffers for every tile. "
+            "Run the file without it, or use `Conv2D` with it"
+        )
+    if runtimes.is_saving():
+        return (
+            "a SavedModel holds a second copy of the output if it is converted, compiled with XLA "
+            "or run on a GPU. For TFLite, use `tf.lite.TFLiteConverter.from_keras_model`"
+        )
+    return None

@@ -8,6 +8,7 @@ full height. Vertically adjacent windows then overlap in the copy, where im2col 
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_janus.mec.tiling import Axis, Convolution, Size, Tile
@@ -19,27 +20,34 @@ def lower(block: Tensor, conv: Convolution, tile: Tile) -> Tensor:
     """The paper's matrix L: `[images, output columns, block rows * kernel columns * channels]`."""
     rows = block.shape[1]
     strips = _strips(block, conv.width, tile.columns)
-    strips = ops.reshape(strips, (tile.images, rows, tile.columns, conv.strip))
+    strips = _reshape(strips, (tile.images, rows, tile.columns, conv.strip))
     strips = ops.transpose(strips, (0, 2, 1, 3))
-    return ops.reshape(strips, (tile.images, tile.columns, rows * conv.strip))
+    return _reshape(strips, (tile.images, tile.columns, rows * conv.strip))
+
+
+def split_kernel(kernel: Tensor, conv: Convolution) -> list[Tensor]:
+    """The part of the kernel that each of a tile's products takes. Cut once, for all tiles."""
+    if conv.copies_windows:
+        return [ops.reshape(kernel, (-1, conv.filters))]
+    return ops.split(ops.reshape(kernel, (-1, conv.filters)), conv.height.taps)
 
 
 def convolve_block(
-    block: Tensor, kernel: Tensor, bias: Tensor | None, conv: Convolution, tile: Tile
+    block: Tensor, kernels: list[Tensor], bias: Tensor | None, conv: Convolution, tile: Tile
 ) -> Tensor:
     """The tile's outputs, `[images, rows, columns, filters]`."""
     if conv.algorithm == "solution_a":
-        return _biased(_solution_a(block, kernel, conv, tile), bias)
+        return _biased(_solution_a(block, kernels[0], conv, tile), bias)
     if conv.algorithm == "solution_b":
-        return _biased(_solution_b(block, kernel, conv, tile), bias)
+        return _biased(_solution_b(block, kernels[0], conv, tile), bias)
     if conv.copies_windows:
-        product = _biased(_multiply(_windows(block, conv, tile), kernel, conv.groups), bias)
-        return ops.reshape(product, (tile.images, tile.rows, tile.columns, conv.filters))
+        product = _biased(_multiply(_windows(block, conv, tile), kernels[0], conv), bias)
+        return _reshape(product, (tile.images, tile.rows, tile.columns, conv.filters))
     total = None
     for tap, matrix in _kernel_row_views(block, conv, tile):
-        product = _multiply(matrix, kernel[tap : tap + 1], conv.groups)
+        product = _multiply(matrix, kernels[tap], conv)
         total = _biased(product, bias) if total is None else total + product
-    total = ops.reshape(total, (tile.rows, tile.images, tile.columns, conv.filters))
+    total = _reshape(total, (tile.rows, tile.images, tile.columns, conv.filters))
     return ops.transpose(total, (1, 0, 2, 3))
 
 
@@ -59,17 +67,17 @@ def kernel_gradient(block: Tensor, upstream: Tensor, conv: Convolution, tile: Ti
 def _solution_a(block: Tensor, kernel: Tensor, conv: Convolution, tile: Tile) -> Tensor:
     """One product per output row over the whole batch, then a reordering."""
     products = [
-        _multiply(ops.reshape(window, (-1, window.shape[-1])), kernel, conv.groups)
+        _multiply(ops.reshape(window, (-1, window.shape[-1])), kernel, conv)
         for window in _output_row_windows(block, conv, tile)
     ]
-    outputs = ops.reshape(ops.stack(products), (tile.rows, tile.images, tile.columns, conv.filters))
+    outputs = _reshape(ops.stack(products), (tile.rows, tile.images, tile.columns, conv.filters))
     return ops.transpose(outputs, (1, 0, 2, 3))
 
 
 def _solution_b(block: Tensor, kernel: Tensor, conv: Convolution, tile: Tile) -> Tensor:
     """One product per output row and image, batched, which land in the output's own order."""
     windows = _output_row_windows(block, conv, tile)
-    return ops.stack([_multiply(window, kernel, conv.groups) for window in windows], axis=1)
+    return ops.stack([_multiply(window, kernel, conv) for window in windows], axis=1)
 
 
 def _output_row_windows(block: Tensor, conv: Convolution, tile: Tile) -> Iterator[Tensor]:
@@ -113,9 +121,9 @@ def _windows(block: Tensor, conv: Convolution, tile: Tile) -> Tensor:
         rows = block if height.stride == 1 else ops.take(block, _reads(height, tile.rows), axis=1)
         return ops.reshape(_strips(rows, conv.width, tile.columns), (-1, conv.strip))
     lowered = _strips(block, conv.width, tile.columns)
-    lowered = ops.reshape(lowered, (tile.images, height.span(tile.rows) * tile.columns, conv.strip))
-    rows = ops.reshape(_reads(height, tile.rows), (-1, 1, height.taps))
-    picked = ops.reshape(rows * tile.columns + _arange(tile.columns)[:, None], (-1,))
+    lowered = _reshape(lowered, (tile.images, height.span(tile.rows) * tile.columns, conv.strip))
+    rows = _reshape(_reads(height, tile.rows), (-1, 1, height.taps))
+    picked = _reshape(rows * tile.columns + _arange(tile.columns)[:, None], (-1,))
     return ops.reshape(ops.take(lowered, picked, axis=1), (-1, height.taps * conv.strip))
 
 
@@ -129,27 +137,39 @@ def _strips(rows: Tensor, width: Axis, columns: Size) -> Tensor:
 def _reads(axis: Axis, outputs: Size) -> Tensor:
     """The positions in a block that each output reads, one output after another."""
     positions = _arange(outputs)[:, None] * axis.stride + _arange(axis.taps) * axis.dilation
-    return ops.reshape(positions, (-1,))
+    return _reshape(positions, (-1,))
 
 
 def _arange(stop: Size) -> Tensor:
+    """In NumPy where it can be: TensorFlow would work out a large index again on every call."""
+    if isinstance(stop, int):
+        return np.arange(stop, dtype="int32")
     return ops.arange(0, stop, dtype="int32")
+
+
+def _reshape(tensor: Tensor, shape: tuple[Size, ...]) -> Tensor:
+    """Keeps NumPy's arrays, and the shape a constant if it can: TFLite plans only for those."""
+    if isinstance(tensor, np.ndarray):
+        return tensor.reshape(shape)
+    if sum(not isinstance(size, int) for size in shape) == 1:
+        shape = tuple(size if isinstance(size, int) else -1 for size in shape)
+    return ops.reshape(tensor, shape)
 
 
 def _biased(product: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else ops.add(product, bias)
 
 
-def _multiply(matrix: Tensor, kernel: Tensor, groups: int) -> Tensor:
-    """`[..., pixels, taps * channels]` times a kernel with that many taps."""
-    *_, depth, filters = kernel.shape
+def _multiply(matrix: Tensor, kernel: Tensor, conv: Convolution) -> Tensor:
+    """`[..., pixels, taps * channels]` times the `[taps * depth, filters]` of the kernel."""
+    groups, filters = conv.groups, conv.filters
     if groups == 1:
         # A kernel of the matrix's rank keeps the products of a batched matrix apart.
         leading = (1,) * (len(matrix.shape) - 2)
         return ops.matmul(matrix, ops.reshape(kernel, (*leading, -1, filters)))
     kernel = ops.transpose(ops.reshape(kernel, (-1, groups, filters // groups)), (1, 0, 2))
-    product = ops.matmul(_by_group(matrix, groups, depth), kernel)
-    return ops.reshape(ops.transpose(product, (1, 0, 2)), (*ops.shape(matrix)[:-1], filters))
+    product = ops.matmul(_by_group(matrix, groups, conv.channels // groups), kernel)
+    return _reshape(ops.transpose(product, (1, 0, 2)), (*ops.shape(matrix)[:-1], filters))
 
 
 def _correlate(matrix: Tensor, upstream: Tensor, conv: Convolution) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 
 from keras import ops
 
-from keras_janus.mec import lowering
-from keras_janus.mec.tiling import Axis, Convolution, Size, Tile, choose_tile
+from keras_janus.mec import blocks, joining, lowering
+from keras_janus.mec.runtimes import Runtime
+from keras_janus.mec.tiling import Axis, Convolution, Origin, Size, Tile, choose_tile
 
 Tensor = Any
-Origin = tuple[Size, Size, Size]  # A tile's first image, output row and output column.
 
 
 def convolve(inputs: Tensor, kernel: Tensor, bias: Tensor | None, conv: Convolution) -> Tensor:
@@ -23,7 +23,7 @@ def convolve(inputs: Tensor, kernel: Tensor, bias: Tensor | None, conv: Convolut
     @ops.custom_gradient
     def differentiable(*operands: Tensor) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]]]:
         def backward(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, ...]:
-            upstream = ops.reshape(args[0] if upstream is None else upstream, _output_shape(conv))
+            upstream = ops.reshape(args[0] if upstream is None else upstream, conv.output_shape)
             gradients = (
                 _input_gradient(upstream, operands[1], conv),
                 _kernel_gradient(operands[0], upstream, conv),
@@ -36,44 +36,51 @@ def convolve(inputs: Tensor, kernel: Tensor, bias: Tensor | None, conv: Convolut
     return differentiable(inputs, kernel) if bias is None else differentiable(inputs, kernel, bias)
 
 
-def non_negative(size: Size) -> Size:
-    """`max(size, 0)`, still an int if `size` is one."""
-    return max(size, 0) if isinstance(size, int) else ops.maximum(size, 0)
-
-
 def _forward(conv: Convolution, inputs: Tensor, kernel: Tensor, bias: Tensor = None) -> Tensor:
-    tile = choose_tile(conv)
+    operands = [inputs, *lowering.split_kernel(kernel, conv), *([] if bias is None else [bias])]
 
-    def step(index: Size) -> Tensor:
-        parts: list[Tensor] = []
-        for origin, part in _unrolled(index, tile, conv):
-            block = _after(parts[-1] if parts else None, _block(inputs, origin, part, conv))
-            parts.append(lowering.convolve_block(block, kernel, bias, conv, part))
-        return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=2 if tile.looped else 1)
+    def compute(
+        conv: Convolution,
+        origin: Origin,
+        tile: Tile,
+        inputs: Tensor,
+        *weights: Tensor,
+        previous: Tensor = None,
+    ) -> Tensor:
+        kernels, shift = (weights, None) if bias is None else (weights[:-1], weights[-1])
+        block = blocks.read(inputs, origin, tile, conv, after=previous)
+        return lowering.convolve_block(block, kernels, shift, conv, tile)
 
-    if not tile.looped:
-        return step(0)
-    steps = ops.map(step, ops.arange(0, _step_count(tile, conv), dtype="int32"))
-    return ops.reshape(steps, _output_shape(conv))
+    return joining.join(compute, conv, *operands)
 
 
 def _kernel_gradient(inputs: Tensor, upstream: Tensor, conv: Convolution) -> Tensor:
-    conv, dtype = replace(conv, algorithm="auto"), _sum_dtype(conv)
+    # No output is joined here, and a portable graph's loop has fixed shapes.
+    runtime: Runtime = "xla" if conv.runtime == "xla" else "portable"
+    conv, dtype = replace(conv, algorithm="auto", runtime=runtime), _sum_dtype(conv)
     tile = choose_tile(conv)
 
-    def step(index: Size, total: Tensor | None) -> Tensor:
-        for origin, part in _unrolled(index, tile, conv):
-            block = _after(total, _block(inputs, origin, part, conv))
-            shape = (part.images, part.rows, part.columns, conv.filters)
-            seen = ops.slice(upstream, (*origin, 0), shape)
-            share = ops.cast(lowering.kernel_gradient(block, seen, conv, part), dtype)
-            total = share if total is None else total + share
-        return total
+    def share(origin: Origin, part: Tile, overlaps: Origin = (), previous: Tensor = None) -> Tensor:
+        block = blocks.read(inputs, origin, part, conv, after=previous)
+        seen = ops.slice(upstream, (*origin, 0), (*part.shape, conv.filters))
+        for axis, overlap in enumerate(overlaps):
+            if not isinstance(overlap, int):  # What two tiles share counts once.
+                is_new = ops.arange(0, part.shape[axis], dtype="int32") >= overlap
+                seen = ops.where(ops.reshape(is_new, (-1, *[1] * (3 - axis))), seen, 0)
+        return ops.cast(lowering.kernel_gradient(block, seen, conv, part), dtype)
 
-    if not tile.looped:
-        return ops.cast(step(0, None), upstream.dtype)
-    shape = (conv.height.taps, conv.width.taps, conv.channels // conv.groups, conv.filters)
-    total = ops.fori_loop(0, _step_count(tile, conv), step, ops.zeros(shape, dtype))
+    def step(index: Size, total: Tensor) -> Tensor:
+        origin, overlaps = blocks.locate(index + blocks.zero_after(total, "int32"), tile, conv)
+        return total + share(origin, tile, overlaps)
+
+    if tile.looped:
+        shape = (conv.height.taps, conv.width.taps, conv.channels // conv.groups, conv.filters)
+        total = ops.fori_loop(0, blocks.count(tile, conv), step, ops.zeros(shape, dtype))
+    else:
+        total = None
+        for origin, part in blocks.bands(tile, conv):
+            added = share(origin, part, previous=total)
+            total = added if total is None else total + added
     return ops.cast(total, upstream.dtype)
 
 
@@ -99,7 +106,7 @@ def _input_gradient(upstream: Tensor, kernel: Tensor, conv: Convolution) -> Tens
 
     extra_rows = height.taps * row_phases - conv.height.taps
     extra_columns = width.taps * column_phases - conv.width.taps
-    kernel = _pad(kernel, [(0, extra_rows), (0, extra_columns), (0, 0), (0, 0)])
+    kernel = blocks.pad(kernel, [(0, extra_rows), (0, extra_columns), (0, 0), (0, 0)])
     shape = (height.taps, row_phases, width.taps, column_phases * depth, conv.groups, fan_out)
     kernel = ops.transpose(ops.reshape(kernel, shape), (0, 2, 5, 4, 1, 3))
     kernel = ops.flip(ops.reshape(kernel, (height.taps * width.taps, -1)), axis=0)
@@ -109,7 +116,12 @@ def _input_gradient(upstream: Tensor, kernel: Tensor, conv: Convolution) -> Tens
     transposed = replace(
         conv, height=height, width=width, channels=conv.filters, filters=filters, algorithm="auto"
     )
-    gradient = _forward(transposed, upstream, kernel)
+    if conv.runtime == "tflite":  # The converter traces gradients too; a loop is quick to trace.
+        transposed = replace(transposed, runtime="portable")
+    if transposed.runtime in ("xla", "portable"):
+        gradient = _forward(transposed, upstream, kernel)
+    else:  # A second derivative cannot pass through tiles that are written in place.
+        gradient = convolve(upstream, kernel, None, transposed)
     if conv.height.stride == conv.width.stride == 1:
         return gradient
 
@@ -117,7 +129,7 @@ def _input_gradient(upstream: Tensor, kernel: Tensor, conv: Convolution) -> Tens
     gradient = ops.transpose(ops.reshape(gradient, shape), (0, 3, 1, 4, 2, 5))
     gradient = ops.reshape(gradient, (-1, row_phases, width.outputs, column_phases, conv.channels))
     unread_rows, unread_columns = conv.height.stride - row_phases, conv.width.stride - column_phases
-    gradient = _pad(gradient, [(0, 0), (0, unread_rows), (0, 0), (0, unread_columns), (0, 0)])
+    gradient = blocks.pad(gradient, [(0, 0), (0, unread_rows), (0, 0), (0, unread_columns), (0, 0)])
     rows, columns = height.outputs * conv.height.stride, width.outputs * conv.width.stride
     gradient = ops.reshape(gradient, (conv.batch, rows, columns, conv.channels))
     top, left = (0 if axis.stride == 1 else axis.before for axis in (conv.height, conv.width))
@@ -132,85 +144,3 @@ def _transposed(axis: Axis) -> Axis:
     taps = (axis.taps + axis.stride - 1) // axis.stride
     outputs = (axis.before + axis.size + axis.stride - 1) // axis.stride
     return Axis(axis.outputs, outputs, before=taps - 1, taps=taps, stride=1, dilation=1)
-
-
-def _output_shape(conv: Convolution) -> tuple[Size, ...]:
-    return conv.batch, conv.height.outputs, conv.width.outputs, conv.filters
-
-
-def _step_count(tile: Tile, conv: Convolution) -> Size:
-    down, across = _steps_per_image(tile, conv)
-    return conv.batch // tile.images * down * across
-
-
-def _steps_per_image(tile: Tile, conv: Convolution) -> tuple[int, int]:
-    across, remainder = divmod(conv.width.outputs, tile.columns)
-    return conv.height.outputs // tile.rows, 1 if remainder else across
-
-
-def _unrolled(index: Size, tile: Tile, conv: Convolution) -> list[tuple[Origin, Tile]]:
-    """The tiles of one step of the loop, or all of them if there is no loop."""
-    rows, columns = conv.height.outputs, conv.width.outputs
-    if not tile.looped:
-        if not isinstance(rows, int):
-            return [((0, 0, 0), tile)]
-        tops = range(0, rows, tile.rows)
-        return [((0, top, 0), replace(tile, rows=min(tile.rows, rows - top))) for top in tops]
-    down, across = _steps_per_image(tile, conv)
-    image = index // (down * across) * tile.images
-    top = index // across % down * tile.rows if down > 1 else 0
-    if across > 1:
-        return [((image, top, index % across * tile.columns), tile)]
-    return [
-        ((image, top, left), replace(tile, columns=min(tile.columns, columns - left)))
-        for left in range(0, columns, tile.columns)
-    ]
-
-
-def _block(inputs: Tensor, origin: Origin, tile: Tile, conv: Convolution) -> Tensor:
-    """What a tile reads, zeros included. The whole input is never padded for one tile's sake."""
-    starts, sizes, pads, offsets, spans = [], [], [], [], []
-    for axis, first, outputs in zip(
-        (conv.height, conv.width), origin[1:], (tile.rows, tile.columns), strict=True
-    ):
-        wanted, span = first * axis.stride - axis.before, axis.span(outputs)
-        if isinstance(first, int):
-            # A band may lie wholly in the padding, so the zeros are capped at its span.
-            before = span - non_negative(span - non_negative(-wanted))
-            after = span - non_negative(span - non_negative(wanted + span - axis.size))
-            start = axis.size - non_negative(axis.size - non_negative(wanted))
-            size, offset = span - before - after, 0
-        else:
-            # A loop body has fixed shapes: read the nearest run inside the image, pad it for
-            # either border, and cut the block out of that.
-            before, after, size = axis.before, non_negative(axis.after), min(span, axis.size)
-            start = ops.clip(wanted, 0, axis.size - size)
-            offset = wanted - start + before if before or after else 0
-        starts.append(start)
-        sizes.append(size)
-        pads.append((before, after))
-        offsets.append(offset)
-        spans.append(span)
-    block = ops.slice(inputs, (origin[0], *starts, 0), (tile.images, *sizes, conv.channels))
-    block = _pad(block, [(0, 0), *pads, (0, 0)])
-    if all(isinstance(offset, int) for offset in offsets):
-        return block
-    return ops.slice(block, (0, *offsets, 0), (tile.images, *spans, conv.channels))
-
-
-def _after(previous: Tensor | None, block: Tensor) -> Tensor:
-    """The block, not available until `previous` is.
-
-    Runtimes start independent tiles together and then hold all their lowerings at once.
-    `keras.ops` has no control dependency, so add a zero that optimizers cannot see through.
-    """
-    if previous is None:
-        return block
-    is_positive = ops.cast(previous[:1, :1, :1, :1] > 0, block.dtype)
-    return block + ops.minimum(ops.sum(is_positive), 0)
-
-
-def _pad(tensor: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
-    if all(isinstance(width, int) and width == 0 for pair in widths for width in pair):
-        return tensor
-    return ops.pad(tensor, widths)

@@ -1,17 +1,37 @@
 """The geometry of a convolution, and how to cut its output into tiles that are lowered in turn."""
 
+import bisect
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from keras import ops
+
+from keras_janus.mec.runtimes import Runtime
+
 Size = Any  # An int, or a scalar tensor where the size is not known until run time.
+Origin = tuple[Size, ...]  # A tile's first image, output row and output column.
 
 # Tuned with benchmarks/mec.py. Smaller tiles lose more to per-operation overhead than they gain
-# from the cache, and every unrolled band makes the graph longer.
-_MIN_TILE_BYTES = 4 << 20
-_MAX_UNROLLED = 8
-_MIN_LOOPED_BATCH = 4
+# from the cache, and every band makes the graph longer.
+_MIN_BAND_BYTES = 4 << 20
+_MAX_BANDS = 8
+_LOOPED_TILE_BYTES = 16 << 20
+_MIN_LOOPED_TILES = 4
 _ASSUMED_BATCH = 8
+_MAX_IMAGES = 1 << 16
+
+
+def at_least(size: Size, least: Size) -> Size:
+    """The larger of two sizes, still an int if both are."""
+    are_ints = isinstance(size, int) and isinstance(least, int)
+    return max(size, least) if are_ints else ops.maximum(size, least)
+
+
+def at_most(size: Size, most: Size) -> Size:
+    """The smaller of two sizes, still an int if both are."""
+    are_ints = isinstance(size, int) and isinstance(most, int)
+    return min(size, most) if are_ints else ops.minimum(size, most)
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,11 @@ class Convolution:
     itemsize: int
     algorithm: str  # "auto", "solution_a" or "solution_b"
     max_workspace_bytes: int | None
+    runtime: Runtime = "xla"
+
+    @property
+    def output_shape(self) -> tuple[Size, ...]:
+        return self.batch, self.height.outputs, self.width.outputs, self.filters
 
     @property
     def strip(self) -> int:
@@ -66,6 +91,9 @@ class Convolution:
         """Whether a tile is one product over copied windows, or one per kernel row over views."""
         if self.algorithm != "auto" or self.height.taps == 1:
             return True
+        # TFLite has no views, and a limit's many tiles are all written out, so keep them short.
+        if self.max_workspace_bytes and self.runtime == "tflite":
+            return True
         # XLA copies the kernel to split it into rows, which must not use up the workspace.
         if self.max_workspace_bytes and self.kernel_bytes > self.max_workspace_bytes // 4:
             return True
@@ -77,9 +105,8 @@ class Convolution:
 class Tile:
     """How much of the output is computed at once.
 
-    Looped tiles share one loop body, so they divide the output evenly; only the pieces of a single
-    row may not, and are then unrolled inside the body. With no loop, a tile is a band of rows
-    across the whole batch, and the last may be shorter.
+    A looped tile is some whole images, some whole rows of one image, or a part of one row. With no
+    loop, a tile is a band of rows across the whole batch.
     """
 
     images: Size
@@ -87,9 +114,13 @@ class Tile:
     columns: Size
     looped: bool = False
 
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self.images, self.rows, self.columns
+
 
 def workspace_bytes(conv: Convolution, tile: Tile) -> int:
-    """An upper bound on a tile's temporary tensors, as if none were freed or fused."""
+    """An upper bound on the temporary tensors that a tile holds at one time."""
     height, width = conv.height, conv.width
     pixels = tile.images * tile.rows * tile.columns
     rows, columns = height.span(tile.rows), width.span(tile.columns)
@@ -97,25 +128,34 @@ def workspace_bytes(conv: Convolution, tile: Tile) -> int:
     blocks = 2 * rows * columns
     if height.before or width.before or max(height.after, width.after) > 0:
         blocks += 2 * (rows + height.span(1)) * (columns + width.span(1))
+    blocks *= tile.images * conv.channels
     lowered = tile.images * rows * tile.columns * conv.strip
-    # XLA copies even the windows that are views, and groups need them regrouped.
     windows = pixels * height.taps * conv.strip * (1 if conv.groups == 1 else 2)
-    products = pixels * conv.filters * (2 if conv.copies_windows else height.taps + 2)
-    if tile.looped and width.outputs % tile.columns:
-        products += 2 * width.outputs * conv.filters  # A row's pieces, and the row they make.
-    numbers = tile.images * blocks * conv.channels + lowered + windows + products
+    product = pixels * conv.filters
+    products = product * (2 if conv.copies_windows else height.taps + 2)
+    if conv.runtime != "tensorflow" or conv.groups > 1 or conv.algorithm != "auto":
+        # As if nothing were freed or fused. XLA copies even the windows that are views.
+        numbers = blocks + lowered + windows + products
+    elif conv.copies_windows:
+        numbers = blocks + windows + max(lowered, product)  # The two are never held together.
+    else:
+        numbers = blocks + lowered + products - product
     index_bytes = 4 * tile.columns * (width.taps + tile.rows * height.taps)
-    if tile.looped:  # The loop runs over a vector of its step numbers.
-        batch = conv.batch if isinstance(conv.batch, int) else 1
-        index_bytes += 4 * batch * height.outputs * width.outputs // max(pixels, 1)
     return numbers * conv.itemsize + index_bytes + (0 if conv.copies_windows else conv.kernel_bytes)
+
+
+def least_workspace_bytes(conv: Convolution) -> int:
+    """The lowest limit that every runtime can keep to."""
+    return workspace_bytes(replace(conv, runtime="xla"), Tile(1, 1, 1))
 
 
 def choose_tile(conv: Convolution) -> Tile:
     """The largest tile under the workspace limit or, with no limit, a lean one that is fast."""
     whole = Tile(conv.batch, conv.height.outputs, conv.width.outputs)
-    if conv.max_workspace_bytes is not None:
-        return _tile_under_limit(conv, whole, conv.max_workspace_bytes)
+    is_known, limit = isinstance(conv.batch, int), conv.max_workspace_bytes
+    if limit is not None:
+        fits = is_known and workspace_bytes(conv, whole) <= limit
+        return whole if fits else _largest_tile(conv, limit)
     if conv.algorithm != "auto" or not all(isinstance(n, int) for n in (whole.rows, whole.columns)):
         return whole
 
@@ -124,38 +164,48 @@ def choose_tile(conv: Convolution) -> Tile:
     if is_pointwise or conv.height.taps * conv.strip <= conv.filters:
         return whole
 
+    batch = conv.batch if is_known else _ASSUMED_BATCH
+    roomy = replace(conv, runtime="xla")
+    image_bytes = workspace_bytes(roomy, replace(whole, images=2))
+    image_bytes -= workspace_bytes(roomy, replace(whole, images=1))
     # Every tile reads the whole kernel again, so none should be smaller than the kernel.
-    least_bytes = max(_MIN_TILE_BYTES, conv.kernel_bytes)
-    batch = conv.batch if isinstance(conv.batch, int) else _ASSUMED_BATCH
-    image_bytes = workspace_bytes(conv, replace(whole, images=2))
-    image_bytes -= workspace_bytes(conv, replace(whole, images=1))
-    if isinstance(conv.batch, int) and batch >= _MIN_LOOPED_BATCH:
-        images = next((n for n in _divisors(batch) if n * image_bytes >= least_bytes), batch)
-        if batch // images >= _MIN_LOOPED_BATCH:
-            return replace(whole, images=images, looped=True)
+    if conv.runtime == "tensorflow" or (conv.runtime != "tflite" and is_known):
+        images = max(1, max(_LOOPED_TILE_BYTES, conv.kernel_bytes) // image_bytes)
+        if not is_known or batch >= _MIN_LOOPED_TILES * images:
+            return replace(whole, images=_even(images, conv.batch), looped=True)
 
     output_bytes = whole.rows * whole.columns * conv.filters * conv.itemsize
-    bands = min(
-        _MAX_UNROLLED, image_bytes // (2 * output_bytes), batch * image_bytes // least_bytes
-    )
+    least_bytes = max(_MIN_BAND_BYTES, conv.kernel_bytes)
+    if conv.runtime == "tensorflow" and not conv.copies_windows:
+        least_bytes *= 2  # It takes no memory for the windows.
+    bands = min(_MAX_BANDS, image_bytes // (2 * output_bytes), batch * image_bytes // least_bytes)
     return replace(whole, rows=math.ceil(whole.rows / max(bands, 1)))
 
 
-def _tile_under_limit(conv: Convolution, whole: Tile, limit: int) -> Tile:
-    if isinstance(conv.batch, int) and workspace_bytes(conv, whole) <= limit:
-        return whole
-    # Only these shapes are contiguous in the output, so that a loop can write them in place.
-    batches = _divisors(conv.batch) if isinstance(conv.batch, int) else [1]
-    pieces = {math.ceil(whole.columns / n) for n in range(2, _MAX_UNROLLED + 1)}
-    growing = [
-        *(Tile(1, 1, columns, True) for columns in sorted({*_divisors(whole.columns), *pieces})),
-        *(Tile(1, rows, whole.columns, True) for rows in _divisors(whole.rows)),
-        *(Tile(images, whole.rows, whole.columns, True) for images in batches),
-    ]
-    fitting = [tile for tile in growing if workspace_bytes(conv, tile) <= limit]
-    return fitting[-1] if fitting else min(growing, key=lambda tile: workspace_bytes(conv, tile))
+def _largest_tile(conv: Convolution, limit: int) -> Tile:
+    """Grows a tile along a row, then down the image, then across the batch, while it fits."""
+    shape: list[Size] = [1, 1, 1]
+    is_known = isinstance(conv.batch, int)
+    # Only TensorFlow takes a loop whose shapes depend on the batch size.
+    for axis in (2, 1, 0) if is_known or conv.runtime == "tensorflow" else (2, 1):
+        size = conv.output_shape[axis]
+
+        def needs(extent: int, axis: int = axis) -> int:
+            return workspace_bytes(conv, Tile(*shape[:axis], extent, *shape[axis + 1 :]))
+
+        most = size if isinstance(size, int) else _MAX_IMAGES
+        extent = max(1, bisect.bisect_right(range(1, most + 1), limit, key=needs))
+        shape[axis] = _even(extent, size)
+        if extent < most:
+            break
+    if conv.runtime == "tflite" and not is_known:
+        shape[0] = conv.batch  # It has no loop to take the images in turn.
+    return Tile(shape[0], shape[1], shape[2], looped=True)
 
 
-def _divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
+def _even(extent: int, size: Size) -> Size:
+    """The least extent that covers `size` in as few tiles as `extent` does."""
+    if extent == 1:
+        return 1
+    count = at_least((size + extent - 1) // extent, 1)
+    return at_least((size + count - 1) // count, 1)

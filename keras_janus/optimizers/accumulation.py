@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_janus.core import checks
-from keras_janus.optimizers import batch_normalization, pickling, replicas, saved_classes
+from keras_janus.optimizers import batch_normalization, fusion, pickling, replicas, saved_classes
 from keras_janus.optimizers.keras_internals import OptimizerInternals
 from keras_janus.optimizers.tensors import Tensor, assign_where, dense, only_after, value_if_eager
 from keras_janus.optimizers.window import Gradients, Window, is_statistic
@@ -101,8 +101,12 @@ class GradientAccumulation(OptimizerInternals):
             self._has_stepped = True
             self._warn_of_batch_normalization(window.weights)
         given = {p: grad for p, grad in zip(positions, grads, strict=True) if grad is not None}
+        window.check_shapes(given)
+        step = fusion.fused(
+            lambda given: self._step(window, given, positions), window.weights, self._code()
+        )
         with only_after(given.values()):
-            self._step(window, given, positions)
+            step(given)
 
     def flush(self) -> None:
         """Update the weights now with the mean of a partly filled window, if there is one.
@@ -165,6 +169,12 @@ class GradientAccumulation(OptimizerInternals):
     def _warn_of_batch_normalization(self, weights: Sequence[keras.Variable]) -> None:
         if self.grad_accum_steps > 1 and not self._has_warned:
             self._has_warned = batch_normalization.warn_if_trained(weights)
+
+    def _code(self) -> list[Any]:
+        """The classes and functions, other than this package's, that an update runs."""
+        cls = type(self)
+        base = cls.__bases__[-1] if cls in _subclasses.values() else cls
+        return [base, *filter(callable, [self._learning_rate_source()])]
 
     def _step(self, window: Window, given: Gradients, positions: Sequence[int]) -> None:
         window.add(given)

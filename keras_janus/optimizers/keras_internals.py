@@ -14,6 +14,10 @@ class OptimizerInternals(keras.optimizers.Optimizer):
     def _built_weights(self) -> list[keras.Variable]:
         return list(self._trainable_variables)
 
+    def _learning_rate_source(self) -> Any:
+        """A variable, a schedule or a function."""
+        return self._learning_rate
+
     def _positions(self, weights: Sequence[keras.Variable]) -> list[int]:
         """Where each weight is among those that the optimizer was built for. Raises if nowhere."""
         self._check_variables_are_known(weights)

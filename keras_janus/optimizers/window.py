@@ -52,8 +52,7 @@ class Window:
     def variables(self) -> list[keras.Variable]:
         return [*self.sums, self.count, self.received]
 
-    def add(self, gradients: Gradients) -> None:
-        """Take in one micro-batch."""
+    def check_shapes(self, gradients: Gradients) -> None:
         for position, gradient in gradients.items():
             shape = self.sums[position].shape
             if not _fits(gradient.shape, shape):  # the sum would broadcast it silently
@@ -61,6 +60,9 @@ class Window:
                     "A gradient must have the shape of its variable. "
                     f"Received: gradient.shape={gradient.shape}, variable.shape={shape}"
                 )
+
+    def add(self, gradients: Gradients) -> None:
+        """Take in one micro-batch."""
         for position, gradient in gradients.items():
             total = self.sums[position]
             combine = ops.maximum if is_statistic(self.weights[position]) else ops.add

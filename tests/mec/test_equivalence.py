@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.mec import lowering, passes
+from keras_janus.mec import joining, lowering, passes
 from keras_janus.mec.tiling import Axis, Convolution, Tile
 from tests.mec.oracle import (
     ON_TENSORFLOW,
@@ -72,22 +72,23 @@ def test_every_kind_of_tile_matches_conv2d(seed, monkeypatch):
         rows, columns = conv.height.outputs, conv.width.outputs
         return [
             Tile(1, 1, 1, looped=True),
-            Tile(1, 2 - rows % 2, columns, looped=True),
-            Tile(2 - conv.batch % 2, rows, columns, looped=True),
+            Tile(1, min(2, rows), columns, looped=True),
+            Tile(min(2, conv.batch), rows, columns, looped=True),
             Tile(conv.batch, 3, columns),
             Tile(1, 1, min(3, columns), looped=True),
         ][seed % 5]
 
     monkeypatch.setattr(passes, "choose_tile", forced_tile)
+    monkeypatch.setattr(joining, "choose_tile", forced_tile)
     arguments, shape, _ = random_case(1000 + seed)
     mec, native = twins(shape, **arguments, options={"algorithm": ALGORITHMS[seed % 3]})
     assert_same_function(mec, native, normal(shape, seed), traced_shape=shape)
 
 
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=needs_tensorflow)])
-@pytest.mark.parametrize("traced_batch", [8, pytest.param(None, marks=needs_tensorflow)])
+@pytest.mark.parametrize("traced_batch", [23, pytest.param(None, marks=needs_tensorflow)])
 def test_an_input_large_enough_for_the_default_tiles(traced_batch, jit_compile):
-    shape = (8, 61, 64, 32)
+    shape = (23, 61, 64, 32)
     mec, native = twins(shape, 16, (3, 5), strides=(2, 1), padding="same")
     how = {"traced_shape": (traced_batch, *shape[1:]), "jit_compile": jit_compile}
     assert_same_function(mec, native, normal(shape), **how)
@@ -155,7 +156,8 @@ def test_lora_trains_as_in_conv2d():
 
 
 @needs_tensorflow
-def test_a_gradient_penalty_differentiates_twice():
+@pytest.mark.parametrize("options", [{}, {"max_workspace_bytes": 2000}])
+def test_a_gradient_penalty_differentiates_twice(options):
     import tensorflow as tf
 
     images = tf.constant(normal((2, 7, 7, 3)))
@@ -166,7 +168,7 @@ def test_a_gradient_penalty_differentiates_twice():
             penalty = tf.reduce_sum(slope**2)
         return outer.gradient(penalty, layer.kernel)
 
-    mec, native = twins(images.shape, 4, 3, strides=2, activation="softsign")
+    mec, native = twins(images.shape, 4, 3, strides=2, activation="softsign", options=options)
     assert_close(penalty_gradient(mec), penalty_gradient(native))
 
 

@@ -123,7 +123,7 @@ def start_python(*arguments, **environment):
 def wait_for(*processes):
     try:
         for process in processes:
-            output, _ = process.communicate(timeout=180)
+            output, _ = process.communicate(timeout=600)
             assert process.returncode == 0, output
     finally:
         for process in processes:

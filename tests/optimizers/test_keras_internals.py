@@ -25,6 +25,11 @@ def test_lists_with_an_entry_for_each_weight(stock, name):
     assert len(getattr(optimizer, name, ())) == len(weights), f"{GONE} ({name})"
 
 
+def test_a_schedule_is_kept_as_given():
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    assert getattr(keras.optimizers.SGD(schedule), "_learning_rate", None) is schedule, GONE
+
+
 @pytest.mark.parametrize("name", ["_check_variables_are_known", "_get_variable_index"])
 def test_methods_that_we_call(stock, name):
     assert hasattr(stock[0], name), f"{GONE} ({name})"
