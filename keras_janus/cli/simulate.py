@@ -31,7 +31,9 @@ def simulate(
         float, typer.Option(help="The cloud's speed over this machine's.")
     ] = 1,
     edge_slowdown: Annotated[float, typer.Option(help="The edge's time over this machine's.")] = 1,
-    frames: Annotated[int, typer.Option(min=1, help="Frames for each trace and deadline.")] = 800,
+    frames: Annotated[
+        int, typer.Option(min=1, max=1_000_000, help="Frames for each trace and deadline.")
+    ] = 800,
     max_images: Annotated[int, typer.Option(min=1, help="The most images to use.")] = 400,
     latency_only: Annotated[
         bool, typer.Option("--latency-only", help="Skip accuracy, as for random weights.")

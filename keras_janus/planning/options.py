@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from keras_janus.core.checks import is_number, share
+from keras_janus.core import checks
 from keras_janus.core.defaults import estimated_level, least_cost, level_for_cost, resolve_schedule
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, DEFAULT_TOKEN_CODEC, Plan
@@ -37,8 +37,8 @@ class Rules:
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"`{name}` must be in {choices}. Received: {name}={value!r}")
         if self.min_agreement is not None:
-            share("min_agreement", self.min_agreement)
-        if self.cost is not None and not (is_number(self.cost) and 0 < self.cost <= 1):
+            checks.share("min_agreement", self.min_agreement)
+        if self.cost is not None and not (checks.is_number(self.cost) and 0 < self.cost <= 1):
             raise ValueError(f"`cost` must be above 0 and at most 1. Received: cost={self.cost!r}")
         if None not in (self.alpha, self.cost):
             raise ValueError(
@@ -144,7 +144,12 @@ def _local_options(
         return on_edge(level or estimated_level(schedule, geometry), geometry, alpha)
 
     if rules.alpha is not None:
-        return (at_alpha(rules.alpha, resolve_schedule(geometry, rules.alpha, None, own.schedule)),)
+        return (
+            at_alpha(
+                checks.plain(rules.alpha),
+                resolve_schedule(geometry, rules.alpha, None, own.schedule),
+            ),
+        )
     if rules.cost is not None:  # A variant cannot be cut, so a plain level stands beside it.
         first = on_edge(level_for_cost(levels, geometry, rules.cost), geometry)
         others = []

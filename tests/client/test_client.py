@@ -237,3 +237,9 @@ def test_a_reply_does_not_wait_for_the_engines_turn(tiny_bundle, server, photo):
         result = pool.submit(client.classify, photo, deadline_ms=300).result(timeout=30)
     assert result.answered_by == "cloud"
     assert "fallback" in result.stages_ms
+
+
+def test_numpy_numbers_give_a_plain_plan(tiny_bundle, server, photo):
+    with kj.Client(tiny_bundle, server.url, point=np.int64(2), alpha=np.float32(0.5)) as client:
+        plan = client.classify(photo, deadline_ms=np.float32(60_000)).plan
+    assert json.dumps([plan.point, plan.alpha]) == "[2, 0.5]"
