@@ -19,8 +19,8 @@ _SMALLER = {
         "keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(2, 3)])"
     ),
     r"minutes=\d+": "minutes=0.001",
-    r"rtsps?://[^\s\"']+|/dev/video\d": "video.mp4",
-    r"\.stream\(\d": '.stream("video.mp4"',
+    r"/dev/video\d": "video.mp4",
+    r'\.stream\((\d|"\w+://[^"]*")': '.stream("video.mp4"',
 }
 
 

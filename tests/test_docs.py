@@ -12,6 +12,7 @@ import pytest
 import typer
 
 import keras_janus as kj
+from keras_janus.bundle.device import write_device_copy
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cli.app import app
 from keras_janus.cloud.process import ServerProcess
@@ -35,8 +36,8 @@ def for_pages(pages):
 def files(tiny_bundle, photos, tmp_path_factory):
     """What the pages take the reader to have already."""
     folder = tmp_path_factory.mktemp("reader")
-    for name in ("bundle", "device"):
-        shutil.copytree(tiny_bundle, folder / name)
+    shutil.copytree(tiny_bundle, folder / "bundle")
+    write_device_copy(Bundle.open(tiny_bundle), folder / "device")
     for index, photo in enumerate(sorted(photos.iterdir())):
         (parent := folder / "photos" / ("cat", "dog")[index % 2]).mkdir(parents=True, exist_ok=True)
         shutil.copy(photo, parent)

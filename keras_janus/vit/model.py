@@ -179,7 +179,9 @@ class ViT(keras.Model):
                 `image_shape`, the position embedding is interpolated. `num_classes` or `labels`
                 gives a new, untrained head, and `num_classes=0` none.
 
-        >>> model = ViT.from_preset("facebook/dinov2-small")  # doctest: +SKIP
+        >>> model = ViT.from_preset("facebook/dinov2-small", num_classes=0)
+        >>> model.output_kind
+        'embedding'
         """
         hub = {"revision": revision, "token": token, "cache_dir": cache_dir}
         return load_preset(cls, preset, hub, prompts, overrides)
@@ -199,7 +201,16 @@ class ViT(keras.Model):
         `export_bundle` do this themselves; call it to add `labels` or `preprocessing`, or an
         `output_kind` that neither the model's last activation nor its loss shows.
 
-        >>> vit = ViT.from_keras(classifier, labels=["cat", "dog"])  # doctest: +SKIP
+        >>> from keras import layers
+        >>> images = keras.Input((8, 8, 3))
+        >>> x = layers.Conv2D(8, 4, strides=4)(layers.Rescaling(1 / 255)(images))
+        >>> x = layers.Reshape((4, 8))(x)
+        >>> y = layers.LayerNormalization()(x)
+        >>> x = x + layers.MultiHeadAttention(2, 4)(y, y)
+        >>> x = x + layers.Dense(8)(layers.Dense(16, "gelu")(layers.LayerNormalization()(x)))
+        >>> classifier = keras.Model(images, layers.Dense(2)(layers.GlobalAveragePooling1D()(x)))
+        >>> ViT.from_keras(classifier, labels=["cat", "dog"]).num_layers
+        1
         """
         return convert(cls, model, labels, preprocessing, output_kind)
 
