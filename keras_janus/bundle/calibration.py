@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from keras_janus.bundle.families import family_levels
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
 from keras_janus.bundle.writing import Writer
@@ -30,7 +31,7 @@ def read_accuracy(bundle: Bundle) -> Accuracy:
     manifest = bundle.manifest
     role = next(filter(bundle.has, (_ROLE, _ROLE_OF_VERSION_1)), None)
     if role is None:
-        return default_accuracy(manifest.geometry, manifest.schedule)
+        return replace(default_accuracy(manifest.geometry), levels=family_levels(manifest))
     data = json.loads(bundle.file(role).read_bytes())
     if data["version"] > VERSION:
         raise BundleError(

@@ -48,12 +48,12 @@ def default_levels(geometry: Geometry, own: Schedule | None = None) -> tuple[Lev
 def level_for_cost(levels: Sequence[Level], geometry: Geometry, cost: float) -> Level:
     """The most accurate of `levels` that costs at most `cost`.
 
-    If there is none, or it is only an estimate, the default schedule for just that cost.
+    If there is none, or it is an unmeasured one of the model itself, the schedule for just `cost`.
     """
     valid = is_number(cost) and cost <= 1
     within = [level for level in levels if valid and level.cost <= cost]
     best = min(within, key=lambda level: level.quality.loss, default=None)
-    if best and best.quality.known:
+    if best and (best.quality.known or best.variant):
         return best
     return estimated_level(schedule_for_cost(geometry, cost), geometry)
 

@@ -7,7 +7,10 @@ from PIL import Image
 from scipy.special import rel_entr, softmax
 
 import keras_janus as kj
+from keras_janus.bundle.families import family_levels
+from keras_janus.bundle.manifest import Variant
 from keras_janus.core.defaults import default_levels, level_for_cost
+from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import Plan
 from keras_janus.core.quality import EXACT, Level, Quality
 from keras_janus.measuring.levels import find_thresholds, measure_levels
@@ -105,3 +108,30 @@ def test_a_cost_takes_the_best_measured_level_or_else_its_own_schedule(bench):
     for cost in (0, 1.5, float("nan"), "0.5"):
         with pytest.raises(ValueError, match="`cost` must be from"):
             level_for_cost(levels, geometry, cost)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "variants"),
+    [
+        ({"patch_size": 14}, [None] * 4),
+        ({"patch_size": 14, "layer_scale": True}, [None, "196", "154", "154"]),
+        ({"patch_size": 14, "pooling": "attention"}, [None, None, None, "154"]),
+    ],
+)
+def test_a_family_that_minds_merging_defaults_to_a_lower_resolution(bench, architecture, variants):
+    sides = {
+        side: Geometry(12, 1 + (side // 14) ** 2, 1, 384, 1536, False) for side in (154, 196, 224)
+    }
+    manifest = replace(
+        bench.manifest,
+        architecture=architecture,
+        geometry=sides.pop(224),
+        schedule=kj.Schedule([0] * 12),
+        variants={str(side): Variant((side, side, 3), x) for side, x in sides.items()},
+    )
+    levels, costs = family_levels(manifest), (0.7, 0.6, 0.5, 0.3)
+    chosen = [level_for_cost(levels, manifest.geometry, cost) for cost in costs]
+    assert [level.variant for level in chosen] == variants
+    for level, cost in zip(chosen, costs, strict=True):
+        assert cost - 0.04 < manifest.cost(level.schedule, level.variant) == level.cost <= cost
+    assert [x.cost for x in levels] == sorted({x.cost for x in levels}, reverse=True)

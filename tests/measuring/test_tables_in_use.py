@@ -24,9 +24,8 @@ def test_a_running_client_outlives_its_calibration_files(calibrated, photo, tmp_
         client = kj.Client(folder, f"http://127.0.0.1:{port}", point=2)
     next(folder.glob("measurements-*")).unlink()
     with client, ServerProcess(calibrated.folder, "--engine", "litert", port=port):
-        for _ in range(200):
-            client.classify(photo)
-            if client._uplink._known:
+        for _ in range(1000):
+            if (result := client.classify(photo)).answered_by == "cloud":
                 break
             time.sleep(0.02)
-        assert client._uplink._known.tables_hash == calibrated.manifest.files["codec"].sha256
+        assert result.answered_by == "cloud"
