@@ -25,6 +25,7 @@ from stream_scenes import CHANGES, filmed, pair
 
 import keras_janus as kj
 from keras_janus.cli.common import print_table
+from keras_janus.edge.result import Result
 from keras_janus.edge.stillness import LastAnswer
 from keras_janus.media.folders import find_inputs
 from keras_janus.media.video import read_frames
@@ -75,7 +76,7 @@ def scenes(folder):
 
 def computed_share(frames):
     """Of the frames after the first."""
-    last, result = LastAnswer(), kj.Result(np.zeros(2), None, "edge", 0.0)
+    last, result = LastAnswer(), Result(np.zeros(2), None, "edge", 0.0)
     reused = [last.answer(pixels, seconds, lambda: result)[1] for seconds, pixels in frames]
     return 1 - np.mean(reused[1:])
 
