@@ -1,6 +1,6 @@
-"""Tables and a plot from the results of `mec.py` and `mec_tflite.py`.
+"""Tables from the results of `mec.py` and `mec_tflite.py`.
 
-    python benchmarks/mec_report.py [--results FILE] [--plot docs/images/mec.png]
+    python benchmarks/mec_report.py [--results FILE]
 
 Takes a second. Prints Markdown: geometric means for every run, then the forward pass's memory
 layer by layer. Where a row was measured twice, the later one counts.
@@ -12,20 +12,10 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
 from mec import RESULTS
 
 # Resident memory is not resolved more finely, and a smaller reading would inflate a ratio.
 RESOLUTION_BYTES = 256 << 10
-GRAPH, TFLITE = ("Forward", 8), ("TFLite, builtin", 1)
-PANELS = {"TensorFlow graph, batch 8": GRAPH, "TFLite without XNNPACK, batch 1": TFLITE}
-STYLES = {
-    "native": ("native convolution", "#444444", "_"),
-    "im2col": ("im2col", "#d6604d", "s"),
-    "mec": ("MECConv2D", "#2166ac", "o"),
-    "limited": ("MECConv2D, 4 MiB limit", "#1b9e77", "v"),
-}
 
 
 def read(path):
@@ -67,37 +57,11 @@ def print_means(results):
 
 
 def print_layers(results):
-    for title, (layers, _) in panels(results).items():
-        rows = [[layer, *(f"{v[m]:.2f}" for m in STYLES)] for layer, v in layers.items()]
-        print_table([f"MiB: {title}", *STYLES], rows)
-
-
-def panels(results):
-    """The scratch memory and the times of the two runs that are shown layer by layer."""
-    memory = results["memory"] | results["arena"]
-    return {title: (memory.get(run, {}), results["time"][run]) for title, run in PANELS.items()}
-
-
-def plot(results, path):
-    figure = Figure(figsize=(11, 6.5), layout="constrained")
-    grid = figure.subplots(2, len(PANELS))
-    for (title, (memory, times)), axes in zip(panels(results).items(), grid.T, strict=True):
-        ratios = {layer: {m: v[m] / v["native"] for m in v} for layer, v in times.items()}
-        for axis, layers, base in zip(axes, (memory, ratios), (10, 2), strict=True):
-            for method, (name, color, marker) in STYLES.items():
-                values = [each[method] for each in layers.values()]
-                size = {"_": 18, "s": 9}.get(marker, 6)
-                axis.plot([*layers], values, marker, color=color, ms=size, label=name)
-            axis.set_yscale("log", base=base)
-            axis.yaxis.set_major_formatter("{x:g}")
-            axis.yaxis.set_minor_formatter(NullFormatter())
-            axis.grid(alpha=0.25)
-            axis.spines[["top", "right"]].set_visible(False)
-        axes[0].set_title(f"{title} (lower is better)")
-    grid[0, 0].set_ylabel("Scratch memory, MiB")
-    grid[1, 0].set_ylabel("CPU time / native")
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.savefig(path, dpi=110)
+    graph, tflite = results["memory"]["Forward", 8], results["arena"]["TFLite, builtin", 1]
+    for title, layers in [("Graph, MiB", graph), ("TFLite arena, MiB", tflite)]:
+        methods = list(next(iter(layers.values()), ()))
+        rows = [[layer, *(f"{size:.2f}" for size in v.values())] for layer, v in layers.items()]
+        print_table([title, *methods], rows)
 
 
 def main():
@@ -105,15 +69,12 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--plot", type=Path, help="where to write the plot")
     options = parser.parse_args()
     if not options.results.is_file():
         parser.error(f"Run benchmarks/mec.py first. Received: results={options.results}")
     results = read(options.results)
     print_means(results)
     print_layers(results)
-    if options.plot:
-        plot(results, options.plot)
 
 
 if __name__ == "__main__":
