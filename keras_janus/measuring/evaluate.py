@@ -54,6 +54,12 @@ class Evaluation:
         """One level's figures as JSON data, each with its 95% interval."""
         level, ranks = answers.level, answers.rank[answers.rank >= 0]
         cosines = self.manifest.output_kind == "embedding"
+        agreement = _estimate("agreement", answers.agreement, cosines)
+        if (level.schedule, level.variant) == (
+            self.manifest.schedule,
+            None,
+        ):  # It is the reference.
+            agreement = {"agreement": 1.0, "agreement_interval": [1.0, 1.0]}
         return {
             "cost": level.cost,
             "variant": level.variant,
@@ -62,7 +68,7 @@ class Evaluation:
             "images": len(self.entries),
             "labelled": len(ranks),
             "measure": "cosine" if cosines else "same answer",
-            **_estimate("agreement", answers.agreement, cosines),
+            **agreement,
             "calibrated_agreement": level.quality.agreement if level.quality.images else None,
             **_estimate("top1", ranks < 1),
             **_estimate("top5", ranks < 5),
@@ -83,9 +89,10 @@ class Evaluation:
         for row in figures:
             cells = [row["variant"] or "exported", f"{row['cost']:.2f}", f"{row['ms']:.1f}"]
             for key in shown:
-                bounds = " to ".join(format(x, style) for x in row.get(f"{key}_interval", ()))
                 value = "-" if row[key] is None else format(row[key], style)
-                cells.append(f"{value} ({bounds.replace('%', '')})" if bounds else value)
+                low, high = row.get(f"{key}_interval", (0, 0))
+                bounds = f" ({low:{style}} to {high:{style}})".replace("%", "")
+                cells.append(value + bounds * (low < high))
             rows.append(cells)
         return ["Model", "Cost", "ms", *shown.values()], rows
 

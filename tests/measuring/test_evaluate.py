@@ -50,6 +50,7 @@ def test_figures_and_predictions_match_keras(tiny_bundle, tiny_model, listed, tm
     assert "bad.png" in caplog.text
     assert (whole["images"], whole["labelled"], whole["cost"]) == (12, 11, 1)
     assert (whole["agreement"], whole["top1"], whole["top5"]) == (1, 8 / 11, 1)
+    assert whole["agreement_interval"] == [1, 1]
     wilson = binomtest(8, 11).proportion_ci(method="wilson")
     assert whole["top1_interval"] == pytest.approx(wilson, abs=1e-4)
     assert cheap["agreement"] == (expected[0].argmax(1) == expected[1].argmax(1)).mean()
