@@ -1,5 +1,6 @@
 """Adding distilled levels to a bundle."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -55,6 +56,7 @@ def distill_bundle(
     afterwards = _WRITING + len(samples) * (5 + 4 * sum(costs))
     students = train_students(model, photos, costs, run, afterwards)
     del model
+    gc.collect()  # Keras's models are in cycles, and writing the files needs their memory.
     with updating(bundle) as (writer, manifest):
         former = Bundle(bundle.folder, manifest)
         trial = Bundle(bundle.folder, _with_students(writer, former, students))
@@ -77,13 +79,14 @@ def _bench(bundle: Bundle) -> Bench:
 
 def _with_students(writer: Writer, bundle: Bundle, students: Sequence[ViT]) -> Manifest:
     """The manifest whose distilled variants are `students`, with a file for each runtime."""
-    manifest, models = bundle.manifest, {_name(student): student for student in students}
+    manifest = bundle.manifest
+    models: dict[str | None, ViT] = {_name(student): student for student in students}
     stale = {runtime.distilled_role for runtime in RUNTIMES.values()}
     files = {role: file for role, file in manifest.files.items() if role not in stale}
     for name in usable_runtimes(bundle):
         files[RUNTIMES[name].distilled_role] = store_stages(writer, name, models, manifest.quantize)
     variants = {name: x for name, x in manifest.variants.items() if not x.distilled}
-    variants |= {name: Variant(x.image_shape, x.geometry, True) for name, x in models.items()}
+    variants |= {_name(x): Variant(x.image_shape, x.geometry, True) for x in students}
     return replace(manifest, files=files, variants=variants)
 
 

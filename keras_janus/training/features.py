@@ -80,7 +80,8 @@ def cached_features(model: ViT, photos: Photos, most: int, run: Run, until: floa
     if saved.get("done", 0) >= 1:
         return saved
     numbers, features = (list(saved.get(name, ())) for name in ("numbers", "features"))
-    seconds, start = [], int(numbers[-1]) + 1 if numbers else 0
+    start = int(numbers[-1]) + 1 if numbers else 0
+    seconds: list[float] = []
 
     def state() -> Arrays:
         known = {"numbers": np.array(numbers), "features": np.array(features)}

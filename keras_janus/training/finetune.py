@@ -84,7 +84,7 @@ def train_classifier(
         Photos(examples.paths, model.preprocessing, model.image_shape)
         for examples in (task.training, task.held_out)
     )
-    identity = ["finetune", backbone_hash, model.schedule.get_config(), task.labels]
+    identity: list[object] = ["finetune", backbone_hash, model.schedule.get_config(), task.labels]
     identity += [photos.identity(), held_out.identity()]
     identity += [task.training.targets.tolist(), task.held_out.targets.tolist()]
     run = Run(identity, minutes, started)
