@@ -108,7 +108,8 @@ def evaluate(
     manifest = bench.manifest
     plans = [bench.exported, *(bench.on_edge(x.schedule, x.variant) for x in levels)]
     read: list[int] = []
-    rows, timed = [], []
+    timed: list[np.ndarray] = []
+    rows = []
     for number in track(range(len(entries)), "Evaluating"):
         try:
             pixels = input_pixels(

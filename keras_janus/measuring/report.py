@@ -89,7 +89,9 @@ def _mistakes(evaluation: Evaluation, answers: Answers) -> str:
     captions = {
         image: f"<b>{escape(label(answers.index[image]))}</b>, {answers.probability[image]:.0%}"
         f"<br>True: {escape(label(truths[image]))}"
-        for image in sorted(wrong, key=lambda image: -answers.probability[image])[:_PICTURES]
+        for image in sorted(wrong.tolist(), key=lambda image: -answers.probability[image])[
+            :_PICTURES
+        ]
     }
     return (
         f"{page}<h2>The worst mistakes {at}</h2><p>The most confident of {len(wrong)} wrong "
