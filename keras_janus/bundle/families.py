@@ -1,7 +1,9 @@
 """Levels at a lower resolution, and the families that have them by default."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.defaults import default_levels, least_cost, schedule_for_cost
@@ -38,11 +40,15 @@ def family_levels(manifest: Manifest) -> tuple[Level, ...]:
     return (first, *map(lowered, rest))
 
 
+def is_dinov2(architecture: Mapping[str, Any]) -> bool:
+    return bool(architecture.get("layer_scale")) and architecture.get("patch_size") == 14
+
+
 def _highest_costs(manifest: Manifest) -> tuple[float, ...]:
     """Up to which cost each lower resolution serves. docs/calibration.md has the figures."""
     architecture = manifest.architecture
     if manifest.geometry.num_tokens < _LEAST_TOKENS:
         return ()
-    if architecture.get("layer_scale") and architecture.get("patch_size") == 14:  # DINOv2
+    if is_dinov2(architecture):
         return 0.6, 0.5
     return (0.0, 0.4) if architecture.get("pooling") == "attention" else ()  # SigLIP

@@ -85,7 +85,7 @@ def cached_features(model: ViT, photos: Photos, most: int, run: Run, until: floa
 
     def state() -> Arrays:
         known = {"numbers": np.array(numbers), "features": np.array(features)}
-        return known | {"seconds": np.median(seconds)}
+        return known | {"seconds": np.array(np.median(seconds))}
 
     with extractor(model) as extract:
         for _ in run.steps("features", "Running the model on the images", until, state):

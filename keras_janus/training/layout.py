@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from keras_janus.bundle.families import is_dinov2
 from keras_janus.core.checks import is_number
 from keras_janus.core.config import ViTConfig
 from keras_janus.core.defaults import least_cost, schedule_for_cost
@@ -12,7 +13,7 @@ from keras_janus.core.geometry import Geometry
 from keras_janus.core.schedule import Schedule, relative_cost
 
 # Merging loses little down to this share of the work. A lower resolution saves the rest.
-_MERGED = 0.62
+_MERGED, _MERGED_IN_DINOV2 = 0.62, 0.9
 
 
 def check_cost(config: ViTConfig, cost: float) -> float:
@@ -30,8 +31,9 @@ def check_cost(config: ViTConfig, cost: float) -> float:
 def layout(config: ViTConfig, cost: float) -> tuple[tuple[int, int], Schedule]:
     """The input size and the schedule that cost at most `cost`."""
     whole, unpruned = config.geometry, Schedule([0] * config.num_layers)
+    merged = _MERGED_IN_DINOV2 if is_dinov2(config.to_json()) else _MERGED
     # A shallow model has few blocks to merge in, and may need a lower resolution still.
-    for zoom in np.linspace(min(math.sqrt(cost / _MERGED), 1), 0, 50):
+    for zoom in np.linspace(min(math.sqrt(cost / merged), 1), 0, 50):
         height, width = (config.patch_size * max(round(zoom * n), 1) for n in config.grid)
         geometry = _geometry(config, (height, width))
         share = min(cost / relative_cost(unpruned, geometry, whole), 1)

@@ -58,3 +58,8 @@ def test_a_layout_spends_nearly_all_of_its_cost(shape, cost):
 def test_an_impossible_cost_is_named(cost):
     with pytest.raises(ValueError, match=f"Received: cost={cost!r}"):
         check_cost(ViTConfig(), cost)
+
+
+def test_dinov2_gets_a_lower_resolution_in_place_of_merging():
+    plain, dinov2 = (ViTConfig(patch_size=14, layer_scale=x) for x in (False, True))
+    assert (layout(plain, 0.5)[0], layout(dinov2, 0.5)[0]) == ((196, 196), (168, 168))
