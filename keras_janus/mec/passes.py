@@ -49,7 +49,7 @@ def _forward(conv: Convolution, inputs: Tensor, kernel: Tensor, bias: Tensor = N
     ) -> Tensor:
         kernels, shift = (weights, None) if bias is None else (weights[:-1], weights[-1])
         block = blocks.read(inputs, origin, tile, conv, after=previous)
-        return lowering.convolve_block(block, kernels, shift, conv, tile)
+        return lowering.convolve_block(block, list(kernels), shift, conv, tile)
 
     return joining.join(compute, conv, *operands)
 

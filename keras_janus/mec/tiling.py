@@ -191,7 +191,8 @@ def _largest_tile(conv: Convolution, limit: int) -> Tile:
         size = conv.output_shape[axis]
 
         def needs(extent: int, axis: int = axis) -> int:
-            return workspace_bytes(conv, Tile(*shape[:axis], extent, *shape[axis + 1 :]))
+            grown = [*shape[:axis], extent, *shape[axis + 1 :]]
+            return workspace_bytes(conv, Tile(*grown))
 
         most = size if isinstance(size, int) else _MAX_IMAGES
         extent = max(1, bisect.bisect_right(range(1, most + 1), limit, key=needs))

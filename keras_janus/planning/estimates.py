@@ -51,7 +51,7 @@ class Conditions:
         """`reply_ms` of every remote option."""
         factors = np.array([self.size_factors.get(codec, 1.0) for codec in table.codecs])
         sizes = table.remote.size * factors[table.codec_index]
-        return np.asarray(self.reply_ms(sizes, table.remote.cloud_ms))  # type: ignore[arg-type]
+        return np.asarray(self.reply_ms(sizes, table.remote.cloud_ms))
 
 
 class Estimates:
