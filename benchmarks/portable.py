@@ -5,7 +5,8 @@
     python benchmarks/portable.py time BUNDLE FOLDER --images eval.csv
     python benchmarks/portable.py browser BUNDLE FOLDER --images eval.csv
 
-`build` writes the files that the others read. For ViT-B, `accuracy` takes a quarter of an hour.
+`build` writes the files that the others read. For ViT-B, `accuracy` takes over ten minutes,
+most of it in emulated float16.
 `time` and `browser` take under a minute each, and need an idle machine. `browser` needs Chromium,
 the dependency group `web`, and `npm install` in examples/web.
 """
