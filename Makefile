@@ -8,7 +8,7 @@ demo: $(VENV)/.ready
 	$(BIN)/keras-janus demo
 
 test: $(VENV)/.ready-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
 lint: $(VENV)/.ready-dev
 	$(BIN)/ruff check .

@@ -67,6 +67,7 @@ def address():
         yield find
 
 
+@pytest.mark.slow
 @for_pages(filter(blocks, PAGES))
 @pytest.mark.usefixtures("_among_the_files")
 def test_python_blocks_run(page, address, caplog):

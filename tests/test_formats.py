@@ -13,7 +13,7 @@ from keras_janus.runtime.profiles import read_profile
 from keras_janus.runtime.registry import open_engine, usable_runtimes
 from keras_janus.wire.packet import Packets
 
-VERSIONS = sorted((Path(__file__).parent / "data" / "formats").iterdir())
+VERSIONS = sorted((Path(__file__).parent / "data" / "formats").glob("v*"))
 pytestmark = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 
 

@@ -70,6 +70,6 @@ def test_refusals(tiny_model, tmp_path, monkeypatch):
         kj.export_tflite(edge, tmp_path / "e.tflite", "int4")
     with pytest.raises(ValueError, match="one input"):
         kj.export_tflite(cloud, tmp_path / "e.tflite")
-    monkeypatch.setattr(conversion, "MAX_BYTES", 1000)
+    monkeypatch.setattr("keras_janus.export.checks.MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="2 GiB"):
         kj.export_tflite(edge, tmp_path / "e.tflite")

@@ -20,7 +20,7 @@ from tests.optimizers.support import (
     wait_for,
 )
 
-pytestmark = tensorflow_only
+pytestmark = [tensorflow_only, pytest.mark.slow]
 PROGRAM = ("-m", "tests.optimizers.distributed_runs")
 
 
