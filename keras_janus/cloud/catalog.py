@@ -17,9 +17,9 @@ from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.cloud.engines import engine_names, open_engine
-from keras_janus.cloud.memory import trim_heap
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, WireError
+from keras_janus.core.heap import trim_heap
 from keras_janus.core.schedule import Schedule
 from keras_janus.wire.packet import Packets, hashes_of
 

@@ -1,13 +1,12 @@
 """One allowance of memory for all the files that are being decoded, and giving memory back."""
 
-import ctypes
-import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from keras_janus.core.errors import TooLargeError
+from keras_janus.core.heap import trim_heap
 
 MAX_DECODING_BYTES = 2**30
 _WORTH_TRIMMING_BYTES = 2**26
@@ -42,12 +41,6 @@ class DecodingMemory:
             with self._released:
                 self._free += size
                 self._released.notify()
-
-
-def trim_heap() -> None:
-    """glibc keeps what a thread has freed for that thread alone, until it is asked for it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _clear_locals(error: BaseException | None) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_janus.bundle.folder import Bundle
 from keras_janus.core.clock import check_deadline, now_ms
+from keras_janus.core.heap import trim_heap
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.edge import notices
@@ -186,6 +187,8 @@ class Client:
             stop.set()
         if device:
             device.close()
+            del device
+            trim_heap()
 
     def __enter__(self) -> Self:
         return self

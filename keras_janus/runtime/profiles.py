@@ -16,6 +16,7 @@ from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.codecs.registry import IMAGE_CODECS
 from keras_janus.core.files import cache_folder, write_atomically
+from keras_janus.core.heap import trim_heap
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import resolve_threads
 from keras_janus.runtime import profiler
@@ -78,6 +79,7 @@ def fastest(
     def warm(name: str) -> Engine:
         if name not in loaded:
             loaded.clear()
+            trim_heap()
             loaded[name] = load(name)
             profiler.warm_up(loaded[name], manifest)
         return loaded[name]
