@@ -191,8 +191,8 @@ def _largest_tile(conv: Convolution, limit: int) -> Tile:
         size = conv.output_shape[axis]
 
         def needs(extent: int, axis: int = axis) -> int:
-            grown = [*shape[:axis], extent, *shape[axis + 1 :]]
-            return workspace_bytes(conv, Tile(*grown))
+            images, rows, columns = (extent if i == axis else n for i, n in enumerate(shape))
+            return workspace_bytes(conv, Tile(images, rows, columns))
 
         most = size if isinstance(size, int) else _MAX_IMAGES
         extent = max(1, bisect.bisect_right(range(1, most + 1), limit, key=needs))
