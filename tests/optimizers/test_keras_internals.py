@@ -42,7 +42,8 @@ def test_methods_that_we_call(stock, name):
         pytest.param("_all_reduce_sum_gradients", marks=tensorflow_only),
         pytest.param(
             "_backend_maybe_overwrite_model_variables",
-            marks=pytest.mark.skipif(not OVERWRITE, reason="new in Keras 3.16"),
+            # JAX's optimizer has an update of its own, which does not go through this one.
+            marks=[tensorflow_only, pytest.mark.skipif(not OVERWRITE, reason="new in Keras 3.16")],
         ),
     ],
 )
