@@ -90,6 +90,8 @@ class Device:
         frame = Frame(self._planner, self.strategy, due_ms)
 
         def handle(event: Event) -> list[Action]:
+            if self._uplink:  # So that a probe's news never overrides this frame's later outcome.
+                self._take_news(self._uplink)
             with self._lock:
                 return frame.handle(now_ms(), event)
 

@@ -21,6 +21,7 @@ from keras_janus.planning.events import (
 )
 from keras_janus.planning.planner import Planner, Strategy
 from keras_janus.planning.table import Choice
+from keras_janus.planning.unsure import DEFAULT_MARGIN
 
 
 class State(Enum):
@@ -72,6 +73,8 @@ class Frame:
         self._sent, self._sent_ms = self._running, now_ms
         self._reply_ms = planner.estimates.conditions().reply_ms(packed.size, self._sent.cloud_ms)
         wait_ms = planner.wait_ms(self._strategy, self._sent, self._left_ms, self._reply_ms)
+        if self._strategy.margins and wait_ms <= 0:  # Packing took the time that was left.
+            return self._answer(self._first)
         slowest_ms = float(self._strategy.table.fallback_ms[self._sent.row, -1])
         send = Send(max(wait_ms + 2 * slowest_ms, self._left_ms or 0.0))
         state = State.ASKING if self._strategy.margins else State.WAITING
@@ -106,6 +109,9 @@ class Frame:
         assert margins is not None
         server = margins.server if planner.estimates.link_up else None
         self._sure_from = (server or margins.edge).under
+        if self._first is not self._strategy.table.local.choices[0]:
+            # The deadline forced a cheaper level than the margins were measured for.
+            self._sure_from = max(self._sure_from, DEFAULT_MARGIN)
         if first.margin >= self._sure_from:
             return self._answer(self._first)
         if planner.can_ask(self._strategy, self._left_ms):

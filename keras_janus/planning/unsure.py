@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+from keras_janus.core.defaults import least_cost
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.profile import Profile
 from keras_janus.core.quality import EXACT, Accuracy, CodecRecord, Level, Threshold, share_interval
@@ -11,7 +12,7 @@ from keras_janus.planning.options import Allowed, Option, Rules, allowed_options
 DEFAULT_AGREEMENT = 0.96
 _DEFAULT_COST = 0.5
 # What ViT-B needs at half the work, for a level that has not been calibrated.
-_DEFAULT_MARGIN, _DEFAULT_CODEC = 0.3, "jpeg95"
+DEFAULT_MARGIN, _DEFAULT_CODEC = 0.3, "jpeg95"
 # A second pass costs no bytes, so at the default target and above it serves up to this share of
 # frames even where fewer would do.
 _WORTH_A_SECOND_PASS = 0.14
@@ -49,9 +50,12 @@ def unsure_options(
     free = Rules(point=rules.point)
     levels = allowed_options(geometry, accuracy, free, None).local
     asked = replace(free, alpha=rules.alpha, cost=rules.cost)
-    asked = asked if rules.fixes_level else replace(free, cost=_DEFAULT_COST)
+    asked = (
+        asked if rules.fixes_level else replace(free, cost=max(_DEFAULT_COST, least_cost(geometry)))
+    )
     first = allowed_options(geometry, accuracy, asked, None).local[0]
-    cheaper = [x for x in levels if x.level.cost < first.level.cost and not rules.fixes_level]
+    fixed = rules.fixes_level or rules.min_agreement is not None
+    cheaper = [x for x in levels if x.level.cost < first.level.cost and not fixed]
     local = (first, *(replace(option, relaxed=False) for option in cheaper))
     on_edge = _second_pass(first.level, target)
     found = routes(geometry, accuracy, rules, codecs or ())
@@ -108,4 +112,4 @@ def _bound(level: Level, agreement: float) -> float:
 
 def _unmeasured(level: Level) -> Margin:
     exact = level.quality.known and level.quality.loss == 0
-    return Margin(0.0, 1.0) if exact else Margin(_DEFAULT_MARGIN)
+    return Margin(0.0, 1.0) if exact else Margin(DEFAULT_MARGIN)

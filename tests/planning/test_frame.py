@@ -89,3 +89,23 @@ def test_stray_and_repeated_events_never_give_a_second_answer(rules, deadline, s
     assert frame.state is State.DONE
     assert kinds.index(events.Answer) == len(kinds) - 1
     assert kinds.count(events.Send) <= 1
+
+
+def test_an_unsure_frame_is_not_sent_once_packing_has_taken_its_time():
+    planner = connected()
+    frame = Frame(planner, plans_for(offload="unsure"), 400)
+    frame.handle(0, events.Ready())
+    frame.handle(120, events.Computed(margin=0.0))
+    assert frame.state is State.CUTTING
+    assert list(map(type, frame.handle(399, events.Computed(9000)))) == [
+        events.Cancel,
+        events.Answer,
+    ]
+    assert planner.estimates.link_up
+
+
+def test_a_deadline_does_not_lower_the_first_level_under_a_stated_agreement():
+    def first_cost(**rules):
+        return connected().choose(plans_for(offload="unsure", **rules), 90).plan.cost
+
+    assert first_cost() < 0.4 < first_cost(min_agreement=0.99)
