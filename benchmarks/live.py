@@ -54,6 +54,12 @@ def outages(args, comparison, samples, proxy):
     routes = Counter("fallback" if r.fallback else r.answered_by for r in results)
     late = sum(result.late for result in results)
     print(f"Deadline {deadline:.0f} ms: {late} of {len(results)} late. Answered by {dict(routes)}")
+    costs = [(result.fallback or result.plan).cost for result in results]
+    cheapest = [r for r, cost in zip(results, costs, strict=True) if cost == min(costs)]
+    print(
+        f"{sum(r.late for r in cheapest)} of the late ones were among the {len(cheapest)} at the "
+        f"cheapest level, whose median was {np.median([r.latency_ms for r in cheapest]):.0f} ms"
+    )
 
 
 def replay(args, comparison, samples, proxy):

@@ -74,7 +74,7 @@ def reset_classifier(model: keras.Model) -> None:
     """Gives the classifier small random weights, from which training starts gently."""
     layer = parts_of(model).head.classifier
     layer.kernel.assign(keras.initializers.TruncatedNormal(stddev=0.02)(layer.kernel.shape))
-    layer.bias.assign(keras.ops.zeros_like(layer.bias))
+    layer.bias.assign(keras.ops.zeros(layer.bias.shape, layer.bias.dtype))
 
 
 def refuse_unknown(function: str, given: Iterable[str], known: tuple[str, ...]) -> None:
