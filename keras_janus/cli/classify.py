@@ -49,7 +49,6 @@ def classify(
 ) -> None:
     """Classify files or folders. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.edge.client import Client
     from keras_janus.edge.files import FileClassifier
     from keras_janus.planning.options import Rules
 
@@ -61,15 +60,8 @@ def classify(
 
             run = InProcessSplit(bundle, rules, threads, deadline_ms, runtime).classify
         else:
-            client = Client(
-                bundle,
-                server,
-                deadline_ms=deadline_ms,
-                ca_file=ca_file,
-                threads=threads,
-                runtime=runtime,
-                providers=providers or (),
-                **vars(rules),
+            client = options.open_client(
+                bundle, server, rules, deadline_ms, ca_file, threads, runtime, providers
             )
             run = stack.enter_context(client).classify
         for item in FileClassifier(run, manifest, clips, fps).items(inputs):

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
+    from keras_janus.edge.client import Client
     from keras_janus.edge.result import Result
+    from keras_janus.planning.options import Rules
 
 Server = Annotated[str | None, typer.Option(help="The URL of `keras-janus serve`.")]
 Deadline = Annotated[float | None, typer.Option(help="The time allowed a frame.")]
@@ -28,6 +30,30 @@ AllowImages = Annotated[
 ]
 Codec = Annotated[str | None, typer.Option(help="Force quant, float32 or lzw.")]
 CaFile = Annotated[Path | None, typer.Option(help="The authority of an https server.")]
+
+
+def open_client(
+    bundle: Path,
+    server: str | None,
+    rules: "Rules",
+    deadline_ms: float | None,
+    ca_file: Path | None,
+    threads: int | None,
+    runtime: str,
+    providers: list[str] | None,
+) -> "Client":
+    from keras_janus.edge.client import Client
+
+    return Client(
+        bundle,
+        server,
+        deadline_ms=deadline_ms,
+        ca_file=ca_file,
+        threads=threads,
+        runtime=runtime,
+        providers=providers or (),
+        **vars(rules),
+    )
 
 
 def summary(result: "Result") -> str:

@@ -62,21 +62,13 @@ def watch(
 ) -> None:
     """Follow a camera or a video. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
     from keras_janus.bundle.folder import Bundle
-    from keras_janus.edge.client import Client
     from keras_janus.planning.options import Rules
 
     rules = Rules(policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload)
     if changes and Bundle.open(bundle).manifest.output_kind == "embedding":
         raise ValueError(f"{bundle} holds an embedding model, which has no label for --changes")
-    with Client(
-        bundle,
-        server,
-        deadline_ms=deadline_ms,
-        ca_file=ca_file,
-        threads=threads,
-        runtime=runtime,
-        providers=providers or (),
-        **vars(rules),
+    with options.open_client(
+        bundle, server, rules, deadline_ms, ca_file, threads, runtime, providers
     ) as client:
         results = client.stream(
             source, fps=fps, skip_unchanged=skip_unchanged, smooth_seconds=smooth_seconds, live=live
