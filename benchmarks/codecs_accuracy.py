@@ -36,7 +36,7 @@ def main():
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     manifest, tables = args.bundle.manifest, read_tables(args.bundle)
-    engine = open_engine(args.bundle, threads=args.threads, variants=False)
+    engine = open_engine(args.bundle, threads=args.threads, only=[None])
     bench = Bench(manifest, engine, Packets(manifest, tables))
     samples = load_samples(args.images, manifest, args.max_images)
     levels = [level for level in read_accuracy(args.bundle).levels if not level.variant]

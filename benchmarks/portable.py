@@ -85,7 +85,7 @@ def accuracy(args):
 def against_the_bundle(args):
     """From 8-bit pixels to the answer, with the two taking turns on each image."""
     manifest, rows = args.bundle.manifest, []
-    engine = open_engine(args.bundle, "litert", args.threads, variants=False)
+    engine = open_engine(args.bundle, "litert", args.threads, only=[None])
     samples = load_samples(args.images, manifest, args.rounds + WARM_UP)
     for cost in (args.cost, 1):
         path = file_of(args, cost, manifest.quantize)

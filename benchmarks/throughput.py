@@ -57,7 +57,7 @@ def bare_setups(bundle: Bundle, kind: str) -> dict[str, tuple[list[Engine], int]
         engine = keras_engine(bundle)
         ways = [(1, 1), (1, 8), (1, 16), (2, 4), (2, 8)]
         return {f"{n} x batch {batch}": ([engine] * n, batch) for n, batch in ways}
-    load = functools.partial(open_engine, bundle, kind, variants=False)
+    load = functools.partial(open_engine, bundle, kind, only=[None])
     counts = [n for n in (1, 2, 4, 8) if n <= cores]
     return {
         f"{n} x {cores // n} threads": ([load(cores // n) for _ in range(n)], 1) for n in counts

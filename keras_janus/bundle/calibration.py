@@ -43,6 +43,11 @@ def read_accuracy(bundle: Bundle) -> Accuracy:
     return msgspec.convert(data, Accuracy)
 
 
+def distilled_levels(bundle: Bundle) -> list[Level]:
+    names = {name for name, variant in bundle.manifest.variants.items() if variant.distilled}
+    return [x for x in read_accuracy(bundle).levels if x.variant in names] if names else []
+
+
 def default_accuracy(geometry: Geometry, own: Schedule | None = None) -> Accuracy:
     """The default levels, and the codecs that need no calibration."""
     codecs = [CodecRecord(0, name, c.usual) for name, c in IMAGE_CODECS.items() if c.usual]

@@ -17,7 +17,8 @@ from keras_janus.checkpoints import (
 from keras_janus.checkpoints.reading import Reading
 from keras_janus.checkpoints.source import Checkpoint
 from keras_janus.checkpoints.tensors import read_weights
-from keras_janus.core.config import FIELDS, ViTConfig, count_classes, plain
+from keras_janus.core.checks import frozen
+from keras_janus.core.config import FIELDS, ViTConfig, count_classes
 from keras_janus.core.outputs import OutputKind
 from keras_janus.media.preprocessing import Preprocessing
 
@@ -63,7 +64,7 @@ def read_pretrained(checkpoint: Checkpoint, **changes: Any) -> Pretrained:
         dropped = (*reading.ignored, *(f"{path}." for path in reading.classifiers))
         reading = replace(reading, classifiers=(), ignored=dropped, labels=labels, output_kind=None)
         changes = (reading.new_head if changes["num_classes"] else {}) | changes
-    _check_changes(checkpoint, reading, {name: plain(value) for name, value in changes.items()})
+    _check_changes(checkpoint, reading, {name: frozen(value) for name, value in changes.items()})
     if reading.pool and changes.get("pooling", "attention") != "attention":
         reading = replace(reading, pool=None, ignored=(*reading.ignored, f"{reading.pool.path}."))
     reading = reading.configured(**changes)

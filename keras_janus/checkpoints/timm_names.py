@@ -99,10 +99,8 @@ def _differences(name: re.Match[str]) -> dict[str, Any]:
     if name["siglip"]:
         # timm gives tanh GELU only to the architectures that SigLIP 2 added.
         newer = name["patch"] == "32" or size == "giantopt"
-        newer |= (size, name["patch"]) == ("so400m", "16") or (size, name["side"]) == (
-            "large",
-            "512",
-        )
+        newer |= (size, name["patch"]) == ("so400m", "16")
+        newer |= (size, name["side"]) == ("large", "512")
         changes = {"class_token": False, "global_pool": "map"} | changes
         return changes | {"act_layer": "gelu_tanh" if newer else "gelu"}
     if name["gap"] and size in ("medium", "betwixt"):

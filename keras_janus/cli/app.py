@@ -23,7 +23,7 @@ from keras_janus.cli import (
     tflite,
     watch,
 )
-from keras_janus.cli.terminal import printable
+from keras_janus.core.terminal import printable
 
 DEBUG_VARIABLE = "KERAS_JANUS_DEBUG"
 

@@ -8,9 +8,10 @@ import typer
 from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.cli.common import BundleArgument, DeviceOut, Threads, print_table
 from keras_janus.cli.runtimes import Runtime
-from keras_janus.cli.terminal import say
+from keras_janus.core.outputs import agreement_name, figure
 from keras_janus.core.progress import track
 from keras_janus.core.quality import Quality
+from keras_janus.core.terminal import say
 
 
 def calibrate(
@@ -45,13 +46,11 @@ def calibrate(
         label_column=label_column,
     )
     done = calibrate(opened, samples, minutes, threads, track, runtime)
-    accuracy, cosines = read_accuracy(done), done.manifest.output_kind == "embedding"
-    headings = ["Cosine" if cosines else "Agreement", "At least"]
+    accuracy, kind = read_accuracy(done), done.manifest.output_kind
+    headings = [agreement_name(kind), "At least"]
 
     def figures(quality: Quality) -> list[str]:
-        return [
-            format(x, ".3f" if cosines else ".1%") for x in (quality.agreement, quality.at_least)
-        ]
+        return [figure(quality.agreement, kind), figure(quality.at_least, kind)]
 
     print(f"Levels, on {len(samples)} images. `At least` holds with 95% confidence.\n")
     print_table(
@@ -61,7 +60,7 @@ def calibrate(
                 level.variant or "exported",
                 f"{level.cost:.2f}",
                 *figures(level.quality),
-                "-" if level.top1 is None else f"{level.top1:.1%}",
+                figure(level.top1, kind),
             ]
             for level in accuracy.levels
         ),

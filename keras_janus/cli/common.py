@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from keras_janus.cli.terminal import printable
+from keras_janus.core.terminal import printable
 
 BundleArgument = Annotated[Path, typer.Argument(help="A folder written by `export`.")]
 Threads = Annotated[

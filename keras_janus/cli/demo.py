@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keras_janus.cli.common import print_table
-from keras_janus.cli.terminal import say
 from keras_janus.core.files import check_output_file, write_atomically
+from keras_janus.core.terminal import say
 
 if TYPE_CHECKING:
     from keras_janus.bundle.folder import Bundle

@@ -8,8 +8,9 @@ import typer
 
 from keras_janus.cli.columns import FileColumn
 from keras_janus.cli.common import BundleArgument, DeviceOut, print_table
-from keras_janus.cli.terminal import say
 from keras_janus.core.checks import positive_number
+from keras_janus.core.outputs import agreement_name, figure
+from keras_janus.core.terminal import say
 
 _DEFAULT_COSTS = (0.3, 0.25)
 
@@ -44,27 +45,14 @@ def distill(
     from keras_janus.training.bundles import distill_bundle
 
     done, verdicts = distill_bundle(opened, entries, costs, minutes, started)
-    cosines = done.manifest.output_kind == "embedding"
+    kind, rows = done.manifest.output_kind, []
+    for verdict in verdicts:
+        level = verdict.level
+        shares = level.quality.agreement, level.quality.at_least, verdict.rival.agreement
+        cells = [str(level.variant), f"{level.cost:.2f}", *(figure(x, kind) for x in shares)]
+        rows.append([*cells, "yes" if verdict.kept else "no"])
     print(f"On {verdicts[0].rival.images} held-out images:\n")
-    print_table(
-        ["Model", "Cost", "Cosine" if cosines else "Agreement", "At least", "Before", "Kept"],
-        (
-            [
-                str(verdict.level.variant),
-                f"{verdict.level.cost:.2f}",
-                *(
-                    format(x, ".3f" if cosines else ".1%")
-                    for x in (
-                        verdict.level.quality.agreement,
-                        verdict.level.quality.at_least,
-                        verdict.rival.agreement,
-                    )
-                ),
-                "yes" if verdict.kept else "no",
-            ]
-            for verdict in verdicts
-        ),
-    )
+    print_table(["Model", "Cost", agreement_name(kind), "At least", "Before", "Kept"], rows)
     print("\n`Before` is the best that the bundle did at that cost.")
     print("Images that the model itself was trained on flatter these figures.")
     if not any(verdict.kept for verdict in verdicts):

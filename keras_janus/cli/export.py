@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keras_janus.cli.common import DeviceOut
-from keras_janus.cli.terminal import say
+from keras_janus.core.terminal import say
 
 if TYPE_CHECKING:
     from keras_janus.bundle.folder import Bundle
@@ -41,7 +41,7 @@ def export(
     from keras_janus.bundle.device import check_device_folder, write_device_copy
     from keras_janus.bundle.folder import Bundle
     from keras_janus.bundle.writing import check_destination
-    from keras_janus.runtime.registry import RUNTIMES, check_name
+    from keras_janus.runtime.registry import RUNTIMES, check_name, weights_role
 
     role = RUNTIMES[check_name(runtime)].role
     source = Bundle.open(model) if Bundle.is_at(model) else None
@@ -64,7 +64,8 @@ def export(
     else:
         bundle = _convert(model, prompts, out, precision, runtime)
     if bundle is not source:
-        size = (out / bundle.manifest.files[role].name).stat().st_size
+        files = [x for key, x in bundle.manifest.files.items() if key in (role, weights_role(role))]
+        size = sum((out / file.name).stat().st_size for file in files)
         say(f"Wrote {out}. Its {precision or 'float32'} edge model takes {size / 1e6:.1f} MB.")
     if device_out:
         write_device_copy(bundle, device_out)

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from keras_janus.cli.columns import FileColumn, LabelColumn
-from keras_janus.cli.terminal import say
 from keras_janus.core.checks import positive_number, share
 from keras_janus.core.files import check_output_file, publish, staged
+from keras_janus.core.terminal import say
 
 
 def finetune(

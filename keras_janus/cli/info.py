@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from keras_janus.cli.common import AsJson, BundleArgument, print_table
-from keras_janus.cli.terminal import say
+from keras_janus.core.outputs import agreement_name, figure
+from keras_janus.core.terminal import say
 
 _LABELS_SHOWN = 5
 
@@ -51,19 +52,15 @@ def _print_model(told: dict[str, Any]) -> None:
 
 
 def _print_levels(told: dict[str, Any]) -> None:
-    embeds, levels = told["output_kind"] == "embedding", told["levels"]
-
-    def share(value: float | None) -> str:
-        return "-" if value is None else f"{value:.3f}" if embeds else f"{value:.1%}"
-
+    kind, levels = told["output_kind"], told["levels"]
     print()
     print_table(
-        ["Level", "Cost", "Cosine" if embeds else "Agreement", "At least", "Top-1", "Images"],
+        ["Level", "Cost", agreement_name(kind), "At least", "Top-1", "Images"],
         (
             [
                 _by(level["image_shape"][-3:-1]) + ", distilled" * level["distilled"],
                 f"{level['cost']:.2f}",
-                *(share(level[key]) for key in ("agreement", "agreement_at_least", "top1")),
+                *(figure(level[key], kind) for key in ("agreement", "agreement_at_least", "top1")),
                 str(level["images"] or "-"),
             ]
             for level in levels

@@ -4,7 +4,7 @@ import json
 
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
 from keras_janus.cli.runtimes import Providers, Runtime
-from keras_janus.cli.terminal import say
+from keras_janus.core.terminal import say
 
 
 def profile(

@@ -10,8 +10,8 @@ import typer
 
 from keras_janus.cli.columns import DecimalMark, FileColumn, LabelColumn, RateColumn, TimeColumn
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
-from keras_janus.cli.terminal import say
 from keras_janus.core.progress import track
+from keras_janus.core.terminal import say
 
 logger = logging.getLogger("keras_janus")
 

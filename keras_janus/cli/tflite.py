@@ -1,10 +1,15 @@
 """`keras-janus tflite`."""
 
+import logging
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from keras_janus.core.terminal import say
+
+logger = logging.getLogger("keras_janus")
 
 
 class Weights(StrEnum):
@@ -30,6 +35,7 @@ def tflite(
     ] = Weights.NONE,
 ) -> None:
     """Write one plan as a portable TFLite file, for phones and browsers."""
+    from keras_janus.bundle.calibration import distilled_levels
     from keras_janus.bundle.folder import Bundle
     from keras_janus.core.files import check_output_file
 
@@ -37,7 +43,13 @@ def tflite(
         raise ValueError(f"Give only one of --cost and --alpha. Received: {cost} and {alpha}")
     source = Path(model)
     if Bundle.is_at(source):
-        inputs = Bundle.open(source).paths
+        bundle = Bundle.open(source)
+        inputs = bundle.paths
+        if cost is not None and any(level.cost <= cost for level in distilled_levels(bundle)):
+            logger.warning(
+                "This file only merges tokens, and so is less accurate than the bundle's distilled "
+                "level at that cost. For a distilled file, save `kj.distill`'s model and give that"
+            )
     else:
         inputs = [source, *source.glob("*.json"), *source.glob("*.safetensors")]
     check_output_file("--out", out, inputs)
@@ -51,4 +63,4 @@ def tflite(
     precision = None if quantize is Weights.NONE else quantize.value
     size = export_portable(edge, out, precision).stat().st_size
     part = "the whole model" if point in (None, last) else f"blocks 1 to {point}"
-    print(f"Wrote {out}: {part}, with {precision or 'float32'} weights, in {size / 1e6:.1f} MB.")
+    say(f"Wrote {out}: {part}, with {precision or 'float32'} weights, in {size / 1e6:.1f} MB.")

@@ -13,7 +13,7 @@ import typer
 from keras_janus.cli import client_options as options
 from keras_janus.cli.common import AsJson, BundleArgument, Threads
 from keras_janus.cli.runtimes import Providers, Runtime
-from keras_janus.cli.terminal import printable, say
+from keras_janus.core.terminal import printable, say
 
 if TYPE_CHECKING:
     from keras_janus.edge.result import Result

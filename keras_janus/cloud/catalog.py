@@ -90,10 +90,8 @@ class Catalog:
         of_model, of_tables = hashes_of(packet)
 
         def fit(model: Model) -> tuple[bool, bool]:
-            tables = model.packets.tables_hash or ""
-            return model.has_hash(of_model), model.has_hash(of_model) and tables.startswith(
-                of_tables
-            )
+            same, tables = model.has_hash(of_model), model.packets.tables_hash or ""
+            return same, same and tables.startswith(of_tables)
 
         return max(fitting.items(), key=lambda item: fit(item[1]))
 

@@ -68,7 +68,7 @@ def open_engine(
     def load(name: str) -> Engine:
         logger.info("Loading the %s engine", name)
         if name != "keras":
-            return registry.open_engine(bundle, name, share, providers, variants=False)
+            return registry.open_engine(bundle, name, share, providers, only=[None])
         if threads:  # TensorFlow reads this when it runs its first operation.
             os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
         from keras_janus.cloud.keras_stages import keras_engine

@@ -42,7 +42,7 @@ class InProcessSplit:
         from keras_janus.cloud.keras_stages import keras_engine  # Slow, so only for a valid plan.
 
         self._packets = Packets(manifest)
-        self._edge = open_engine(bundle, runtime, threads, variants=False)
+        self._edge = open_engine(bundle, runtime, threads, only=[None])
         self._cloud = keras_engine(bundle)
 
     def classify(self, image: ImageSource) -> Result:

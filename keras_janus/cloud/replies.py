@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keras_janus import __version__
+from keras_janus.core.terminal import printable
 from keras_janus.wire.protocol import HEADER_LENGTH, SERVER_HEADER
 
 _CLIENT_LEFT = 499
@@ -53,7 +54,3 @@ def refusal(request: Request, error: Exception) -> Response:
         code, message = getattr(error, "status", 400), str(error)
         headers = {"Retry-After": "1"} if code == 503 else None
     return JSONResponse({"error": printable(message[:_MAX_MESSAGE])}, code, headers)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -14,9 +14,9 @@ from starlette.types import ASGIApp
 from keras_janus.cloud import connections
 from keras_janus.cloud.app import create_app
 from keras_janus.cloud.catalog import Catalog, check_bundles
-from keras_janus.cloud.replies import printable
 from keras_janus.cloud.service import Service
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings, check_machine, required_token
+from keras_janus.core.terminal import printable
 
 logger = logging.getLogger("keras_janus")
 
@@ -28,10 +28,8 @@ def serve(folders: Sequence[Path], settings: Settings) -> None:
     check_bundles(folders, settings)
     hangups = Hangups()
     with connections.bind(settings.host, settings.port) as listener:
-        catalog, service = (
-            Catalog(folders, settings),
-            Service(settings.max_queue, settings.max_batch),
-        )
+        catalog = Catalog(folders, settings)
+        service = Service(settings.max_queue, settings.max_batch)
         server = http_server(create_app(catalog, service, settings, token), listener, settings)
         # uvicorn raises the signal again once it has drained, which would kill the process.
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -24,6 +24,13 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def frozen(value: Any) -> Any:
+    """As `plain`, with tuples for lists and arrays: a field of a frozen record."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
 def positive_number(name: str, value: Any) -> float:
     """Returns `value` as a float, or raises unless it is finite and above 0."""
     if not is_number(value) or not 0 < value < math.inf:

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any
 
-import numpy as np
-
-from keras_janus.core.checks import is_integer, is_number
+from keras_janus.core.checks import frozen, is_integer, is_number
 from keras_janus.core.geometry import Geometry
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
@@ -65,7 +63,7 @@ class ViTConfig:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            object.__setattr__(self, name, plain(value))
+            object.__setattr__(self, name, frozen(value))
         self._check_numbers()
         self._check_shape()
         self._check_choices()
@@ -228,13 +226,6 @@ def count_classes(labels: Sequence[str] | None, num_classes: int | None) -> int 
             f"Received: {len(labels)} labels, num_classes={num_classes}"
         )
     return (num_classes if labels is None else len(labels)) or None
-
-
-def plain(value: Any) -> Any:
-    """`value` with Python's numbers for NumPy's, and tuples for lists and arrays."""
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
 def _count(value: Any) -> bool:

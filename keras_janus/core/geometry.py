@@ -8,9 +8,9 @@ from numbers import Integral
 class Geometry:
     """A ViT's depth, widths and token layout.
 
-    `num_tokens` includes the `num_special` class and distillation tokens. `pools_patches` says
-    whether the head reads the patch tokens; if it does not, the engines compute only the special
-    tokens in the last block. With `rotary`, each token carries its place in the image.
+    `num_tokens` includes the `num_special` leading ones that are never pruned. `pools_patches`
+    says whether the head reads the patch tokens; if it does not, the engines compute only the
+    special tokens in the last block. With `rotary`, each token carries its place in the image.
     """
 
     num_layers: int

@@ -47,6 +47,15 @@ def agreement(logits: np.ndarray, reference: np.ndarray, kind: OutputKind) -> np
     return same.astype(np.float64)
 
 
+def agreement_name(kind: OutputKind) -> str:
+    return "Cosine" if kind == "embedding" else "Agreement"
+
+
+def figure(value: float | None, kind: OutputKind) -> str:
+    """An agreement or an accuracy as tables show it, and a dash if it was not measured."""
+    return "-" if value is None else format(value, ".3f" if kind == "embedding" else ".1%")
+
+
 def divergence(logits: np.ndarray, reference: np.ndarray, kind: OutputKind) -> np.ndarray:
     """For each frame, the KL divergence from `reference`; for embeddings, the cosine distance."""
     if kind == "embedding":

@@ -77,9 +77,7 @@ def _name_tables(names: Sequence[str]) -> list[dict[str, list[int]]]:
         number = _whole_number(name, ".")
         loose[_plain(name) if number is None else str(number)].append(index)
         # ImageNet's names list synonyms, and may start with a WordNet id.
-        for part in {_plain(part) for part in re.split(r",|(?<=^n\d{8})", name)} | {
-            _without_id(name)
-        }:
+        for part in {_without_id(name), *map(_plain, re.split(r",|(?<=^n\d{8})", name))}:
             parts[part].append(index)
     return tables
 

@@ -191,15 +191,8 @@ def _file_rank(heading: str) -> int:
         return 0
     if not found <= _PATH | _FILE | _IMAGE | _FILLER:
         return int(bool(found & (_PATH | _FILE | _IMAGE)))
-    return (
-        5
-        if found & _PATH
-        else 4
-        if found & _FILE
-        else 3
-        if found & _IMAGE
-        else 2 * bool(found & {"id", "name"})
-    )
+    ranks = {5: _PATH, 4: _FILE, 3: _IMAGE, 2: {"id", "name"}}
+    return next((rank for rank, names in ranks.items() if found & set(names)), 0)
 
 
 def _label_rank(heading: str) -> int:

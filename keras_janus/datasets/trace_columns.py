@@ -144,9 +144,8 @@ def _by_position(
     ]
     if len(spare) > wants_time + (rate is None):
         cause = "no heading says" if headings else "it has no headings to say"
-        wanted = [("time", "--time-column (or `none`)")] * wants_time + [
-            ("rate", "--rate-column")
-        ] * (rate is None)
+        wanted = [("time", "--time-column (or `none`)")] * wants_time
+        wanted += [("rate", "--rate-column")] * (rate is None)
         names, flags = (" and ".join(parts) for parts in zip(*wanted, strict=True))
         raise ValueError(
             f"{cause} which column of {describe(headings, spare)} holds the {names}. "

@@ -18,7 +18,7 @@ _ZOOM = 3  # Keeps the outlines thin.
 
 def patch_groups(bundle: Bundle, pixels: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
     """At each point from 0, the token that holds each patch, or -1 if the patch was dropped."""
-    engine, geometry = open_engine(bundle, variants=False), bundle.manifest.geometry
+    engine, geometry = open_engine(bundle, only=[None]), bundle.manifest.geometry
     stages = engine.models[None][0]
     assert isinstance(stages, NamedStages)
     moves: list[Moves] = []

@@ -222,9 +222,13 @@ class Client:
         return device
 
     def _open_engine(self) -> tuple[Engine, Profile]:
+        alone = not self._connections
         # With nothing to plan, a rough profile does for a frame that brings its own deadline.
-        rough = not self._connections and self._deadline_ms is None
-        return edge_engine(self._bundle, self._runtime, self._threads, self._providers, rough=rough)
+        rough = alone and self._deadline_ms is None
+        only = self._model.variants_alone() if alone else None
+        return edge_engine(
+            self._bundle, self._runtime, self._threads, self._providers, rough=rough, only=only
+        )
 
 
 def _reopen_on_next_use() -> None:

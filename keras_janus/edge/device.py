@@ -21,7 +21,7 @@ from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import ProbeFailed, Uplink
 from keras_janus.planning.events import Action, Event
 from keras_janus.planning.frame import Frame
-from keras_janus.planning.options import Rules
+from keras_janus.planning.options import Rules, allowed_options
 from keras_janus.planning.planner import Planner, Strategy
 from keras_janus.planning.probing import LEAST_PADDING
 from keras_janus.runtime.engine import Engine
@@ -38,6 +38,13 @@ class Model:
 
     def strategy(self, edge: Profile, cloud: Profile, codecs: Collection[str] | None) -> Strategy:
         return Strategy.of(self.manifest.geometry, self.accuracy, self.rules, edge, cloud, codecs)
+
+    def variants_alone(self) -> set[str | None] | None:
+        """Those that a device without a server can come to run. None stands for all."""
+        if self.rules.offload == "unsure":
+            return None
+        allowed = allowed_options(self.manifest.geometry, self.accuracy, self.rules, None)
+        return {option.level.variant for option in allowed.local}
 
     def strategy_for(self, edge: Profile, server: ServerInfo | None) -> Strategy:
         """Until the server is known, the edge's profile and the oldest codecs stand in."""

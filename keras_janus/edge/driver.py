@@ -137,7 +137,7 @@ class Driver:
         if end is start or self._has_reply():
             return None
         self._outputs[plan] = end.values
-        return events.Computed(margin=self._margin(end.values))
+        return events.Computed(margin=self._margin(end.values)) if run.judged else events.Computed()
 
     def _stage_of(self, plan: Plan) -> str:
         if plan.codec is None and self._outputs:
@@ -151,8 +151,7 @@ class Driver:
         return self._has_reply() or now_ms() >= self._timer_ms
 
     def _margin(self, logits: np.ndarray) -> float:
-        kind = self._manifest.output_kind
-        return 1.0 if kind == "embedding" else float(margin(logits, kind))
+        return float(margin(logits, self._manifest.output_kind))
 
     def _lap(self, stage: str) -> None:
         earlier, self._lap_ms = self._lap_ms, now_ms()

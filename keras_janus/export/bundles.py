@@ -23,7 +23,13 @@ from keras_janus.export import checks
 from keras_janus.export.precision import in_float32
 from keras_janus.export.stages import stage_functions
 from keras_janus.runtime.engine import Engine
-from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES, check_name
+from keras_janus.runtime.registry import (
+    DEFAULT_RUNTIME,
+    DISTILLED_ROLES,
+    RUNTIMES,
+    check_name,
+    weights_role,
+)
 from keras_janus.runtime.stages import NamedStages, embedding_stage
 from keras_janus.vit.model import ViT, architecture_of
 from keras_janus.vit.splitting import as_vit, prune
@@ -33,7 +39,6 @@ logger = logging.getLogger("keras_janus")
 
 # The sides of the lower resolutions that calibration may try: 192 and 160 pixels for 224.
 _LOWER_SIDES = (6 / 7, 5 / 7)
-_DISTILLED_ROLES = tuple(runtime.distilled_role for runtime in RUNTIMES.values())
 
 
 def load_model(source: str, prompts: dict[str, list[str]] | None = None) -> keras.Model:
@@ -92,9 +97,9 @@ def export_bundle(
     models: dict[str | None, ViT] = {None: vit}
     models.update(smaller.items())
     with writing(folder) as writer:
-        files = {
-            RUNTIMES[name].role: store_stages(writer, name, models, quantize) for name in runtimes
-        }
+        files: dict[str, StoredFile] = {}
+        for name in runtimes:
+            files |= store_stages(writer, name, models, quantize)
         manifest = Manifest(
             model_hash=model_hash(vit),
             architecture=architecture_of(vit),
@@ -117,15 +122,15 @@ def export_bundle(
 
 def add_runtime(bundle: Bundle, runtime: str) -> Bundle:
     """Adds a runtime's file, made from the bundle's own Keras model. The rest stays as it is."""
-    manifest, role = bundle.manifest, RUNTIMES[check_runtime(runtime)].role
-    if bundle.has(role):
+    manifest = bundle.manifest
+    if bundle.has(RUNTIMES[check_runtime(runtime)].role):
         return bundle
     vit = load_model(str(bundle.folder))
     models: dict[str | None, ViT] = {None: vit}
     models.update((k, x) for k, x in _lower_resolutions(vit).items() if k in manifest.variants)
     with updating(bundle) as (writer, manifest):
         stored = store_stages(writer, runtime, models, manifest.quantize)
-        return writer.commit(replace(manifest, files=manifest.files | {role: stored}))
+        return writer.commit(replace(manifest, files=manifest.files | stored))
 
 
 def check_runtime(runtime: str) -> str:
@@ -143,18 +148,24 @@ def check_runtime(runtime: str) -> str:
 
 def store_stages(
     writer: Writer, runtime: str, models: Mapping[str | None, ViT], quantize: str | None
-) -> StoredFile:
-    """Stores one file for `models`, by variant, once it has matched Keras on each of them.
+) -> dict[str, StoredFile]:
+    """Stores the files for `models`, by variant, once they have matched Keras. Gives them by role.
 
     They share their blocks and head. Without the model itself, under None, they are distilled.
     """
     chosen, first = RUNTIMES[runtime], next(iter(models.values()))
     functions = stage_functions(first, {embedding_stage(k): x for k, x in models.items()})
     serialize = importlib.import_module(f"keras_janus.export.{runtime}_writer").serialize
+    role, files = chosen.role if None in models else chosen.distilled_role, {}
+
+    def store_weights(data: bytearray) -> str:
+        stored = writer.store(weights_role(role), ".bin", lambda path: path.write_bytes(data))
+        files[weights_role(role)] = stored
+        return stored.name
 
     def write(path: Path) -> None:
         logger.info("Writing the %s file, and checking it against Keras", runtime)
-        path.write_bytes(serialize(functions, quantize))
+        path.write_bytes(serialize(functions, quantize, *[store_weights] * chosen.weights_apart))
         stages = NamedStages(chosen.open_file(path, 1, ()), first.geometry.num_special)
         engine = Engine(runtime, {name: (stages, x.geometry) for name, x in models.items()})
         for name, model in models.items():
@@ -163,9 +174,7 @@ def store_stages(
             expected = keras.ops.convert_to_numpy(whole(probe))[0]
             checks.require_agreement(checks.relative_error(got, expected), quantize)
 
-    return writer.store(
-        chosen.role if None in models else chosen.distilled_role, chosen.suffix, write
-    )
+    return {role: writer.store(role, chosen.suffix, write), **files}
 
 
 def model_hash(model: ViT) -> str:
@@ -190,7 +199,7 @@ def _with_survivors(folder: Path, new: Manifest) -> Manifest:
     """Adds what was measured and trained for the bundle that `new` replaces, if it still holds."""
     with suppress(BundleError):
         former = Bundle.open(folder)
-        roles = list(filter(former.has, (*CALIBRATION_ROLES, *_DISTILLED_ROLES)))
+        roles = list(filter(former.has, (*CALIBRATION_ROLES, *DISTILLED_ROLES)))
         if not former.manifest.same_model(new):
             if roles:
                 logger.warning(

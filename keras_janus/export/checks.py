@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-# A FlatBuffer addresses 2 GiB. Quantised models pass through a float32 file, so it binds them too.
+# A FlatBuffer addresses 2 GiB. TensorFlow's converter writes float32 before it can quantise.
 MAX_BYTES = 2**31 - 2**24
 # The error of an output's norm past which an export counts as broken, not merely rounded.
 TOLERANCES = {None: 1e-3, "int8": 0.25}

@@ -1,12 +1,13 @@
 """Recorded operations as one ONNX file, whose `stage` input picks the function to run.
 
 ONNX has no signatures. A session for each stage would bring a thread pool for each, or else one
-that the whole process must share, so the stages are the leaves of a tree of `If` nodes.
+that the whole process must share, so the stages are the leaves of a tree of `If` nodes. ONNX
+Runtime copies a branch for each node above it, so the large weights are in a file beside it.
 """
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,20 @@ _RUNTIME_DOMAIN = "com.microsoft"
 # AVX2 adds two uint8 x int8 products in 16 bits, which full-range weights would overflow.
 _LARGEST_WEIGHT = 64
 _ZERO = 32  # The byte that stands for 0 after an activation, whose values are mostly positive.
+_LEAST_APART, _ALIGNMENT = 16_384, 64  # In bytes.
 _PLAIN = (
     *("add", "sub", "mul", "div", "log", "sin", "cos"),
     *("relu", "sigmoid", "tanh", "gelu", "softmax"),
 )
 
 
-def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
+def serialize(
+    functions: Mapping[str, Function], quantize: str | None, store: Callable[[bytearray], str]
+) -> bytes:
     """Every input is a flat vector, and empty where the stage has no use for it.
 
     The metadata lists the stages in order, with the names of each one's inputs and outputs.
+    `store` puts the large weights beside the file, and gives their file's name.
     """
     writer = _Writer(functions, quantize)
     graph = writer.dispatch(list(functions.values()), 0)
@@ -42,8 +47,21 @@ def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="keras_janus"
     )
     stages = {name: [list(f.inputs), list(f.outputs)] for name, f in functions.items()}
-    helper.set_model_props(model, {"version": str(VERSION), "stages": json.dumps(stages)})
+    described = {"version": str(VERSION), "stages": json.dumps(stages)}
+    if writer.weights:
+        described["weights"] = store(writer.weights)
+        _name_weights(model.graph, described["weights"])
+    helper.set_model_props(model, described)
     return model.SerializeToString()
+
+
+def _name_weights(graph: onnx.GraphProto, name: str) -> None:
+    for tensor in graph.initializer:
+        if tensor.external_data:
+            tensor.external_data.add(key="location", value=name)
+    for node in graph.node:
+        for branch in node.attribute if node.op_type == "If" else ():
+            _name_weights(branch.g, name)
 
 
 def _described(name: str, shape: Sequence[Any] | None = None) -> onnx.ValueInfoProto:
@@ -53,6 +71,7 @@ def _described(name: str, shape: Sequence[Any] | None = None) -> onnx.ValueInfoP
 class _Writer:
     def __init__(self, functions: Mapping[str, Function], quantize: str | None) -> None:
         self._quantize, self._numbers = quantize, itertools.count()
+        self.weights = bytearray()
         self._outputs = max(len(function.outputs) for function in functions.values())
 
     def dispatch(self, functions: list[Function], first: int) -> onnx.GraphProto:
@@ -150,9 +169,16 @@ class _Writer:
         return self._constant(np.array(values, np.int64))
 
     def _constant(self, array: np.ndarray) -> str:
-        name = self._name()
-        self._graph.initializer.append(numpy_helper.from_array(array, name))
-        return name
+        tensor = numpy_helper.from_array(array, self._name())
+        if array.nbytes >= _LEAST_APART:
+            self.weights += bytes(-len(self.weights) % _ALIGNMENT)
+            tensor.external_data.add(key="offset", value=str(len(self.weights)))
+            tensor.external_data.add(key="length", value=str(array.nbytes))
+            self.weights += tensor.raw_data
+            tensor.ClearField("raw_data")
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+        self._graph.initializer.append(tensor)
+        return tensor.name
 
     def _name(self) -> str:
         return f"v{next(self._numbers)}"

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from keras_janus import __version__
-from keras_janus.bundle.calibration import read_accuracy, with_accuracy, with_tables
+from keras_janus.bundle.calibration import distilled_levels, with_accuracy, with_tables
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.writing import updating
 from keras_janus.codecs.quantizer import Tables
@@ -68,7 +68,7 @@ def calibrate(
         logger.warning("With only %d images the figures are rough; 400 is ample", len(samples))
     manifest = bundle.manifest
     bench = Bench(manifest, edge_engine(bundle, runtime, threads, rough=True)[0])
-    distilled = _distilled_plans(bench, bundle)
+    distilled = [bench.on_edge(x.schedule, x.variant) for x in distilled_levels(bundle)]
     journal = Journal(bundle.folder / JOURNAL, _journal_key(bench, distilled, samples))
     samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
     fitting = samples[: min(len(samples) // 2, _FITTING_IMAGES)]
@@ -129,12 +129,6 @@ def _score(
             for plan, found in zip(always + trials, row, strict=False):
                 scores[plan].append(Score(*found))
     return dict(scores)
-
-
-def _distilled_plans(bench: Bench, bundle: Bundle) -> list[Plan]:
-    names = {name for name, variant in bundle.manifest.variants.items() if variant.distilled}
-    levels = read_accuracy(bundle).levels if names else ()
-    return [bench.on_edge(x.schedule, x.variant) for x in levels if x.variant in names]
 
 
 def _journal_key(bench: Bench, distilled: Sequence[Plan], samples: Sequence[Sample]) -> str:

@@ -55,10 +55,7 @@ class Evaluation:
         level, ranks = answers.level, answers.rank[answers.rank >= 0]
         cosines = self.manifest.output_kind == "embedding"
         agreement = _estimate("agreement", answers.agreement, cosines)
-        if (level.schedule, level.variant) == (
-            self.manifest.schedule,
-            None,
-        ):  # It is the reference.
+        if level.schedule == self.manifest.schedule and not level.variant:  # The reference.
             agreement = {"agreement": 1.0, "agreement_interval": [1.0, 1.0]}
         return {
             "cost": level.cost,
@@ -76,23 +73,17 @@ class Evaluation:
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The headings and rows that the terminal and the report show."""
-        cosines, rows = self.manifest.output_kind == "embedding", []
+        kind, rows = self.manifest.output_kind, []
         figures = [self.figures(answers) for answers in self.answers]
-        shown = {
-            "agreement": "Cosine" if cosines else "Agreement",
-            "top1": "Top-1",
-            "top5": "Top-5",
-        }
+        shown = {"agreement": outputs.agreement_name(kind), "top1": "Top-1", "top5": "Top-5"}
         shown |= {"calibrated_agreement": "Calibrated"}
         shown = {k: x for k, x in shown.items() if any(row[k] is not None for row in figures)}
-        style = ".3f" if cosines else ".1%"
         for row in figures:
             cells = [row["variant"] or "exported", f"{row['cost']:.2f}", f"{row['ms']:.1f}"]
             for key in shown:
-                value = "-" if row[key] is None else format(row[key], style)
                 low, high = row.get(f"{key}_interval", (0, 0))
-                bounds = f" ({low:{style}} to {high:{style}})".replace("%", "")
-                cells.append(value + bounds * (low < high))
+                value, least, most = (outputs.figure(x, kind) for x in (row[key], low, high))
+                cells.append(value + f" ({least} to {most})".replace("%", "") * (low < high))
             rows.append(cells)
         return ["Model", "Cost", "ms", *shown.values()], rows
 

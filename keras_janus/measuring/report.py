@@ -33,10 +33,8 @@ figure { margin: 0; font-size: 13px } small { color: #555 } summary { margin: .6
 def write_report(path: Path, title: str, evaluation: Evaluation) -> None:
     """The classes and the mistakes are those of one level: see `_shown`."""
     answers, images = _shown(evaluation), len(evaluation.entries)
-    labelled, cosines = (
-        int((answers.rank >= 0).sum()),
-        evaluation.manifest.output_kind == "embedding",
-    )
+    labelled = int((answers.rank >= 0).sum())
+    cosines = evaluation.manifest.output_kind == "embedding"
     measure = (
         "Cosine is the mean cosine between a level's vector and the exported model's."
         if cosines
@@ -86,12 +84,11 @@ def _mistakes(evaluation: Evaluation, answers: Answers) -> str:
     rows = [[label(true), label(given), str(count)] for (true, given), count in pairs]
     page += f"<h2>The commonest confusions {at}</h2>"
     page += _table(["True class", "Answer", "Images"], rows, text=2)
+    surest = sorted(wrong.tolist(), key=lambda image: -answers.probability[image])
     captions = {
         image: f"<b>{escape(label(answers.index[image]))}</b>, {answers.probability[image]:.0%}"
         f"<br>True: {escape(label(truths[image]))}"
-        for image in sorted(wrong.tolist(), key=lambda image: -answers.probability[image])[
-            :_PICTURES
-        ]
+        for image in surest[:_PICTURES]
     }
     return (
         f"{page}<h2>The worst mistakes {at}</h2><p>The most confident of {len(wrong)} wrong "

@@ -14,6 +14,7 @@ from keras_janus.media.image_files import MAX_PIXELS, ImageFileReader, is_heif, 
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
+ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)  # A file's path, or its bytes.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,

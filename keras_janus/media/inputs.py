@@ -1,20 +1,23 @@
 """One model input, image or clip, as resized 8-bit pixels."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_janus.media.images import MAX_PIXELS, ImageSource, image_decoding_bytes, load_image
+from keras_janus.media.images import (
+    ENCODED,
+    MAX_PIXELS,
+    ImageSource,
+    image_decoding_bytes,
+    load_image,
+)
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import VideoError, is_video, read_clips
 from keras_janus.media.video_decoder import open_video
 
 # An image, or a clip: a video, an array of frames, or a list of images.
 InputSource = ImageSource | Sequence[ImageSource]
-
-_ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
 
 
 def input_pixels(
@@ -33,7 +36,7 @@ def input_pixels(
     if len(image_shape) == 3:
         return preprocessing.pixels(item, max_pixels).reshape(image_shape)
     count = image_shape[0]
-    if isinstance(item, _ENCODED):
+    if isinstance(item, ENCODED):
         (clip,) = read_clips(item, preprocessing, count, 1, max_pixels=max_pixels)
         return clip
     if not _is_frames(item) or len(item) == 0:
@@ -77,7 +80,7 @@ def input_batch(
         return preprocessing.batch(items)
     if isinstance(items, np.ndarray):
         items = items if items.ndim == 5 else [items]
-    elif isinstance(items, _ENCODED) or not isinstance(items, Iterable):
+    elif isinstance(items, ENCODED) or not isinstance(items, Iterable):
         items = [items]
     else:
         items = list(items)
@@ -92,7 +95,7 @@ def _is_frames(item: Any) -> bool:
 
 
 def _is_clip(item: Any) -> bool:
-    return is_video(item) if isinstance(item, _ENCODED) else _is_frames(item)
+    return is_video(item) if isinstance(item, ENCODED) else _is_frames(item)
 
 
 def _is_ready(item: Any, shape: tuple[int, ...]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from keras_janus.core.checks import plain
+from keras_janus.core.checks import frozen
 from keras_janus.media.images import MAX_PIXELS, ImageSource, load_image
 
 # Past this ratio of resized to cropped area, resizing only the crop saves real memory.
@@ -40,8 +40,7 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            several = isinstance(value, list | np.ndarray)  # As JSON or NumPy gives them.
-            object.__setattr__(self, name, plain(tuple(value) if several else value))
+            object.__setattr__(self, name, frozen(value))
         if self.interpolation.upper() not in Image.Resampling.__members__:
             raise ValueError(
                 f"`interpolation` must be one of {[f.name.lower() for f in Image.Resampling]}. "
@@ -74,6 +73,9 @@ class Preprocessing:
 
     def pixels(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> np.ndarray:
         """Loads, resizes and crops one image to uint8 of shape (height, width, channels)."""
+        fitting = (*self.size, len(self.mean)), np.uint8, None
+        if isinstance(source, np.ndarray) and (source.shape, source.dtype, self.resize) == fitting:
+            return source.copy()  # A camera's library may fill its buffer again.
         image = load_image(source, min_side=self.min_side, max_pixels=max_pixels)
         if len(self.mean) == 1:
             image = image.convert("L")

@@ -20,15 +20,13 @@ from keras_janus.core.checks import is_integer, is_number
 from keras_janus.media import addresses
 from keras_janus.media.feeds import feed_frames
 from keras_janus.media.frames import Frame, held, thinned
-from keras_janus.media.images import ImageError, ImageSource, load_image
+from keras_janus.media.images import ENCODED, ImageError, ImageSource, load_image
 from keras_janus.media.video import VideoError, VideoSource, read_frames
 
 logger = logging.getLogger("keras_janus")
 
 StreamSource = VideoSource | int | IO[bytes] | Iterable[ImageSource | tuple[float, ImageSource]]
 Reader = Callable[[threading.Event], Generator[Frame, None, None]]
-
-_ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def reader_of(source: StreamSource, options: Options) -> Reader:
         return _thinning(partial(feed_frames, address, options.live), options.wanted_fps)
     if isinstance(item, io.BytesIO):
         item = item.getvalue()
-    if isinstance(item, _ENCODED):
+    if isinstance(item, ENCODED):
         return partial(_file_frames, item, options)
     if not isinstance(item, Iterable) or (isinstance(item, np.ndarray) and item.ndim != 4):
         raise VideoError(
@@ -137,7 +135,7 @@ def _given_frames(
             try:  # This copies, since a camera's library may fill one buffer again and again.
                 pixels = np.asarray(load_image(item, min_side=options.min_side))
             except ImageError as error:
-                if not isinstance(item, _ENCODED):
+                if not isinstance(item, ENCODED):
                     raise
                 logger.warning("Skipped. %s", error)
                 skipped += 1

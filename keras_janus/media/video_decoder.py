@@ -166,8 +166,6 @@ class Decoder:
                     frame.pts = expected if frame.dts is None else frame.dts - self._delay
                 if last is not None and frame.pts <= last:  # The clock restarted, or stands still.
                     frame.pts = expected
-                last, expected = (
-                    frame.pts,
-                    frame.pts + (frame.duration or self.track.usual_duration),
-                )
+                last = frame.pts
+                expected = last + (frame.duration or self.track.usual_duration)
                 yield frame

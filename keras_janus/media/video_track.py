@@ -64,9 +64,8 @@ class Track:
         bits = picture.format.padded_bits_per_pixel if picture.format else 48
         # Up to 16 reference frames, one for each thread, and the conversion to RGB.
         frames = 18 + min((os.cpu_count() or 1) + 1, 16)
-        return (frames * bits // 8 + 24) * (
-            picture.width * picture.height or self._max_pixels
-        ) + 2**24
+        pixels = picture.width * picture.height or self._max_pixels
+        return (frames * bits // 8 + 24) * pixels + 2**24
 
     def reopen(self) -> None:
         try:

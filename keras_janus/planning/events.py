@@ -37,10 +37,14 @@ class TimeUp:
 
 @dataclass(frozen=True)
 class Run:
-    """Do the edge's part of `choice`, packing included. With `from_cut`, go on from the last."""
+    """Do the edge's part of `choice`, packing included. With `from_cut`, go on from the last.
+
+    Only a run that is `judged` needs its answer's margin.
+    """
 
     choice: Choice
     from_cut: bool = False
+    judged: bool = False
 
 
 @dataclass(frozen=True)

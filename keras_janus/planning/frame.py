@@ -65,8 +65,9 @@ class Frame:
         sends, link_up = choice.plan.codec is not None, self._planner.estimates.link_up
         # While the link is up, sent and unsure frames decide later whether to measure it.
         probe = [] if link_up and (sends or self._strategy.margins) else self._probe()
-        state = State.CUTTING if sends else State.FINISHING
-        return State.FIRST_PASS if self._strategy.margins else state, [*probe, self._run(choice)]
+        if self._strategy.margins:
+            return State.FIRST_PASS, [*probe, self._run(choice, judged=True)]
+        return State.CUTTING if sends else State.FINISHING, [*probe, self._run(choice)]
 
     def _send(self, packed: Computed) -> Step:
         planner, now_ms = self._planner, self._now_ms
@@ -133,9 +134,9 @@ class Frame:
         timer = [] if self._due_ms is None else [SetTimer(self._due_ms - better.edge_ms / 16)]
         return State.SECOND_PASS, [*before, *timer, self._run(better)]
 
-    def _run(self, choice: Choice, from_cut: bool = False) -> Run:
+    def _run(self, choice: Choice, from_cut: bool = False, judged: bool = False) -> Run:
         self._running, self._since_ms = choice, self._now_ms
-        return Run(choice, from_cut)
+        return Run(choice, from_cut, judged)
 
     def _give_up(self) -> None:
         self._planner.unanswered(self._now_ms, self._now_ms - self._sent_ms, self._reply_ms)

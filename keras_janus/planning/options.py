@@ -102,7 +102,9 @@ def allowed_options(
     """Pairs each allowed level with each point and codec. With no server, `codecs` is None."""
     point = None if rules.point is None else geometry.check_point(rules.point)
     splits = codecs is not None and point not in (None, geometry.edge_only)
-    local = _local_options(geometry, accuracy, rules, with_variants=not splits)
+    local = _local_options(
+        geometry, accuracy, rules, with_variants=not splits, alone=codecs is None
+    )
     floor = 0.0 if splits else rules.min_agreement or 0.0
     remote = []
     for route in routes(geometry, accuracy, rules, codecs or ()):
@@ -133,9 +135,9 @@ def routes(
 
 
 def _local_options(
-    geometry: Geometry, accuracy: Accuracy, rules: Rules, with_variants: bool
+    geometry: Geometry, accuracy: Accuracy, rules: Rules, with_variants: bool, alone: bool
 ) -> tuple[Option, ...]:
-    """The first is the one for a frame that has no deadline."""
+    """The first is the one for a frame that has no deadline. A device `alone` has no server."""
     own, plain = accuracy.levels[0], [level for level in accuracy.levels if not level.variant]
     levels = list(accuracy.levels) if with_variants else plain
 
@@ -153,7 +155,7 @@ def _local_options(
     if rules.cost is not None:  # A variant cannot be cut, so a plain level stands beside it.
         first = on_edge(level_for_cost(levels, geometry, rules.cost), geometry)
         others = []
-        if first.level.variant and rules.cost >= least_cost(geometry):
+        if first.level.variant and not alone and rules.cost >= least_cost(geometry):
             others.append(on_edge(level_for_cost(plain, geometry, rules.cost), geometry))
     else:
         # A model that was saved pruned may have been trained so: its own schedule comes first.

@@ -1,9 +1,6 @@
 """A TFLite file's signatures on LiteRT. All of LiteRT's private names that we use are here."""
 
-import ctypes
-import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,6 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from keras_janus.core.heap import release_pages
 from keras_janus.runtime.stages import Runner
 
 
@@ -26,7 +24,7 @@ class _Signatures:
     """LiteRT's own signature runner resizes every input and copies every output, at each call."""
 
     def __init__(self, path: Path, threads: int) -> None:
-        self._path = path.resolve()
+        self._path = path
         interpreter = Interpreter(model_path=str(path), num_threads=threads)
         self._stages = {
             name: _Signature(interpreter.get_signature_runner(name))
@@ -38,7 +36,7 @@ class _Signatures:
         outputs = self._stages[stage].run(inputs)
         if stage in self._unused:
             self._unused.remove(stage)
-            _release_pages(self._path)
+            release_pages(self._path)
         return outputs
 
 
@@ -66,17 +64,3 @@ class _Signature:
             self._views = {name: native.tensor(native, at, graph) for name, at in self._results}
             self._shapes = shapes
         return self._views
-
-
-def _release_pages(path: Path) -> None:
-    """XNNPACK packs its own copy of the weights, and the mapped file would stay resident beside it.
-
-    The mapping is read-only, so whatever is still needed is simply read again.
-    """
-    with suppress(OSError):  # Only Linux lists a process's mappings.
-        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-            span, access, *_, name = line.split(maxsplit=5)
-            if name == str(path) and "w" not in access:
-                start, end = (int(address, 16) for address in span.split("-"))
-                length = ctypes.c_size_t(end - start)
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_DONTNEED)

@@ -41,10 +41,12 @@ def sketch(engine: Engine, manifest: Manifest) -> Profile:
 
     A variant is taken to last as long as the model does at the same cost.
     """
+    timed = next(iter(engine.models))  # A variant's stages are the model's, on fewer tokens.
+    levels = default_levels(manifest.geometry_of(timed))
+    timer = _Timer(engine, manifest, [levels[0].schedule, levels[-1].schedule])
+    timer.time_model(timed)
     levels = default_levels(manifest.geometry)
     ends = levels[0], levels[-1]
-    timer = _Timer(engine, manifest, [level.schedule for level in ends])
-    timer.time_model()
     profile = Profile(engine.name, timer.lines(), {}, {})
     times = [profile.cumulative_ms(level.schedule, manifest.geometry)[-1] for level in ends]
     by_cost = Line.fit([level.cost for level in ends], times)
@@ -95,11 +97,12 @@ class _Timer:
         self._pixels = sample_pixels(manifest.image_shape)
         self._samples: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
 
-    def time_model(self) -> None:
+    def time_model(self, variant: str | None = None) -> None:
         engine, manifest = self._engine, self._manifest
         for schedule in self._schedules:
             self._clock = now_ms()
-            engine.run(manifest.frame(self._pixels), schedule, on_stage=self._lap)
+            frame = manifest.frame(self._pixels, variant)
+            engine.run(frame, schedule, variant=variant, on_stage=self._lap)
 
     def time_variants(self) -> None:
         engine, manifest = self._engine, self._manifest

@@ -7,7 +7,7 @@ import logging
 import os
 import platform
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -107,11 +107,17 @@ def edge_engine(
     providers: Sequence[str] = (),
     *,
     rough: bool = False,
+    only: Collection[str | None] | None = None,
 ) -> tuple[Engine, Profile]:
-    """The bundle on the fastest runtime that `runtime` allows, warm, with its profile."""
+    """The bundle on the fastest runtime that `runtime` allows, warm, with its profile.
+
+    It loads `only` those variants, unless a profile to be stored needs them all.
+    """
     manifest, names = bundle.manifest, usable_runtimes(bundle, runtime, providers)
     paths = {name: profile_path(manifest, name, threads, providers) for name in names}
-    load = functools.partial(open_engine, bundle, threads=threads, providers=providers)
+    if not (rough and len(paths) == 1) and not all(map(read_profile, paths.values())):
+        only = None
+    load = functools.partial(open_engine, bundle, threads=threads, providers=providers, only=only)
     return fastest(manifest, paths, load, rough=rough)
 
 

@@ -1,24 +1,26 @@
 """Every runtime that can run a bundle's edge files, and opening a bundle on one."""
 
 import ctypes
+import functools
 import importlib.util
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from keras_janus.bundle.folder import Bundle
-from keras_janus.core.geometry import Geometry
 from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.runtime import litert, onnx
 from keras_janus.runtime.engine import Engine
-from keras_janus.runtime.stages import NamedStages, Runner, Stages
+from keras_janus.runtime.stages import NamedStages, Runner
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """`module` must be installed. The roles are those of the model's file and the distilled one."""
+    """`module` must be installed. The roles are those of the model's file and the distilled one.
+
+    With `weights_apart`, each may have its weights in a second file.
+    """
 
     open_file: Callable[[Path, int, Sequence[str]], Runner]
     release: Callable[[], str]
@@ -26,6 +28,11 @@ class Runtime:
     role: str
     distilled_role: str
     suffix: str
+    weights_apart: bool = False
+
+
+def weights_role(role: str) -> str:
+    return f"{role}-weights"
 
 
 DEFAULT_RUNTIME = "litert"
@@ -33,8 +40,13 @@ RUNTIMES = {
     "litert": Runtime(
         litert.open_file, litert.release, "ai_edge_litert", "edge", "distilled", ".tflite"
     ),
-    "onnx": Runtime(onnx.open_file, onnx.release, "onnxruntime", "onnx", "distilled-onnx", ".onnx"),
+    "onnx": Runtime(
+        onnx.open_file, onnx.release, "onnxruntime", "onnx", "distilled-onnx", ".onnx", True
+    ),
 }
+DISTILLED_ROLES = tuple(
+    role for x in RUNTIMES.values() for role in (x.distilled_role, weights_role(x.distilled_role))
+)
 _open_stages: weakref.WeakSet[NamedStages] = weakref.WeakSet()
 
 
@@ -73,26 +85,26 @@ def open_engine(
     threads: int | None = None,
     providers: Sequence[str] = (),
     *,
-    variants: bool = True,
+    only: Collection[str | None] | None = None,
 ) -> Engine:
-    """The model, and by default its variants, on `runtime`."""
+    """The model and its variants on `runtime`, or `only` some of them. None names the model."""
     manifest, chosen = bundle.manifest, RUNTIMES[runtime]
 
-    def stages(runtime: Runtime, role: str) -> NamedStages:
-        run = runtime.open_file(bundle.file(role), resolve_threads(threads), providers)
+    @functools.cache
+    def stages(distilled: bool) -> NamedStages:
+        # A runtime that was added after distilling has no distilled file.
+        lacking = distilled and not bundle.has(chosen.distilled_role)
+        holder = RUNTIMES[DEFAULT_RUNTIME] if lacking else chosen
+        role = holder.distilled_role if distilled else holder.role
+        if bundle.has(weights_role(role)):
+            bundle.file(weights_role(role))
+        run = holder.open_file(bundle.file(role), resolve_threads(threads), providers)
         _open_stages.add(opened := NamedStages(run, manifest.geometry.num_special))
         return opened
 
-    by_weights = {False: stages(chosen, chosen.role)}
-    models: dict[str | None, tuple[Stages[Any], Geometry]]
-    models = {None: (by_weights[False], manifest.geometry)}
-    for name, variant in manifest.variants.items() if variants else ():
-        if variant.distilled not in by_weights:
-            # A runtime that was added after distilling has no distilled file.
-            holder = chosen if bundle.has(chosen.distilled_role) else RUNTIMES[DEFAULT_RUNTIME]
-            by_weights[True] = stages(holder, holder.distilled_role)
-        models[name] = by_weights[variant.distilled], variant.geometry
-    return Engine(runtime, models)
+    trained = {None: False} | {name: x.distilled for name, x in manifest.variants.items()}
+    names = [name for name in trained if only is None or name in only]
+    return Engine(runtime, {x: (stages(trained[x]), manifest.geometry_of(x)) for x in names})
 
 
 def _abandon_inherited() -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from keras_janus.bundle.calibration import read_accuracy, with_accuracy
+from keras_janus.bundle.calibration import distilled_levels, read_accuracy, with_accuracy
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import Manifest, Variant
 from keras_janus.bundle.writing import Writer, updating
@@ -20,7 +20,12 @@ from keras_janus.datasets.image_lists import Entry, Sample
 from keras_janus.export.bundles import load_model, store_stages
 from keras_janus.measuring.levels import measure_levels, quality_of, score
 from keras_janus.measuring.measure import Bench
-from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES, open_engine, usable_runtimes
+from keras_janus.runtime.registry import (
+    DEFAULT_RUNTIME,
+    DISTILLED_ROLES,
+    open_engine,
+    usable_runtimes,
+)
 from keras_janus.training.distill import start
 from keras_janus.training.distillation import train_students
 from keras_janus.training.photos import Photos
@@ -81,10 +86,9 @@ def _with_students(writer: Writer, bundle: Bundle, students: Sequence[ViT]) -> M
     """The manifest whose distilled variants are `students`, with a file for each runtime."""
     manifest = bundle.manifest
     models: dict[str | None, ViT] = {_name(student): student for student in students}
-    stale = {runtime.distilled_role for runtime in RUNTIMES.values()}
-    files = {role: file for role, file in manifest.files.items() if role not in stale}
+    files = {role: file for role, file in manifest.files.items() if role not in DISTILLED_ROLES}
     for name in usable_runtimes(bundle):
-        files[RUNTIMES[name].distilled_role] = store_stages(writer, name, models, manifest.quantize)
+        files |= store_stages(writer, name, models, manifest.quantize)
     variants = {name: x for name, x in manifest.variants.items() if not x.distilled}
     variants |= {_name(x): Variant(x.image_shape, x.geometry, True) for x in students}
     return replace(manifest, files=files, variants=variants)
@@ -93,7 +97,7 @@ def _with_students(writer: Writer, bundle: Bundle, students: Sequence[ViT]) -> M
 def _with_levels(
     writer: Writer, former: Bundle, manifest: Manifest, kept: Sequence[Level]
 ) -> Manifest:
-    accuracy, replaced = read_accuracy(former), _distilled_levels(former)
+    accuracy, replaced = read_accuracy(former), distilled_levels(former)
     if replaced:
         costs = ", ".join(f"{level.cost:.2f}" for level in replaced)
         logger.info("The new levels replace the earlier distilled ones, of cost %s", costs)
@@ -105,14 +109,9 @@ def _with_levels(
     return with_accuracy(writer, manifest, replace(accuracy, levels=levels))
 
 
-def _distilled_levels(bundle: Bundle) -> list[Level]:
-    names = {name for name, variant in bundle.manifest.variants.items() if variant.distilled}
-    return [level for level in read_accuracy(bundle).levels if level.variant in names]
-
-
 def _rivals(bundle: Bundle, samples: Sequence[Sample], levels: Sequence[Level]) -> list[Quality]:
     """For each level, the best of the bundle's resolutions and distilled levels at its cost."""
-    bench, earlier = _bench(bundle), _distilled_levels(bundle)
+    bench, earlier = _bench(bundle), distilled_levels(bundle)
     sizes = [None, *(name for name, x in bundle.manifest.variants.items() if not x.distilled)]
     groups = [
         [_untrained(bench, size, level.cost) for size in sizes]

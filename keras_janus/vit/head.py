@@ -29,13 +29,10 @@ class AttentionPooling(keras.layers.Layer):
 
     def build(self, tokens_shape: tuple[Any, ...]) -> None:
         width = tokens_shape[-1]
+        widths = {"scores": self.num_heads, "value": width, "projection": width}
         self.scores, self.value, self.projection = (
             keras.layers.Dense(units, dtype=self.dtype_policy, name=name)
-            for name, units in {
-                "scores": self.num_heads,
-                "value": width,
-                "projection": width,
-            }.items()
+            for name, units in widths.items()
         )
         for layer in (self.scores, self.value, self.projection, self.mlp):
             layer.build((None, None, width))

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_janus.core.checks import is_integer
-from keras_janus.core.config import FIELDS, ViTConfig, count_classes, plain
+from keras_janus.core.config import FIELDS, ViTConfig, count_classes
 from keras_janus.core.outputs import OUTPUT_KINDS, OutputKind, default_kind
 from keras_janus.core.schedule import Schedule, capped
 from keras_janus.media.inputs import InputSource, input_batch
@@ -148,7 +148,7 @@ class ViT(keras.Model):
         self.labels = None if labels is None else [str(label) for label in labels]
         halves = (0.5,) * (1 if shape[-1] == 1 else 3)
         recipe = {"mean": halves, "std": halves, **(preprocessing or {}), "size": shape[-3:-1]}
-        self.preprocessing = Preprocessing(**{key: plain(value) for key, value in recipe.items()})
+        self.preprocessing = Preprocessing(**recipe)
         for field in FIELDS:
             setattr(self, field, getattr(config, field))
 

@@ -75,14 +75,8 @@ def split(
     finished = parts.connect(received, schedule, point, model.geometry.edge_only)
     edge = keras.Model(images, _as_outputs(cut) if point == 0 else cut, name="edge")
     ORIGINS[edge] = model, Plan(point, schedule)
-    return (
-        edge,
-        keras.Model(
-            received,
-            (_as_outputs(finished) if finished is received else finished)["logits"],
-            name="cloud",
-        ),
-    )
+    logits = (_as_outputs(finished) if finished is received else finished)["logits"]
+    return edge, keras.Model(received, logits, name="cloud")
 
 
 def as_vit(model: keras.Model) -> ViT:

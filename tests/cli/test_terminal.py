@@ -6,7 +6,7 @@ import unicodedata
 
 import pytest
 
-from keras_janus.cli.terminal import printable
+from keras_janus.core.terminal import printable
 from tests.datasets.cases import CASES
 from tests.server.support import RELEASED, altered_bundle
 

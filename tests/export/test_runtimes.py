@@ -149,3 +149,16 @@ def test_a_rough_profile_covers_the_variants_too(both, monkeypatch, tmp_path):
     for name in (None, *manifest.variants):
         assert profile.edge_only_ms(Plan(5, manifest.schedule, variant=name), manifest.geometry) > 0
     assert not list(tmp_path.iterdir())
+
+
+def test_onnx_weights_lie_in_a_checked_file_that_copies_keep(tmp_path):
+    model = kj.ViT((16, 16, 3), 4, 1, 2, 128, num_classes=3)
+    kj.export_bundle(model, tmp_path / "full", None, device_out=tmp_path / "copy", runtime="onnx")
+    bundle, image = Bundle.open(tmp_path / "copy"), probe_images(model.image_shape, 1)
+    weights = bundle.file("onnx-weights")
+    assert weights.stat().st_size > 0.9 * 4 * model.count_params()
+    logits = open_engine(bundle, "onnx").run(Activations(0, image[0]), model.schedule).values
+    np.testing.assert_allclose(logits, model(image)[0], atol=1e-4)
+    weights.write_bytes(weights.read_bytes()[::-1])
+    with pytest.raises(ValueError, match=f"{weights.name} does not match its hash"):
+        open_engine(bundle, "onnx")

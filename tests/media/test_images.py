@@ -245,3 +245,12 @@ def test_preprocessing_takes_numpys_numbers():
     half = np.full(3, 0.5, np.float32)
     given = Preprocessing(np.array([8, 8]), np.int64(9), mean=half, std=list(half))
     assert json.dumps(given.get_config()) == json.dumps(Preprocessing((8, 8), 9).get_config())
+
+
+@pytest.mark.parametrize("resize", [None, 20])
+def test_an_array_of_the_models_size_gives_what_its_picture_does(resize):
+    array = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    recipe = Preprocessing((16, 16), resize)
+    expected, got = recipe.pixels(Image.fromarray(array)), recipe.pixels(array)
+    array[:] = 0
+    np.testing.assert_array_equal(got, expected)

@@ -1,4 +1,5 @@
 import logging
+import shutil
 
 import keras
 import numpy as np
@@ -51,7 +52,7 @@ def test_a_killed_run_goes_on_and_gives_an_ordinary_model(paint, clock, tmp_path
     assert trained < untrained / 2
 
 
-def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock, tmp_path):
+def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock, tmp_path, caplog):
     model = small_model(num_classes=5)
     folder = kj.export_bundle(model, tmp_path / "bundle", quantize=None)
     before, photos = Bundle.open(folder), paint(tmp_path / "photos", 100)
@@ -79,6 +80,20 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
         both = trained, rival(rival.preprocess(fresh)).numpy()
         ours, theirs = (divergence(x, wanted, "softmax").mean() for x in both)
         assert ours < theirs / 2
+
+    portable = ["tflite", folder, "--out", tmp_path / "a.tflite", "--cost", 0.9]
+    assert CliRunner().invoke(app, list(map(str, portable))).exit_code == 0
+    assert "less accurate than the bundle's distilled level" in caplog.text
+
+    best = found[np.argmin([level.quality.loss for level in levels])]
+    # A client that can run only one of the two models reads only that one's file.
+    for cost, unread, expected in ((0.3, "edge", best[0]), (1, "distilled", wanted[0])):
+        copy = Bundle.open(shutil.copytree(device.folder, tmp_path / unread))
+        copy.file(unread).unlink()
+        with kj.Client(copy.folder, cost=cost) as client:
+            for deadline_ms in (None, 1e-3, 1e4):
+                logits = client.classify(fresh[0], deadline_ms=deadline_ms).logits
+                np.testing.assert_allclose(logits, expected, atol=1e-5)
 
     files = sorted(folder.iterdir())
     assert "so it is unchanged" in str(distill("--minutes", 0.01).exception)
