@@ -75,7 +75,7 @@ def main():
     parser.add_argument("--xla", action="store_true", help="compile every method with XLA")
     parser.add_argument("--layers", nargs="+", default=[f"cv{n}" for n in range(1, 13)])
     parser.add_argument("--batches", nargs="+", type=int, default=[8, 1])
-    parser.add_argument("--methods", nargs="+", help="native im2col mec any_batch limited paper")
+    parser.add_argument("--methods", nargs="+", help="as in mec_methods.py")
     parser.add_argument("--seconds", type=float, default=0.4, help="timing effort for each row")
     parser.add_argument("--results", type=Path, default=RESULTS)
     options = parser.parse_args()

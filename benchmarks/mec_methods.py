@@ -4,6 +4,7 @@ import keras
 import tensorflow as tf
 
 import keras_janus as kj
+from keras_janus.mec.runtimes import current
 
 tf.get_logger().setLevel("ERROR")  # Tracing many functions is the point here, not a mistake.
 
@@ -22,6 +23,11 @@ LAYERS = {
     "cv11": (14, 256, 3, 256, 1),
     "cv12": (7, 512, 3, 512, 1),
 }
+
+
+def _biased(product, bias):
+    """In the faster form for the runtime, as `MECConv2D` adds it."""
+    return product + bias[None] if current() == "tensorflow" else tf.nn.bias_add(product, bias)
 
 
 class Im2col(keras.layers.Conv2D):
@@ -47,13 +53,26 @@ class Im2col(keras.layers.Conv2D):
             return tf.reshape(windows, (-1, taps**2 * channels)), col2im
 
         product = lowered(inputs) @ tf.reshape(self.kernel, (-1, self.filters))
-        product = tf.nn.bias_add(product, self.bias)  # Before the reshape, so that it is fused.
-        return tf.reshape(product, (batch, outputs, outputs, self.filters))
+        return tf.reshape(_biased(product, self.bias), (batch, outputs, outputs, self.filters))
+
+
+class Product(keras.layers.Conv2D):
+    """Only the matrix product, of windows copied beforehand: no lowering can take less time."""
+
+    def prepare(self, inputs):
+        taps, stride = (1, *self.kernel_size, 1), (1, *self.strides, 1)
+        self.windows = tf.Variable(tf.image.extract_patches(inputs, taps, stride, [1] * 4, "VALID"))
+
+    def call(self, inputs):
+        windows = tf.reshape(self.windows, (-1, self.windows.shape[-1]))
+        product = _biased(windows @ tf.reshape(self.kernel, (-1, self.filters)), self.bias)
+        return tf.reshape(product, (*self.windows.shape[:3], self.filters))
 
 
 METHODS = {
     "native": keras.layers.Conv2D,
     "im2col": Im2col,
+    "product": Product,  # Forward only.
     "mec": kj.MECConv2D,
     "any_batch": kj.MECConv2D,  # Traced for an unknown batch size.
     "limited": lambda *args: kj.MECConv2D(*args, max_workspace_bytes=4 << 20),
@@ -79,6 +98,8 @@ def prepare(layer_name, batch, methods, *, backward, xla):
         layer = METHODS[method](filters, taps, stride)
         layer.build(arguments[0].shape)
         layer.set_weights(weights)
+        if method == "product":
+            layer.prepare(arguments[0])
         traced = None if method == "any_batch" else batch
         signature = [tf.TensorSpec((traced, *argument.shape[1:])) for argument in arguments]
         graph = tf.function(_step(layer), signature, autograph=False, jit_compile=xla)

@@ -44,7 +44,9 @@ def print_means(results):
     ours = ["mec", "any_batch", "limited"]
     for measure, runs in results.items():
         if measure == "time":
-            pairs = [(method, "native") for method in ["im2col", *ours]] + [("limited", "im2col")]
+            pairs = [(method, "native") for method in ["product", "im2col", *ours]] + [
+                ("limited", "im2col")
+            ]
         else:
             pairs = [("im2col", method) for method in ours] + [("native", "limited")]
         print_table(
