@@ -21,7 +21,7 @@ import device
 import numpy as np
 from peers import FLOAT, INT8, Peers
 
-from keras_janus.bundle.calibration import read_accuracy
+from keras_janus.bundle.calibration import distilled_levels, read_accuracy
 from keras_janus.bundle.folder import Bundle
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import load_samples
@@ -66,7 +66,7 @@ def peers(args):
 
 
 def ours(args):
-    """Every level on the chosen runtime. On another, the first and the one nearest cost 0.5."""
+    """Every level on the chosen runtime. On another: unpruned, cost 0.5, and the distilled."""
     bundle, levels = args.bundle, read_accuracy(args.bundle).levels
     manifest = bundle.manifest
     engine = functools.cache(lambda name: open_engine(bundle, name, args.threads))
@@ -78,7 +78,9 @@ def ours(args):
     half = min((x for x in levels if not x.variant), key=lambda level: abs(level.cost - 0.5))
     for name in usable_runtimes(bundle):
         runtime = RUNTIMES[name]
-        for level in levels if name == args.runtime else (levels[0], half):
+        for level in (
+            levels if name == args.runtime else (levels[0], half, *distilled_levels(bundle))
+        ):
             variant = manifest.variants.get(level.variant)
             trained = bool(variant and variant.distilled)
             role = runtime.distilled_role if trained else runtime.role
@@ -144,9 +146,12 @@ def plot(contenders, top1, medians, args):
 
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
+    (other,) = RUNTIMES.keys() - {args.runtime}
     series = {
         f"Ours on {args.runtime}, no training": (UNTRAINED, args.runtime, "o-", "#0072B2"),
         f"Ours on {args.runtime}, distilled": (DISTILLED, args.runtime, "o-", "#D55E00"),
+        f"Ours on {other}, distilled": (DISTILLED, other, "o:", "#CC79A7"),
+        f"Ours on {other}, no training": (UNTRAINED, other, "o:", "#009E73"),
         f"{args.smaller} at 224, 192 and 160 pixels": ("peer", args.smaller, "s--", "#555"),
     }
     others = [name for name in (*INT8, FLOAT) if name != args.smaller]

@@ -38,7 +38,7 @@ def test_bundle_calibration_and_profile(folder):
 def test_each_runtimes_file(folder):
     stored, bundle = np.load(folder / "expected.npz"), Bundle.open(folder / "bundle")
     manifest = bundle.manifest
-    assert f"v{manifest.version}" == folder.name
+    assert f"v{manifest.version}" == folder.name.partition("-")[0]
     for runtime in usable_runtimes(bundle):
         got = open_engine(bundle, runtime).run(manifest.frame(stored["picture"]), manifest.schedule)
         np.testing.assert_allclose(got.values, stored["logits"], atol=1e-4)

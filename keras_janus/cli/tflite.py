@@ -3,11 +3,14 @@
 import logging
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keras_janus.core.terminal import say
+
+if TYPE_CHECKING:
+    from keras_janus.bundle.folder import Bundle
 
 logger = logging.getLogger("keras_janus")
 
@@ -35,7 +38,6 @@ def tflite(
     ] = Weights.NONE,
 ) -> None:
     """Write one plan as a portable TFLite file, for phones and browsers."""
-    from keras_janus.bundle.calibration import distilled_levels
     from keras_janus.bundle.folder import Bundle
     from keras_janus.core.files import check_output_file
 
@@ -45,11 +47,8 @@ def tflite(
     if Bundle.is_at(source):
         bundle = Bundle.open(source)
         inputs = bundle.paths
-        if cost is not None and any(level.cost <= cost for level in distilled_levels(bundle)):
-            logger.warning(
-                "This file only merges tokens, and so is less accurate than the bundle's distilled "
-                "level at that cost. For a distilled file, save `kj.distill`'s model and give that"
-            )
+        if cost is not None:
+            _warn_of_better_level(bundle, cost)
     else:
         inputs = [source, *source.glob("*.json"), *source.glob("*.safetensors")]
     check_output_file("--out", out, inputs)
@@ -64,3 +63,18 @@ def tflite(
     size = export_portable(edge, out, precision).stat().st_size
     part = "the whole model" if point in (None, last) else f"blocks 1 to {point}"
     say(f"Wrote {out}: {part}, with {precision or 'float32'} weights, in {size / 1e6:.1f} MB.")
+
+
+def _warn_of_better_level(bundle: "Bundle", cost: float) -> None:
+    from keras_janus.bundle.calibration import read_accuracy
+    from keras_janus.core.defaults import level_for_cost
+
+    if variant := level_for_cost(
+        read_accuracy(bundle).levels, bundle.manifest.geometry, cost
+    ).variant:
+        logger.warning(
+            "At cost %g the bundle runs %s, and this file only merges tokens, which loses more. "
+            "Raise --cost, or give a model that `kj.distill` made",
+            cost,
+            variant,
+        )

@@ -25,7 +25,6 @@ from keras_janus.export.stages import stage_functions
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.registry import (
     DEFAULT_RUNTIME,
-    DISTILLED_ROLES,
     RUNTIMES,
     check_name,
     weights_role,
@@ -199,7 +198,11 @@ def _with_survivors(folder: Path, new: Manifest) -> Manifest:
     """Adds what was measured and trained for the bundle that `new` replaces, if it still holds."""
     with suppress(BundleError):
         former = Bundle.open(folder)
-        roles = list(filter(former.has, (*CALIBRATION_ROLES, *DISTILLED_ROLES)))
+        trained = [r for x in RUNTIMES.values() if x.role in new.files for r in x.distilled_roles]
+        roles = list(filter(former.has, (*CALIBRATION_ROLES, *trained)))
+        for name, runtime in RUNTIMES.items():
+            if former.has(runtime.role) and runtime.role not in new.files:
+                logger.warning("%s loses its files for %s, which was not asked for", folder, name)
         if not former.manifest.same_model(new):
             if roles:
                 logger.warning(

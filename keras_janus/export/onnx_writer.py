@@ -22,7 +22,7 @@ _RUNTIME_DOMAIN = "com.microsoft"
 # AVX2 adds two uint8 x int8 products in 16 bits, which full-range weights would overflow.
 _LARGEST_WEIGHT = 64
 _ZERO = 32  # The byte that stands for 0 after an activation, whose values are mostly positive.
-_LEAST_APART, _ALIGNMENT = 16_384, 64  # In bytes.
+_LEAST_APART, _ALIGNMENT = 1024, 64  # In bytes.
 _PLAIN = (
     *("add", "sub", "mul", "div", "log", "sin", "cos"),
     *("relu", "sigmoid", "tanh", "gelu", "softmax"),
@@ -47,11 +47,9 @@ def serialize(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="keras_janus"
     )
     stages = {name: [list(f.inputs), list(f.outputs)] for name, f in functions.items()}
-    described = {"version": str(VERSION), "stages": json.dumps(stages)}
+    helper.set_model_props(model, {"version": str(VERSION), "stages": json.dumps(stages)})
     if writer.weights:
-        described["weights"] = store(writer.weights)
-        _name_weights(model.graph, described["weights"])
-    helper.set_model_props(model, described)
+        _name_weights(model.graph, store(writer.weights))
     return model.SerializeToString()
 
 

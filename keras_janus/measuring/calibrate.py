@@ -33,6 +33,7 @@ from keras_janus.measuring.levels import (
 from keras_janus.measuring.measure import Bench
 from keras_janus.measuring.resolutions import choose_resolutions
 from keras_janus.runtime.profiles import edge_engine
+from keras_janus.runtime.registry import usable_runtimes
 from keras_janus.wire.packet import Packets
 
 logger = logging.getLogger("keras_janus")
@@ -67,7 +68,9 @@ def calibrate(
     if len(samples) < _FEW_IMAGES:
         logger.warning("With only %d images the figures are rough; 400 is ample", len(samples))
     manifest = bundle.manifest
-    bench = Bench(manifest, edge_engine(bundle, runtime, threads, rough=True)[0])
+    names = usable_runtimes(bundle, runtime)
+    runtime = edge_engine(bundle, runtime, threads, only=[None])[0].name if names[1:] else names[0]
+    bench = Bench.for_batches(bundle, runtime, threads)
     distilled = [bench.on_edge(x.schedule, x.variant) for x in distilled_levels(bundle)]
     journal = Journal(bundle.folder / JOURNAL, _journal_key(bench, distilled, samples))
     samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
@@ -118,7 +121,7 @@ def _score(
         now = time.monotonic()
         spare = now + statistics.median(seconds or [0]) * (len(samples) - start) < deadline
         trying = start >= fitted and (spare or start < fitted + _LEAST_CODEC_TRIALS)
-        rows = [score(bench, sample, always + trials * trying) for sample in samples[start:stop]]
+        rows = bench.map(lambda x: score(bench, x, always + trials * trying), samples[start:stop])
         if not trying:
             seconds.append((time.monotonic() - now) / len(rows))
         return rows

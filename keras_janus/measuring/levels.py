@@ -40,7 +40,7 @@ def measure_levels(
     """Each capped schedule, on the model or on a variant, measured against the exported model."""
     wanted = [bench.on_edge(schedule, variant) for schedule, variant in levels]
     plans = [*wanted, *second_opinions(bench)]
-    rows = [score(bench, sample, plans) for sample in track(samples, "Measuring levels")]
+    rows = bench.map(lambda x: score(bench, x, plans), samples, track, "Measuring levels")
     scores = dict(zip(plans, zip(*rows, strict=True), strict=True))
     return [level_of(bench, plan, scores) for plan in wanted]
 

@@ -1,19 +1,28 @@
 """Running plans on images, each shared stretch of blocks only once."""
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.codecs.registry import codec_at
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Plan
+from keras_janus.core.progress import Track, untracked
 from keras_janus.core.schedule import Schedule
-from keras_janus.core.threads import single_blas_thread
+from keras_janus.core.threads import resolve_threads, single_blas_thread
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.registry import open_engine
 from keras_janus.wire.packet import Packets
+
+T = TypeVar("T")
+
+_MOST_ENGINES = 4  # Each holds its own copy of the weights.
 
 
 class Outcome(NamedTuple):
@@ -26,13 +35,30 @@ class Outcome(NamedTuple):
 class Bench:
     """One bundle's engine, standing in for both the edge and the cloud.
 
-    `packets` is needed only for the fitted codecs.
+    `packets` is needed only for the fitted codecs. With `more` engines, images run side by side.
     """
 
-    def __init__(self, manifest: Manifest, engine: Engine, packets: Packets | None = None) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        engine: Engine,
+        packets: Packets | None = None,
+        more: Sequence[Engine] = (),
+    ) -> None:
         self.manifest, self.geometry, self.engine = manifest, manifest.geometry, engine
         self.packets = packets or Packets(manifest)
         self.exported = self.on_edge(manifest.schedule)
+        self._workers, self._idle = 1 + len(more), SimpleQueue[Engine]()
+        for each in (engine, *more):
+            self._idle.put(each)
+
+    @classmethod
+    def for_batches(cls, bundle: Bundle, runtime: str, threads: int | None = None) -> "Bench":
+        """One image on each core gives more images a second than all cores on one."""
+        total = resolve_threads(threads)
+        count = min(total, _MOST_ENGINES)
+        first, *more = (open_engine(bundle, runtime, total // count) for _ in range(count))
+        return cls(bundle.manifest, first, more=more)
 
     def on_edge(self, schedule: Schedule, variant: str | None = None) -> Plan:
         cost = self.manifest.cost(schedule, variant)
@@ -40,14 +66,39 @@ class Bench:
 
     def run(self, pixels: np.ndarray, plans: Sequence[Plan]) -> list[Outcome]:
         """What each plan sends and answers for one image."""
+        engine = self._idle.get()
+        try:
+            return self._run_on(engine, pixels, plans)
+        finally:
+            self._idle.put(engine)
+
+    def map(
+        self,
+        work: Callable[[Sample], T],
+        samples: Sequence[Sample],
+        track: Track = untracked,
+        description: str = "",
+    ) -> list[T]:
+        """The results of `work`, which calls `run`, in the samples' order."""
+        with ThreadPoolExecutor(self._workers) as pool:
+            results = pool.map(work, samples)
+            try:
+                return [next(results) for _ in track(samples, description)]
+            finally:
+                pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for all the rest.
+
+    def logits(self, samples: Sequence[Sample], plans: Sequence[Plan]) -> np.ndarray:
+        """The outputs by plan, then image."""
+        rows = self.map(lambda x: [found.logits for found in self.run(x.pixels, plans)], samples)
+        return np.swapaxes(rows, 0, 1)
+
+    def _run_on(self, engine: Engine, pixels: np.ndarray, plans: Sequence[Plan]) -> list[Outcome]:
         states: dict[Hashable, Activations] = {}
 
         def advance(plan: Plan, stop: int) -> Activations:
             if (key := _prefix(plan, stop)) not in states:
                 states[key] = (
-                    self.engine.run(
-                        advance(plan, stop - 1), plan.schedule, stop, variant=plan.variant
-                    )
+                    engine.run(advance(plan, stop - 1), plan.schedule, stop, variant=plan.variant)
                     if stop
                     else self.manifest.frame(pixels, plan.variant)
                 )
@@ -59,18 +110,13 @@ class Bench:
                 packet = self.packets.write(plan, pixels, advance(plan, plan.point))
                 if not codec_at(plan.point, plan.codec).lossless:
                     received = self.packets.read(packet)[1]
-                    return Outcome(self.engine.run(received, plan.schedule).values, len(packet))
+                    return Outcome(engine.run(received, plan.schedule).values, len(packet))
             return Outcome(advance(plan, self.geometry.edge_only).values, len(packet))
 
         with single_blas_thread():
             outcomes = [outcome(plan) for plan in plans]
         states.clear()  # `advance` refers to itself, so they would wait for the cycle collector.
         return outcomes
-
-    def logits(self, samples: Sequence[Sample], plans: Sequence[Plan]) -> np.ndarray:
-        """The outputs by plan, then image."""
-        rows = [[found.logits for found in self.run(sample.pixels, plans)] for sample in samples]
-        return np.swapaxes(rows, 0, 1)
 
 
 def _prefix(plan: Plan, point: int) -> Hashable:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from keras_janus.core.heap import release_pages
+from keras_janus.runtime.pages import load_mapped
 from keras_janus.runtime.stages import Runner
 
 
@@ -24,8 +24,9 @@ class _Signatures:
     """LiteRT's own signature runner resizes every input and copies every output, at each call."""
 
     def __init__(self, path: Path, threads: int) -> None:
-        self._path = path
-        interpreter = Interpreter(model_path=str(path), num_threads=threads)
+        interpreter, self._release_pages = load_mapped(
+            lambda: Interpreter(model_path=str(path), num_threads=threads), path.name
+        )
         self._stages = {
             name: _Signature(interpreter.get_signature_runner(name))
             for name in interpreter.get_signature_list()
@@ -36,7 +37,7 @@ class _Signatures:
         outputs = self._stages[stage].run(inputs)
         if stage in self._unused:
             self._unused.remove(stage)
-            release_pages(self._path)
+            self._release_pages()
         return outputs
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_janus.core.heap import release_pages
+from keras_janus.runtime.pages import load_mapped
 from keras_janus.runtime.stages import Runner
 
 VERSION = 1
@@ -27,12 +27,13 @@ def open_file(path: Path, threads: int, providers: Sequence[str]) -> Runner:
         )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = onnxruntime.InferenceSession(path, options, list(providers) or [_CPU])
+    session, release_pages = load_mapped(
+        lambda: onnxruntime.InferenceSession(path, options, list(providers) or [_CPU]), ".bin"
+    )
+    release_pages()
     described = session.get_modelmeta().custom_metadata_map
     if int(described["version"]) > VERSION:
         raise ValueError(f"{path} has version {described['version']}. Upgrade keras_janus.")
-    if "weights" in described:
-        release_pages(path.with_name(described["weights"]))
     unused = {entry.name: np.empty(0, np.float32) for entry in session.get_inputs()}
     results = [entry.name for entry in session.get_outputs()]
     stages = {

@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import importlib.util
+import shutil
+import tempfile
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +33,10 @@ class Runtime:
     suffix: str
     weights_apart: bool = False
 
+    @property
+    def distilled_roles(self) -> tuple[str, str]:
+        return self.distilled_role, weights_role(self.distilled_role)
+
 
 def weights_role(role: str) -> str:
     return f"{role}-weights"
@@ -44,9 +51,6 @@ RUNTIMES = {
         onnx.open_file, onnx.release, "onnxruntime", "onnx", "distilled-onnx", ".onnx", True
     ),
 }
-DISTILLED_ROLES = tuple(
-    role for x in RUNTIMES.values() for role in (x.distilled_role, weights_role(x.distilled_role))
-)
 _open_stages: weakref.WeakSet[NamedStages] = weakref.WeakSet()
 
 
@@ -96,15 +100,27 @@ def open_engine(
         lacking = distilled and not bundle.has(chosen.distilled_role)
         holder = RUNTIMES[DEFAULT_RUNTIME] if lacking else chosen
         role = holder.distilled_role if distilled else holder.role
-        if bundle.has(weights_role(role)):
-            bundle.file(weights_role(role))
-        run = holder.open_file(bundle.file(role), resolve_threads(threads), providers)
+        with _checked_file(bundle, role) as path:
+            run = holder.open_file(path, resolve_threads(threads), providers)
         _open_stages.add(opened := NamedStages(run, manifest.geometry.num_special))
         return opened
 
     trained = {None: False} | {name: x.distilled for name, x in manifest.variants.items()}
     names = [name for name in trained if only is None or name in only]
     return Engine(runtime, {x: (stages(trained[x]), manifest.geometry_of(x)) for x in names})
+
+
+@contextmanager
+def _checked_file(bundle: Bundle, role: str) -> Iterator[Path]:
+    """A model's file, with any weights beside it, all of which match their hashes."""
+    paths = [bundle.file(each) for each in (role, *filter(bundle.has, [weights_role(role)]))]
+    if len(paths) == 1 or not any(x.is_symlink() or x.stat().st_nlink > 1 for x in paths):
+        yield paths[0]
+        return
+    # ONNX Runtime takes no link as external data, and backups and data stores make them.
+    with tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True) as folder:
+        copies = [shutil.copyfile(path, Path(folder, path.name)) for path in paths]
+        yield copies[0]
 
 
 def _abandon_inherited() -> None:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from keras_janus.bundle.calibration import distilled_levels, read_accuracy, with_accuracy
+from keras_janus.bundle.families import variant_schedule
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import Manifest, Variant
 from keras_janus.bundle.writing import Writer, updating
 from keras_janus.core.defaults import least_cost, schedule_for_cost
+from keras_janus.core.heap import trim_heap
 from keras_janus.core.plan import Plan
 from keras_janus.core.progress import track
 from keras_janus.core.quality import Level, Quality
@@ -22,8 +24,7 @@ from keras_janus.measuring.levels import measure_levels, quality_of, score
 from keras_janus.measuring.measure import Bench
 from keras_janus.runtime.registry import (
     DEFAULT_RUNTIME,
-    DISTILLED_ROLES,
-    open_engine,
+    RUNTIMES,
     usable_runtimes,
 )
 from keras_janus.training.distill import start
@@ -50,22 +51,33 @@ class Verdict:
 
 
 def distill_bundle(
-    bundle: Bundle, entries: Sequence[Entry], costs: Sequence[float], minutes: float, started: float
+    bundle: Bundle,
+    entries: Sequence[Entry],
+    costs: Sequence[float],
+    minutes: float,
+    started: float,
+    milder: float | None = None,
 ) -> tuple[Bundle, list[Verdict]]:
-    """Trains a level for each cost. Those that are kept replace the bundle's distilled levels."""
+    """Trains a level for each cost. Those that are kept replace the bundle's distilled levels.
+
+    With `milder`, the costliest student is also tried with less merging, up to that cost.
+    """
     require_tensorflow("distill")
     model, costs = load_model(str(bundle.folder)), sorted(set(costs), reverse=True)
     run, photos, held_out = start(model, entries, costs, minutes, started)
     held = Photos([entry.path for entry in held_out], model.preprocessing, model.image_shape)
     samples = [Sample("", pixels) for pixels in held.read(range(len(held)))[1]]
-    afterwards = _WRITING + len(samples) * (5 + 4 * sum(costs))
+    afterwards = _WRITING + len(samples) * (5 + 4 * (sum(costs) + (milder or 0)))
     students = train_students(model, photos, costs, run, afterwards)
     del model
-    gc.collect()  # Keras's models are in cycles, and writing the files needs their memory.
+    _free_memory()
     with updating(bundle) as (writer, manifest):
         former = Bundle(bundle.folder, manifest)
         trial = Bundle(bundle.folder, _with_students(writer, former, students))
         wanted = [(student.schedule, _name(student)) for student in students]
+        if milder and (schedule := variant_schedule(trial.manifest, wanted[0][1], milder)):
+            wanted.insert(0, (schedule, wanted[0][1]))
+        del students
         levels = measure_levels(_bench(trial), samples, list(dict.fromkeys(wanted)), track)
         verdicts = list(map(Verdict, levels, _rivals(former, samples, levels)))
         if kept := [verdict.level for verdict in verdicts if verdict.kept]:
@@ -78,15 +90,23 @@ def _name(student: ViT) -> str:
     return "distilled-{}x{}".format(*student.image_shape[-3:-1])
 
 
+def _free_memory() -> None:
+    """Models and engines are in cycles, and each holds a copy of the weights."""
+    gc.collect()
+    trim_heap()
+
+
 def _bench(bundle: Bundle) -> Bench:
-    return Bench(bundle.manifest, open_engine(bundle, DEFAULT_RUNTIME))
+    _free_memory()
+    return Bench.for_batches(bundle, DEFAULT_RUNTIME)
 
 
 def _with_students(writer: Writer, bundle: Bundle, students: Sequence[ViT]) -> Manifest:
     """The manifest whose distilled variants are `students`, with a file for each runtime."""
     manifest = bundle.manifest
     models: dict[str | None, ViT] = {_name(student): student for student in students}
-    files = {role: file for role, file in manifest.files.items() if role not in DISTILLED_ROLES}
+    stale = {role for runtime in RUNTIMES.values() for role in runtime.distilled_roles}
+    files = {role: file for role, file in manifest.files.items() if role not in stale}
     for name in usable_runtimes(bundle):
         files |= store_stages(writer, name, models, manifest.quantize)
     variants = {name: x for name, x in manifest.variants.items() if not x.distilled}
@@ -119,7 +139,7 @@ def _rivals(bundle: Bundle, samples: Sequence[Sample], levels: Sequence[Level]) 
         for level in levels
     ]
     plans = [plan for group in groups for plan in group]
-    rows = [score(bench, sample, plans) for sample in track(samples, "Measuring untrained levels")]
+    rows = bench.map(lambda x: score(bench, x, plans), samples, track, "Measuring untrained levels")
     scores = dict(zip(plans, zip(*rows, strict=True), strict=True))
     qualities = ([quality_of(bench, scores[plan]) for plan in group] for group in groups)
     return [group[np.argmin([quality.loss for quality in group])] for group in qualities]

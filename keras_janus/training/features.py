@@ -40,7 +40,6 @@ def extractor(model: ViT) -> Iterator[Extract]:
         path.write_bytes(
             serialize(stage_functions(backbone, {embedding_stage(None): backbone}), "int8")
         )
-        # One image on each core gives more images a second than all cores on one.
         engines = [_engine(path, model) for _ in range(resolve_threads(None))]
 
         def run(engine: Engine, frames: np.ndarray) -> list[np.ndarray]:

@@ -1,6 +1,8 @@
 """Every runtime against Keras's own pruned and split models."""
 
 import json
+import os
+import shutil
 
 import keras
 import numpy as np
@@ -151,7 +153,8 @@ def test_a_rough_profile_covers_the_variants_too(both, monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_onnx_weights_lie_in_a_checked_file_that_copies_keep(tmp_path):
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_onnx_weights_lie_in_a_checked_file_that_copies_and_links_keep(link, tmp_path):
     model = kj.ViT((16, 16, 3), 4, 1, 2, 128, num_classes=3)
     kj.export_bundle(model, tmp_path / "full", None, device_out=tmp_path / "copy", runtime="onnx")
     bundle, image = Bundle.open(tmp_path / "copy"), probe_images(model.image_shape, 1)
@@ -159,6 +162,9 @@ def test_onnx_weights_lie_in_a_checked_file_that_copies_keep(tmp_path):
     assert weights.stat().st_size > 0.9 * 4 * model.count_params()
     logits = open_engine(bundle, "onnx").run(Activations(0, image[0]), model.schedule).values
     np.testing.assert_allclose(logits, model(image)[0], atol=1e-4)
+    linked = Bundle.open(shutil.copytree(bundle.folder, tmp_path / "linked", copy_function=link))
+    engine = open_engine(linked, "onnx")
+    assert np.array_equal(engine.run(Activations(0, image[0]), model.schedule).values, logits)
     weights.write_bytes(weights.read_bytes()[::-1])
     with pytest.raises(ValueError, match=f"{weights.name} does not match its hash"):
         open_engine(bundle, "onnx")

@@ -13,7 +13,8 @@ from keras_janus.core.defaults import default_levels, level_for_cost
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import Plan
 from keras_janus.core.quality import EXACT, Level, Quality
-from keras_janus.measuring.levels import find_thresholds, measure_levels
+from keras_janus.measuring.levels import find_thresholds, image_plans, measure_levels
+from keras_janus.measuring.measure import Bench
 from keras_janus.measuring.resolutions import choose_resolutions
 
 HARD = kj.Schedule([17, 9, 4, 0], method="weighted")
@@ -135,3 +136,9 @@ def test_a_family_that_minds_merging_defaults_to_a_lower_resolution(bench, archi
     for level, cost in zip(chosen, costs, strict=True):
         assert cost - 0.04 < manifest.cost(level.schedule, level.variant) == level.cost <= cost
     assert [x.cost for x in levels] == sorted({x.cost for x in levels}, reverse=True)
+
+
+def test_engines_side_by_side_answer_as_one_does_and_in_order(bundle, bench, samples):
+    plans = [bench.exported, *image_plans(bench)[:1]]
+    several = Bench.for_batches(bundle, "litert", threads=3)
+    np.testing.assert_array_equal(several.logits(samples, plans), bench.logits(samples, plans))

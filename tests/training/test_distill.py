@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_accuracy
+from keras_janus.bundle.calibration import distilled_levels, read_accuracy
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cli.app import app
 from keras_janus.core.outputs import divergence
@@ -54,7 +54,7 @@ def test_a_killed_run_goes_on_and_gives_an_ordinary_model(paint, clock, tmp_path
 
 def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock, tmp_path, caplog):
     model = small_model(num_classes=5)
-    folder = kj.export_bundle(model, tmp_path / "bundle", quantize=None)
+    folder = kj.export_bundle(model, tmp_path / "bundle", quantize=None, runtime="onnx")
     before, photos = Bundle.open(folder), paint(tmp_path / "photos", 100)
 
     def distill(*options):
@@ -81,16 +81,17 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
         ours, theirs = (divergence(x, wanted, "softmax").mean() for x in both)
         assert ours < theirs / 2
 
-    portable = ["tflite", folder, "--out", tmp_path / "a.tflite", "--cost", 0.9]
-    assert CliRunner().invoke(app, list(map(str, portable))).exit_code == 0
-    assert "less accurate than the bundle's distilled level" in caplog.text
+    for cost, warned in ((1, False), (0.68, True)):
+        portable = ["tflite", folder, "--out", tmp_path / "a.tflite", "--cost", cost]
+        assert CliRunner().invoke(app, list(map(str, portable))).exit_code == 0
+        assert ("the bundle runs distilled-" in caplog.text) == warned
 
     best = found[np.argmin([level.quality.loss for level in levels])]
     # A client that can run only one of the two models reads only that one's file.
     for cost, unread, expected in ((0.3, "edge", best[0]), (1, "distilled", wanted[0])):
         copy = Bundle.open(shutil.copytree(device.folder, tmp_path / unread))
         copy.file(unread).unlink()
-        with kj.Client(copy.folder, cost=cost) as client:
+        with kj.Client(copy.folder, cost=cost, runtime="litert") as client:
             for deadline_ms in (None, 1e-3, 1e4):
                 logits = client.classify(fresh[0], deadline_ms=deadline_ms).logits
                 np.testing.assert_allclose(logits, expected, atol=1e-5)
@@ -98,6 +99,23 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
     files = sorted(folder.iterdir())
     assert "so it is unchanged" in str(distill("--minutes", 0.01).exception)
     assert (Bundle.open(folder).manifest, sorted(folder.iterdir())) == (after.manifest, files)
+
+    of_onnx = {"onnx", "onnx-weights", "distilled-onnx", "distilled-onnx-weights"}
+    for runtime, lost in (("onnx", set()), ("litert", of_onnx)):
+        again = Bundle.open(kj.export_bundle(model, folder, quantize=None, runtime=runtime))
+        assert after.manifest.files.keys() - again.manifest.files.keys() == lost
+        with kj.Client(folder, cost=0.3, runtime=runtime) as client:
+            np.testing.assert_allclose(client.classify(fresh[0]).logits, best[0], atol=1e-4)
+    assert "loses its files for onnx" in caplog.text
+
+
+def test_by_default_the_first_student_also_runs_with_less_merging(paint, clock, tmp_path):
+    folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
+    command = ["distill", folder, "--images", paint(tmp_path / "photos", 60), "--minutes", 4]
+    assert CliRunner().invoke(app, list(map(str, command))).exit_code == 0
+    milder, first, *_ = distilled_levels(Bundle.open(folder))
+    assert milder.variant == first.variant
+    assert first.cost <= 0.3 < milder.cost <= 0.35
 
 
 def test_a_damaged_state_is_passed_over(clock):
