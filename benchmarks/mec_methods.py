@@ -4,7 +4,6 @@ import keras
 import tensorflow as tf
 
 import keras_janus as kj
-from keras_janus.mec.runtimes import current
 
 tf.get_logger().setLevel("ERROR")  # Tracing many functions is the point here, not a mistake.
 
@@ -23,11 +22,6 @@ LAYERS = {
     "cv11": (14, 256, 3, 256, 1),
     "cv12": (7, 512, 3, 512, 1),
 }
-
-
-def _biased(product, bias):
-    """In the faster form for the runtime, as `MECConv2D` adds it."""
-    return product + bias[None] if current() == "tensorflow" else tf.nn.bias_add(product, bias)
 
 
 class Im2col(keras.layers.Conv2D):
@@ -53,7 +47,8 @@ class Im2col(keras.layers.Conv2D):
             return tf.reshape(windows, (-1, taps**2 * channels)), col2im
 
         product = lowered(inputs) @ tf.reshape(self.kernel, (-1, self.filters))
-        return tf.reshape(_biased(product, self.bias), (batch, outputs, outputs, self.filters))
+        product = tf.nn.bias_add(product, self.bias)  # Before the reshape, so that it is fused.
+        return tf.reshape(product, (batch, outputs, outputs, self.filters))
 
 
 class Product(keras.layers.Conv2D):
@@ -65,7 +60,7 @@ class Product(keras.layers.Conv2D):
 
     def call(self, inputs):
         windows = tf.reshape(self.windows, (-1, self.windows.shape[-1]))
-        product = _biased(windows @ tf.reshape(self.kernel, (-1, self.filters)), self.bias)
+        product = tf.nn.bias_add(windows @ tf.reshape(self.kernel, (-1, self.filters)), self.bias)
         return tf.reshape(product, (*self.windows.shape[:3], self.filters))
 
 

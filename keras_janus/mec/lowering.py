@@ -37,16 +37,16 @@ def convolve_block(
 ) -> Tensor:
     """The tile's outputs, `[images, rows, columns, filters]`."""
     if conv.algorithm == "solution_a":
-        return _biased(_solution_a(block, kernels[0], conv, tile), bias, conv)
+        return _biased(_solution_a(block, kernels[0], conv, tile), bias)
     if conv.algorithm == "solution_b":
-        return _biased(_solution_b(block, kernels[0], conv, tile), bias, conv)
+        return _biased(_solution_b(block, kernels[0], conv, tile), bias)
     if conv.copies_windows:
-        product = _biased(_multiply(_windows(block, conv, tile), kernels[0], conv), bias, conv)
+        product = _biased(_multiply(_windows(block, conv, tile), kernels[0], conv), bias)
         return _reshape(product, (tile.images, tile.rows, tile.columns, conv.filters))
     total = None
     for tap, matrix in _kernel_row_views(block, conv, tile):
         product = _multiply(matrix, kernels[tap], conv)
-        total = _biased(product, bias, conv) if total is None else total + product
+        total = _biased(product, bias) if total is None else total + product
     total = _reshape(total, (tile.rows, tile.images, tile.columns, conv.filters))
     return ops.transpose(total, (1, 0, 2, 3))
 
@@ -156,11 +156,8 @@ def _reshape(tensor: Tensor, shape: tuple[Size, ...]) -> Tensor:
     return ops.reshape(tensor, shape)
 
 
-def _biased(product: Tensor, bias: Tensor | None, conv: Convolution) -> Tensor:
-    if bias is None:
-        return product
-    # TensorFlow fuses a vector into the product, and oneDNN's fused kernel is the slower one.
-    return product + bias[None] if conv.runtime == "tensorflow" else ops.add(product, bias)
+def _biased(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else ops.add(product, bias)
 
 
 def _multiply(matrix: Tensor, kernel: Tensor, conv: Convolution) -> Tensor:
