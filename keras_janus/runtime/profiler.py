@@ -37,21 +37,12 @@ def warm_up(engine: Engine, manifest: Manifest) -> None:
 
 
 def sketch(engine: Engine, manifest: Manifest) -> Profile:
-    """A rough profile of a warm engine, from two runs and without the codecs.
-
-    A variant is taken to last as long as the model does at the same cost.
-    """
+    """A rough profile of a warm engine, from two runs and without the codecs."""
     timed = next(iter(engine.models))  # A variant's stages are the model's, on fewer tokens.
     levels = default_levels(manifest.geometry_of(timed))
     timer = _Timer(engine, manifest, [levels[0].schedule, levels[-1].schedule])
     timer.time_model(timed)
-    levels = default_levels(manifest.geometry)
-    ends = levels[0], levels[-1]
-    profile = Profile(engine.name, timer.lines(), {}, {})
-    times = [profile.cumulative_ms(level.schedule, manifest.geometry)[-1] for level in ends]
-    by_cost = Line.fit([level.cost for level in ends], times)
-    variants = {f"variant {name}": by_cost for name in engine.models if name}
-    return replace(profile, stages=profile.stages | variants)
+    return Profile(engine.name, timer.lines(), {}, {})
 
 
 def measure(engine: Engine, manifest: Manifest) -> Profile:
@@ -96,6 +87,7 @@ class _Timer:
         self._engine, self._manifest, self._schedules = engine, manifest, schedules
         self._pixels = sample_pixels(manifest.image_shape)
         self._samples: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._wholes: list[tuple[str, Schedule, float]] = []
 
     def time_model(self, variant: str | None = None) -> None:
         engine, manifest = self._engine, self._manifest
@@ -107,21 +99,47 @@ class _Timer:
     def time_variants(self) -> None:
         engine, manifest = self._engine, self._manifest
         for variant in filter(None, engine.models):
-            levels = default_levels(manifest.geometry_of(variant))
-            for level in (levels[0], levels[len(levels) * 2 // 3]):
-                self._clock = now_ms()
-                engine.run(manifest.frame(self._pixels, variant), level.schedule, variant=variant)
-                self._lap(f"variant {variant}", manifest.cost(level.schedule, variant))
+            for schedule in _typical_schedules(manifest, variant):
+                started = now_ms()
+                engine.run(manifest.frame(self._pixels, variant), schedule, variant=variant)
+                self._wholes.append((variant, schedule, now_ms() - started))
 
     def lines(self) -> dict[str, Line]:
-        return {
+        stages = {
             kind: Line.fit(list(times), [float(np.median(each)) for each in times.values()])
             for kind, times in self._samples.items()
         }
+        return stages | variant_lines(self._manifest, stages, self._wholes)
 
     def _lap(self, kind: str, amount: float) -> None:
         self._samples[kind][amount].append(now_ms() - self._clock)
         self._clock = now_ms()
+
+
+def variant_lines(
+    manifest: Manifest, stages: dict[str, Line], wholes: list[tuple[str, Schedule, float]]
+) -> dict[str, Line]:
+    """Each variant's time by its cost: what `stages` predict, scaled to the times of `wholes`.
+
+    A few runs are too noisy to rank variants by, so those of one file share a scale.
+    """
+    profile, variants, lines = Profile("", stages, {}, {}), manifest.variants, {}
+
+    def predicted(name: str, schedule: Schedule) -> float:
+        return max(profile.cumulative_ms(schedule, variants[name].geometry)[-1], 1e-3)
+
+    for name, variant in variants.items():
+        alike = [x for x in wholes if variants[x[0]].distilled == variant.distilled]
+        scale = float(np.median([ms / predicted(x, used) for x, used, ms in alike] or 1))
+        schedules = _typical_schedules(manifest, name)
+        costs = [manifest.cost(schedule, name) for schedule in schedules]
+        lines[f"variant {name}"] = Line.fit(costs, [scale * predicted(name, x) for x in schedules])
+    return lines
+
+
+def _typical_schedules(manifest: Manifest, variant: str) -> list[Schedule]:
+    levels = default_levels(manifest.geometry_of(variant))
+    return [levels[0].schedule, levels[len(levels) * 2 // 3].schedule]
 
 
 def _preprocess(manifest: Manifest, pixels: np.ndarray) -> None:

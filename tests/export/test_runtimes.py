@@ -17,6 +17,7 @@ from keras_janus.core.plan import Plan
 from keras_janus.core.profile import Line, Profile
 from keras_janus.export.checks import probe_images, relative_error
 from keras_janus.runtime import profiles
+from keras_janus.runtime.profiler import variant_lines
 from keras_janus.runtime.registry import RUNTIMES, open_engine
 from keras_janus.vit.variants import resized
 from keras_janus.wire.packet import Packets
@@ -168,3 +169,18 @@ def test_onnx_weights_lie_in_a_checked_file_that_copies_and_links_keep(link, tmp
     weights.write_bytes(weights.read_bytes()[::-1])
     with pytest.raises(ValueError, match=f"{weights.name} does not match its hash"):
         open_engine(bundle, "onnx")
+
+
+def test_one_slow_run_does_not_reorder_the_variants(both):
+    manifest, stages = both.manifest, {"attend": Line(0, 1), "mlp": Line(0, 2)}
+    larger, smaller = manifest.variants
+    unpruned, profile = manifest.schedule, Profile("", stages, {}, {})
+    ms = {
+        x: profile.cumulative_ms(unpruned, manifest.geometry_of(x))[-1] for x in (larger, smaller)
+    }
+    runs = [(x, unpruned, slower * ms[x]) for x, slower in [(larger, 2), (larger, 2), (smaller, 9)]]
+    lines = variant_lines(manifest, stages, runs)
+    for name in ms:
+        assert lines[f"variant {name}"](manifest.cost(unpruned, name)) == pytest.approx(
+            2 * ms[name]
+        )
