@@ -13,7 +13,7 @@ from keras_janus.core.outputs import agreement_name, figure
 from keras_janus.core.terminal import say
 
 _DEFAULT_COSTS = (0.3, 0.25)
-_DEFAULT_MILDER = 0.35  # The first student, merging less. It takes no training of its own.
+_DEFAULT_MILDER = (0.5, 0.35)  # The first student, merging less, with no further training.
 
 
 def distill(
@@ -21,7 +21,9 @@ def distill(
     images: Annotated[Path, typer.Option(help="A folder, or a CSV of files. It needs no labels.")],
     cost: Annotated[
         list[float] | None,
-        typer.Option(help="A level's share of the work. Repeatable. Default: 0.35, 0.3, 0.25."),
+        typer.Option(
+            help="A level's share of the work. Repeatable. Default: 0.5, 0.35, 0.3, 0.25."
+        ),
     ] = None,
     minutes: Annotated[float, typer.Option(help="How long to take.")] = 45,
     file_column: FileColumn = None,
@@ -45,7 +47,7 @@ def distill(
     entries = list_images(images, videos=videos, file_column=file_column, label_column="none")
     from keras_janus.training.bundles import distill_bundle
 
-    milder = None if cost else _DEFAULT_MILDER
+    milder = () if cost else _DEFAULT_MILDER
     done, verdicts = distill_bundle(opened, entries, costs, minutes, started, milder)
     kind, rows = done.manifest.output_kind, []
     for verdict in verdicts:

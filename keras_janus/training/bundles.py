@@ -56,18 +56,18 @@ def distill_bundle(
     costs: Sequence[float],
     minutes: float,
     started: float,
-    milder: float | None = None,
+    milder: Sequence[float] = (),
 ) -> tuple[Bundle, list[Verdict]]:
     """Trains a level for each cost. Those that are kept replace the bundle's distilled levels.
 
-    With `milder`, the costliest student is also tried with less merging, up to that cost.
+    The costliest student is also tried with less merging, at each of the `milder` costs.
     """
     require_tensorflow("distill")
     model, costs = load_model(str(bundle.folder)), sorted(set(costs), reverse=True)
     run, photos, held_out = start(model, entries, costs, minutes, started)
     held = Photos([entry.path for entry in held_out], model.preprocessing, model.image_shape)
     samples = [Sample("", pixels) for pixels in held.read(range(len(held)))[1]]
-    afterwards = _WRITING + len(samples) * (5 + 4 * (sum(costs) + (milder or 0)))
+    afterwards = _WRITING + len(samples) * (5 + 4 * sum([*costs, *milder]))
     students = train_students(model, photos, costs, run, afterwards)
     del model
     _free_memory()
@@ -75,8 +75,9 @@ def distill_bundle(
         former = Bundle(bundle.folder, manifest)
         trial = Bundle(bundle.folder, _with_students(writer, former, students))
         wanted = [(student.schedule, _name(student)) for student in students]
-        if milder and (schedule := variant_schedule(trial.manifest, wanted[0][1], milder)):
-            wanted.insert(0, (schedule, wanted[0][1]))
+        first = wanted[0][1]
+        schedules = (variant_schedule(trial.manifest, first, cost) for cost in milder)
+        wanted = [*((schedule, first) for schedule in schedules if schedule), *wanted]
         del students
         levels = measure_levels(_bench(trial), samples, list(dict.fromkeys(wanted)), track)
         verdicts = list(map(Verdict, levels, _rivals(former, samples, levels)))

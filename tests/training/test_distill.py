@@ -113,9 +113,9 @@ def test_by_default_the_first_student_also_runs_with_less_merging(paint, clock, 
     folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
     command = ["distill", folder, "--images", paint(tmp_path / "photos", 60), "--minutes", 4]
     assert CliRunner().invoke(app, list(map(str, command))).exit_code == 0
-    milder, first, *_ = distilled_levels(Bundle.open(folder))
-    assert milder.variant == first.variant
-    assert first.cost <= 0.3 < milder.cost <= 0.35
+    *milder, first, _ = distilled_levels(Bundle.open(folder))
+    assert {level.variant for level in milder} == {first.variant}
+    assert all(first.cost <= 0.3 < level.cost <= 0.5 for level in milder)
 
 
 def test_a_damaged_state_is_passed_over(clock):
