@@ -80,6 +80,8 @@ class Bench:
         description: str = "",
     ) -> list[T]:
         """The results of `work`, which calls `run`, in the samples' order."""
+        if self._workers == 1:
+            return [work(sample) for sample in track(samples, description)]
         with ThreadPoolExecutor(self._workers) as pool:
             results = pool.map(work, samples)
             try:
