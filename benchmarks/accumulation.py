@@ -3,7 +3,7 @@
     python benchmarks/accumulation.py time      # about a minute
     python benchmarks/accumulation.py memory    # about a minute; Linux only; needs 4 GB free
 
-Expect a step within 1.1 times the built-in's at micro-batches of 16 and 2, one extra copy of
+The aims are a step within 1.1 times the built-in's at micro-batches of 16 and 2, one extra copy of
 the weights as state, and at least 5 times less peak memory for 8 x 16 than for one batch of 128.
 All three train the same ViT with AdamW, in a TensorFlow graph. Times are the process's CPU time
 on one thread, which other programs disturb little.
