@@ -19,7 +19,7 @@ def calibrate(
     images: Annotated[Path, typer.Option(help="A folder, or a CSV of files. Labels are optional.")],
     max_images: Annotated[int, typer.Option(min=4, help="The most images to use.")] = 400,
     minutes: Annotated[
-        float, typer.Option(min=0, help="Try the codecs on as many images as fit in this time.")
+        float, typer.Option(min=0, help="Measure as many images as fit in this time, 100 at least.")
     ] = 4.5,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
@@ -52,7 +52,8 @@ def calibrate(
     def figures(quality: Quality) -> list[str]:
         return [figure(quality.agreement, kind), figure(quality.at_least, kind)]
 
-    print(f"Levels, on {len(samples)} images. `At least` holds with 95% confidence.\n")
+    measured = accuracy.levels[-1].quality.images or len(samples)
+    print(f"Levels, on {measured} images. `At least` holds with 95% confidence.\n")
     print_table(
         ["Model", "Cost", *headings, "Top-1"],
         (

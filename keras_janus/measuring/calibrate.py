@@ -57,7 +57,7 @@ def calibrate(
 ) -> Bundle:
     """Measures the levels and the codecs on `samples`, fits the token codec, and stores it all.
 
-    The levels are measured on every image. The codecs are tried on as many as `minutes` allows. A
+    The levels see as many images as `minutes` allows, and the codecs get the time that is left. A
     run that was stopped goes on from its last finished step.
     """
     deadline = time.monotonic() + 60 * minutes
@@ -113,7 +113,7 @@ def _score(
     journal: Journal,
     track: Track,
 ) -> Scores:
-    """Scores `always` on every image, and `trials` on those not `fitted` while time is to spare."""
+    """Scores `always` until the deadline, and `trials` on images not `fitted` if time is spare."""
     scores: dict[Plan, list[Score]] = defaultdict(list)
     seconds: list[float] = []
 
@@ -128,6 +128,13 @@ def _score(
 
     starts = [*range(0, fitted, _IMAGES_PER_STEP), *range(fitted, len(samples), _IMAGES_PER_STEP)]
     for start, stop in track([*zip(starts, [*starts[1:], len(samples)], strict=True)], "Measuring"):
+        if start >= _FEW_IMAGES and time.monotonic() > deadline:
+            logger.warning(
+                "The time allowed for %d of %d images. More --minutes would promise more",
+                start,
+                len(samples),
+            )
+            break
         for row in journal.step(f"images from {start}", step, start, stop):
             for plan, found in zip(always + trials, row, strict=False):
                 scores[plan].append(Score(*found))

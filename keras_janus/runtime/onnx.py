@@ -13,6 +13,9 @@ from keras_janus.runtime.stages import Runner
 
 VERSION = 1
 _CPU = "CPUExecutionProvider"
+# Long enough to span the pruning between two stages. By default the idle threads spin for some
+# 60 ms after each frame, on cores that the camera or the bundle's other model needs.
+_SPIN_MICROSECONDS = 2000
 
 
 def release() -> str:
@@ -27,6 +30,7 @@ def open_file(path: Path, threads: int, providers: Sequence[str]) -> Runner:
         )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     session, release_pages = load_mapped(
         lambda: onnxruntime.InferenceSession(path, options, list(providers) or [_CPU]), ".bin"
     )

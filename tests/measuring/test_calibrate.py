@@ -69,7 +69,7 @@ def test_a_point_that_is_not_tried_gets_its_worse_neighbour(bench):
 
 
 @pytest.mark.parametrize(("minutes", "tried"), [(0, 2), (60, 6)])
-def test_minutes_cut_the_codec_trials_and_never_the_levels(
+def test_minutes_cut_the_codec_trials_and_spare_a_small_set(
     bundle, samples, monkeypatch, minutes, tried
 ):
     monkeypatch.setattr(calibration, "_LEAST_CODEC_TRIALS", 2)
@@ -78,6 +78,17 @@ def test_minutes_cut_the_codec_trials_and_never_the_levels(
     counts = {x.codec: x.quality.images for x in accuracy.codecs}
     assert (counts["jpeg50"], counts["quant"], counts["webp90"]) == (tried, tried, 12)
     assert accuracy.levels[-1].quality.images == 12
+
+
+@pytest.mark.parametrize(("minutes", "measured"), [(0, 8), (60, 12)])
+def test_minutes_bound_a_large_set_and_each_figure_counts_what_it_saw(
+    bundle, samples, monkeypatch, caplog, minutes, measured
+):
+    monkeypatch.setattr(calibration, "_FEW_IMAGES", 8)
+    monkeypatch.setattr(calibration, "_IMAGES_PER_STEP", 2)
+    accuracy = read_accuracy(calibrate(bundle, samples, minutes, threads=1))
+    assert {level.quality.images for level in accuracy.levels[1:]} == {measured}
+    assert ("8 of 12 images" in caplog.text) == (measured == 8)
 
 
 def test_a_stopped_run_resumes_to_the_same_figures(bundle, calibrated, samples, monkeypatch):
