@@ -191,7 +191,9 @@ def _lower_resolutions(model: ViT) -> dict[str, ViT]:
         return {}
     grids = {tuple(round(side * count) for count in config.grid) for side in _LOWER_SIDES}
     sizes = [[config.patch_size * n for n in grid] for grid in sorted(grids - {config.grid})]
-    return {f"{h}x{w}": resized(model, (h, w), share=True) for h, w in reversed(sizes)}
+    return {
+        f"{h}x{w}": resized(model, (h, w), share=True, sharpen=True) for h, w in reversed(sizes)
+    }
 
 
 def _with_survivors(folder: Path, new: Manifest) -> Manifest:

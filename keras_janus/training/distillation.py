@@ -65,7 +65,8 @@ def make_students(model: ViT, costs: Sequence[float]) -> list[ViT]:
         size, schedule = layout(model.config, cost)
         alike = [student for student in students if student.image_shape[-3:-1] == size]
         source = [*alike, *students, model][0]
-        students.append(resized(source, size, share=source is not model, schedule=schedule))
+        share, sharpen = source is not model, source.config.grid == model.config.grid
+        students.append(resized(source, size, share=share, sharpen=sharpen, schedule=schedule))
     return students
 
 

@@ -10,7 +10,7 @@ from keras_janus.core.checks import is_number
 from keras_janus.core.config import ViTConfig
 from keras_janus.core.defaults import least_cost, schedule_for_cost
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.schedule import Schedule, relative_cost
+from keras_janus.core.schedule import Schedule, capped, relative_cost
 
 # Merging loses little down to this share of the work. A lower resolution saves the rest.
 _MERGED, _MERGED_IN_DINOV2 = 0.62, 0.9
@@ -38,8 +38,23 @@ def layout(config: ViTConfig, cost: float) -> tuple[tuple[int, int], Schedule]:
         geometry = _geometry(config, (height, width))
         share = min(cost / relative_cost(unpruned, geometry, whole), 1)
         if share >= least_cost(geometry):
-            return (height, width), schedule_for_cost(geometry, share)
+            return (height, width), _in_few_merges(geometry, share)
     raise ValueError(f"This model cannot be made that cheap. Received: cost={cost!r}")
+
+
+def _in_few_merges(geometry: Geometry, cost: float) -> Schedule:
+    """The default schedule, but merging only in every other block where `cost` allows that.
+
+    With a student's few tokens, a small merge takes more time than it saves.
+    """
+    for asked in np.linspace(cost, max(0.85 * cost, least_cost(geometry)), 50):
+        usual = schedule_for_cost(geometry, float(asked))
+        merges = np.zeros(geometry.num_layers, int)
+        merges[::2] = np.diff(np.cumsum(usual.merge)[::2], prepend=0)
+        schedule = capped(Schedule(merges, usual.drop, usual.method), geometry)
+        if relative_cost(schedule, geometry) <= cost:
+            return schedule
+    return schedule_for_cost(geometry, cost)
 
 
 def _geometry(config: ViTConfig, size: tuple[int, int]) -> Geometry:

@@ -20,9 +20,10 @@ _LEAST_AREA = 0.4
 
 
 class Photos:
-    """View 0 is what the model sees of an image. Later views are crops, the odd ones mirrored.
+    """View 0 is what the model sees of an image, and view 1 its mirror image.
 
-    A view is the same each time. Clips are only mirrored.
+    Later views are crops, the odd ones mirrored. They come last, since a crop is enlarged, and so
+    is softer than what the model will see. A view is the same each time. Clips are only mirrored.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Photos:
             return None
 
     def _view(self, path: Path, view: int, random: np.random.Generator) -> np.ndarray:
-        if view == 0 or len(self._shape) == 4:
+        if view < 2 or len(self._shape) == 4:
             pixels = input_pixels(path, self._preprocessing, self._shape)
             return pixels[..., ::-1, :] if view % 2 else pixels
         image = _cropped(load_image(path, min_side=self._preprocessing.min_side), random)

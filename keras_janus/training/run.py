@@ -18,7 +18,7 @@ logger = logging.getLogger("keras_janus")
 
 Arrays = dict[str, np.ndarray]
 
-_VERSION = 1  # Part of a run's name, so that another version's state is never read.
+_VERSION = 2  # Part of a run's name, so that another version's state is never read.
 _SAVE_SECONDS = 30
 
 

@@ -40,7 +40,7 @@ class Trainer:
             sources = [variable.value for variable in self._variables]
             return value, tape.gradient(value, sources, unconnected_gradients="zero")
 
-        # On a CPU, XLA takes a minute to compile a step that is then no faster.
+        # On a CPU, XLA takes a minute to compile a step that is then no faster than oneDNN's.
         on_gpu = bool(tf.config.list_logical_devices("GPU"))
         self._gradients = tf.function(gradients, autograph=False, jit_compile=on_gpu)
         self._apply = tf.function(optimizer.apply, autograph=False, jit_compile=on_gpu)

@@ -60,7 +60,8 @@ def test_each_family_is_pruned_and_cut_as_in_keras(name, tmp_path):
     engines = [open_engine(bundle, runtime) for runtime in RUNTIMES]
     if model.geometry.rotary or model.pooling in ("attention", "flatten"):
         engines.append(keras_engine(bundle))
-    depth, image = model.num_layers, probe_images(model.image_shape, 1)
+    # On the first probe, two of VideoMAE's tokens tie, and rounding picks the one to drop.
+    depth, image = model.num_layers, probe_images(model.image_shape, 2)[1:]
     if model.pooling != "flatten":
         model = kj.prune(model, schedule=kj.Schedule([3] * depth, [1] * depth, "weighted"))
     expected = keras.ops.convert_to_numpy(model(image))[0]
@@ -96,7 +97,9 @@ def test_one_file_and_one_trace_serve_every_plan(tiny_model, both, tiny_expected
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_lower_resolution_is_the_resized_model(tiny_model, both, runtime):
     name, variant = next(iter(both.manifest.variants.items()))
-    smaller = kj.prune(resized(tiny_model, variant.image_shape[:2], share=True), alpha=0.5)
+    smaller = kj.prune(
+        resized(tiny_model, variant.image_shape[:2], share=True, sharpen=True), alpha=0.5
+    )
     image = probe_images(variant.image_shape, 1)
     got = open_engine(both, runtime).run(Activations(0, image[0]), smaller.schedule, variant=name)
     np.testing.assert_allclose(got.values, smaller(image)[0], atol=1e-4)

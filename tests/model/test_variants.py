@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+from scipy.ndimage import convolve1d
 
 import keras_janus as kj
 from keras_janus.vit.parts import named_weights, parts_of
@@ -41,6 +42,19 @@ def test_another_size_is_as_in_transformers(family, share):
     assert larger.preprocessing == model.preprocessing.for_size((64, 80))
     assert sum(larger.schedule.merge) == round(8 * 80 / np.prod(model.config.grid))
     assert len(shared(larger, model)) == (9 if share else 0)
+
+
+@pytest.mark.parametrize(("size", "amount"), [(16, 0.14), (64, 0)])
+def test_sharpening_the_kernel_is_sharpening_each_patch_of_a_shrunk_image(size, amount):
+    model = kj.ViT((32, 32, 3), 8, 1, 2, 16, num_classes=3)
+    plain, sharp = (resized(model, size, sharpen=sharpen) for sharpen in (False, True))
+    images = noise(plain.image_shape)
+    patches = images.reshape(-1, size // 8, 8, size // 8, 8, 3)
+    for axis in (2, 4):
+        patches = convolve1d(patches, [-amount, 1 + 2 * amount, -amount], axis, mode="nearest")
+    expected = keras.ops.convert_to_numpy(plain(patches.reshape(images.shape)))
+    np.testing.assert_allclose(outputs(sharp), expected, atol=1e-5)
+    assert np.allclose(outputs(sharp), outputs(plain), atol=1e-4) == (amount == 0)
 
 
 def test_features_are_what_the_classifier_reads(tiny_model):
