@@ -71,6 +71,9 @@ def main() -> None:
     debugging = bool(os.environ.get(DEBUG_VARIABLE))
     if not debugging:
         _silence_native_logs()
+    if platform.machine() in ("x86_64", "AMD64"):
+        # TensorFlow leaves oneDNN off without AVX-512, where it still trains half again as fast.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A file's name need not fit the terminal's encoding.
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
@@ -99,9 +102,6 @@ class _StderrHandler(logging.Handler):
 def _silence_native_logs() -> None:
     """TensorFlow and LiteRT write notices straight to descriptor 2, whatever their log level."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if platform.machine() in ("x86_64", "AMD64"):
-        # TensorFlow leaves oneDNN off without AVX-512, where it still trains half again as fast.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     sys.stderr = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding)
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), 2)
