@@ -47,13 +47,13 @@ def calibrate(
     )
     done = calibrate(opened, samples, minutes, threads, track, runtime)
     accuracy, kind = read_accuracy(done), done.manifest.output_kind
-    headings = [agreement_name(kind), "At least"]
+    headings = [agreement_name(kind), "At least", "Images"]
 
     def figures(quality: Quality) -> list[str]:
-        return [figure(quality.agreement, kind), figure(quality.at_least, kind)]
+        shares = quality.agreement, quality.at_least
+        return [*(figure(share, kind) for share in shares), str(quality.images or "-")]
 
-    measured = accuracy.levels[-1].quality.images or len(samples)
-    print(f"Levels, on {measured} images. `At least` holds with 95% confidence.\n")
+    print("Levels. `At least` holds with 95% confidence.\n")
     print_table(
         ["Model", "Cost", *headings, "Top-1"],
         (
@@ -68,19 +68,10 @@ def calibrate(
     )
     print()
     print_table(
-        ["Codec", "Point", "Bytes a token or image", *headings, "Images"],
-        (
-            [
-                x.codec,
-                str(x.point),
-                f"{x.size:.0f}",
-                *figures(x.quality),
-                str(x.quality.images or "-"),
-            ]
-            for x in accuracy.codecs
-        ),
+        ["Codec", "Point", "Bytes a token or image", *headings],
+        ([x.codec, str(x.point), f"{x.size:.0f}", *figures(x.quality)] for x in accuracy.codecs),
     )
     if device_out:
         write_device_copy(done, device_out)
-    print("\nImages that the model was trained or distilled on flatter these figures.")
+    print("\nImages that the model itself was trained on flatter these figures.")
     say(f"Calibrated {bundle}. Restart its server to use the fitted codec.")

@@ -1,6 +1,7 @@
 """What pruning, a smaller model and lossy coding cost in accuracy."""
 
 import math
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -100,7 +101,16 @@ class CodecRecord:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """All that the planner knows of accuracy: the levels, costliest first, and the codecs."""
+    """All that the planner knows of accuracy: the levels, costliest first, and the codecs.
+
+    `trained_on` has the `fingerprint` of each image that the distilled levels learned from.
+    """
 
     levels: tuple[Level, ...]
     codecs: tuple[CodecRecord, ...]
+    trained_on: frozenset[int] = frozenset()
+
+
+def fingerprint(pixels: np.ndarray) -> int:
+    """Tells an image by the model's 8-bit input, so that a copy or a new name does not hide it."""
+    return zlib.crc32(pixels.tobytes())

@@ -11,13 +11,18 @@ import msgspec
 import numpy as np
 
 from keras_janus import __version__
-from keras_janus.bundle.calibration import distilled_levels, with_accuracy, with_tables
+from keras_janus.bundle.calibration import (
+    distilled_levels,
+    read_accuracy,
+    with_accuracy,
+    with_tables,
+)
 from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.writing import updating
 from keras_janus.codecs.quantizer import Tables
 from keras_janus.core.plan import Plan
 from keras_janus.core.progress import Journal, Track, untracked
-from keras_janus.core.quality import Accuracy
+from keras_janus.core.quality import Accuracy, fingerprint
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.codec_fit import fit_transforms
@@ -71,7 +76,16 @@ def calibrate(
     names = usable_runtimes(bundle, runtime)
     runtime = edge_engine(bundle, runtime, threads, only=[None])[0].name if names[1:] else names[0]
     bench = Bench.for_batches(bundle, runtime, threads)
-    distilled = [bench.on_edge(x.schedule, x.variant) for x in distilled_levels(bundle)]
+    students = distilled_levels(bundle)
+    trained_on = read_accuracy(bundle).trained_on if students else frozenset[int]()
+    if seen := sum(fingerprint(sample.pixels) in trained_on for sample in samples):
+        logger.warning(
+            "The distilled levels were trained on %d of these %d images, so they keep the figures "
+            "that they have from others",
+            seen,
+            len(samples),
+        )
+    distilled = [] if seen else [bench.on_edge(x.schedule, x.variant) for x in students]
     journal = Journal(bundle.folder / JOURNAL, _journal_key(bench, distilled, samples))
     samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
     fitting = samples[: min(len(samples) // 2, _FITTING_IMAGES)]
@@ -80,8 +94,7 @@ def calibrate(
         chosen = journal.step(
             "resolutions", lambda: msgspec.to_builtins(choose_resolutions(bench, fitting, track))
         )
-        cheaper = [*msgspec.convert(chosen, list[Plan]), *distilled]
-        levels = [bench.exported, *sorted(cheaper, key=lambda plan: -plan.cost)]
+        levels = [bench.exported, *msgspec.convert(chosen, list[Plan]), *distilled]
         splittable = [plan for plan in levels if not plan.variant]
         typical = min(splittable, key=lambda plan: abs(plan.cost - _CODEC_TRIAL_COST)).schedule
         transforms = fit_transforms(bench, fitting, [manifest.schedule, typical], track)
@@ -92,10 +105,9 @@ def calibrate(
             p for p in image_plans(bench) + worth_trying(tokens, transforms) if p not in always
         ]
         scores = _score(bench, samples, len(fitting), always, trials, deadline, journal, track)
-    accuracy = Accuracy(
-        tuple(level_of(bench, plan, scores) for plan in levels),
-        codec_records(bench, tokens, scores),
-    )
+    own, *others = (level_of(bench, plan, scores) for plan in levels)
+    others = sorted(others + (students if seen else []), key=lambda level: -level.cost)
+    accuracy = Accuracy((own, *others), codec_records(bench, tokens, scores), trained_on)
     with updating(bundle) as (writer, manifest):
         manifest = with_tables(writer, with_accuracy(writer, manifest, accuracy), transforms)
         bundle = writer.commit(manifest)

@@ -29,6 +29,7 @@ from keras_janus.runtime.registry import (
 )
 from keras_janus.training.distill import start
 from keras_janus.training.distillation import train_students
+from keras_janus.training.features import cached_fingerprints
 from keras_janus.training.photos import Photos
 from keras_janus.training.trainer import require_tensorflow
 from keras_janus.vit.model import ViT
@@ -82,7 +83,8 @@ def distill_bundle(
         levels = measure_levels(_bench(trial), samples, list(dict.fromkeys(wanted)), track)
         verdicts = list(map(Verdict, levels, _rivals(former, samples, levels)))
         if kept := [verdict.level for verdict in verdicts if verdict.kept]:
-            bundle = writer.commit(_with_levels(writer, former, trial.manifest, kept))
+            seen = cached_fingerprints(run)
+            bundle = writer.commit(_with_levels(writer, former, trial.manifest, kept, seen))
     run.discard()
     return bundle, verdicts
 
@@ -116,7 +118,7 @@ def _with_students(writer: Writer, bundle: Bundle, students: Sequence[ViT]) -> M
 
 
 def _with_levels(
-    writer: Writer, former: Bundle, manifest: Manifest, kept: Sequence[Level]
+    writer: Writer, former: Bundle, manifest: Manifest, kept: Sequence[Level], seen: frozenset[int]
 ) -> Manifest:
     accuracy, replaced = read_accuracy(former), distilled_levels(former)
     if replaced:
@@ -127,7 +129,7 @@ def _with_levels(
     used = {level.variant for level in kept}
     variants = {k: x for k, x in manifest.variants.items() if k in used or not x.distilled}
     manifest = replace(manifest, variants=variants)
-    return with_accuracy(writer, manifest, replace(accuracy, levels=levels))
+    return with_accuracy(writer, manifest, replace(accuracy, levels=levels, trained_on=seen))
 
 
 def _rivals(bundle: Bundle, samples: Sequence[Sample], levels: Sequence[Level]) -> list[Quality]:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_janus.core.activations import Activations
 from keras_janus.core.progress import track
+from keras_janus.core.quality import fingerprint
 from keras_janus.core.threads import resolve_threads
 from keras_janus.export.litert_writer import serialize
 from keras_janus.export.stages import stage_functions
@@ -26,6 +27,7 @@ from keras_janus.vit.variants import features_of
 Extract = Callable[[np.ndarray], np.ndarray]
 
 _BATCH = 16
+_CACHED = ("numbers", "features", "fingerprints")
 
 
 @contextmanager
@@ -73,17 +75,19 @@ def all_features(model: ViT, photos: Photos) -> tuple[np.ndarray, np.ndarray]:
 def cached_features(model: ViT, photos: Photos, most: int, run: Run, until: float) -> Arrays:
     """The `features` of as many views of `photos` as time allows, up to `most`, in their order.
 
-    `numbers` says which views they are, and `seconds` is the time that one took.
+    `numbers` says which views they are, `seconds` is the time that one took, and `fingerprints`
+    tell the images again.
     """
     saved = run.load("features")
     if saved.get("done", 0) >= 1:
         return saved
-    numbers, features = (list(saved.get(name, ())) for name in ("numbers", "features"))
+    found_so_far = {name: list(saved.get(name, ())) for name in _CACHED}
+    numbers, features, fingerprints = found_so_far.values()
     start = int(numbers[-1]) + 1 if numbers else 0
     seconds: list[float] = []
 
     def state() -> Arrays:
-        known = {"numbers": np.array(numbers), "features": np.array(features)}
+        known = {name: np.array(values) for name, values in found_so_far.items()}
         return known | {"seconds": np.array(np.median(seconds))}
 
     with extractor(model) as extract:
@@ -95,8 +99,14 @@ def cached_features(model: ViT, photos: Photos, most: int, run: Run, until: floa
             if len(found):
                 numbers += wanted[found].tolist()
                 features += list(extract(pixels).astype(np.float16))
+                fingerprints += map(fingerprint, pixels[wanted[found] < len(photos)])
             seconds.append((run.spent - begun) / _BATCH)
             if start >= most:
                 run.finish("features", state())
                 break
     return state()
+
+
+def cached_fingerprints(run: Run) -> frozenset[int]:
+    """Those of the images whose features `run` has."""
+    return frozenset(run.load("features")["fingerprints"].tolist())

@@ -118,6 +118,26 @@ def test_by_default_the_first_student_also_runs_with_less_merging(paint, clock, 
     assert all(first.cost <= 0.3 < level.cost <= 0.5 for level in milder)
 
 
+def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path, caplog):
+    folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
+    photos = paint(tmp_path / "photos", 60)
+
+    def levels_after(command, images, *options):
+        arguments = [command, folder, "--images", images, *options]
+        done = CliRunner().invoke(app, list(map(str, arguments)))
+        assert done.exit_code == 0, done.exception
+        return distilled_levels(Bundle.open(folder))
+
+    held_out = levels_after("distill", photos, "--minutes", 4)
+    for path in sorted(photos.iterdir()):
+        path.rename(path.with_stem(f"renamed {path.stem}"))
+    assert levels_after("calibrate", photos) == held_out
+    assert "trained on 54 of these 60 images" in caplog.text
+    fresh = levels_after("calibrate", paint(tmp_path / "fresh", 9, seed=1))
+    assert {level.quality.images for level in fresh} == {9}
+    assert levels_after("calibrate", photos) == fresh
+
+
 def test_a_damaged_state_is_passed_over(clock):
     run = Run("name", 1, 0)
     run.save("stage", {"x": np.arange(3)})
