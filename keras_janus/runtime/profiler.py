@@ -13,7 +13,12 @@ from keras_janus.bundle.manifest import Manifest
 from keras_janus.codecs.quantizer import Transform
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.clock import now_ms
-from keras_janus.core.defaults import default_levels, resolve_schedule
+from keras_janus.core.defaults import (
+    default_levels,
+    least_cost,
+    resolve_schedule,
+    schedule_for_cost,
+)
 from keras_janus.core.profile import CodecCost, Line, Profile
 from keras_janus.core.schedule import Schedule, alpha_grid
 from keras_janus.core.threads import single_blas_thread
@@ -39,8 +44,7 @@ def warm_up(engine: Engine, manifest: Manifest) -> None:
 def sketch(engine: Engine, manifest: Manifest) -> Profile:
     """A rough profile of a warm engine, from two runs and without the codecs."""
     timed = next(iter(engine.models))  # A variant's stages are the model's, on fewer tokens.
-    levels = default_levels(manifest.geometry_of(timed))
-    timer = _Timer(engine, manifest, [levels[0].schedule, levels[-1].schedule])
+    timer = _Timer(engine, manifest, _schedules_near(manifest, timed, 0.7, 0.3))
     timer.time_model(timed)
     return Profile(engine.name, timer.lines(), {}, {})
 
@@ -138,8 +142,12 @@ def variant_lines(
 
 
 def _typical_schedules(manifest: Manifest, variant: str) -> list[Schedule]:
-    levels = default_levels(manifest.geometry_of(variant))
-    return [levels[0].schedule, levels[len(levels) * 2 // 3].schedule]
+    return _schedules_near(manifest, variant, 1, 0.45)
+
+
+def _schedules_near(manifest: Manifest, variant: str | None, *costs: float) -> list[Schedule]:
+    geometry = manifest.geometry_of(variant)
+    return [schedule_for_cost(geometry, max(cost, least_cost(geometry))) for cost in costs]
 
 
 def _preprocess(manifest: Manifest, pixels: np.ndarray) -> None:
