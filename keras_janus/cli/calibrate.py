@@ -19,7 +19,7 @@ def calibrate(
     images: Annotated[Path, typer.Option(help="A folder, or a CSV of files. Labels are optional.")],
     max_images: Annotated[int, typer.Option(min=4, help="The most images to use.")] = 400,
     minutes: Annotated[
-        float, typer.Option(min=0, help="Measure as many images as fit in this time, 100 at least.")
+        float, typer.Option(min=0, help="Measure as many images as fit in this time, 200 at least.")
     ] = 4.5,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,

@@ -46,6 +46,7 @@ logger = logging.getLogger("keras_janus")
 MIN_IMAGES = 4
 JOURNAL = "calibration-progress.json"
 _FEW_IMAGES = 100
+_LEAST_MEASURED = 200  # With 100, one flipped image bars a lossy codec from promising 96%.
 _FITTING_IMAGES = 48
 _LEAST_CODEC_TRIALS = 48
 _CODEC_TRIAL_COST = 0.6
@@ -140,9 +141,9 @@ def _score(
 
     starts = [*range(0, fitted, _IMAGES_PER_STEP), *range(fitted, len(samples), _IMAGES_PER_STEP)]
     for start, stop in track([*zip(starts, [*starts[1:], len(samples)], strict=True)], "Measuring"):
-        if start >= _FEW_IMAGES and time.monotonic() > deadline:
+        if start >= _LEAST_MEASURED and time.monotonic() > deadline:
             logger.warning(
-                "The time allowed for %d of %d images. More --minutes would promise more",
+                "There was time for %d of %d images. With more --minutes the figures promise more",
                 start,
                 len(samples),
             )

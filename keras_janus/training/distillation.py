@@ -22,7 +22,7 @@ logger = logging.getLogger("keras_janus")
 
 _PEAK_RATE = 1e-3
 _TEMPERATURE = 2
-_TEACHER_SHARE = 0.2  # Of the time. A student then sees each view about twice.
+_TEACHER_SHARE = 0.2  # Of the time. A student then sees each view two to four times.
 _MOST_VIEWS, _MOST_VIEWS_OF_ONE = 100_000, 64
 
 

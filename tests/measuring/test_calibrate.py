@@ -84,7 +84,7 @@ def test_minutes_cut_the_codec_trials_and_spare_a_small_set(
 def test_minutes_bound_a_large_set_and_each_figure_counts_what_it_saw(
     bundle, samples, monkeypatch, caplog, minutes, measured
 ):
-    monkeypatch.setattr(calibration, "_FEW_IMAGES", 8)
+    monkeypatch.setattr(calibration, "_LEAST_MEASURED", 8)
     monkeypatch.setattr(calibration, "_IMAGES_PER_STEP", 2)
     accuracy = read_accuracy(calibrate(bundle, samples, minutes, threads=1))
     assert {level.quality.images for level in accuracy.levels[1:]} == {measured}
