@@ -97,7 +97,7 @@ def test_a_slower_or_unsteady_edge_prunes_harder_and_recovers():
 
 def calibrated():
     """The half-cost level agrees on 94% of 1,000 images, and a second opinion helps as listed."""
-    levels, codecs = vars(default_accuracy(BASE)).values()
+    levels, codecs, _ = vars(default_accuracy(BASE)).values()
     thresholds = tuple(
         Threshold(share, share, {EXACT: exact, "jpeg95": fine, "jpeg90": coarse})
         for share, exact, fine, coarse in [
@@ -131,7 +131,7 @@ def test_min_agreement_goes_by_the_lower_bound():
 
 
 def test_a_cost_takes_the_most_accurate_level_within_it():
-    levels, codecs = vars(calibrated()).values()
+    levels, codecs, _ = vars(calibrated()).values()
     small = replace(levels[1], variant="small", cost=0.3, quality=Quality(0.95, 0.02, 100))
     accuracy = Accuracy((*levels, small), codecs)
     for cost, point, variant in [(1, None, None), (0.6, None, "small"), (0.6, 2, None)]:
