@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from keras_janus.bundle.families import lower_resolutions, variant_schedule
 from keras_janus.core.defaults import default_levels
 from keras_janus.core.outputs import divergence
@@ -28,7 +30,8 @@ def choose_resolutions(bench: Bench, samples: Sequence[Sample], track: Track) ->
         rivals = [plan, *(bench.on_edge(x, name) for name, x in schedules.items() if x)]
         if len(rivals) > 1:
             losses = divergence(bench.logits(samples, rivals), reference, manifest.output_kind)
-            plan = rivals[losses.mean(axis=1).argmin()]
+            # Without the root, one or two of so few images would decide.
+            plan = rivals[np.sqrt(losses.clip(0)).mean(axis=1).argmin()]
             names = names[: names.index(plan.variant) + 1] if plan.variant else []
         chosen.append(plan)
     return list(dict.fromkeys(chosen[::-1]))

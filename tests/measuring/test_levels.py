@@ -100,6 +100,21 @@ def test_a_lower_resolution_is_kept_only_where_it_loses_less(bench, samples, mon
     assert all(plan.cost <= level.cost for plan, level in zip(plans, defaults, strict=True))
 
 
+def test_one_image_does_not_decide_for_a_lower_resolution(bench, samples, monkeypatch):
+    def logits(samples, plans):
+        found = np.zeros((len(plans), len(samples), 2))
+        for errors, plan in zip(found[..., 0], plans, strict=True):
+            if plan.variant:
+                errors[:] = 0.4
+            elif plan != bench.exported:
+                errors[0] = 3
+        return found
+
+    monkeypatch.setattr(bench, "logits", logits)
+    plans = choose_resolutions(bench, samples, lambda items, _: items)
+    assert {plan.variant for plan in plans} == {None}
+
+
 def test_a_cost_takes_the_best_measured_level_or_else_its_own_schedule(bench):
     geometry, levels = bench.geometry, default_levels(bench.geometry)
     assert 0.72 < level_for_cost(levels, geometry, 0.75).cost <= 0.75
