@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from keras_janus.core.defaults import least_cost
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.profile import Profile
-from keras_janus.core.quality import EXACT, Accuracy, CodecRecord, Level, Threshold, share_interval
+from keras_janus.core.quality import (
+    EXACT,
+    Accuracy,
+    CodecRecord,
+    Level,
+    Quality,
+    Threshold,
+    share_interval,
+)
 from keras_janus.planning.options import Allowed, Option, Rules, allowed_options, routes
 
 DEFAULT_AGREEMENT = 0.96
@@ -16,6 +24,7 @@ DEFAULT_MARGIN, _DEFAULT_CODEC = 0.3, "jpeg95"
 # A second pass costs no bytes, so at the default target and above it serves up to this share of
 # frames even where fewer would do.
 _WORTH_A_SECOND_PASS = 0.14
+_LOSSLESS = Quality()
 
 
 @dataclass(frozen=True)
@@ -70,11 +79,11 @@ def unsure_options(
 def _second_pass(level: Level, target: float) -> Margin:
     if not level.thresholds:
         return _unmeasured(level)
-    needed = _least_share(level, target, lambda threshold: threshold.agreement[EXACT])[1]
+    needed = _least_share(level, target, _bound_by(level, EXACT))[1]
     few = [x for x in level.thresholds if x.share <= _WORTH_A_SECOND_PASS + 0.005]
     if target < DEFAULT_AGREEMENT or not few or few[-1].margin <= needed.under:
         return needed
-    return Margin(few[-1].margin, _bound(level, few[-1].agreement[EXACT]))
+    return Margin(few[-1].margin, _bound_by(level, EXACT)(few[-1]))
 
 
 def _cheapest_route(
@@ -86,12 +95,11 @@ def _cheapest_route(
         return min(usual, key=lambda route: route.quality.loss), _unmeasured(level)
 
     def judged(route: CodecRecord) -> tuple[tuple[float, float], CodecRecord, Margin]:
-        def agreement(threshold: Threshold) -> float:
-            # Where it was not measured, all that the codec loses is laid on the unsure frames.
-            estimate = threshold.agreement[EXACT] - (1 - route.quality.agreement)
-            return estimate if route.point else threshold.agreement.get(route.codec, estimate)
-
-        share, margin = _least_share(level, target, agreement)
+        if route.point == 0 and route.codec in level.thresholds[0].agreement:
+            bound = _bound_by(level, route.codec)
+        else:
+            bound = _bound_by(level, EXACT, route.quality)
+        share, margin = _least_share(level, target, bound)
         size = route.size or edge.codec(route.codec, route.point).size(1)
         return (max(target - (margin.agreement or 0.0), 0.0), share * size), route, margin
 
@@ -99,15 +107,21 @@ def _cheapest_route(
 
 
 def _least_share(
-    level: Level, target: float, agreement: Callable[[Threshold], float]
+    level: Level, target: float, bound: Callable[[Threshold], float]
 ) -> tuple[float, Margin]:
     steps = [(0.0, Margin(0.0, level.quality.at_least))]
-    steps += [(x.share, Margin(x.margin, _bound(level, agreement(x)))) for x in level.thresholds]
+    steps += [(x.share, Margin(x.margin, bound(x))) for x in level.thresholds]
     return max(steps, key=lambda step: (min(step[1].agreement or 0.0, target), -step[0]))
 
 
-def _bound(level: Level, agreement: float) -> float:
-    return share_interval(max(agreement, 0.0), level.quality.images)[0]
+def _bound_by(level: Level, key: str, codec: Quality = _LOSSLESS) -> Callable[[Threshold], float]:
+    """The lower bound on a threshold's agreement under `key`.
+
+    All that a further `codec` loses is laid on the unsure frames, and the bound is then only as
+    sure as the fewer of the two sets of images make it.
+    """
+    images = min(level.quality.images, codec.images or level.quality.images)
+    return lambda x: share_interval(max(x.agreement[key] - (1 - codec.agreement), 0.0), images)[0]
 
 
 def _unmeasured(level: Level) -> Margin:

@@ -123,6 +123,14 @@ def test_the_threshold_with_the_fewest_bytes_that_reaches_the_target(target, cod
     assert (plans.margins.server.agreement < plans.margins.target) == (target == 0.99)
 
 
+@pytest.mark.parametrize(("images", "codec"), [(48, "jpeg95"), (1000, "jpeg50")])
+def test_a_codec_that_was_lucky_on_few_images_is_not_trusted_with_unsure_frames(images, codec):
+    accuracy, lucky = calibrated(), Quality(47 / 48, 0.05, images)
+    codecs = tuple(replace(x, quality=lucky) if x.codec == "jpeg50" else x for x in accuracy.codecs)
+    plans = strategy(accuracy=replace(accuracy, codecs=codecs), offload="unsure")
+    assert plans.table.codecs == [codec]
+
+
 def test_min_agreement_goes_by_the_lower_bound():
     def levels(floor):
         return len(strategy(accuracy=calibrated(), min_agreement=floor).table.local)
