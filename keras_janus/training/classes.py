@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from keras_janus.datasets.image_lists import Entry, list_images
 logger = logging.getLogger("keras_janus")
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 400
+_Example = TypeVar("_Example", tuple[Path, int], tuple[Entry, str])  # An image and its class.
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,15 @@ def read_task(
     return Task(labels, _examples(_in_turns(training)), _examples(held_out))
 
 
+def held_out_first(entries: Sequence[Entry]) -> list[Entry]:
+    """`entries` shuffled, beginning with those that `read_task` holds out of class folders.
+
+    A student is then measured on images that its fine-tuned original did not learn from either.
+    """
+    examples = [(entry, entry.path.parent.name) for entry in entries]
+    return [entry for entry, _ in _in_turns(examples, 0.5)]  # The half rounds as `read_task` does.
+
+
 def _labelled(source: Path, file_column: str | None, label_column: str | None) -> list[Entry]:
     entries = list_images(source, file_column=file_column, label_column=label_column)
     labelled = [entry for entry in entries if entry.label is not None]
@@ -108,7 +119,7 @@ def _in_order(label: str) -> tuple[float, str]:
     return (int(label) if label.isdecimal() else np.inf), label
 
 
-def _by_class(examples: Sequence[tuple[Path, int]]) -> list[list[tuple[Path, int]]]:
+def _by_class(examples: Sequence[_Example]) -> list[list[_Example]]:
     """Each class's examples, shuffled."""
     groups = defaultdict(list)
     for index in np.random.default_rng(0).permutation(len(examples)):
@@ -116,9 +127,9 @@ def _by_class(examples: Sequence[tuple[Path, int]]) -> list[list[tuple[Path, int
     return list(groups.values())
 
 
-def _in_turns(examples: Sequence[tuple[Path, int]]) -> list[tuple[Path, int]]:
+def _in_turns(examples: Sequence[_Example], offset: float = 0) -> list[_Example]:
     ranked = (
-        (rank / len(group), example)
+        ((rank + offset) / len(group), example)
         for group in _by_class(examples)
         for rank, example in enumerate(group)
     )

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import keras
-import numpy as np
 
 from keras_janus.core import outputs
 from keras_janus.core.checks import positive_number
@@ -15,6 +14,7 @@ from keras_janus.core.defaults import least_cost
 from keras_janus.datasets.image_lists import Entry, list_images
 from keras_janus.export.bundles import model_hash
 from keras_janus.export.precision import in_float32
+from keras_janus.training.classes import held_out_first
 from keras_janus.training.distillation import train_students
 from keras_janus.training.features import all_features
 from keras_janus.training.layout import check_cost
@@ -70,7 +70,7 @@ def start(
     """The run, the shuffled images to train on, and those held out."""
     if len(entries) < MIN_IMAGES:
         raise ValueError(f"Distilling needs at least {MIN_IMAGES} images. Received: {len(entries)}")
-    shuffled = [entries[i] for i in np.random.default_rng(0).permutation(len(entries))]
+    shuffled = held_out_first(entries)
     count = min(max(round(_HELD_OUT_SHARE * len(entries)), MIN_IMAGES // 2), _MOST_HELD_OUT)
     photos = Photos([x.path for x in shuffled[count:]], model.preprocessing, model.image_shape)
     identity = ["distill", model_hash(model), model.schedule.get_config(), costs, photos.identity()]
