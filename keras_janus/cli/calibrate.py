@@ -1,5 +1,6 @@
 """`keras-janus calibrate`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -32,19 +33,20 @@ def calibrate(
     from keras_janus.bundle.device import check_device_folder, write_device_copy
     from keras_janus.bundle.folder import Bundle
     from keras_janus.datasets.image_lists import load_samples
-    from keras_janus.measuring.calibrate import calibrate
+    from keras_janus.measuring.calibrate import calibrate, unseen_if_enough
 
     opened = Bundle.open(bundle)
     if device_out:
         check_device_folder(bundle, device_out)
-    samples = load_samples(
+    load = partial(
+        load_samples,
         images,
         opened.manifest,
-        max_images,
-        track,
+        track=track,
         file_column=file_column,
         label_column=label_column,
     )
+    samples = unseen_if_enough(opened, load, max_images)
     done = calibrate(opened, samples, minutes, threads, track, runtime)
     accuracy, kind = read_accuracy(done), done.manifest.output_kind
     headings = [agreement_name(kind), "At least", "Images"]

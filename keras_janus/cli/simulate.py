@@ -97,7 +97,14 @@ def simulate(
     if not sources:
         raise typer.Exit(1)
     if images:
-        samples = load_samples(images, opened.manifest, max_images, track, **columns)
+        samples = load_samples(
+            images,
+            opened.manifest,
+            max_images,
+            track,
+            file_column=file_column,
+            label_column=label_column,
+        )
     else:
         samples = [Sample("noise", sample_pixels(opened.manifest.image_shape))]
     if not latency_only and any(sample.label is None for sample in samples):

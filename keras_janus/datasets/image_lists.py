@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.progress import Track, untracked
+from keras_janus.core.quality import fingerprint
 from keras_janus.datasets.labels import explain, match_labels
 from keras_janus.datasets.list_columns import is_file_name, read_list
 from keras_janus.datasets.list_paths import Locator, is_file
@@ -129,13 +130,17 @@ def load_samples(
     *,
     file_column: str | None = None,
     label_column: str | None = None,
+    without: Container[int] = (),
 ) -> list[Sample]:
-    """Up to `limit` images, spread evenly over the list. One that cannot be read is skipped."""
+    """Up to `limit` images, spread evenly over the list. One that cannot be read is skipped.
+
+    Those of them whose fingerprint is in `without` are left out.
+    """
     entries, classes = labelled_entries(source, manifest, file_column, label_column)
     chosen = np.arange(len(entries))
     if len(entries) > limit:
         chosen = np.linspace(0, len(entries) - 1, limit).astype(int)
-    samples = []
+    samples, readable = [], False
     for index in track(chosen.tolist(), "Reading images"):
         path = entries[index].path
         try:
@@ -143,8 +148,10 @@ def load_samples(
         except ValueError as error:
             logger.warning("Skipped. %s", error)
         else:
-            samples.append(Sample(path.name, pixels, classes[index]))
-    if not samples:
+            readable = True
+            if fingerprint(pixels) not in without:
+                samples.append(Sample(path.name, pixels, classes[index]))
+    if not readable:
         kind = "video" if len(manifest.image_shape) == 4 else "image"
         raise ValueError(f"{source} has no readable {kind}")
     return samples

@@ -5,7 +5,7 @@ import logging
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
@@ -51,6 +51,28 @@ _FITTING_IMAGES = 48
 _LEAST_CODEC_TRIALS = 48
 _CODEC_TRIAL_COST = 0.6
 _IMAGES_PER_STEP = 8
+_MOST_READ_FOR_ONE = 10  # Distillation holds out a tenth.
+
+
+def unseen_if_enough(bundle: Bundle, load: Callable[..., list[Sample]], limit: int) -> list[Sample]:
+    """Up to `limit` images by `load_samples`, passing over those that the bundle was distilled on.
+
+    A fine-tuned original has usually learned from the same ones, and they flatter all its levels.
+    """
+    samples, trained_on = load(limit), _trained_on(bundle)
+    unseen = sum(fingerprint(sample.pixels) not in trained_on for sample in samples)
+    if unseen == len(samples):
+        return samples
+    wider = round(limit * min(len(samples) / max(unseen, 1), _MOST_READ_FOR_ONE))
+    others = load(wider, without=trained_on)
+    if len(others) < max(min(_FEW_IMAGES, limit // 2), MIN_IMAGES):
+        return samples
+    logger.info("Using only the images that the bundle was not distilled on")
+    return [others[i] for i in np.linspace(0, len(others) - 1, min(limit, len(others)), dtype=int)]
+
+
+def _trained_on(bundle: Bundle) -> frozenset[int]:
+    return read_accuracy(bundle).trained_on if distilled_levels(bundle) else frozenset()
 
 
 def calibrate(
@@ -77,8 +99,7 @@ def calibrate(
     names = usable_runtimes(bundle, runtime)
     runtime = edge_engine(bundle, runtime, threads, only=[None])[0].name if names[1:] else names[0]
     bench = Bench.for_batches(bundle, runtime, threads)
-    students = distilled_levels(bundle)
-    trained_on = read_accuracy(bundle).trained_on if students else frozenset[int]()
+    students, trained_on = distilled_levels(bundle), _trained_on(bundle)
     if seen := sum(fingerprint(sample.pixels) in trained_on for sample in samples):
         logger.warning(
             "The distilled levels were trained on %d of these %d images, so they keep the figures "

@@ -133,6 +133,8 @@ def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path
         path.rename(path.with_stem(f"renamed {path.stem}"))
     assert levels_after("calibrate", photos) == held_out
     assert "trained on 54 of these 60 images" in caplog.text
+    levels_after("calibrate", photos, "--max-images", 10)
+    assert {level.quality.images for level in read_accuracy(Bundle.open(folder)).levels[1:]} == {6}
     fresh = levels_after("calibrate", paint(tmp_path / "fresh", 9, seed=1))
     assert {level.quality.images for level in fresh} == {9}
     assert levels_after("calibrate", photos) == fresh
