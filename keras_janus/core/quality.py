@@ -103,7 +103,7 @@ class CodecRecord:
 class Accuracy:
     """All that the planner knows of accuracy: the levels, costliest first, and the codecs.
 
-    `trained_on` has the `fingerprint` of each image that the distilled levels learned from.
+    `trained_on` has the `fingerprint` of each image that distillation took for training.
     """
 
     levels: tuple[Level, ...]

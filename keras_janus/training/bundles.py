@@ -29,7 +29,7 @@ from keras_janus.runtime.registry import (
 )
 from keras_janus.training.distill import start
 from keras_janus.training.distillation import train_students
-from keras_janus.training.features import cached_fingerprints
+from keras_janus.training.features import training_fingerprints
 from keras_janus.training.photos import Photos
 from keras_janus.training.trainer import require_tensorflow
 from keras_janus.vit.model import ViT
@@ -83,7 +83,7 @@ def distill_bundle(
         levels = measure_levels(_bench(trial), samples, list(dict.fromkeys(wanted)), track)
         verdicts = list(map(Verdict, levels, _rivals(former, samples, levels)))
         if kept := [verdict.level for verdict in verdicts if verdict.kept]:
-            seen = cached_fingerprints(run)
+            seen = training_fingerprints(photos, run)
             bundle = writer.commit(_with_levels(writer, former, trial.manifest, kept, seen))
     run.discard()
     return bundle, verdicts

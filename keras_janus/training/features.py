@@ -27,6 +27,7 @@ from keras_janus.vit.variants import features_of
 Extract = Callable[[np.ndarray], np.ndarray]
 
 _BATCH = 16
+_MOST_UNREACHED = 5000  # Reading these takes up to half a minute.
 _CACHED = ("numbers", "features", "fingerprints")
 
 
@@ -107,6 +108,14 @@ def cached_features(model: ViT, photos: Photos, most: int, run: Run, until: floa
     return state()
 
 
-def cached_fingerprints(run: Run) -> frozenset[int]:
-    """Those of the images whose features `run` has."""
-    return frozenset(run.load("features")["fingerprints"].tolist())
+def training_fingerprints(photos: Photos, run: Run) -> frozenset[int]:
+    """Those of the images whose features `run` has, and of some thousands that it did not reach.
+
+    The student never saw the latter, but a fine-tuned original usually did.
+    """
+    cached = run.load("features")
+    found, first = set(cached["fingerprints"].tolist()), int(cached["numbers"][-1]) + 1
+    rest = range(first, min(first + _MOST_UNREACHED, len(photos)))
+    for start in range(0, len(rest), _BATCH):
+        found.update(map(fingerprint, photos.read(rest[start : start + _BATCH])[1]))
+    return frozenset(found)

@@ -11,10 +11,13 @@ from keras_janus.bundle.calibration import distilled_levels, read_accuracy
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cli.app import app
 from keras_janus.core.outputs import divergence
+from keras_janus.core.quality import fingerprint
 from keras_janus.core.schedule import relative_cost
 from keras_janus.measuring.measure import Bench
 from keras_janus.runtime.registry import open_engine
 from keras_janus.training.distillation import make_students
+from keras_janus.training.features import training_fingerprints
+from keras_janus.training.photos import Photos
 from keras_janus.training.run import Run
 
 
@@ -138,6 +141,14 @@ def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path
     fresh = levels_after("calibrate", paint(tmp_path / "fresh", 9, seed=1))
     assert {level.quality.images for level in fresh} == {9}
     assert levels_after("calibrate", photos) == fresh
+
+
+def test_photos_that_a_short_run_never_reached_count_as_trained_on(paint, tmp_path):
+    model, paths = small_model(num_classes=5), sorted(paint(tmp_path / "photos", 40).iterdir())
+    photos, run = Photos(paths, model.preprocessing, model.image_shape), Run("short", 1, 0)
+    wanted = [fingerprint(pixels) for pixels in photos.read(range(40))[1]]
+    run.save("features", {"numbers": np.arange(3), "fingerprints": np.array(wanted[:3])})
+    assert training_fingerprints(photos, run) == set(wanted)
 
 
 def test_a_damaged_state_is_passed_over(clock):
