@@ -122,6 +122,11 @@ def labelled_entries(
         raise ValueError(f"{source}: {error}") from error
 
 
+def spread_evenly(count: int, limit: int) -> list[int]:
+    """Up to `limit` of the numbers under `count`."""
+    return [int(place) for place in np.linspace(0, count - 1, min(count, limit))]
+
+
 def load_samples(
     source: Path,
     manifest: Manifest,
@@ -137,11 +142,8 @@ def load_samples(
     Those of them whose fingerprint is in `without` are left out.
     """
     entries, classes = labelled_entries(source, manifest, file_column, label_column)
-    chosen = np.arange(len(entries))
-    if len(entries) > limit:
-        chosen = np.linspace(0, len(entries) - 1, limit).astype(int)
     samples, readable = [], False
-    for index in track(chosen.tolist(), "Reading images"):
+    for index in track(spread_evenly(len(entries), limit), "Reading images"):
         path = entries[index].path
         try:
             pixels = input_pixels(path, manifest.preprocessing, manifest.image_shape)

@@ -24,7 +24,7 @@ from keras_janus.core.plan import Plan
 from keras_janus.core.progress import Journal, Track, untracked
 from keras_janus.core.quality import Accuracy, fingerprint
 from keras_janus.core.threads import single_blas_thread
-from keras_janus.datasets.image_lists import Sample
+from keras_janus.datasets.image_lists import Sample, spread_evenly
 from keras_janus.measuring.codec_fit import fit_transforms
 from keras_janus.measuring.codec_trials import codec_records, token_plans, worth_trying
 from keras_janus.measuring.levels import (
@@ -68,7 +68,7 @@ def unseen_if_enough(bundle: Bundle, load: Callable[..., list[Sample]], limit: i
     if len(others) < max(min(_FEW_IMAGES, limit // 2), MIN_IMAGES):
         return samples
     logger.info("Using only the images that the bundle was not distilled on")
-    return [others[i] for i in np.linspace(0, len(others) - 1, min(limit, len(others)), dtype=int)]
+    return [others[i] for i in spread_evenly(len(others), limit)]
 
 
 def _trained_on(bundle: Bundle) -> frozenset[int]:
