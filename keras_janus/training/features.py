@@ -27,7 +27,7 @@ from keras_janus.vit.variants import features_of
 Extract = Callable[[np.ndarray], np.ndarray]
 
 _BATCH = 16
-_MOST_UNREACHED = 5000  # Reading these takes up to half a minute.
+_MOST_UNREACHED = 5000  # Bounds the reading, which the run's minutes do not allow for.
 _CACHED = ("numbers", "features", "fingerprints")
 
 
