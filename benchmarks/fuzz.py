@@ -34,7 +34,7 @@ with atheris.instrument_imports(include=["keras_janus"]):
     from keras_janus.core.plan import Plan
     from keras_janus.core.schedule import engine_token_counts
     from keras_janus.datasets.image_lists import class_indices, list_images
-    from keras_janus.datasets.trace_files import read_trace
+    from keras_janus.simulation.traces.files import read_trace
     from keras_janus.wire.inference import read_call
     from keras_janus.wire.packet import Packets
     from keras_janus.wire.protocol import InferRequest, read_response, write_request

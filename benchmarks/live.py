@@ -22,13 +22,13 @@ from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.clock import now_ms
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import load_samples
-from keras_janus.datasets.trace import Trace
-from keras_janus.datasets.trace_files import read_trace
 from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.demo.slowed import SlowedClient
 from keras_janus.edge.client import Client
 from keras_janus.simulation.comparison import Assumptions, Comparison
 from keras_janus.simulation.simulator import frame_times
+from keras_janus.simulation.traces.files import read_trace
+from keras_janus.simulation.traces.trace import Trace
 
 FAILING = Trace([3000, 1000, 2000, 1500, 2000, 300], [50, 0, 50, 1, 50, 0], [8] * 6)
 

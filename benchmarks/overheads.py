@@ -20,7 +20,7 @@ from keras_janus.core.plan import Plan
 from keras_janus.demo.views import sample_photo
 from keras_janus.planning.estimates import Exchange
 from keras_janus.planning.events import Computed, Ready
-from keras_janus.planning.frame import Frame, State
+from keras_janus.planning.frame import FrameMachine, State
 from keras_janus.planning.options import Rules
 from keras_janus.planning.planner import Planner, Strategy
 from keras_janus.runtime.profiles import edge_engine
@@ -47,7 +47,7 @@ def decisions(bundle, profile):
 
         def decide(budget_ms, planner=planner, strategy=strategy):
             """All that the state machine decides before a frame is sent."""
-            frame = Frame(planner, strategy, budget_ms)
+            frame = FrameMachine(planner, strategy, budget_ms)
             frame.handle(0, Ready())
             if frame.state is State.CUTTING:
                 frame.handle(1, Computed(20_000))

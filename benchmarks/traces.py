@@ -22,10 +22,10 @@ import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import Sample, load_samples
-from keras_janus.datasets.trace_files import read_trace
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.comparison import Assumptions, Comparison
 from keras_janus.simulation.report import write_report
+from keras_janus.simulation.traces.files import read_trace
 
 BUILD = Path("build")
 SCENARIOS = {

@@ -60,11 +60,11 @@ def simulate(
     from keras_janus.core.clock import check_deadline
     from keras_janus.core.files import check_output_file
     from keras_janus.datasets.image_lists import Sample, list_images, load_samples
-    from keras_janus.datasets.trace_files import pings_beside, read_trace
-    from keras_janus.datasets.trace_tables import Units
     from keras_janus.runtime.profiler import sample_pixels
     from keras_janus.simulation.comparison import Assumptions, Comparison
     from keras_janus.simulation.metrics import headings, table_row
+    from keras_janus.simulation.traces.files import pings_beside, read_trace
+    from keras_janus.simulation.traces.tables import Units
 
     opened, units = Bundle.open(bundle), Units(time_unit, rate_unit, interval_ms, decimal_mark)
     assumptions = Assumptions(cloud_speedup, edge_slowdown, frames, latency_only, server_load)

@@ -36,7 +36,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Frames:
+class RequestFrames:
     """A request's frames, each as the call that decodes it. A `slow` one may take a second."""
 
     decoders: list[Callable[[], Decoded]]
@@ -47,7 +47,9 @@ def inputs_of(manifest: Manifest) -> dict[str, Input]:
     return {name: spec for group in _groups(manifest) for name, spec in group.items()}
 
 
-def frames_of(call: Call, manifest: Manifest, packets: Packets, memory: DecodingMemory) -> Frames:
+def frames_of(
+    call: Call, manifest: Manifest, packets: Packets, memory: DecodingMemory
+) -> RequestFrames:
     """Checks what can be told at once, and leaves the rest to the decoders."""
     given = call.parameters
     geometry, kind = manifest.geometry, _check_inputs(call.inputs, manifest)
@@ -55,20 +57,22 @@ def frames_of(call: Call, manifest: Manifest, packets: Packets, memory: Decoding
     if kind == "packet":
         if (given.point, given.alpha, given.cost) != (None, None, None):
             raise WireError("A packet holds its own plan: leave out `point`, `alpha` and `cost`")
-        return Frames([partial(_packet, packets, data) for data in batch.flat], slow=False)
+        return RequestFrames([partial(_packet, packets, data) for data in batch.flat], slow=False)
     schedule = resolve_schedule(geometry, given.alpha, None, manifest.schedule, given.cost)
     if kind == "tokens":
         point = tokens.check_cut(given.point, batch.shape[1], geometry)
         schedule = tokens.remaining_schedule(schedule, point, batch.shape[1], geometry)
         rows = [{name: x[i] for name, x in call.inputs.items()} for i in range(len(batch))]
-        return Frames([partial(_tokens, manifest, schedule, point, r) for r in rows], slow=False)
+        return RequestFrames(
+            [partial(_tokens, manifest, schedule, point, r) for r in rows], slow=False
+        )
     if given.point:
         raise WireError(f"The input {kind!r} is at point 0. Received: point={given.point}")
     if kind == "images":
-        return Frames([partial(_normalised, schedule, image) for image in batch], slow=False)
+        return RequestFrames([partial(_normalised, schedule, image) for image in batch], slow=False)
     sources = list(batch.flat if kind == "image" else batch)
     decoders = [partial(_picture, manifest, schedule, memory, source) for source in sources]
-    return Frames([*decoders], slow=batch.shape[1:] != manifest.image_shape)
+    return RequestFrames([*decoders], slow=batch.shape[1:] != manifest.image_shape)
 
 
 def _groups(manifest: Manifest) -> list[dict[str, Input]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_janus.cloud.backlog import next_batch
 from keras_janus.cloud.catalog import Model
-from keras_janus.cloud.inputs import Decoded, Frames
+from keras_janus.cloud.inputs import Decoded, RequestFrames
 from keras_janus.cloud.metrics import Metrics
 from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
@@ -82,7 +82,7 @@ class Service:
         self._decoders = {slow: ThreadPoolExecutor(2, "decode") for slow in (False, True)}
 
     def submit(
-        self, model: Model, frames: Frames, timeout_ms: float | None = None
+        self, model: Model, frames: RequestFrames, timeout_ms: float | None = None
     ) -> list[_Answer]:
         """A future for each frame. Cancelling one drops its work, unless the engine has it."""
         answers: list[_Answer] = [Future() for _ in frames.decoders]

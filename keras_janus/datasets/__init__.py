@@ -1,1 +1,1 @@
-"""Image lists and network traces, as users save them."""
+"""Image lists and prompt files, as users save them."""

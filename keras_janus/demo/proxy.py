@@ -6,7 +6,7 @@ import threading
 from typing import Self
 
 from keras_janus.core.clock import now_ms
-from keras_janus.datasets.trace import Trace
+from keras_janus.simulation.traces.trace import Trace
 
 _POLL_MS = 10.0
 _TIMER_SLACK_MS = 2.0

@@ -13,7 +13,6 @@ from keras_janus.core.files import cache_folder
 from keras_janus.core.progress import track
 from keras_janus.core.quality import Level
 from keras_janus.datasets.image_lists import Entry
-from keras_janus.datasets.trace import Trace
 from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.demo.slowed import SlowedClient
 from keras_janus.demo.views import close_ups, sample_photo
@@ -22,6 +21,7 @@ from keras_janus.edge.result import Result
 from keras_janus.measuring.evaluate import Evaluation, evaluate
 from keras_janus.measuring.measure import Bench
 from keras_janus.runtime.profiles import edge_engine
+from keras_janus.simulation.traces.trace import Trace
 
 SLOWDOWN = 6.0
 _COSTS = (1.0, 0.7, 0.5, 0.4)

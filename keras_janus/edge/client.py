@@ -23,7 +23,7 @@ from keras_janus.edge.result import Result
 from keras_janus.edge.streams import follow
 from keras_janus.media.images import ImageSource
 from keras_janus.media.inputs import input_pixels
-from keras_janus.media.sources import StreamSource
+from keras_janus.media.streams.sources import StreamSource
 from keras_janus.planning.options import Rules
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.profiles import edge_engine

@@ -20,7 +20,7 @@ from keras_janus.edge.remote import Remote, ServerInfo
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import ProbeFailed, Uplink
 from keras_janus.planning.events import Action, Event
-from keras_janus.planning.frame import Frame
+from keras_janus.planning.frame import FrameMachine
 from keras_janus.planning.options import Rules, allowed_options
 from keras_janus.planning.planner import Planner, Strategy
 from keras_janus.planning.probing import LEAST_PADDING
@@ -94,7 +94,7 @@ class Device:
         if self._uplink:
             self._take_news(self._uplink)
         due_ms = None if deadline_ms is None else started_ms + deadline_ms
-        frame = Frame(self._planner, self.strategy, due_ms)
+        frame = FrameMachine(self._planner, self.strategy, due_ms)
 
         def handle(event: Event) -> list[Action]:
             if self._uplink:  # So that a probe's news never overrides this frame's later outcome.

@@ -15,9 +15,9 @@ from keras_janus.core.clock import now_ms
 from keras_janus.edge.result import Result
 from keras_janus.edge.smoothing import Smoother
 from keras_janus.edge.stillness import LastAnswer
-from keras_janus.media.frames import Frame, held, thinned, windows
-from keras_janus.media.read_ahead import read_ahead
-from keras_janus.media.sources import Options, StreamSource, reader_of
+from keras_janus.media.streams.frames import TimedFrame, held, thinned, windows
+from keras_janus.media.streams.read_ahead import read_ahead
+from keras_janus.media.streams.sources import Options, StreamSource, reader_of
 
 # Takes pixels of the model's size, and the time at which their deadline started.
 Answer = Callable[[np.ndarray, float], Result]
@@ -46,14 +46,14 @@ def follow(
     clips = len(shape) == 4
     read = reader_of(source, Options(fps, live, preprocessing.min_side, every_frame=clips))
 
-    def inputs() -> Generator[Frame, None, None]:
+    def inputs() -> Generator[TimedFrame, None, None]:
         with closing(read(stop)) as frames:
             if clips:
                 yield from thinned(windows(frames, preprocessing, shape[0]), fps)
             else:
                 yield from map(resized, frames)
 
-    def resized(frame: Frame) -> Frame:
+    def resized(frame: TimedFrame) -> TimedFrame:
         def load() -> np.ndarray:
             return preprocessing.pixels(frame.load())
 
@@ -78,7 +78,7 @@ def follow(
     return results()
 
 
-def _result(frame: Frame, answer: Answer, last: LastAnswer | None) -> Result:
+def _result(frame: TimedFrame, answer: Answer, last: LastAnswer | None) -> Result:
     started_ms, pixels = now_ms(), frame.load()
     if last is None:
         return answer(pixels, started_ms)

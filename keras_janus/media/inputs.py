@@ -14,7 +14,7 @@ from keras_janus.media.images import (
 )
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import VideoError, is_video, read_clips
-from keras_janus.media.video_decoder import open_video
+from keras_janus.media.video.decoder import open_video
 
 # An image, or a clip: a video, an array of frames, or a list of images.
 InputSource = ImageSource | Sequence[ImageSource]

@@ -39,7 +39,7 @@ class State(Enum):
 Step = tuple[State, list[Action]]
 
 
-class Frame:
+class FrameMachine:
     """Gives exactly one `Answer`, in whatever order events come. `due_ms` is on the same clock."""
 
     def __init__(self, planner: Planner, strategy: Strategy, due_ms: float | None) -> None:
@@ -150,20 +150,20 @@ class Frame:
         return State.DONE, [Cancel(), *before, answer]
 
 
-_TABLE: dict[tuple[State, type], Callable[[Frame, Any], Step]] = {
-    (State.NEW, Ready): Frame._plan,
-    (State.FINISHING, Computed): Frame._take_own,
-    (State.CUTTING, Computed): Frame._send,
-    (State.WAITING, Replied): Frame._take_reply,
-    (State.WAITING, Failed): Frame._fall_back,
-    (State.WAITING, TimeUp): Frame._race,
-    (State.RACING, Replied): Frame._take_reply,
-    (State.RACING, Failed): Frame._go_on_alone,
-    (State.RACING, Computed): Frame._win_race,
-    (State.FIRST_PASS, Computed): Frame._judge,
-    (State.ASKING, Replied): Frame._take_reply,
-    (State.ASKING, Failed): Frame._stop_asking,
-    (State.ASKING, TimeUp): Frame._stop_asking,
-    (State.SECOND_PASS, Computed): Frame._take_own,
-    (State.SECOND_PASS, TimeUp): Frame._keep_first,
+_TABLE: dict[tuple[State, type], Callable[[FrameMachine, Any], Step]] = {
+    (State.NEW, Ready): FrameMachine._plan,
+    (State.FINISHING, Computed): FrameMachine._take_own,
+    (State.CUTTING, Computed): FrameMachine._send,
+    (State.WAITING, Replied): FrameMachine._take_reply,
+    (State.WAITING, Failed): FrameMachine._fall_back,
+    (State.WAITING, TimeUp): FrameMachine._race,
+    (State.RACING, Replied): FrameMachine._take_reply,
+    (State.RACING, Failed): FrameMachine._go_on_alone,
+    (State.RACING, Computed): FrameMachine._win_race,
+    (State.FIRST_PASS, Computed): FrameMachine._judge,
+    (State.ASKING, Replied): FrameMachine._take_reply,
+    (State.ASKING, Failed): FrameMachine._stop_asking,
+    (State.ASKING, TimeUp): FrameMachine._stop_asking,
+    (State.SECOND_PASS, Computed): FrameMachine._take_own,
+    (State.SECOND_PASS, TimeUp): FrameMachine._keep_first,
 }

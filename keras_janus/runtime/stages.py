@@ -36,7 +36,7 @@ class Stages(Protocol[State]):
 
 
 @dataclass
-class Frame:
+class StageState:
     """One frame on its way through `NamedStages`."""
 
     values: np.ndarray
@@ -61,16 +61,16 @@ class NamedStages:
     def __init__(self, run: Runner, special: int) -> None:
         self.run, self._special = run, special
 
-    def load(self, frames: Sequence[Activations]) -> Frame:
+    def load(self, frames: Sequence[Activations]) -> StageState:
         (frame,) = frames
-        return Frame(frame.values, frame.sizes, frame.positions)
+        return StageState(frame.values, frame.sizes, frame.positions)
 
-    def embed(self, state: Frame, variant: str | None) -> Frame:
+    def embed(self, state: StageState, variant: str | None) -> StageState:
         found = self.run(embedding_stage(variant), {"images": state.values[None]})
         tokens = found["tokens"]
-        return Frame(tokens, np.ones(len(tokens), np.float32), found.get("positions"))
+        return StageState(tokens, np.ones(len(tokens), np.float32), found.get("positions"))
 
-    def attend(self, state: Frame, block: int) -> Frame:
+    def attend(self, state: StageState, block: int) -> StageState:
         sizes, positions = state.sizes, state.positions
         inputs = {"tokens": state.values, "sizes": sizes}
         if positions is not None:
@@ -79,29 +79,29 @@ class NamedStages:
         tokens = found["tokens"]
         if "keys" in found:
             evidence = Evidence(found["keys"], found["importance"], sizes)
-            return Frame(tokens, sizes, positions, evidence)
+            return StageState(tokens, sizes, positions, evidence)
         count = len(tokens)
-        return Frame(tokens, sizes[:count], None if positions is None else positions[:count])
+        return StageState(tokens, sizes[:count], None if positions is None else positions[:count])
 
-    def prune(self, state: Frame, merge: int, drop: int, method: str) -> Frame:
+    def prune(self, state: StageState, merge: int, drop: int, method: str) -> StageState:
         assert state.evidence is not None
         moves = choose_moves(state.evidence, self._special, merge, drop, method)
         if self.on_moves:
             self.on_moves(moves)
-        pruned = Frame(*apply_moves(state.values, state.sizes, moves))
+        pruned = StageState(*apply_moves(state.values, state.sizes, moves))
         if state.positions is not None:
             pruned.positions = apply_moves(state.positions, state.sizes, moves)[0]
         return pruned
 
-    def mlp(self, state: Frame, block: int) -> Frame:
+    def mlp(self, state: StageState, block: int) -> StageState:
         tokens = self.run(f"mlp_{block}", {"tokens": state.values})["tokens"]
-        return Frame(tokens, state.sizes, state.positions)
+        return StageState(tokens, state.sizes, state.positions)
 
-    def head(self, state: Frame) -> Frame:
+    def head(self, state: StageState) -> StageState:
         logits = self.run("head", {"tokens": state.values, "sizes": state.sizes})["logits"]
-        return Frame(logits, state.sizes[:0])
+        return StageState(logits, state.sizes[:0])
 
-    def unload(self, state: Frame, point: int) -> list[Activations]:
+    def unload(self, state: StageState, point: int) -> list[Activations]:
         positions = None if state.positions is None else state.positions.copy()
         return [Activations(point, state.values.copy(), state.sizes, positions)]
 

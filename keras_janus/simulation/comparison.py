@@ -11,13 +11,13 @@ from keras_janus.core.checks import positive_number
 from keras_janus.core.progress import Track, untracked
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.image_lists import Sample
-from keras_janus.datasets.trace_files import TraceFile
 from keras_janus.measuring.measure import Bench
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.metrics import metrics_of
 from keras_janus.simulation.outcomes import Outcomes
 from keras_janus.simulation.policies import Policy, all_policies
 from keras_janus.simulation.simulator import Record, Simulator, frame_times
+from keras_janus.simulation.traces.files import TraceFile
 from keras_janus.wire.packet import Packets
 
 

@@ -13,15 +13,15 @@ from functools import partial
 import numpy as np
 
 from keras_janus.core.plan import Plan
-from keras_janus.datasets.trace import BYTES_PER_MS_PER_MBPS, Trace
 from keras_janus.planning import events, least_alpha
 from keras_janus.planning.estimates import Conditions, Exchange
-from keras_janus.planning.frame import Frame
+from keras_janus.planning.frame import FrameMachine
 from keras_janus.planning.planner import Planner
 from keras_janus.planning.probing import LEAST_PADDING, PROBE_TIMEOUT_MS
 from keras_janus.planning.table import Choice
 from keras_janus.simulation.outcomes import Outcomes
 from keras_janus.simulation.policies import Policy
+from keras_janus.simulation.traces.trace import BYTES_PER_MS_PER_MBPS, Trace
 
 EPISODE_FRAMES = 50
 LOST_AFTER_MS = 10_000.0
@@ -109,7 +109,7 @@ class _Client:
         if self._news and self._news[0] <= now:
             self._news[1]()
             self._news = None
-        frame = Frame(self._planner, setup.policy.strategy, start_ms + setup.deadline_ms)
+        frame = FrameMachine(self._planner, setup.policy.strategy, start_ms + setup.deadline_ms)
         coming: dict[type, tuple[float, events.Event]] = {events.Ready: (now, events.Ready())}
         running: Choice | None = None
         sent, size, server_ms = None, 0, 0.0

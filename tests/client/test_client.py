@@ -14,9 +14,9 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.cloud.process import ServerProcess
-from keras_janus.datasets.trace import Trace
 from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.runtime import profiler
+from keras_janus.simulation.traces.trace import Trace
 from tests.planning.support import profile
 from tests.server.support import altered_bundle
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from keras_janus.planning import events
 from keras_janus.planning.estimates import Exchange
-from keras_janus.planning.frame import Frame, State
+from keras_janus.planning.frame import FrameMachine, State
 from tests.planning.support import connected, strategy
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -21,7 +21,7 @@ FATES = st.tuples(st.sampled_from([events.Replied, events.Failed, None]), st.flo
 
 def play(planner, plans, start, deadline, fate, margin):
     """Runs the edge exactly to its profile. Returns the answers and when the last one came."""
-    frame, coming, answers = Frame(planner, plans, start + deadline), {}, []
+    frame, coming, answers = FrameMachine(planner, plans, start + deadline), {}, []
     coming[events.Ready] = start, events.Ready()
     while coming:
         now, event = coming.pop(min(coming, key=lambda kind: coming[kind][0]))
@@ -81,7 +81,7 @@ ANY_EVENT = st.sampled_from(
 @SEEDED
 @given(RULES, st.none() | st.floats(1, 400), st.lists(ANY_EVENT, max_size=12))
 def test_stray_and_repeated_events_never_give_a_second_answer(rules, deadline, strays):
-    frame, actions = Frame(connected(), plans_for(**rules), deadline), []
+    frame, actions = FrameMachine(connected(), plans_for(**rules), deadline), []
     ending = [events.Ready(), *[events.Computed(9000, 0.0), events.TimeUp()] * 4]
     for time, event in enumerate([*strays, *ending]):
         actions += frame.handle(10.0 * time, event)
@@ -93,7 +93,7 @@ def test_stray_and_repeated_events_never_give_a_second_answer(rules, deadline, s
 
 def test_an_unsure_frame_is_not_sent_once_packing_has_taken_its_time():
     planner = connected()
-    frame = Frame(planner, plans_for(offload="unsure"), 400)
+    frame = FrameMachine(planner, plans_for(offload="unsure"), 400)
     frame.handle(0, events.Ready())
     frame.handle(120, events.Computed(margin=0.0))
     assert frame.state is State.CUTTING

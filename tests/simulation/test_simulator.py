@@ -5,9 +5,9 @@ import pytest
 
 from keras_janus.bundle.calibration import default_accuracy
 from keras_janus.core.quality import Accuracy, CodecRecord, Quality
-from keras_janus.datasets.trace import Trace
 from keras_janus.simulation.policies import Policy
 from keras_janus.simulation.simulator import Simulator
+from keras_janus.simulation.traces.trace import Trace
 from tests.planning.support import BASE, JPEG_BYTES, strategy
 
 TIMES = 3000 + 250.0 * np.arange(60)

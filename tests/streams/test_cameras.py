@@ -17,8 +17,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.stream_camera import PASSWORD, RtspCamera, film, now_ms, stamp_of
-from keras_janus.media import feed_packets, feeds
-from keras_janus.media.addresses import without_secrets
+from keras_janus.media.streams import feed_packets, feeds
+from keras_janus.media.streams.addresses import without_secrets
 from keras_janus.media.video import VideoError
 from tests.streams.support import eventually, released, slowly, values, watched
 from tests.video.films import number_of, numbered, write

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
-from keras_janus.media.video_decoder import VideoError
+from keras_janus.media.video.decoder import VideoError
 
 SCHEMES = ("rtsp", "rtsps", "http", "https")
 

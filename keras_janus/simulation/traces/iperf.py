@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_janus.datasets.readings import Reading, Run
+from keras_janus.simulation.traces.readings import Reading, Run
 
 # A sender's total this near the receiver's needs no remark.
 _CLOSE = 0.03

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from keras_janus.datasets.iperf import Interval, Measurement, to_reading
 from keras_janus.datasets.numbers import parse_number, shown_mark
-from keras_janus.datasets.readings import Reading
 from keras_janus.datasets.tables import Row
+from keras_janus.simulation.traces.iperf import Interval, Measurement, to_reading
+from keras_janus.simulation.traces.readings import Reading
 
 _NUMBER = r"\d{1,15}(?:\.\d+)?"
 _SPAN = rf"(?P<start>{_NUMBER})- ?(?P<end>{_NUMBER})"

@@ -12,17 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.core.checks import positive_integer, positive_number
-from keras_janus.media.containers import HEADER_BYTES, container_format
 from keras_janus.media.images import MAX_PIXELS
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.media.video_decoder import (
-    TIME_SLACK,
-    VideoError,
-    VideoSource,
-    open_video,
-)
-
-__all__ = ["VideoError", "VideoSource", "is_video", "read_clips", "read_frames"]
+from keras_janus.media.video.containers import HEADER_BYTES, container_format
+from keras_janus.media.video.decoder import TIME_SLACK, VideoSource, open_video
 
 # VideoMAE's Kinetics models saw every fourth frame of video at 30 frames a second.
 CLIP_FPS = 7.5

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from keras_janus.datasets import iperf_text
-from keras_janus.datasets.iperf import Interval, Measurement, to_reading
-from keras_janus.datasets.readings import Reading
+from keras_janus.simulation.traces import iperf_text
+from keras_janus.simulation.traces.iperf import Interval, Measurement, to_reading
+from keras_janus.simulation.traces.readings import Reading
 
 _OBJECT = re.compile(r'\{\s*"')
 _SIGNATURE = re.compile(r'\A\s*(\[\s*)?\{|"(intervals|event)"\s*:\s*["\[]')

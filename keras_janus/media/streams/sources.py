@@ -17,16 +17,16 @@ from typing import IO, Any
 import numpy as np
 
 from keras_janus.core.checks import is_integer, is_number
-from keras_janus.media import addresses
-from keras_janus.media.feeds import feed_frames
-from keras_janus.media.frames import Frame, held, thinned
 from keras_janus.media.images import ENCODED, ImageError, ImageSource, load_image
+from keras_janus.media.streams import addresses
+from keras_janus.media.streams.feeds import feed_frames
+from keras_janus.media.streams.frames import TimedFrame, held, thinned
 from keras_janus.media.video import VideoError, VideoSource, read_frames
 
 logger = logging.getLogger("keras_janus")
 
 StreamSource = VideoSource | int | IO[bytes] | Iterable[ImageSource | tuple[float, ImageSource]]
-Reader = Callable[[threading.Event], Generator[Frame, None, None]]
+Reader = Callable[[threading.Event], Generator[TimedFrame, None, None]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def reader_of(source: StreamSource, options: Options) -> Reader:
 
 
 def _thinning(reader: Reader, fps: float | None) -> Reader:
-    def read(stop: threading.Event) -> Generator[Frame, None, None]:
+    def read(stop: threading.Event) -> Generator[TimedFrame, None, None]:
         with closing(reader(stop)) as frames:
             yield from thinned(frames, fps)
 
@@ -100,7 +100,7 @@ def _address_of(source: Any) -> addresses.Address | None:
 
 def _file_frames(
     source: VideoSource, options: Options, stop: threading.Event
-) -> Generator[Frame, None, None]:
+) -> Generator[TimedFrame, None, None]:
     """A file that is called live plays at its own speed, as a stand-in for a camera."""
     start = None
     frames: Any = read_frames(source, options.wanted_fps)
@@ -109,12 +109,12 @@ def _file_frames(
             start = start or time.monotonic() - seconds
             if stop.wait(start + seconds - time.monotonic() if options.live else 0):
                 return
-            yield Frame(seconds, held(pixels), bool(options.live))
+            yield TimedFrame(seconds, held(pixels), bool(options.live))
 
 
 def _given_frames(
     items: Iterable[Any], options: Options, stop: threading.Event
-) -> Generator[Frame, None, None]:
+) -> Generator[TimedFrame, None, None]:
     start, last, skipped = None, -math.inf, 0
     with closing(items) if isinstance(items, Generator) else nullcontext():
         for index, item in enumerate(items):
@@ -142,5 +142,5 @@ def _given_frames(
                 continue
             live = bool(options.live)
             untimed = not (timed or live or options.fps)
-            yield Frame(float(seconds), held(pixels), live, now, skipped, untimed)
+            yield TimedFrame(float(seconds), held(pixels), live, now, skipped, untimed)
             last, skipped = seconds, 0

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from keras_janus.media.containers import HEADER_BYTES, container_format
+from keras_janus.media.video.containers import HEADER_BYTES, container_format
 
 logger = logging.getLogger("keras_janus")
 

@@ -7,11 +7,11 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from keras_janus.media.addresses import Address
-from keras_janus.media.feed_packets import Packet, feed_packets
-from keras_janus.media.frames import Frame
-from keras_janus.media.read_ahead import read_ahead
-from keras_janus.media.video_decoder import VideoError, display_matrix, picture
+from keras_janus.media.streams.addresses import Address
+from keras_janus.media.streams.feed_packets import Packet, feed_packets
+from keras_janus.media.streams.frames import TimedFrame
+from keras_janus.media.streams.read_ahead import read_ahead
+from keras_janus.media.video.decoder import VideoError, display_matrix, picture
 
 logger = logging.getLogger("keras_janus")
 
@@ -21,7 +21,7 @@ _JUMP_SECONDS = 5.0
 
 def feed_frames(
     address: Address, live: bool | None, stop: threading.Event
-) -> Generator[Frame, None, None]:
+) -> Generator[TimedFrame, None, None]:
     """Yields frames whose times start at 0 and rise, also across a reconnection."""
     clock, damaged, dropped = _Clock(), False, 0
     with closing(read_ahead(feed_packets(address, live, stop), stop)) as packets:
@@ -35,7 +35,9 @@ def feed_frames(
                 if clock.last is None:
                     matrix = display_matrix(frame)
                 load = partial(picture, frame, packet.connection.aspect, matrix)
-                yield Frame(clock.time(frame, packet), load, packet.live, packet.arrived, dropped)
+                yield TimedFrame(
+                    clock.time(frame, packet), load, packet.live, packet.arrived, dropped
+                )
                 dropped = 0
     if clock.last is None and not stop.is_set():
         raise VideoError(f"Cannot read {address.name}: it has no frames")

@@ -1,11 +1,11 @@
 """What a column's heading says of it."""
 
-from keras_janus.datasets.readings import rate_unit_in
 from keras_janus.datasets.tables import (
     vocabulary,
     words,
 )
-from keras_janus.datasets.times import time_unit_in
+from keras_janus.simulation.traces.readings import rate_unit_in
+from keras_janus.simulation.traces.times import time_unit_in
 
 _TIME = vocabulary(
     "time times timestamp timestamps datetime elapsed t ts epoch unixtime clock utc "

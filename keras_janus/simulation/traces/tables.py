@@ -3,22 +3,22 @@
 import re
 from dataclasses import replace
 
-from keras_janus.datasets import iperf_text, mahimahi
 from keras_janus.datasets.numbers import (
     is_number,
 )
-from keras_janus.datasets.readings import (
-    Reading,
-    Units,
-    rate_unit_in,
-)
 from keras_janus.datasets.tables import Row, delimiter_of, split_rows, top_lines, words
-from keras_janus.datasets.trace_columns import (
+from keras_janus.simulation.traces import iperf_text, mahimahi
+from keras_janus.simulation.traces.columns import (
     Table,
     choose_columns,
     find_table,
 )
-from keras_janus.datasets.trace_samples import Samples
+from keras_janus.simulation.traces.readings import (
+    Reading,
+    Units,
+    rate_unit_in,
+)
+from keras_janus.simulation.traces.samples import Samples
 
 
 def read_table(

@@ -11,11 +11,11 @@ import numpy as np
 
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import CLIP_FPS
-from keras_janus.media.video_decoder import TIME_SLACK
+from keras_janus.media.video.decoder import TIME_SLACK
 
 
 @dataclass
-class Frame:
+class TimedFrame:
     """One frame, or one clip that ends at `seconds`.
 
     Attributes:
@@ -33,7 +33,7 @@ class Frame:
     dropped: int = 0
     untimed: bool = False
 
-    def replaces(self, oldest: "Frame") -> bool:
+    def replaces(self, oldest: "TimedFrame") -> bool:
         return True
 
 
@@ -41,7 +41,7 @@ def held(pixels: np.ndarray) -> Callable[[], np.ndarray]:
     return lambda: pixels
 
 
-def thinned(frames: Iterable[Frame], fps: float | None) -> Iterator[Frame]:
+def thinned(frames: Iterable[TimedFrame], fps: float | None) -> Iterator[TimedFrame]:
     """The first frame of each 1/fps seconds."""
     last, dropped = -math.inf, 0
     for frame in frames:
@@ -51,7 +51,9 @@ def thinned(frames: Iterable[Frame], fps: float | None) -> Iterator[Frame]:
             last, dropped = _tick(frame, fps or 1), 0
 
 
-def windows(frames: Iterable[Frame], preprocessing: Preprocessing, length: int) -> Iterator[Frame]:
+def windows(
+    frames: Iterable[TimedFrame], preprocessing: Preprocessing, length: int
+) -> Iterator[TimedFrame]:
     """Clips of the last `length` frames, resized, which are `CLIP_FPS` a second unless untimed.
 
     A slower source has its frames repeated, and a gap longer than a clip starts a new one. A
@@ -77,5 +79,5 @@ def windows(frames: Iterable[Frame], preprocessing: Preprocessing, length: int) 
         yield replace(last, load=held(np.stack(window)[chosen]), dropped=dropped)
 
 
-def _tick(frame: Frame, fps: float) -> int:
+def _tick(frame: TimedFrame, fps: float) -> int:
     return math.floor((frame.seconds + TIME_SLACK) * fps)

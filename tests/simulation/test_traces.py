@@ -4,9 +4,9 @@ import math
 import numpy as np
 import pytest
 
-from keras_janus.datasets.readings import Units
-from keras_janus.datasets.trace import Trace
-from keras_janus.datasets.trace_files import read_trace
+from keras_janus.simulation.traces.files import read_trace
+from keras_janus.simulation.traces.readings import Units
+from keras_janus.simulation.traces.trace import Trace
 
 RATES = [12.5, 0, 2.25, 8]
 IPERF = {

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from keras_janus.media.images import ImageError
-from keras_janus.media.video_track import MARGIN_SECONDS, UNINDEXED, Track
+from keras_janus.media.video.track import MARGIN_SECONDS, UNINDEXED, Track
 
 VideoSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 

@@ -5,8 +5,14 @@ import re
 import numpy as np
 
 from keras_janus.datasets.numbers import parse_number, shown_mark
-from keras_janus.datasets.readings import DEFAULT_INTERVAL_MS, Reading, Run, Units, rate_scale
 from keras_janus.datasets.tables import delimiter_of, split_rows
+from keras_janus.simulation.traces.readings import (
+    DEFAULT_INTERVAL_MS,
+    Reading,
+    Run,
+    Units,
+    rate_scale,
+)
 
 _HEADING = re.compile(r"[ \t\"]*run[ \t]+(\d{1,9})\W*", re.IGNORECASE)
 

@@ -7,8 +7,8 @@ from datetime import UTC, date, datetime, timedelta
 import numpy as np
 from dateutil import parser
 
-from keras_janus.datasets.readings import TIME_UNITS
 from keras_janus.datasets.tables import words
+from keras_janus.simulation.traces.readings import TIME_UNITS
 
 _UNIT_WORDS = {
     "ns": "ns|nsecs?|nanos.*",

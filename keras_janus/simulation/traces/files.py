@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from keras_janus.datasets import iperf_json, iperf_text, janus_runs
-from keras_janus.datasets.readings import Reading, Run, Units
 from keras_janus.datasets.tables import read_text
-from keras_janus.datasets.trace import Trace
-from keras_janus.datasets.trace_tables import read_table
+from keras_janus.simulation.traces import iperf_json, iperf_text, janus_runs
+from keras_janus.simulation.traces.readings import Reading, Run, Units
+from keras_janus.simulation.traces.tables import read_table
+from keras_janus.simulation.traces.trace import Trace
 
 DEFAULT_RTT_MS = 40.0
 MAX_MBPS = 1e6

@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_janus.datasets.numbers import is_number, parse_number
-from keras_janus.datasets.readings import Reading, Run, Units
+from keras_janus.simulation.traces.readings import Reading, Run, Units
 
 _PACKET_BITS = 1500 * 8
 _BIN_MS = 10

@@ -11,9 +11,9 @@ from fractions import Fraction
 from itertools import chain
 from typing import Any
 
-from keras_janus.media.addresses import Address
 from keras_janus.media.images import MAX_PIXELS
-from keras_janus.media.video_decoder import VideoError
+from keras_janus.media.streams.addresses import Address
+from keras_janus.media.video.decoder import VideoError
 
 logger = logging.getLogger("keras_janus")
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from keras_janus.datasets.numbers import is_missing, is_number, split_unit
-from keras_janus.datasets.readings import rate_unit_in
 from keras_janus.datasets.tables import (
     TOP_ROWS,
     Row,
@@ -14,8 +13,9 @@ from keras_janus.datasets.tables import (
     named_column,
     words,
 )
-from keras_janus.datasets.times import has_date, is_stamp, time_unit_in
-from keras_janus.datasets.trace_headings import DOWN, OTHER, SHORT_UP, UP, rate_rank, time_rank
+from keras_janus.simulation.traces.headings import DOWN, OTHER, SHORT_UP, UP, rate_rank, time_rank
+from keras_janus.simulation.traces.readings import rate_unit_in
+from keras_janus.simulation.traces.times import has_date, is_stamp, time_unit_in
 
 
 @dataclass(frozen=True)

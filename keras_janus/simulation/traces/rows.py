@@ -4,8 +4,8 @@ import re
 
 from keras_janus.datasets.numbers import is_missing
 from keras_janus.datasets.tables import Row, vocabulary, words
-from keras_janus.datasets.trace_columns import Table
-from keras_janus.datasets.trace_headings import DOWN
+from keras_janus.simulation.traces.columns import Table
+from keras_janus.simulation.traces.headings import DOWN
 
 _SUMMARY = vocabulary("total totals sum summe gesamt average avg mean mittelwert median min max")
 _DIRECTION = vocabulary("direction dir link richtung")

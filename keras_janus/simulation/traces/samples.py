@@ -10,7 +10,12 @@ from keras_janus.datasets.numbers import (
     shown_mark,
     split_unit,
 )
-from keras_janus.datasets.readings import (
+from keras_janus.datasets.tables import describe, words
+from keras_janus.simulation.traces.columns import (
+    Table,
+)
+from keras_janus.simulation.traces.headings import is_date_heading, is_duration_heading
+from keras_janus.simulation.traces.readings import (
     DEFAULT_INTERVAL_MS,
     TIME_UNITS,
     Reading,
@@ -19,8 +24,8 @@ from keras_janus.datasets.readings import (
     rate_scale,
     rate_unit_in,
 )
-from keras_janus.datasets.tables import describe, words
-from keras_janus.datasets.times import (
+from keras_janus.simulation.traces.rows import sample_rows
+from keras_janus.simulation.traces.times import (
     date_in,
     has_date,
     is_stamp,
@@ -28,11 +33,6 @@ from keras_janus.datasets.times import (
     stamps_ms,
     time_unit_in,
 )
-from keras_janus.datasets.trace_columns import (
-    Table,
-)
-from keras_janus.datasets.trace_headings import is_date_heading, is_duration_heading
-from keras_janus.datasets.trace_rows import sample_rows
 
 # Tools that do not state their unit: the headings that mark each, and the unit.
 _TOOLS = {

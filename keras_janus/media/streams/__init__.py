@@ -1,0 +1,1 @@
+"""Cameras, URLs, pipes and iterables, as frames with times."""

@@ -1,0 +1,1 @@
+"""Network traces, as users save them."""
