@@ -99,7 +99,7 @@ def film(container, pictures, fps, stop):
     """Encodes in real time. As a camera does, it leaves out a frame for which it is too late."""
     tuning = {"preset": "ultrafast", "tune": "zerolatency", "g": str(fps), "threads": "1"}
     stream = container.add_stream("libx264", rate=fps, options=tuning)
-    stream.height, stream.width = pictures[0].shape[:2]
+    stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
     start, index = time.monotonic(), 0
     for picture in itertools.cycle(pictures):
         if stop.wait(start + index / fps - time.monotonic()):

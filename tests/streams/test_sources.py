@@ -56,6 +56,14 @@ def test_a_recording_in_a_pipe_drops_nothing(tmp_path, suffix):
     assert [r.seconds for r in results] == pytest.approx(np.arange(40) / 30, abs=2e-3)
 
 
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = write(tmp_path / "a.mkv", 3, prepare=lambda file, _: file.metadata.update(title="cafe"))
+    data = path.read_bytes().replace(b"cafe", b"caf\xe9")
+    assert data != path.read_bytes()
+    with piped(data) as pipe:
+        assert values(watched(pipe, number_of)) == values(watched(data, number_of)) == [0, 1, 2]
+
+
 def test_a_pipe_is_turned_upright_as_a_file_is(tmp_path):
     path = write(tmp_path / "a.mp4", 3, prepare=lambda _, stream: stream.set_display_rotation(180))
     with path.open("rb") as file:

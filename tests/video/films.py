@@ -35,12 +35,12 @@ def write(path, frames, *, rate=30, milliseconds=None, codec=None, gop=12, prepa
     frames = [numbered(i) for i in range(frames)] if isinstance(frames, int) else frames
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec or CODECS[path.suffix[1:]], rate=rate)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
         stream.codec_context.gop_size = gop
         stream.codec_context.thread_count = 1
         if stream.codec_context.name == "libx264":
-            stream.options = {"sc_threshold": "0", "b_strategy": "0", "bf": "2"}
+            stream.codec_context.options = {"sc_threshold": "0", "b_strategy": "0", "bf": "2"}
         unit = Fraction(1, 1000 if milliseconds else rate)
         stream.codec_context.time_base = unit
         if prepare:

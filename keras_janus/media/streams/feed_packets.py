@@ -14,6 +14,7 @@ from typing import Any
 from keras_janus.media.images import MAX_PIXELS
 from keras_janus.media.streams.addresses import Address
 from keras_janus.media.video.decoder import VideoError
+from keras_janus.media.video.ffmpeg import open_container
 
 logger = logging.getLogger("keras_janus")
 
@@ -100,14 +101,11 @@ def feed_packets(
 
 
 def _open(address: Address) -> Any:
-    import av
-
-    return av.open(
+    return open_container(
         address.location,
         format=address.format,
         container_options={**address.options, "analyzeduration": "500000"},
         timeout=None if address.kind == "pipe" else SILENCE_SECONDS,
-        metadata_errors="replace",
     )
 
 

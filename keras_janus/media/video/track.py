@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from keras_janus.media.video.containers import HEADER_BYTES, container_format
+from keras_janus.media.video.ffmpeg import open_container
 
 logger = logging.getLogger("keras_janus")
 
@@ -78,13 +79,11 @@ class Track:
         limit = {"max_pixels": str(min(2 * self._max_pixels + 2**16, 2**31 - 1))}
         # FFmpeg gets an open file, a demuxer of our choice and no protocols. So no playlist or
         # reference in the data can make it open anything else.
-        self._container = av.open(
+        self._container = open_container(
             self._file,
-            "r",
             format=self.format,
             options=limit,
             container_options={"protocol_whitelist": "none"},
-            metadata_errors="replace",
         )
         cover = av.stream.Disposition.attached_pic
         tracks = [s for s in self._container.streams.video if not s.disposition & cover]
@@ -93,7 +92,7 @@ class Track:
         self.stream = stream = tracks[0]
         self.check_size(stream.codec_context)
         stream.codec_context.options = limit
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         index = stream.index_entries
         if len(index) and (last := index[len(index) - 1]).pos + last.size > self._size:
             raise ValueError("it is truncated")
