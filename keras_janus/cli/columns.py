@@ -9,7 +9,10 @@ _HOW = "by heading or by number from 1"
 FileColumn = Annotated[str | None, typer.Option(help=f"The list's column of files, {_HOW}.")]
 LabelColumn = Annotated[
     str | None,
-    typer.Option(help=f"The list's column of labels, {_HOW}. `none` ignores all labels."),
+    typer.Option(
+        help=f"The list's column of labels, {_HOW}, or the level of the class folders. "
+        "`none` ignores all labels."
+    ),
 ]
 TimeColumn = Annotated[str | None, typer.Option(help=f"The trace's column of times, {_HOW}.")]
 RateColumn = Annotated[str | None, typer.Option(help=f"The trace's column of rates, {_HOW}.")]

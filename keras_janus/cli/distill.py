@@ -34,7 +34,7 @@ def distill(
     from keras_janus.bundle.device import check_device_folder, write_device_copy
     from keras_janus.bundle.folder import Bundle
     from keras_janus.core.config import ViTConfig
-    from keras_janus.datasets.image_lists import list_images
+    from keras_janus.datasets.data_set import read_data_set
     from keras_janus.training.layout import check_cost
 
     positive_number("--minutes", minutes)
@@ -44,11 +44,11 @@ def distill(
     if device_out:
         check_device_folder(bundle, device_out)
     videos = len(config.image_shape) == 4
-    entries = list_images(images, videos=videos, file_column=file_column, label_column="none")
+    data = read_data_set(images, videos=videos, file_column=file_column, label_column="none")
     from keras_janus.training.bundles import distill_bundle
 
     milder = () if cost else _DEFAULT_MILDER
-    done, verdicts = distill_bundle(opened, entries, costs, minutes, started, milder)
+    done, verdicts = distill_bundle(opened, data, costs, minutes, started, milder)
     kind, rows = done.manifest.output_kind, []
     for verdict in verdicts:
         level = verdict.level

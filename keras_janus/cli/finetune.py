@@ -20,7 +20,8 @@ def finetune(
         typer.Argument(help="A hub id, checkpoint folder or .keras file. Default: SigLIP-B/16."),
     ] = None,
     validation: Annotated[
-        Path | None, typer.Option(help="Held-out images. Default: a tenth of each class.")
+        Path | None,
+        typer.Option(help="Held-out images. Default: the validation split, or a tenth."),
     ] = None,
     cost: Annotated[
         float | None, typer.Option(help="Train pruned, to at most this share of the work.")
@@ -31,7 +32,7 @@ def finetune(
 ) -> None:
     """Train a classifier for your own classes. Run it again to resume."""
     started = time.monotonic()
-    from keras_janus.training.classes import read_task
+    from keras_janus.training.classes import read_labelled
 
     positive_number("--minutes", minutes)
     if cost is not None:
@@ -39,18 +40,15 @@ def finetune(
     check_output_file("--out", out, [Path(x) for x in (model, images, validation) if x])
     if out.suffix != ".keras":
         raise ValueError(f"--out must end in .keras. Received: {out}")
-    task = read_task(images, validation, file_column=file_column, label_column=label_column)
+    data = read_labelled(images, validation, file_column=file_column, label_column=label_column)
     with staged(out.parent) as probe:  # Half an hour later is too late to find it unwritable.
         probe.touch()
-    say(
-        f"{len(task.labels)} classes: {len(task.training.paths)} images to train on, "
-        f"{len(task.held_out.paths)} held out"
-    )
-    from keras_janus.training.finetune import train_classifier
+    from keras_janus.training.finetune import trained_classifier
 
-    classifier, run = train_classifier(model, task, cost, minutes, started)
-    with staged(out.parent, ".keras") as scratch:
+    with (
+        trained_classifier(model, data, cost, minutes, started, say) as classifier,
+        staged(out.parent, ".keras") as scratch,
+    ):
         classifier.save(scratch)
         publish(scratch, out)
-    run.discard()
     say(f"Wrote {out}. Next: keras-janus export {out} --out bundle")

@@ -1,7 +1,6 @@
-"""The user's images, from a folder or a list, with labels if they have them."""
+"""A data set's photos as a bundle's model takes them: its class numbers, and its pixels."""
 
 import logging
-import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +10,12 @@ import numpy as np
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.progress import Track, untracked
 from keras_janus.core.quality import fingerprint
+from keras_janus.datasets.data_set import read_data_set
+from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.labels import explain, match_labels
-from keras_janus.datasets.list_columns import is_file_name, read_list
-from keras_janus.datasets.list_paths import Locator, is_file
-from keras_janus.datasets.tables import is_none, read_text
-from keras_janus.media.folders import find_inputs
 from keras_janus.media.inputs import input_pixels
 
 logger = logging.getLogger("keras_janus")
-
-# What R, pandas and spreadsheets write for a missing value. "None" and "-" may be classes.
-_NO_LABEL = re.compile(r"|NA|N/A|n/a|#N/A|NaN|nan|<NA>|NULL")
 
 
 @dataclass(frozen=True)
@@ -31,19 +25,6 @@ class Sample:
     label: int | None = None
 
 
-@dataclass(frozen=True)
-class Entry:
-    """An image that has not been read yet.
-
-    `name` is as the list has it, or the path within the folder. `line` is None in a folder.
-    """
-
-    path: Path
-    name: str
-    label: str | None = None
-    line: int | None = None
-
-
 def list_images(
     source: Path,
     *,
@@ -51,25 +32,9 @@ def list_images(
     file_column: str | None = None,
     label_column: str | None = None,
 ) -> list[Entry]:
-    """The entries of a folder or a list, in order. No image is decoded.
-
-    In a folder, an image's label is the name of the subfolder that holds it. A list's columns may
-    be given by heading or by number from 1, and `label_column="none"` ignores all labels.
-    """
-    if not source.is_dir():
-        try:
-            return _list_entries(source, file_column, label_column)
-        except ValueError as error:
-            raise ValueError(f"Cannot read the list {source}: {error}") from error
-    labelled = not is_none(label_column)
-    return [
-        Entry(
-            path,
-            path.relative_to(source).as_posix(),
-            path.parent.name if labelled and path.parent != source else None,
-        )
-        for path in find_inputs(source, videos)
-    ]
+    """All the entries of `read_data_set`, whatever their splits."""
+    data = read_data_set(source, file_column=file_column, label_column=label_column, videos=videos)
+    return list(data.photos)
 
 
 def class_indices(
@@ -142,7 +107,19 @@ def load_samples(
     Those of them whose fingerprint is in `without` are left out.
     """
     entries, classes = labelled_entries(source, manifest, file_column, label_column)
-    samples, readable = [], False
+    samples = read_samples(entries, classes, manifest, limit, track)
+    return [sample for sample in samples if fingerprint(sample.pixels) not in without]
+
+
+def read_samples(
+    entries: Sequence[Entry],
+    classes: Sequence[int | None],
+    manifest: Manifest,
+    limit: int,
+    track: Track = untracked,
+) -> list[Sample]:
+    """Up to `limit` of `entries`, spread evenly. `classes` are their `class_indices`."""
+    samples = []
     for index in track(spread_evenly(len(entries), limit), "Reading images"):
         path = entries[index].path
         try:
@@ -150,28 +127,8 @@ def load_samples(
         except ValueError as error:
             logger.warning("Skipped. %s", error)
         else:
-            readable = True
-            if fingerprint(pixels) not in without:
-                samples.append(Sample(path.name, pixels, classes[index]))
-    if not readable:
+            samples.append(Sample(path.name, pixels, classes[index]))
+    if not samples:
         kind = "video" if len(manifest.image_shape) == 4 else "image"
-        raise ValueError(f"{source} has no readable {kind}")
+        raise ValueError(f"The folder or list has no readable {kind}")
     return samples
-
-
-def _list_entries(path: Path, file_column: str | None, label_column: str | None) -> list[Entry]:
-    rows = read_list(read_text(path), file_column, label_column)
-    locator = Locator(path, [row.name for row in rows if row.name])
-    files = [locator.locate(row.name) for row in rows]
-    if not any(map(is_file, files)):
-        raise ValueError(
-            f"no row names an image file that exists, such as {rows[0].name[:200]!r}. "
-            "Paths are relative to the list"
-        )
-    entries = []
-    for (line, name, label), file in zip(rows, files, strict=True):
-        if is_file_name(name) or is_file(file):
-            entries.append(Entry(file, name, None if _NO_LABEL.fullmatch(label) else label, line))
-        else:
-            logger.warning("%s, line %d is skipped: there is no file %r", path, line, name[:200])
-    return entries

@@ -5,6 +5,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from keras_janus.datasets.entries import Split
+from keras_janus.datasets.json_lists import is_json, json_rows
+from keras_janus.datasets.list_marks import one_hot_labels, split_column
 from keras_janus.datasets.numbers import is_number
 from keras_janus.datasets.tables import (
     TOP_ROWS,
@@ -39,7 +42,8 @@ _LABEL = vocabulary(
     "label labels class classes target classid classname labelid labelname klasse classe clase 标签"
 )
 _KIND = vocabulary(
-    "category categories species breed diagnosis synset wnid y kategorie catégorie categoría 类别"
+    "category categories species breed diagnosis synset wnid y kategorie catégorie categoría 类别 "
+    "choice"
 )
 _TRUE = vocabulary("true truth ground groundtruth gt actual correct")
 _FILLER = vocabulary("id ids idx index name names number no nr num code text str full relative rel")
@@ -53,6 +57,7 @@ class Listed(NamedTuple):
     line: int
     name: str
     label: str
+    split: Split | None
 
 
 def is_file_name(cell: str) -> bool:
@@ -60,15 +65,13 @@ def is_file_name(cell: str) -> bool:
 
 
 def read_list(text: str, file_option: str | None, label_option: str | None) -> list[Listed]:
-    """The file and the label in each row under the headings."""
-    lines = top_lines(text)
-    at_spaces = 2 * sum(
-        bool(_FILE_THEN_SPACE.match(line[:1000])) and not is_file_name(line) for line in lines
-    ) > len(lines)
-    rows = split_rows(text, " " if at_spaces else delimiter_of(text) or ",")
-    headings, body = _find_header(rows, (file_option, label_option))
-    if at_spaces and len(headings) <= 2:
-        body = [_rejoined(row) for row in body]
+    """The file, the label and the split in each row. A photo of two classes is there twice."""
+    if is_json(text):
+        headings, body = json_rows(text)
+        if file_option is None and not any(is_file_name(x) for row in body for x in row.cells):
+            raise ValueError("it is JSON, but not one object for each photo. Save it as CSV")
+    else:
+        headings, body = _table(text, (file_option, label_option))
     if not body:
         raise ValueError("no row names an image file")
     width = max(len(headings), *(len(row.cells) for row in body))
@@ -76,18 +79,32 @@ def read_list(text: str, file_option: str | None, label_option: str | None) -> l
         files = _file_column(headings, body[:TOP_ROWS], width)
     else:
         files = named_column("--file-column", file_option, headings, width)
+    named = None
+    if label_option is not None and not is_none(label_option):
+        named = named_column("--label-column", label_option, headings, width)
+    others = [i for i in range(width) if i not in (files, named)]
+    splitting, splits = split_column(headings, body, others)
+    others = [i for i in others if i != splitting]
+    labels = None
     if label_option is None:
-        labels = _label_column(headings, body, width, files)
-    else:
-        labels = (
-            None
-            if is_none(label_option)
-            else named_column("--label-column", label_option, headings, width)
-        )
+        labels = one_hot_labels(headings, body, others, _best(headings, _label_rank, others))
+        named = None if labels else _label_column(headings, body, others, files)
+    labels = labels or [[] if named is None else [row.cell(named)] for row in body]
     return [
-        Listed(row.line, row.cell(files), "" if labels is None else row.cell(labels))
-        for row in body
+        Listed(row.line, row.cell(files), label, split)
+        for row, names, split in zip(body, labels, splits, strict=True)
+        for label in names or [""]
     ]
+
+
+def _table(text: str, options: tuple[str | None, ...]) -> tuple[list[str], list[Row]]:
+    lines = top_lines(text)
+    at_spaces = 2 * sum(
+        bool(_FILE_THEN_SPACE.match(line[:1000])) and not is_file_name(line) for line in lines
+    ) > len(lines)
+    rows = split_rows(text, " " if at_spaces else delimiter_of(text) or ",")
+    headings, body = _find_header(rows, options)
+    return headings, list(map(_rejoined, body)) if at_spaces and len(headings) <= 2 else body
 
 
 def _find_header(rows: list[Row], options: tuple[str | None, ...]) -> tuple[list[str], list[Row]]:
@@ -151,9 +168,10 @@ def _file_column(headings: list[str], rows: list[Row], width: int) -> int:
     return best[0] if best else int(bool(headings) and width > 1 and _label_rank(headings[0]) > 0)
 
 
-def _label_column(headings: list[str], rows: list[Row], width: int, files: int) -> int | None:
-    others = [i for i in range(width) if i != files]
-    if not headings and width == 2:
+def _label_column(
+    headings: list[str], rows: list[Row], others: list[int], files: int
+) -> int | None:
+    if not headings and len(others) == 1:
         counts = ([str(n) for n in range(start, start + len(rows))] for start in (0, 1))
         if files == 1 and len(rows) > 2 and [row.cell(0) for row in rows] in counts:
             logger.warning(

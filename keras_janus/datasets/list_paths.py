@@ -2,10 +2,12 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from keras_janus.media.folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
@@ -13,6 +15,8 @@ logger = logging.getLogger("keras_janus")
 
 _PROBES = 20
 _MAX_SUBFOLDERS = 50
+_MOST_DROPPED = 12
+_FROM_A_ROOT = re.compile(r"[/\\]|[A-Za-z]:[/\\]|\w+://")
 
 
 # Unlike the methods of `Path`, these do not raise for a name that is too long.
@@ -20,22 +24,35 @@ is_file, _is_folder = os.path.isfile, os.path.isdir
 
 
 class Locator:
-    """Finds names as other systems write them: with backslashes, in any case, or with no suffix."""
+    """Finds names as other systems write them: with backslashes, in any case, or with no suffix.
+
+    Paths from another machine's root, and URLs, are found by their ends. Nothing is fetched.
+    """
 
     def __init__(self, list_path: Path, names: Sequence[str]) -> None:
         self._listings: dict[Path, dict[str, list[str]]] = {}
-        self._base = self._find_base(list_path, names[:: max(len(names) // _PROBES, 1)])
+        probes = names[:: max(len(names) // _PROBES, 1)]
+        self._base, self._dropped = list_path.parent, 0
+        for dropped in range(_MOST_DROPPED if any(map(_FROM_A_ROOT.match, probes)) else 1):
+            # Cut too short, cat/1.jpg and dog/1.jpg would be one photo.
+            if len({_end(name, dropped) for name in names}) < len(set(names)):
+                break
+            if base := self._find_base(list_path, [_end(name, dropped) for name in probes]):
+                self._base, self._dropped = base, dropped
+                break
 
     def locate(self, name: str) -> Path:
         """The file, or where it would be if it is missing."""
-        return self._find(self._base, name) or self._base / name
+        end = _end(name, self._dropped)
+        decoded = unquote(end)
+        return self._find(self._base, end) or self._find(self._base, decoded) or self._base / end
 
-    def _find_base(self, list_path: Path, names: Sequence[str]) -> Path:
+    def _find_base(self, list_path: Path, names: Sequence[str]) -> Path | None:
         """The list's folder or, if the files are not there, the one near it that has them."""
         home = list_path.parent
 
         def count(base: Path) -> int:
-            return sum(self._find(base, name) is not None for name in names)
+            return sum(bool(self._find(base, x) or self._find(base, unquote(x))) for x in names)
 
         if count(home):
             return home
@@ -57,7 +74,7 @@ class Locator:
             )
         if best:
             logger.info("The files of %s are in %s", list_path, best[0])
-        return best[0] if best else home
+        return best[0] if best else None
 
     def _find(self, base: Path, name: str) -> Path | None:
         if is_file(base / name):
@@ -88,6 +105,14 @@ class Locator:
                 if path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
                     listing[_folded(path.stem)].append(path.name)
         return self._listings[folder]
+
+
+def _end(name: str, dropped: int) -> str:
+    """A path from a root without its first parts. Label Studio puts its own after `?d=`."""
+    if not dropped or not _FROM_A_ROOT.match(name):
+        return name
+    parts = re.split(r"(?:[/\\]|\?d=)+", name)
+    return "/".join(parts[min(dropped, len(parts) - 1) :])
 
 
 def _children(folder: Path) -> list[Path]:

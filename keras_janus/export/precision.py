@@ -11,6 +11,8 @@ def in_float32(model: keras.Model) -> keras.Model:
         return model
     copy = type(model).from_config(_with_float32(model.get_config()))
     copy.set_weights(model.get_weights())
+    if record := getattr(model, "photo_record", None):
+        copy.photo_record = record
     return copy
 
 

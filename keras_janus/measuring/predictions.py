@@ -2,13 +2,15 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 
 from keras_janus.core.files import write_atomically
 from keras_janus.measuring.evaluate import Evaluation
 
 COLUMNS = ("file", "cost", "true_index", "index", "label", "probability", "variant")
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# A spreadsheet may begin a cell after any of these marks, whatever the quotes say.
+_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])|^(?=[\t\r])""")
 
 
 def write_predictions(path: Path, evaluation: Evaluation) -> None:
@@ -26,5 +28,4 @@ def write_predictions(path: Path, evaluation: Evaluation) -> None:
 
 def _as_text(cell: str) -> str:
     """Puts an apostrophe before what a spreadsheet would run as a formula."""
-    risky = cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r"))
-    return "'" * risky + cell
+    return _FORMULA.sub("'", cell)

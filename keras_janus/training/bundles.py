@@ -18,7 +18,8 @@ from keras_janus.core.plan import Plan
 from keras_janus.core.progress import track
 from keras_janus.core.quality import Level, Quality
 from keras_janus.core.schedule import Schedule
-from keras_janus.datasets.image_lists import Entry, Sample
+from keras_janus.datasets.data_set import DataSet
+from keras_janus.datasets.image_lists import Sample
 from keras_janus.export.bundles import load_model, store_stages
 from keras_janus.measuring.levels import measure_levels, quality_of, score
 from keras_janus.measuring.measure import Bench
@@ -28,9 +29,8 @@ from keras_janus.runtime.registry import (
     usable_runtimes,
 )
 from keras_janus.training.distill import start
-from keras_janus.training.distillation import train_students
 from keras_janus.training.features import training_fingerprints
-from keras_janus.training.photos import Photos
+from keras_janus.training.students import train_students
 from keras_janus.training.trainer import require_tensorflow
 from keras_janus.vit.model import ViT
 
@@ -53,7 +53,7 @@ class Verdict:
 
 def distill_bundle(
     bundle: Bundle,
-    entries: Sequence[Entry],
+    data: DataSet,
     costs: Sequence[float],
     minutes: float,
     started: float,
@@ -65,27 +65,27 @@ def distill_bundle(
     """
     require_tensorflow("distill")
     model, costs = load_model(str(bundle.folder)), sorted(set(costs), reverse=True)
-    run, photos, held_out = start(model, entries, costs, minutes, started)
-    held = Photos([entry.path for entry in held_out], model.preprocessing, model.image_shape)
-    samples = [Sample("", pixels) for pixels in held.read(range(len(held)))[1]]
-    afterwards = _WRITING + len(samples) * (5 + 4 * sum([*costs, *milder]))
-    students = train_students(model, photos, costs, run, afterwards)
-    del model
-    _free_memory()
-    with updating(bundle) as (writer, manifest):
-        former = Bundle(bundle.folder, manifest)
-        trial = Bundle(bundle.folder, _with_students(writer, former, students))
-        wanted = [(student.schedule, _name(student)) for student in students]
-        first = wanted[0][1]
-        schedules = (variant_schedule(trial.manifest, first, cost) for cost in milder)
-        wanted = [*((schedule, first) for schedule in schedules if schedule), *wanted]
-        del students
-        levels = measure_levels(_bench(trial), samples, list(dict.fromkeys(wanted)), track)
-        verdicts = list(map(Verdict, levels, _rivals(former, samples, levels)))
-        if kept := [verdict.level for verdict in verdicts if verdict.kept]:
-            seen = training_fingerprints(photos, run)
-            bundle = writer.commit(_with_levels(writer, former, trial.manifest, kept, seen))
-    run.discard()
+    with start(model, data, model.photo_record, costs, minutes, started) as begun:
+        run, photos, held = begun.run, begun.photos, begun.held_out
+        samples = [Sample("", pixels) for pixels in held.read(range(len(held)))[1]]
+        afterwards = _WRITING + len(samples) * (5 + 4 * sum([*costs, *milder]))
+        students = train_students(model, photos, costs, run, afterwards)
+        del model
+        _free_memory()
+        with updating(bundle) as (writer, manifest):
+            former = Bundle(bundle.folder, manifest)
+            trial = Bundle(bundle.folder, _with_students(writer, former, students))
+            wanted = [(student.schedule, _name(student)) for student in students]
+            first = wanted[0][1]
+            schedules = (variant_schedule(trial.manifest, first, cost) for cost in milder)
+            wanted = [*((schedule, first) for schedule in schedules if schedule), *wanted]
+            del students
+            levels = measure_levels(_bench(trial), samples, list(dict.fromkeys(wanted)), track)
+            verdicts = list(map(Verdict, levels, _rivals(former, samples, levels)))
+            if kept := [verdict.level for verdict in verdicts if verdict.kept]:
+                seen = training_fingerprints(photos)
+                bundle = writer.commit(_with_levels(writer, former, trial.manifest, kept, seen))
+        run.discard()
     return bundle, verdicts
 
 

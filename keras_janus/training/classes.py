@@ -1,140 +1,177 @@
-"""The classes of labelled images, and which images are held out."""
+"""A data set's classes, checked for training, and its photos with their class numbers."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import re
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
-from keras_janus.datasets.image_lists import Entry, list_images
+from keras_janus.core.photo_record import PhotoRecord
+from keras_janus.datasets.data_set import DataSet, read_data_set
+from keras_janus.datasets.entries import Entry
+from keras_janus.datasets.selection import Selection
 
 logger = logging.getLogger("keras_janus")
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 400
-_Example = TypeVar("_Example", tuple[Path, int], tuple[Entry, str])  # An image and its class.
+_MOST_SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Examples:
+class Side:
     paths: list[Path]
     targets: np.ndarray
 
 
 @dataclass(frozen=True)
-class Task:
-    """`training` goes through the classes in turns, so that any start of it has them all."""
+class Examples:
+    """`training` goes through the classes in turns, so that any start of it has them all.
+
+    `distinct` counts the held-out photos without their copies. `identity` changes when a photo or
+    its class does, and `summary` is for the user to check.
+    """
 
     labels: list[str]
-    training: Examples
-    held_out: Examples
+    training: Side
+    held_out: Side
+    distinct: int
+    record: PhotoRecord | None
+    identity: object
+    summary: list[str]
 
 
-def read_task(
-    images: Path,
-    validation: Path | None = None,
+def read_labelled(
+    images: str | os.PathLike[str],
+    validation: str | os.PathLike[str] | None = None,
     *,
     file_column: str | None = None,
     label_column: str | None = None,
-) -> Task:
-    """Without `validation`, a tenth of each class is held out. No image is decoded."""
-    entries = _labelled(images, file_column, label_column)
-    _refuse_namesakes(images, entries)
-    labels = sorted({str(entry.label) for entry in entries}, key=_in_order)
-    if len(labels) < 2:
-        raise ValueError(f"{images} must have two or more classes. Received: {labels}")
-    targets = {label: index for index, label in enumerate(labels)}
-    training = [(entry.path, targets[str(entry.label)]) for entry in entries]
+) -> DataSet:
+    """A set with two or more classes, whose validation split is `validation` if that is given."""
+    data = read_data_set(images, file_column=file_column, label_column=label_column)
+    _check(data)
+    if len(labels := data.classes) < 2:
+        raise ValueError(
+            f"{images} must have two or more classes{' in its train split' * bool(data.splits)}. "
+            f"Received: {labels}"
+        )
+    photos = list(data.photos)
     if validation is not None:
-        held_out = _validation(validation, labels, file_column, label_column)
-        apart = {path.resolve() for path, _ in held_out}
-        if shared := [path for path, _ in training if path.resolve() in apart]:
-            raise ValueError(
-                f"{validation} must hold other images than {images}. "
-                f"Received {len(shared)} in both, such as {shared[0]}"
-            )
-        return Task(labels, _examples(_in_turns(training)), _examples(held_out))
-    share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(training))
-    held_out, training = [], []
-    for group in _by_class([(entry.path, targets[str(entry.label)]) for entry in entries]):
-        count = min(max(round(share * len(group)), 1), len(group) - 1)
-        held_out += group[:count]
-        training += group[count:]
-    if not held_out:
-        raise ValueError(
-            f"Each of the {len(labels)} classes of {images} has one image, so none can be held "
-            "out. A class is the folder that holds its images, or a list's label"
-        )
-    return Task(labels, _examples(_in_turns(training)), _examples(held_out))
-
-
-def held_out_first(entries: Sequence[Entry]) -> list[Entry]:
-    """`entries` shuffled, beginning with those that `read_task` holds out of class folders.
-
-    A student is then measured on images that its fine-tuned original did not learn from either.
-    """
-    examples = [(entry, entry.path.parent.name) for entry in entries]
-    return [entry for entry, _ in _in_turns(examples, 0.5)]  # The half rounds as `read_task` does.
-
-
-def _labelled(source: Path, file_column: str | None, label_column: str | None) -> list[Entry]:
-    entries = list_images(source, file_column=file_column, label_column=label_column)
-    labelled = [entry for entry in entries if entry.label is not None]
-    if not labelled:
-        raise ValueError(
-            f"{source} has no labelled image. Put each class's images in a folder of its name, "
-            "or give a list with a column of labels"
-        )
-    if bare := [entry.name for entry in entries if entry.label is None]:
+        other = read_data_set(validation, file_column=file_column, label_column=label_column)
+        photos = [replace(x, split=x.split or "train") for x in photos if x.split != "val"]
+        photos += _validation(data, other)
+    spellings = {_folded(label): label for label in labels}
+    for place, entry in enumerate(photos):
+        if entry.label and entry.split in ("val", "test"):
+            photos[place] = replace(entry, label=spellings.get(_folded(entry.label), entry.label))
+    if strays := sorted({x.label for x in photos if x.label and x.split == "val"} - set(labels)):
+        where = validation or f"The validation split of {images}"
+        raise ValueError(f"{where} has classes that no training image has: {strays[:5]}")
+    if bare := [x.name for x in photos if not x.label and x.split in (None, "train", "val")]:
         logger.warning("Skipped %d images with no label, such as %s", len(bare), bare[0])
-    return labelled
+    return replace(data, photos=tuple(photos))
 
 
-def _refuse_namesakes(source: Path, entries: Sequence[Entry]) -> None:
-    """Two spellings are likelier one class than two, and neither is guessed."""
-    spellings: dict[str, str] = {}
-    for label in dict.fromkeys(str(entry.label) for entry in entries):
-        if (other := spellings.setdefault(label.strip().casefold(), label)) != label:
-            raise ValueError(f"{source} has both {other!r} and {label!r}: give a class one name")
-    folders = {entry.path.parent for entry in entries if entry.line is None}
-    if len(folders) > len(spellings):
-        names = [folder.name for folder in sorted(folders)]
-        twice = next(name for name in names if names.count(name) > 1)
-        logger.warning("Folders of the same name, such as %r, count as one class", twice)
-
-
-def _validation(
-    source: Path, labels: list[str], file_column: str | None, label_column: str | None
-) -> list[tuple[Path, int]]:
-    entries = _labelled(source, file_column, label_column)
-    if strays := sorted({str(entry.label) for entry in entries} - set(labels)):
-        raise ValueError(f"{source} has classes that no training image has: {strays[:5]}")
-    return [(entry.path, labels.index(str(entry.label))) for entry in entries]
-
-
-def _in_order(label: str) -> tuple[float, str]:
-    """Classes called 0, 1, 2, ... keep their numbers."""
-    return (int(label) if label.isdecimal() else np.inf), label
-
-
-def _by_class(examples: Sequence[_Example]) -> list[list[_Example]]:
-    """Each class's examples, shuffled."""
-    groups = defaultdict(list)
-    for index in np.random.default_rng(0).permutation(len(examples)):
-        groups[examples[index][1]].append(examples[index])
-    return list(groups.values())
-
-
-def _in_turns(examples: Sequence[_Example], offset: float = 0) -> list[_Example]:
-    ranked = (
-        ((rank + offset) / len(group), example)
-        for group in _by_class(examples)
-        for rank, example in enumerate(group)
+def divide(data: DataSet, record: PhotoRecord | None = None) -> Examples:
+    """What to train on and to hold out, for a model whose earlier training `record` describes."""
+    labels, chosen = data.classes, data.select("training", record)
+    several = _several_labels(labels, chosen)
+    if several and not chosen.held_out:
+        raise ValueError(f"The model gives a photo one class. Received: {several}")
+    if not chosen.held_out:
+        raise ValueError(
+            f"Each of the {len(labels)} classes of {data.source} has one image, or only copies of "
+            "one, so none can be held out. A class is the folder that holds its images, or a "
+            "list's label"
+        )
+    if several:
+        logger.warning("The model gives a photo one class, but there are %s", several)
+    if chosen.copies:
+        logger.warning(
+            "%d images are copies of others, so the set is smaller than it looks", chosen.copies
+        )
+    numbers: dict[str | None, int] = {label: number for number, label in enumerate(labels)}
+    sides = [
+        Side([x.path for x in entries], np.array([numbers[x.label] for x in entries]))
+        for entries in (chosen.photos, chosen.held_out)
+    ]
+    identity = [
+        [(chosen.ids[x.path], x.label) for x in s] for s in (chosen.photos, chosen.held_out)
+    ]
+    return Examples(
+        labels, sides[0], sides[1], chosen.distinct, chosen.record, identity, _summary(data, chosen)
     )
-    return [example for _, example in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _examples(pairs: Sequence[tuple[Path, int]]) -> Examples:
-    return Examples([path for path, _ in pairs], np.array([target for _, target in pairs]))
+def _check(data: DataSet) -> None:
+    for doubt in data.doubts:
+        if doubt.grave:
+            raise ValueError(f"{data.source}: {doubt.message}")
+        logger.warning("%s", doubt.message)
+    if not any(entry.label for entry in data.photos):
+        lists = sorted(x for x in data.source.glob("*") if x.suffix.lower() in (".csv", ".tsv"))
+        raise ValueError(
+            f"{data.source} has no labelled image. Put each class's images in a folder of its "
+            "name, or give a list with a column of labels"
+            + (f", such as {lists[-1]}" if lists else "")
+        )
+    # Two spellings are likelier one class than two, and neither is guessed.
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(x.label for x in data.photos if x.split in (None, "train")):
+        if label and (other := spellings.setdefault(_folded(label), label)) != label:
+            raise ValueError(
+                f"{data.source} has both {other!r} and {label!r}: give a class one name"
+            )
+
+
+def _validation(data: DataSet, other: DataSet) -> list[Entry]:
+    _check(other)
+    split = next((name for name in ("val", "test") if name in other.splits), None)
+    held_out = [replace(x, split="val") for x in other.photos if split in (None, x.split)]
+    apart = {entry.path.resolve() for entry in held_out}
+    training = (x.path for x in data.photos if x.split in (None, "train"))
+    if shared := [path for path in training if path.resolve() in apart]:
+        raise ValueError(
+            f"{other.source} must hold other images than {data.source}. "
+            f"Received {len(shared)} in both, such as {shared[0]}"
+        )
+    return held_out
+
+
+def _folded(label: str) -> str:
+    return label.strip().casefold()
+
+
+def _several_labels(labels: list[str], chosen: Selection) -> str | None:
+    """The signs of photos with more than one label, for a message."""
+    given = defaultdict(list)
+    for entry in chosen.photos + chosen.held_out:
+        given[chosen.ids[entry.path]].append(entry)
+    if several := [same for same in given.values() if len({x.label for x in same}) > 1]:
+        example = " and ".join(f"{x.name} as {x.label!r}" for x in several[0][:3])
+        return f"{len(several)} photos with more than one label, such as {example}"
+    parts = {label: re.split(r"\s*[;,|]\s*", label) for label in labels}
+    if joined := [x for x in labels if len(parts[x]) > 1 and parts.keys() & parts[x]]:
+        return f"classes that look like more than one label, such as {joined[0]!r}"
+    return None
+
+
+def _summary(data: DataSet, chosen: Selection) -> list[str]:
+    labels, counts = data.classes, Counter(entry.label for entry in chosen.photos)
+    shown = ", ".join(f"{label} {counts[label]}" for label in labels[:_MOST_SHOWN])
+    if len(labels) > _MOST_SHOWN:
+        sizes, least = [counts[label] for label in labels], min(labels, key=counts.__getitem__)
+        shown += f", ... From {min(sizes)} ({least}) to {max(sizes)}, "
+        shown += f"median {statistics.median(sizes):g}"
+    splits = ", ".join(f"{name} {count}" for name, count in sorted(data.splits.items()))
+    copies = f"{chosen.copies} images repeat another, and stay on its side"
+    return [
+        f"{len(labels)} classes: {len(chosen.photos)} images to train on, "
+        f"{len(chosen.held_out)} held out",
+        f"To train on: {shown}",
+        f"Splits: {splits or 'none, so a tenth of each class is held out'}",
+        f"Copies: {copies if chosen.copies else 'none found'}",
+    ]

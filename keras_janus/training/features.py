@@ -1,5 +1,6 @@
 """What a model's classifier reads, for many images, as fast as this machine gives it."""
 
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import tensorflow as tf
 from keras_janus.core.activations import Activations
 from keras_janus.core.progress import track
 from keras_janus.core.quality import fingerprint
+from keras_janus.core.saved_work import Arrays
 from keras_janus.core.threads import resolve_threads
 from keras_janus.export.litert_writer import serialize
 from keras_janus.export.stages import stage_functions
@@ -19,16 +21,17 @@ from keras_janus.runtime import litert
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.stages import NamedStages, embedding_stage
 from keras_janus.training.photos import Photos
-from keras_janus.training.run import Arrays, Run
+from keras_janus.training.run import Run
 from keras_janus.vit.model import ViT
 from keras_janus.vit.variants import features_of
+
+logger = logging.getLogger("keras_janus")
 
 # From a batch of the model's resized 8-bit pixels.
 Extract = Callable[[np.ndarray], np.ndarray]
 
 _BATCH = 16
-_MOST_UNREACHED = 5000  # Bounds the reading, which the run's minutes do not allow for.
-_CACHED = ("numbers", "features", "fingerprints")
+_LEAST_PHOTOS = 256  # However little time is left: a model made from fewer is of no use.
 
 
 @contextmanager
@@ -73,49 +76,63 @@ def all_features(model: ViT, photos: Photos) -> tuple[np.ndarray, np.ndarray]:
     return np.array(numbers), np.array(features)
 
 
-def cached_features(model: ViT, photos: Photos, most: int, run: Run, until: float) -> Arrays:
-    """The `features` of as many views of `photos` as time allows, up to `most`, in their order.
+def cached_features(
+    model: ViT, photos: Photos, most: int, run: Run, share: float, least: int = 0
+) -> Arrays:
+    """The `features` of as many views of `photos` as `share` of the time allows, in their order.
 
-    `numbers` says which views they are, `seconds` is the time that one took, and `fingerprints`
-    tell the images again.
+    They are `most` at most, and cover the first `least` photos. `numbers` says which views they
+    are, and `seconds` is the time that one took.
     """
+    cached = run.load("features")
+    if not cached or (run.done("features") < 1 and cached["reached"] < most):
+        least = min(max(least, _LEAST_PHOTOS), len(photos), most)
+        cached = _more_features(model, photos, range(least, most), run, share)
+    if (reached := int(cached["reached"])) < min(len(photos), most):
+        logger.warning(
+            "There was time to run the model on only %d of the %d images. More minutes bring more",
+            reached,
+            len(photos),
+        )
+    return cached
+
+
+def _more_features(model: ViT, photos: Photos, wanted: range, run: Run, share: float) -> Arrays:
+    """Goes on from the saved features, to a number of views within `wanted`."""
     saved = run.load("features")
-    if saved.get("done", 0) >= 1:
-        return saved
-    found_so_far = {name: list(saved.get(name, ())) for name in _CACHED}
-    numbers, features, fingerprints = found_so_far.values()
-    start = int(numbers[-1]) + 1 if numbers else 0
-    seconds: list[float] = []
+    numbers, features = (list(saved.get(name, ())) for name in ("numbers", "features"))
+    reached, seconds = int(saved.get("reached", 0)), list[float]()
 
     def state() -> Arrays:
-        known = {name: np.array(values) for name, values in found_so_far.items()}
-        return known | {"seconds": np.array(np.median(seconds))}
+        known = numbers, features, reached, np.median(seconds)
+        names = "numbers", "features", "reached", "seconds"
+        return dict(zip(names, map(np.array, known), strict=True))
+
+    def add_batch() -> None:
+        nonlocal reached
+        begun, batch = run.spent, np.arange(reached, min(reached + _BATCH, wanted.stop))
+        found, pixels = photos.read(batch)
+        if len(found):
+            numbers.extend(batch[found].tolist())
+            features.extend(extract(pixels).astype(np.float16))
+        reached += len(batch)
+        seconds.append((run.spent - begun) / len(batch))
 
     with extractor(model) as extract:
+        # Counted from here, since loading may have taken much of the run on a busy machine.
+        allowed = share * run.seconds * (1 - run.done("features"))
+        until = run.spent + min(allowed, max(share, 0.5) * run.left)
         for _ in run.steps("features", "Running the model on the images", until, state):
-            begun, found = run.spent, np.zeros(0, int)
-            while not len(found) and start < most:
-                wanted, start = np.arange(start, min(start + _BATCH, most)), start + _BATCH
-                found, pixels = photos.read(wanted)
-            if len(found):
-                numbers += wanted[found].tolist()
-                features += list(extract(pixels).astype(np.float16))
-                fingerprints += map(fingerprint, pixels[wanted[found] < len(photos)])
-            seconds.append((run.spent - begun) / _BATCH)
-            if start >= most:
+            add_batch()
+            while reached < wanted.stop and (reached < wanted.start or not numbers):
+                add_batch()
+            if reached >= wanted.stop:
                 run.finish("features", state())
                 break
     return state()
 
 
-def training_fingerprints(photos: Photos, run: Run) -> frozenset[int]:
-    """Those of the images whose features `run` has, and of some thousands that it did not reach.
-
-    The student never saw the latter, but a fine-tuned original usually did.
-    """
-    cached = run.load("features")
-    found, first = set(cached["fingerprints"].tolist()), int(cached["numbers"][-1]) + 1
-    rest = range(first, min(first + _MOST_UNREACHED, len(photos)))
-    for start in range(0, len(rest), _BATCH):
-        found.update(map(fingerprint, photos.read(rest[start : start + _BATCH])[1]))
-    return frozenset(found)
+def training_fingerprints(photos: Photos) -> frozenset[int]:
+    """The fingerprint of each of `photos`."""
+    batches = np.array_split(np.arange(len(photos)), -(-len(photos) // _BATCH))
+    return frozenset(fingerprint(pixels) for batch in batches for pixels in photos.read(batch)[1])

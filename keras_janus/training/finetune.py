@@ -3,8 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import keras
 import numpy as np
@@ -12,10 +12,11 @@ import tensorflow as tf
 from keras import ops
 
 from keras_janus.core.checks import positive_number
+from keras_janus.datasets.data_set import DataSet
 from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.export.precision import in_float32
 from keras_janus.training.adapters import Adapted
-from keras_janus.training.classes import Task, read_task
+from keras_janus.training.classes import Examples, divide, read_labelled
 from keras_janus.training.features import all_features, cached_features
 from keras_janus.training.linear import Marks, fit_linear, marks
 from keras_janus.training.photos import Photos
@@ -33,9 +34,11 @@ DEFAULT_MODEL = "google/siglip-base-patch16-224"
 _PEAK_RATE = 5e-4
 _FEATURES_SHARE, _MOST_FEATURES = 0.6, 20_000
 _MOST_EPOCHS = 40
+_FEW_IMAGES = 2000
 _NOISE = 0.01
 _CHECK = 3  # Keras takes this many times as long as the int8 engine, for a held-out image.
 _BETWEEN_CHECKS = 8  # Training goes on for this many times as long as a check takes.
+_NO_TIME = "Too little time was left to train the backbone. More minutes may give a better model"
 
 
 def finetune(
@@ -45,6 +48,8 @@ def finetune(
     validation: str | os.PathLike[str] | None = None,
     cost: float | None = None,
     minutes: float = 30,
+    file_column: str | None = None,
+    label_column: str | None = None,
 ) -> ViT:
     """Returns a classifier for the classes of `images`, trained from a pretrained ViT.
 
@@ -54,58 +59,75 @@ def finetune(
     Args:
         model: A hub id, a checkpoint folder, a `.keras` file, or a model, which does not change.
             None is google/siglip-base-patch16-224.
-        images: A folder, in which an image's class is the folder that holds it, or a list.
-        validation: The held-out images, in the same form. By default a tenth of each class.
+        images: A folder, in which an image's class is the folder that holds it, or a list. Of a
+            set with splits, only the train split is trained on.
+        validation: The held-out images, in the same form. By default the validation split, or a
+            tenth of each class.
         cost: Train and return the model as `prune(model, cost=cost)` runs it.
         minutes: The most time to take.
+        file_column: The lists' column of files, by heading or by number from 1.
+        label_column: Their column of labels. In a folder, the level of the class folders.
 
     >>> mine = finetune("facebook/dinov2-small", "photos/", minutes=30)
     >>> mine.labels  # From the folders photos/cat/ and photos/dog/.
     ['cat', 'dog']
     """
     started, minutes = time.monotonic(), positive_number("minutes", minutes)
-    task = read_task(Path(images), None if validation is None else Path(validation))
-    classifier, run = train_classifier(model, task, cost, minutes, started)
-    run.discard()
-    return classifier
+    data = read_labelled(images, validation, file_column=file_column, label_column=label_column)
+    with trained_classifier(model, data, cost, minutes, started, logger.info) as classifier:
+        return classifier
 
 
-def train_classifier(
+@contextmanager
+def trained_classifier(
     source: keras.Model | str | os.PathLike[str] | None,
-    task: Task,
+    data: DataSet,
     cost: float | None,
     minutes: float,
     started: float,
-) -> tuple[ViT, Run]:
-    """The classifier, and its run, which the caller discards once the classifier is safe."""
-    require_tensorflow("finetune")
-    model, backbone_hash = _untrained(source, task.labels, cost)
-    photos, held_out = (
-        Photos(examples.paths, model.preprocessing, model.image_shape)
-        for examples in (task.training, task.held_out)
-    )
-    identity: list[object] = ["finetune", backbone_hash, model.schedule.get_config(), task.labels]
-    identity += [photos.identity(), held_out.identity()]
-    identity += [task.training.targets.tolist(), task.held_out.targets.tolist()]
-    run = Run(identity, minutes, started)
+    tell: Callable[[str], None],
+) -> Iterator[ViT]:
+    """Trains a classifier, once `tell` has had each line of what was understood of `data`.
 
+    The run can be resumed until the `with` ends without an error: make the classifier safe in it.
+    """
+    require_tensorflow("finetune")
+    model, backbone_hash = _untrained(source, data.classes, cost)
+    examples = divide(data, model.photo_record)
+    for line in examples.summary:
+        tell(line)
+    identity = ["finetune", backbone_hash, model.schedule.get_config(), examples.identity]
+    with Run(identity, minutes, started) as run:
+        _train(model, examples, run)
+        model.photo_record = examples.record
+        yield model
+        run.discard()
+
+
+def _train(model: ViT, examples: Examples, run: Run) -> None:
+    labels = examples.labels
+    photos, held_out = (
+        Photos(side.paths, model.preprocessing, model.image_shape)
+        for side in (examples.training, examples.held_out)
+    )
     if not (held := run.load("held-out")):
         held = dict(zip(("numbers", "features"), all_features(model, held_out), strict=True))
         run.save("held-out", held)
     most = min(len(photos), _MOST_FEATURES)
-    cached = cached_features(model, photos, most, run, _FEATURES_SHARE * run.seconds)
+    cached = cached_features(model, photos, most, run, _FEATURES_SHARE, len(labels))
     targets, held_targets = (
-        task.training.targets[cached["numbers"]],
-        task.held_out.targets[held["numbers"]],
+        examples.training.targets[cached["numbers"]],
+        examples.held_out.targets[held["numbers"]],
     )
-    if unseen := sorted(set(range(len(task.labels))) - set(targets.tolist())):
-        names = ", ".join(repr(task.labels[index]) for index in unseen[:5])
-        logger.warning("No image of %d classes was read, or read in time: %s", len(unseen), names)
+    if unseen := sorted(set(range(len(labels))) - set(targets.tolist())):
+        names = ", ".join(repr(labels[index]) for index in unseen[:5])
+        logger.warning("No image of %d classes could be read: %s", len(unseen), names)
     kernel, bias = fit_linear(
-        cached["features"], targets, held["features"], held_targets, len(task.labels)
+        cached["features"], targets, held["features"], held_targets, len(labels)
     )
     parts_of(model).head.classifier.set_weights([kernel, bias])
-    first = marks(held["features"] @ kernel + bias, held_targets)
+    distinct = min(examples.distinct, len(held_targets))
+    first = marks(held["features"] @ kernel + bias, held_targets)._replace(images=distinct)
     logger.info("With only the head trained, on %d images: %s", len(targets), first)
 
     def check(twin: keras.Model) -> Marks:
@@ -113,14 +135,13 @@ def train_classifier(
         for numbers in np.array_split(held["numbers"], -(-len(held_targets) // 4)):
             inputs = model.preprocessing.normalize(held_out.read(numbers)[1])
             logits.append(twin.predict_on_batch(inputs))
-        return marks(np.concatenate(logits), held_targets)
+        return marks(np.concatenate(logits), held_targets)._replace(images=distinct)
 
     seconds = _CHECK * len(held_targets) * float(cached["seconds"])
     if run.left > 3 * seconds or run.load("training"):
-        _train_backbone(model, photos, task.training.targets, run, check, seconds, first)
+        _train_backbone(model, photos, examples.training.targets, run, check, seconds, first)
     else:
-        logger.info("Too little time is left to train the backbone")
-    return model, run
+        logger.warning(_NO_TIME)
 
 
 def _untrained(
@@ -134,6 +155,17 @@ def _untrained(
         raise ValueError(
             "`finetune` trains models of single images. Train a video model with Keras's `fit`. "
             f"Received: image_shape={vit.image_shape}"
+        )
+    dropped = [label for label in vit.labels or () if label not in labels]
+    # A pretrained checkpoint's classes are expected to go, unless the photos are of some of them.
+    own = given or vit.photo_record or str(source).lower().endswith(".keras")
+    if dropped and (own or len(dropped) < len(vit.labels or ())):
+        logger.warning(
+            "The new model has only the classes of these photos, and drops %d of the %d that it "
+            "had: %s. To keep a class, give photos of it too",
+            len(dropped),
+            len(vit.labels or ()),
+            ", ".join(map(repr, dropped[:10])) + ", ..." * (len(dropped) > 10),
         )
     return with_new_head(prune(vit, cost=cost), labels, share=not given), model_hash(vit)
 
@@ -150,7 +182,8 @@ def _train_backbone(
     """Leaves `model` with the weights that do best in `check`, which may be those that it has."""
     adapted = Adapted([model])
     trainer, (twin,) = Trainer(adapted, _cross_entropy, _PEAK_RATE), adapted.models
-    if not run.load("best"):
+    # With more minutes the head has been fitted again, and may beat the best so far.
+    if not (best := run.load("best")) or first.loss < Marks(*best["marks"]).loss:
         run.save("best", trainer.state(optimizer=False) | {"marks": np.array(first)})
     trainer.restore(run.load("training"))
 
@@ -177,10 +210,13 @@ def _train_backbone(
             inputs = model.preprocessing.normalize(augment(pixels))
             done = max(share_of_time, epochs / _MOST_EPOCHS)
             trainer.step(twin, inputs, targets[batch[found]], done)
-        if checked + pause < run.spent < until - pause / 2:
+        if trainer.images and checked + pause < run.spent < until - pause / 2:
             keep_if_best()
             checked = run.spent
-    keep_if_best()
+    if trainer.images:
+        keep_if_best()
+    if trainer.images < min(len(photos), _FEW_IMAGES):
+        logger.warning("%s. It saw %d of the %d images", _NO_TIME, trainer.images, len(photos))
     best = run.load("best")
     logger.info("Kept the best weights: %s", Marks(*best["marks"]))
     trainer.restore(best)

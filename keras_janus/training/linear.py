@@ -5,22 +5,28 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_janus.core.outputs import scores
+from keras_janus.core.quality import share_interval
 
 _SMOOTHING = 0.02  # The share of held-out labels that a head must expect to be wrong.
+_TWO_SIDED_95 = 1.96
 
 
 class Marks(NamedTuple):
     loss: float
     accuracy: float
+    images: int
 
     def __str__(self) -> str:
-        return f"held-out accuracy {self.accuracy:.1%}, loss {self.loss:.3f}"
+        low, high = share_interval(self.accuracy, self.images, _TWO_SIDED_95)
+        interval = f"{low:.1%} to {high:.1%} at 95%, from {self.images:.0f} images"
+        return f"held-out accuracy {self.accuracy:.1%} ({interval}), loss {self.loss:.3f}"
 
 
 def marks(logits: np.ndarray, targets: np.ndarray) -> Marks:
     """The mean cross-entropy, and top-1."""
     given = scores(logits, "softmax")[np.arange(len(targets)), targets]
-    return Marks(-np.log(given.clip(1e-12)).mean(), (logits.argmax(axis=1) == targets).mean())
+    right = logits.argmax(axis=1) == targets
+    return Marks(-np.log(given.clip(1e-12)).mean(), right.mean(), len(targets))
 
 
 def fit_linear(

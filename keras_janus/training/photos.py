@@ -41,10 +41,6 @@ class Photos:
         other._unreadable = self._unreadable
         return other
 
-    def identity(self) -> list[tuple[str, int]]:
-        """What changes when the images do."""
-        return [(str(p.resolve()), p.stat().st_size if p.is_file() else 0) for p in self.paths]
-
     def read(self, numbers: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of these views could be read, as places in `numbers`, and their 8-bit pixels.
 

@@ -1,36 +1,30 @@
 """A run that keeps to its minutes, and takes up where it was stopped."""
 
-import hashlib
-import json
 import logging
-import shutil
 import time
-import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from keras_janus.core.files import cache_folder, publish, staged
 from keras_janus.core.progress import track
+from keras_janus.core.saved_work import Arrays, SavedWork
 
 logger = logging.getLogger("keras_janus")
 
-Arrays = dict[str, np.ndarray]
-
-_VERSION = 2  # Part of a run's name, so that another version's state is never read.
+_VERSION = 3  # Part of a run's name, so that another version's state is never read.
 _SAVE_SECONDS = 30
 
 
-class Run:
-    """The clock and the saved stages of the run that `identity`, any JSON data, describes.
+class Run(SavedWork):
+    """Saved work with a clock. Use it in a `with`.
 
     The clock counts from `started`, a `time.monotonic()`, plus what earlier attempts had spent.
     """
 
     def __init__(self, identity: Any, minutes: float, started: float) -> None:
-        name = hashlib.sha256(json.dumps([_VERSION, identity]).encode()).hexdigest()[:16]
-        self.folder, self.seconds = cache_folder() / "training" / name, 60 * minutes
+        super().__init__("training", [_VERSION, identity])
+        self.seconds = 60 * minutes
         earlier = float(self.load("clock").get("spent", 0))
         self._started = started - earlier
         if earlier:
@@ -44,19 +38,14 @@ class Run:
     def left(self) -> float:
         return self.seconds - self.spent
 
-    def load(self, stage: str) -> Arrays:
-        """What was saved for `stage`, or nothing."""
-        try:
-            with (self.folder / f"{stage}.npz").open("rb") as file:
-                return dict(np.load(file))
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-            return {}
+    def save(self, name: str, arrays: Arrays) -> None:
+        super().save(name, arrays)
+        super().save("clock", {"spent": np.array(self.spent)})
 
-    def save(self, stage: str, arrays: Arrays) -> None:
-        for name, content in ((stage, arrays), ("clock", {"spent": np.array(self.spent)})):
-            with staged(self.folder, ".npz") as scratch:
-                np.savez(scratch, **content)  # type: ignore[arg-type]
-                publish(scratch, self.folder / f"{name}.npz")
+    def done(self, stage: str) -> float:
+        """The share of `stage` that is done. More minutes than before open it again."""
+        saved = self.load(stage)
+        return float(saved["done"] * min(saved["of"] / self.seconds, 1)) if saved else 0
 
     def steps(
         self, stage: str, title: str, until: float, state: Callable[[], Arrays]
@@ -66,7 +55,7 @@ class Run:
         It yields at least once in a new stage, and never in a finished one. `state()` is saved now
         and then, and at the end. To end the stage early, call `finish`.
         """
-        done = float(self.load(stage).get("done", 0))
+        done = self.done(stage)
         if done >= 1:
             return
         begun, before, saved = self.spent, done, self.spent
@@ -75,12 +64,12 @@ class Run:
                 yield done
                 done = before + (1 - before) * (self.spent - begun) / max(until - begun, 1e-9)
                 if self.spent - saved > _SAVE_SECONDS:
-                    self.save(stage, state() | {"done": np.array(done)})
+                    self._save_stage(stage, state(), min(done, 1))
                     saved = self.spent
         self.finish(stage, state())
 
     def finish(self, stage: str, arrays: Arrays) -> None:
-        self.save(stage, arrays | {"done": np.array(1.0)})
+        self._save_stage(stage, arrays, 1)
 
-    def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def _save_stage(self, stage: str, arrays: Arrays, done: float) -> None:
+        self.save(stage, arrays | {"done": np.array(done), "of": np.array(self.seconds)})

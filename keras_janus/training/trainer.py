@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_janus.core.saved_work import Arrays
 from keras_janus.optimizers.accumulation import AccumAdam
 from keras_janus.training.adapters import Adapted
-from keras_janus.training.run import Arrays
 from keras_janus.vit.shapes import Tensor
 
 # From the targets and the outputs of a micro-batch to one number.

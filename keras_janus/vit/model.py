@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
+import msgspec
 import numpy as np
 
 from keras_janus.core.checks import is_integer
 from keras_janus.core.config import FIELDS, ViTConfig, count_classes
 from keras_janus.core.outputs import OUTPUT_KINDS, OutputKind, default_kind
+from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.schedule import Schedule, capped
 from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
@@ -21,6 +24,8 @@ __all__ = ["ViT", "architecture_of", "arguments_of", "parts_of"]
 
 # The newest format of a saved ViT. A model is saved in the oldest that can hold it.
 FORMAT_VERSION = 2
+# An asset of the `.keras` file, which earlier releases pass over. Its name holds its version.
+_RECORD_FILE = "photo-record-1.json"
 
 
 @keras.saving.register_keras_serializable(package="keras_janus")
@@ -73,6 +78,9 @@ class ViT(keras.Model):
         tubelet_size: Frames in one patch of a video.
         stem_filters: Filters of the 3x3, stride-2 `MECConv2D` layers of a convolutional stem.
 
+    Attributes:
+        photo_record: Which photos `finetune` and `distill` trained it on and held out, or None.
+
     >>> model = ViT((32, 48, 3), patch_size=8, num_layers=2, num_heads=2, hidden_dim=16,
     ...             labels=["cat", "dog"])
     >>> model.output_shape
@@ -121,6 +129,7 @@ class ViT(keras.Model):
         name: str = "vit",
         trainable: bool = True,
         _parts: Parts | None = None,
+        _photo_record: PhotoRecord | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_unknown("ViT", kwargs, ARGUMENTS)
@@ -145,6 +154,7 @@ class ViT(keras.Model):
         self.geometry = geometry
         self.schedule = schedule
         self.output_kind = output_kind
+        self.photo_record = _photo_record
         self.labels = None if labels is None else [str(label) for label in labels]
         halves = (0.5,) * (1 if shape[-1] == 1 else 3)
         recipe = {"mean": halves, "std": halves, **(preprocessing or {}), "size": shape[-3:-1]}
@@ -221,6 +231,15 @@ class ViT(keras.Model):
         """
         return input_batch(images, self.preprocessing, self.image_shape)
 
+    def save_assets(self, dir_path: str) -> None:
+        if self.photo_record:
+            stored = msgspec.json.encode(self.photo_record, order="deterministic")
+            Path(dir_path, _RECORD_FILE).write_bytes(stored)
+
+    def load_assets(self, dir_path: str | None) -> None:
+        if dir_path and (path := Path(dir_path, _RECORD_FILE)).is_file():
+            self.photo_record = msgspec.json.decode(path.read_bytes(), type=PhotoRecord)
+
     def get_config(self) -> dict[str, Any]:
         stated = self.output_kind != default_kind(self.num_classes)
         return {
@@ -268,6 +287,7 @@ def arguments_of(model: ViT) -> dict[str, Any]:
         "schedule": model.schedule,
         "dtype": model.get_layer("embedding").dtype_policy.name,
         "name": model.name,
+        "_photo_record": model.photo_record,
     }
 
 

@@ -5,8 +5,8 @@ import keras_janus as kj
 from keras_janus.core.config import ViTConfig
 from keras_janus.core.schedule import relative_cost
 from keras_janus.training import adapters
-from keras_janus.training.distillation import make_students
 from keras_janus.training.layout import check_cost, layout
+from keras_janus.training.students import make_students
 
 FAMILIES = {
     "plain": {"num_classes": 3, "pre_logits_dim": 4},

@@ -11,14 +11,11 @@ from keras_janus.bundle.calibration import distilled_levels, read_accuracy
 from keras_janus.bundle.folder import Bundle
 from keras_janus.cli.app import app
 from keras_janus.core.outputs import divergence
-from keras_janus.core.quality import fingerprint
+from keras_janus.core.photo_record import photo_id
 from keras_janus.core.schedule import relative_cost
 from keras_janus.measuring.measure import Bench
 from keras_janus.runtime.registry import open_engine
-from keras_janus.training.distillation import make_students
-from keras_janus.training.features import training_fingerprints
-from keras_janus.training.photos import Photos
-from keras_janus.training.run import Run
+from keras_janus.training.students import make_students
 
 
 def small_model(**arguments):
@@ -46,6 +43,9 @@ def test_a_killed_run_goes_on_and_gives_an_ordinary_model(paint, clock, tmp_path
     assert relative_cost(student.schedule, student.geometry, model.geometry) <= 0.4
     student.save(tmp_path / "student.keras")
     loaded = keras.saving.load_model(tmp_path / "student.keras")
+    record = loaded.photo_record
+    assert (len(record.trained_on), len(record.held_out), model.photo_record) == (54, 6, None)
+    assert record.trained_on | record.held_out == set(map(photo_id, folder.iterdir()))
     fresh = sorted(paint(tmp_path / "fresh", 30, seed=1).iterdir())
     wanted, *found = (
         each(each.preprocess(fresh)).numpy()
@@ -143,24 +143,6 @@ def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path
     assert levels_after("calibrate", photos) == fresh
 
 
-def test_photos_that_a_short_run_never_reached_count_as_trained_on(paint, tmp_path):
-    model, paths = small_model(num_classes=5), sorted(paint(tmp_path / "photos", 40).iterdir())
-    photos, run = Photos(paths, model.preprocessing, model.image_shape), Run("short", 1, 0)
-    wanted = [fingerprint(pixels) for pixels in photos.read(range(40))[1]]
-    run.save("features", {"numbers": np.arange(3), "fingerprints": np.array(wanted[:3])})
-    assert training_fingerprints(photos, run) == set(wanted)
-
-
-def test_a_damaged_state_is_passed_over(clock):
-    run = Run("name", 1, 0)
-    run.save("stage", {"x": np.arange(3)})
-    assert Run("name", 1, 0).load("stage")["x"].tolist() == [0, 1, 2]
-    assert Run("other", 1, 0).load("stage") == {}
-    path = run.folder / "stage.npz"
-    path.write_bytes(path.read_bytes()[:-9])
-    assert run.load("stage") == {}
-
-
 def test_bad_arguments_are_named(paint, tmp_path):
     model = small_model()
     with pytest.raises(ValueError, match="minutes=0"):
@@ -168,6 +150,6 @@ def test_bad_arguments_are_named(paint, tmp_path):
     with pytest.raises(ValueError, match=r"at least 8 images\. Received: 3"):
         kj.distill(model, paint(tmp_path / "few", 3), cost=0.5)
     for path in paint(tmp_path / "broken", 12).iterdir():
-        path.write_bytes(b"BM")
+        path.write_bytes(b"BM" + path.name.encode())
     with pytest.raises(ValueError, match="None of 8 images can be read"):
         kj.distill(model, tmp_path / "broken", cost=0.5)

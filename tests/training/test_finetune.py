@@ -9,10 +9,8 @@ from typer.testing import CliRunner
 import keras_janus as kj
 from keras_janus.cli.app import app
 from keras_janus.core.schedule import relative_cost
-from keras_janus.datasets.image_lists import list_images
 from keras_janus.training import finetune
-from keras_janus.training.classes import read_task
-from keras_janus.training.distill import start
+from keras_janus.training.classes import divide, read_labelled
 from keras_janus.training.linear import fit_linear, marks
 
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "red": (90, 0, 0)}
@@ -97,23 +95,13 @@ def test_a_tenth_of_each_class_is_held_out(tmp_path):
         (tmp_path / label).mkdir()
         for index in range(count):
             (tmp_path / label / f"{index}.jpg").touch()
-    task = read_task(tmp_path)
+    task = divide(read_labelled(tmp_path))
     assert task.labels == ["9", "10", "rare", "single"]
     assert np.bincount(task.held_out.targets).tolist() == [2, 5, 1]
     assert len({*task.training.paths, *task.held_out.paths}) == 73 == len(task.training.paths) + 8
     assert sorted(task.training.targets[:4]) == [0, 1, 2, 3]
     for examples in (task.training, task.held_out):
         assert [task.labels[x] for x in examples.targets] == [x.parent.name for x in examples.paths]
-
-
-def test_distillation_holds_out_the_photos_that_fine_tuning_did(backbone, tmp_path):
-    for label, count in {"a": 50, "b": 27, "c": 13}.items():
-        (tmp_path / label).mkdir()
-        for index in range(count):
-            (tmp_path / label / f"{index}.jpg").touch()
-    held_out = start(backbone, list_images(tmp_path, label_column="none"), [0.3], 1, 0)[2]
-    assert len(held_out) == 9
-    assert {entry.path for entry in held_out} == {*read_task(tmp_path).held_out.paths}
 
 
 @pytest.mark.parametrize(
@@ -131,7 +119,7 @@ def test_unusable_lists_are_explained(labels, validation, message, paint, tmp_pa
     (paint(tmp_path, 5) / "train.csv").write_text("\n".join(["file,label", *rows]))
     (tmp_path / "held.csv").write_text(f"file,label\n{validation}")
     with pytest.raises(ValueError, match=message):
-        read_task(tmp_path / "train.csv", validation and tmp_path / "held.csv")
+        divide(read_labelled(tmp_path / "train.csv", validation and tmp_path / "held.csv"))
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ _PEAK_RATE = 1e-3
 _TEMPERATURE = 2
 _TEACHER_SHARE = 0.2  # Of the time. A student then sees each view two to four times.
 _MOST_VIEWS, _MOST_VIEWS_OF_ONE = 100_000, 64
+_FEW_IMAGES = 2000
 
 
 def train_students(
@@ -34,7 +35,7 @@ def train_students(
     It leaves as much of `run`'s time as `model` takes for `afterwards` images, or half of it.
     """
     most = min(_MOST_VIEWS, _MOST_VIEWS_OF_ONE * len(photos))
-    teacher = cached_features(model, photos, most, run, _TEACHER_SHARE * run.seconds)
+    teacher = cached_features(model, photos, most, run, _TEACHER_SHARE)
     numbers, targets = teacher["numbers"], teacher["features"]
     students = make_students(model, costs)
     adapted = Adapted(students, features=True)
@@ -51,6 +52,12 @@ def train_students(
             inputs = student_inputs(model, student, pixels)
             trainer.step(twin, inputs, targets[batch[found]].astype(np.float32), done)
     logger.info("Trained on %d images, drawn from %d crops", trainer.images, len(numbers))
+    if trainer.images < min(len(photos), _FEW_IMAGES):
+        logger.warning(
+            "There was time to train on only %d of the %d images. More minutes bring more",
+            trainer.images,
+            len(photos),
+        )
     adapted.fold()
     return students
 

@@ -1,0 +1,60 @@
+"""A list's columns that are neither files nor plain labels: splits, and one column a class."""
+
+import logging
+from collections.abc import Sequence
+
+from keras_janus.datasets.entries import Split, split_named
+from keras_janus.datasets.tables import Row, describe, vocabulary, words
+
+logger = logging.getLogger("keras_janus")
+
+_SPLIT = vocabulary("split splits set subset partition usage phase stage dataset")
+_YES = vocabulary("1 1.0 1,0 true yes")
+_YES_OR_NO = _YES | vocabulary("0 0.0 0,0 false no") | {""}
+
+
+def split_column(
+    headings: Sequence[str], rows: Sequence[Row], columns: Sequence[int]
+) -> tuple[int | None, list[Split | None]]:
+    """Which of `columns` names the splits, if any does, and each row's split."""
+    for column in columns:
+        heading = words(headings[column]) if column < len(headings) else []
+        cells = [row.cell(column).casefold() for row in rows]
+        values, headed = set(cells), bool(_SPLIT.intersection(heading))
+        # As fastai's `is_valid`.
+        flagged = heading[:1] == ["is"] and split_named(" ".join(heading[1:]), loosely=True)
+        if flagged and values <= _YES_OR_NO:
+            unflagged: Split = "test" if flagged == "train" else "train"
+            return column, [flagged if cell in _YES else unflagged for cell in cells]
+        if len(values) > 20:
+            continue
+        named = {value: split_named(value, loosely=headed) for value in values}
+        kinds = set(named.values()) - {None}
+        if kinds if headed else len(kinds) > 1 and all(named[value] for value in values - {""}):
+            return column, [named[cell] for cell in cells]
+        if {"split", "partition"}.intersection(heading) and len(values) > 1:
+            logger.warning(
+                "The column %s is not read as splits, which must be train, val or test",
+                describe(headings, [column]),
+            )
+    return None, [None] * len(rows)
+
+
+def one_hot_labels(
+    headings: Sequence[str], rows: Sequence[Row], columns: Sequence[int], labels: Sequence[int]
+) -> list[list[str]] | None:
+    """Each row's classes, if the list has a column of 0 and 1 for each.
+
+    `labels` are the columns whose headings look like that of labels. A class may be `target`.
+    """
+    marks = [
+        column
+        for column in columns
+        if any(headings[column : column + 1])
+        and all(row.cell(column).casefold() in _YES_OR_NO for row in rows)
+    ]
+    if len(marks) < 2 or any(x not in marks or "label" in words(headings[x]) for x in labels):
+        return None
+    found = [[headings[x] for x in marks if row.cell(x).casefold() in _YES] for row in rows]
+    single = sum(len(names) == 1 for names in found) / len(rows)
+    return found if single > (0.8 if labels else 0.5) else None
