@@ -26,6 +26,11 @@ class Files:
                 f"Received: revision={hub['revision']!r}"
             )
 
+    @property
+    def cache(self) -> dict[str, Any]:
+        """The options that hold for another repository too."""
+        return {key: value for key, value in self._hub.items() if key == "cache_dir"}
+
     def find(self, filename: str) -> Path | None:
         """The file, or None if it is known not to exist."""
         if self.folder is not None:

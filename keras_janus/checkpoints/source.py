@@ -71,6 +71,13 @@ class Checkpoint:
                     raise ValueError(f"{path.name} of {self.name} is damaged: {error}") from error
         return set(self._homes)
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        if name not in self.tensor_names:
+            raise ValueError(f"{self.name} lacks the tensor {name}")
+        path, key = self._homes[name]
+        with safe_open(path, "numpy") as file:
+            return tuple(file.get_slice(key).get_shape())
+
     def take(self, name: str, *shape: int) -> np.ndarray:
         """The tensor as float32. It must exist and have this shape, but for leading 1s."""
         if name not in self.tensor_names:

@@ -1,14 +1,13 @@
 """The reader for timm's ViTs."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 from keras_janus.checkpoints.reading import BlockNames, PoolNames, Positions, Reading
-from keras_janus.checkpoints.source import Checkpoint, pair, per_channel
+from keras_janus.checkpoints.source import Checkpoint, pair
+from keras_janus.checkpoints.timm_config import imagenet_labels, own_labels, read_preprocessing
 from keras_janus.checkpoints.timm_names import recipe_of, timm_arguments
 from keras_janus.core.config import ViTConfig
-from keras_janus.media.preprocessing import Preprocessing
 
 _POOLINGS = {"token": "token", "avg": "mean", "map": "attention"}
 
@@ -25,7 +24,7 @@ def read(checkpoint: Checkpoint) -> Reading:
     pool = PoolNames(f"{prefix}attn_pool", "latent", ("q.", "kv."), "proj", "norm")
     reading = Reading(
         config,
-        _read_preprocessing(checkpoint, pair(a["img_size"]), a["in_chans"]),
+        read_preprocessing(checkpoint, pair(a["img_size"]), a["in_chans"]),
         projection=f"{prefix}patch_embed.proj",
         special_tokens={prefix + name: int(count) for name, count in special.items() if count},
         positions=None
@@ -34,7 +33,7 @@ def read(checkpoint: Checkpoint) -> Reading:
         blocks=_block_names(a, prefix),
         final_norm=prefix + ("fc_norm" if config.head_norm == "pooled" else "norm"),
         classifiers=tuple(prefix + name for name in heads),
-        labels=_labels(checkpoint, config.num_classes),
+        labels=own_labels(checkpoint, config.num_classes),
         embedding_norm=f"{prefix}norm_pre" if a["pre_norm"] else None,
         pool=pool if config.pooling == "attention" else None,
         unbiased=("patch_embed.proj",) if a["pre_norm"] else (),
@@ -44,7 +43,7 @@ def read(checkpoint: Checkpoint) -> Reading:
     unnamed = a["clip"] and not reading.labels and bias in checkpoint.tensor_names
     if unnamed and units and not checkpoint.take(bias, units).any():
         return replace(reading, output_kind="embedding")
-    return reading
+    return replace(reading, labels=reading.labels or imagenet_labels(checkpoint, units))
 
 
 def _config(checkpoint: Checkpoint, a: dict[str, Any]) -> ViTConfig:
@@ -98,42 +97,4 @@ def _block_names(a: dict[str, Any], prefix: str) -> BlockNames:
         qkv_biases=("attn.q_bias", None, "attn.v_bias") if a["qkv_bias"] else (None,),
         mlp_input=("mlp.fc1_g", "mlp.fc1_x") if a["gated"] else names.mlp_input,
         scales=("gamma_1", "gamma_2") if a["init_values"] else (),
-    )
-
-
-def _labels(checkpoint: Checkpoint, num_classes: int | None) -> list[str] | None:
-    def first(*keys: str) -> Any:  # The keys are each spelling that timm has had, newest first.
-        places = checkpoint.config, recipe_of(checkpoint)
-        return next((place[key] for place in places for key in keys if place.get(key)), None)
-
-    names = first("label_names", "label_name", "labels")
-    if not names or not num_classes:
-        return None
-    if isinstance(names, dict):
-        names = [names.get(str(index), str(index)) for index in range(num_classes)]
-    if len(names) != num_classes:
-        checkpoint.warnings.append(
-            f"{checkpoint.name} names {len(names)} classes and has {num_classes}, so its names are "
-            "left out. Set `model.labels` to give the right ones."
-        )
-        return None
-    descriptions = first("label_descriptions", "display_name") or {}
-    return [descriptions.get(name, name) for name in names]
-
-
-def _read_preprocessing(
-    checkpoint: Checkpoint, size: tuple[int, int], channels: int
-) -> Preprocessing:
-    recipe = recipe_of(checkpoint)
-    mode = recipe.get("crop_mode") or "center"
-    if mode not in ("center", "squash"):
-        raise checkpoint.unsupported("`crop_mode` must be 'center' or 'squash'", crop_mode=mode)
-    height, width = (math.floor(side / (recipe.get("crop_pct") or 0.875)) for side in size)
-    return Preprocessing(
-        size=size,
-        resize=(height, width) if mode == "squash" else min(height, width),
-        interpolation=recipe.get("interpolation", "bicubic"),
-        mean=per_channel(recipe.get("mean", (0.485, 0.456, 0.406)), channels),
-        std=per_channel(recipe.get("std", (0.229, 0.224, 0.225)), channels),
-        round_crop=True,
     )

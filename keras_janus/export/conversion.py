@@ -14,13 +14,17 @@ from ai_edge_litert.tools import flatbuffer_utils
 from keras_janus.export.litert_writer import PER_CHANNEL_VERSION
 
 
-def convert(signatures: Mapping[str, Any], model: keras.Model) -> bytes:
-    """Freezes concrete functions over `model`'s weights into one file of builtin ops."""
+def require_tensorflow() -> None:
     if keras.backend.backend() != "tensorflow":
         raise ValueError(
             "Exporting needs Keras's TensorFlow back end: save the model, and export it with "
             f"KERAS_BACKEND=tensorflow. Received: {keras.backend.backend()}"
         )
+
+
+def convert(signatures: Mapping[str, Any], model: keras.Model) -> bytes:
+    """Freezes concrete functions over `model`'s weights into one file of builtin ops."""
+    require_tensorflow()
     holder = tf.Module()
     holder.state = [variable.value for variable in model.variables]
     with tempfile.TemporaryDirectory() as folder:

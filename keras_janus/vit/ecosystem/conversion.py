@@ -71,7 +71,7 @@ def convert(
             stacklevel=3,
         )
     if output_kind is None and draft.num_classes:
-        output_kind = _output_kind(model, activation)
+        output_kind = output_kind_of(model, activation)
     parts = replace(parts_of(draft), head=head)
     return model_class(**arguments, pooling=head.pooling, output_kind=output_kind, _parts=parts)
 
@@ -81,7 +81,7 @@ def _first_weights(model: object) -> str:
     return f" of {', '.join(map(named, layers))}" if layers else ""
 
 
-def _output_kind(model: keras.Model, activation: str) -> OutputKind | None:
+def output_kind_of(model: keras.Model, activation: str) -> OutputKind | None:
     """What the last activation says of the outputs, or else the loss that they were trained on."""
     if activation != "linear":
         return "sigmoid" if activation == "sigmoid" else None

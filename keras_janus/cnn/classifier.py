@@ -1,0 +1,121 @@
+"""A network that runs whole, with all that is needed to use it, and its file."""
+
+import json
+import os
+import zipfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import keras
+
+from keras_janus.cnn.work import count_multiply_adds
+from keras_janus.core.files import publish, staged
+from keras_janus.core.outputs import OutputKind
+from keras_janus.media.preprocessing import Preprocessing
+
+FORMAT_VERSION = 1
+# An entry of the `.keras` archive that Keras itself ignores.
+_DESCRIPTION = "keras_janus_classifier.json"
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """`model` is a functional model from `preprocessing`'s float pixels to one row of logits."""
+
+    model: keras.Model
+    preprocessing: Preprocessing
+    labels: list[str] | None
+    output_kind: OutputKind
+    name: str
+
+    def __post_init__(self) -> None:
+        if self.image_shape != (*self.preprocessing.size, len(self.preprocessing.mean)):
+            raise ValueError(
+                f"`preprocessing` must give images of {self.image_shape}, as {self.name} takes. "
+                f"Received: size={self.preprocessing.size}, mean={self.preprocessing.mean}"
+            )
+        if self.labels is not None and len(self.labels) != self.num_outputs:
+            raise ValueError(
+                f"`labels` must name each of the {self.num_outputs} outputs of {self.name}. "
+                f"Received: {len(self.labels)} labels"
+            )
+
+    @property
+    def num_outputs(self) -> int:
+        return int(self.model.outputs[0].shape[-1])
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return tuple(self.model.inputs[0].shape[1:])
+
+    @cached_property
+    def multiply_adds(self) -> int:
+        """The work for one image."""
+        return count_multiply_adds(self.model)
+
+    @property
+    def head(self) -> keras.layers.Dense | None:
+        """The dense layer that gives the logits, if the model ends in one."""
+        last = self.model.layers[-1]
+        ends = isinstance(last, keras.layers.Dense) and last.output is self.model.outputs[0]
+        return last if ends else None
+
+    @cached_property
+    def backbone(self) -> keras.Model | None:
+        """From pixels to the features that `head` reads. It shares `model`'s weights."""
+        return None if self.head is None else keras.Model(self.model.inputs[0], self.head.input)
+
+
+def save_classifier(classifier: Classifier, path: str | os.PathLike[str]) -> Path:
+    """Writes one `.keras` file, once it has been read back in safe mode."""
+    path = Path(path)
+    description = {
+        "version": FORMAT_VERSION,
+        "preprocessing": classifier.preprocessing.get_config(),
+        "labels": classifier.labels,
+        "output_kind": classifier.output_kind,
+        "name": classifier.name,
+    }
+    with staged(path.parent, ".keras") as scratch:
+        # A model of the same layers leaves an optimizer's state behind.
+        keras.Model(classifier.model.inputs[0], classifier.model.outputs[0]).save(scratch)
+        with zipfile.ZipFile(scratch, "a") as archive:
+            archive.writestr(_DESCRIPTION, json.dumps(description))
+        try:
+            load_classifier(scratch)
+        except ValueError as error:
+            raise ValueError(
+                f"Keras must be able to load {classifier.name} again: give each layer of your own "
+                "a `get_config` and `@keras.saving.register_keras_serializable()`. "
+                f"Received: {str(error.__cause__)[:200]}"
+            ) from error
+        publish(scratch, path)
+    return path
+
+
+def load_classifier(path: str | os.PathLike[str]) -> Classifier:
+    """Reads what `save_classifier` wrote."""
+    loaded = load_keras_file(path)
+    if not isinstance(loaded, Classifier):
+        raise ValueError(f"The file must hold {_DESCRIPTION}. Received: path={os.fspath(path)!r}")
+    return loaded
+
+
+def load_keras_file(path: str | os.PathLike[str]) -> Classifier | keras.Model:
+    """A `Classifier` if `save_classifier` wrote the file, and otherwise its bare model."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            described = _DESCRIPTION in archive.namelist()
+            description = json.loads(archive.read(_DESCRIPTION)) if described else None
+        model = keras.saving.load_model(path, compile=False)
+    except Exception as error:  # A foreign or damaged archive fails in many ways.
+        raise ValueError(f"Cannot load {path}: {str(error).partition(chr(10))[0]}") from error
+    if description is None:
+        return model
+    if (version := description.pop("version")) > FORMAT_VERSION:
+        raise ValueError(
+            f"This keras_janus reads classifiers up to format {FORMAT_VERSION}: upgrade it. "
+            f"Received: version={version} in {path}"
+        )
+    return Classifier(model, Preprocessing(**description.pop("preprocessing")), **description)
