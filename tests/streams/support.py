@@ -1,7 +1,11 @@
 """A stand-in for the model, so that a test can see which pixels a stream gave it."""
 
+import os
+import ssl
 import threading
 import time
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from types import SimpleNamespace
 
 import numpy as np
@@ -44,3 +48,39 @@ def eventually(condition):
 
 def released():
     return not any(thread.name == "keras-janus-source" for thread in threading.enumerate())
+
+
+def piped(data):
+    reading, writing = os.pipe()
+
+    def send():
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(data)
+
+    threading.Thread(target=send, daemon=True).start()
+    return os.fdopen(reading, "rb")
+
+
+@contextmanager
+def serving(handler, certificate=None):
+    """The URL of a server on loopback, with TLS if it has a certificate and its key."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.handle_error = lambda *_: None  # Clients hang up in the middle of a reply.
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http{'s' * bool(certificate)}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def until(stream, done):
+    """The results up to the first for which `done` holds."""
+    results = [next(stream)]
+    while not done(results[-1]):
+        assert len(results) < 1000
+        results.append(next(stream))
+    return results

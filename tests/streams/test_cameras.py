@@ -1,5 +1,6 @@
 """Live sources, from real servers on loopback."""
 
+import errno
 import io
 import itertools
 import os
@@ -9,7 +10,7 @@ import time
 import traceback
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 
 import av
 import numpy as np
@@ -17,10 +18,10 @@ import pytest
 from PIL import Image
 
 from benchmarks.stream_camera import PASSWORD, RtspCamera, film, now_ms, stamp_of
-from keras_janus.media.streams import feed_packets, feeds
+from keras_janus.media.streams import feed_packets, feeds, opening
 from keras_janus.media.streams.addresses import without_secrets
 from keras_janus.media.video import VideoError
-from tests.streams.support import eventually, released, slowly, values, watched
+from tests.streams.support import eventually, released, serving, slowly, until, values, watched
 from tests.video.films import number_of, numbered, write
 
 GREY = [np.full((64, 256, 3), 128, np.uint8)]
@@ -33,23 +34,6 @@ def camera(tmp_path):
         pytest.skip("needs MediaMTX, an RTSP server, on PATH (conda-forge has it)")
     with RtspCamera(tmp_path, GREY) as running:
         yield running
-
-
-@contextmanager
-def serving(handler):
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-def until(stream, done):
-    """The results up to the first for which `done` holds."""
-    results = [next(stream)]
-    while not done(results[-1]):
-        assert len(results) < 1000
-        results.append(next(stream))
-    return results
 
 
 def test_an_rtsp_server_is_killed_and_restarted(camera, caplog):
@@ -90,6 +74,12 @@ def test_a_wrong_password_raises_and_is_not_shown(camera):
         ("http://cam/video.cgi?user=a&pwd=x@hunter2", "http://..."),
         ("rtsp://cam/user=admin_password=hunter2_channel=1.sdp", "rtsp://cam"),
         ("admin:hunter2@cam/live", "cam/live"),
+        ("rtsps://cam:7441/hunter2?enableSrtp", "rtsps://cam:7441/..."),
+        ("https://cam/hls/hunter2/index.m3u8", "https://cam/hls/..."),
+        ("https://cam/live/hunter.m3u8", "https://cam/live/..."),
+        ("https://cam/live/73914620", "https://cam/live/..."),
+        ("https://cam/x@hunter2/live", "https://..."),
+        ("rtsp://cam/Streaming/Channels/101", "rtsp://cam/Streaming/Channels/101"),
     ],
 )
 def test_names_hold_no_password(url, shown):
@@ -97,7 +87,14 @@ def test_names_hold_no_password(url, shown):
 
 
 @pytest.mark.parametrize(
-    "url", ["rtsp:/a:hunter2@cam", "rtsp://a:hunter2/x@cam", "x2://a:hunter2@b"]
+    "url",
+    [
+        "rtsp:/a:hunter2@cam",
+        "rtsp://a:hunter2/x@cam",
+        "x2://a:hunter2@b",
+        "rtsp:/cam/hunter2",
+        "cam:554/hunter2",
+    ],
 )
 def test_a_mistyped_url_is_refused_unopened_and_without_its_password(url):
     with pytest.raises(VideoError) as caught:
@@ -170,3 +167,34 @@ def test_a_slow_decoder_skips_to_a_key_frame(monkeypatch):
     with piped_camera() as pipe, closing(watched(pipe, stamp_of, shape=SHAPE, live=True)) as stream:
         results = until(stream, lambda result: result.seconds > 2)
     assert len(results) < 40 < len(results) + sum(r.dropped for r in results)
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_camera_that_says_try_again_is_waited_for(tmp_path, monkeypatch, caplog, wakes):
+    """As AVFoundation's does between any two frames."""
+    path, opened = write(tmp_path / "a.ts", 20), []
+
+    class Camera:
+        def __init__(self):
+            self._container = av.open(path)
+            self._packets = self._container.demux()
+            opened.append(self)
+
+        def __getattr__(self, name):
+            return getattr(self._container, name)
+
+        def demux(self):
+            if wakes:
+                if (packet := next(self._packets, None)) is None:
+                    return
+                yield packet
+            raise av.BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    monkeypatch.setattr(opening, "open_container", lambda *_, **__: closing(Camera()))
+    if wakes:
+        assert values(watched(9999, number_of, live=False)) == list(range(20))
+        assert (len(opened), caplog.messages) == (1, [])
+    else:
+        monkeypatch.setattr(feed_packets, "SILENCE_SECONDS", 0.05)
+        with pytest.raises(VideoError, match="silent"):
+            next(watched(9999))

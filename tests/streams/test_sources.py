@@ -1,6 +1,5 @@
 import io
 import itertools
-import os
 import threading
 
 import numpy as np
@@ -8,24 +7,13 @@ import pytest
 
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import VideoError, read_frames
-from tests.streams.support import eventually, released, slowly, values, watched
+from tests.streams.support import eventually, piped, released, slowly, values, watched
 from tests.video.films import number_of, numbered, write
 
 
 @pytest.fixture(scope="module")
 def film(tmp_path_factory):
     return write(tmp_path_factory.mktemp("films") / "film.mp4", 60)
-
-
-def piped(data):
-    reading, writing = os.pipe()
-
-    def send():
-        with os.fdopen(writing, "wb") as pipe:
-            pipe.write(data)
-
-    threading.Thread(target=send, daemon=True).start()
-    return os.fdopen(reading, "rb")
 
 
 def test_a_file_drops_nothing_however_slow_the_model(film):

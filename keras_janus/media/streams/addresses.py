@@ -4,22 +4,32 @@ import re
 import ssl
 import sys
 from dataclasses import dataclass, field
-from typing import Literal
+from itertools import takewhile
+from typing import Any, Literal
+from urllib.request import getproxies
 
 from keras_janus.media.video.decoder import VideoError
 
 SCHEMES = ("rtsp", "rtsps", "http", "https")
+# Any other step of a path may be a token.
+_COMMON_STEP = re.compile(
+    r"((axis|cam|camera|cgi|bin|ch|channels?|feed|h26[45]|hls|image|index|live|main|master|media"
+    r"|mjpe?g|playlist|preview|realmonitor|snapshot|stream|streaming|sub|video)[_-]?\d{0,2}){1,3}"
+    r"(\.(amp|cgi|flv|jpe?g|m3u8|mjpe?g|mp4|sdp|ts))?|\d{0,3}",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Address:
-    """`name` is safe to show. `location` may hold a password."""
+    """`name` is safe to show. `location` may hold a password. An open `file` has none."""
 
     kind: Literal["url", "camera", "pipe"]
     name: str
     location: str = field(repr=False)
     options: dict[str, str]
     format: str | None = None
+    file: Any = None
 
     @property
     def encrypted(self) -> bool:
@@ -39,7 +49,7 @@ def url_address(url: str) -> Address:
         )
     options = {
         # No playlist or redirect can lead to a local file.
-        "protocol_whitelist": "http,https,tcp,tls,rtp,udp,crypto",
+        "protocol_whitelist": "http,https,httpproxy,tcp,tls,rtp,udp,crypto",
         # Over UDP, each lost packet smears the picture until the next key frame.
         "rtsp_flags": "prefer_tcp",
         "allowed_media_types": "video",
@@ -47,6 +57,9 @@ def url_address(url: str) -> Address:
     }
     if authorities := ssl.get_default_verify_paths().cafile:
         options["ca_file"] = authorities
+    if scheme == "https":  # FFmpeg knows only $http_proxy, and would use it for this too.
+        proxy = getproxies().get("https", "")
+        options["http_proxy"] = f"http://{proxy}" if proxy and "://" not in proxy else proxy
     return Address("url", name, f"{scheme}://{rest}", options)
 
 
@@ -59,23 +72,32 @@ def camera_address(camera: int | str) -> Address:
     return Address("camera", f"the camera {path}", path, {}, "v4l2")
 
 
-def pipe_address(pipe: int | str) -> Address:
-    """A pipe by its file descriptor, or by its path."""
-    if isinstance(pipe, str):
-        return Address("pipe", pipe, f"file:{pipe}", {"protocol_whitelist": "file"})
-    name = f"file descriptor {pipe}" if pipe else "standard input"
-    return Address("pipe", name, "fd:", {"fd": str(pipe), "protocol_whitelist": "fd"})
+def pipe_address(path: str) -> Address:
+    """A named pipe, or "-" for standard input."""
+    if path == "-":
+        return Address("pipe", "standard input", "fd:", {"fd": "0", "protocol_whitelist": "fd"})
+    return Address("pipe", path, f"file:{path}", {"protocol_whitelist": "file"})
+
+
+def file_address(file: Any) -> Address:
+    """A file or a pipe that the caller has opened."""
+    name = getattr(file, "name", None)
+    if not name or not isinstance(name, str):
+        name = f"file descriptor {name}" if isinstance(name, int) else "the open file"
+    return Address("pipe", name, "", {"protocol_whitelist": "none"}, file=file)
 
 
 def without_secrets(url: str) -> str:
-    """The scheme, host and plain path. Cameras also take passwords as `name=value` in the rest.
+    """The scheme, the host, and as much of the path as is made of common words.
 
-    >>> without_secrets("rtsp://admin:p@ss/word@10.0.0.7:554/live?token=abc")
-    'rtsp://10.0.0.7:554/live'
+    >>> without_secrets("rtsp://admin:p@ss@10.0.0.7:554/live/Zq8xK2?token=abc")
+    'rtsp://10.0.0.7:554/live/...'
     """
     scheme = match.group() if (match := re.match(r"[A-Za-z][\w+]*:/+", url)) else ""
     login, _, place = url.removeprefix(scheme).rpartition("@")
-    if re.search("[/?].*=", login):  # The "@" may be inside such a value.
+    if re.search("[/?][^#]*$", login):  # The "@" may be inside a token, and not before the host.
         return f"{scheme}..."
-    place = re.split("[?#]", place)[0]
-    return scheme + re.split("/[^/]*[=&;]", place)[0]
+    # Cameras also take passwords as `name=value`, in the query or in the path.
+    host, *steps = re.split("/[^/]*[=&;]", re.split("[?#]", place)[0])[0].split("/")
+    shown = list(takewhile(_COMMON_STEP.fullmatch, steps))
+    return scheme + "/".join([host, *shown, *["..."] * (shown != steps)])

@@ -13,8 +13,8 @@ from typing import Any
 
 from keras_janus.media.images import MAX_PIXELS
 from keras_janus.media.streams.addresses import Address
+from keras_janus.media.streams.opening import open_address
 from keras_janus.media.video.decoder import VideoError
-from keras_janus.media.video.ffmpeg import open_container
 
 logger = logging.getLogger("keras_janus")
 
@@ -24,6 +24,9 @@ FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 8.0
 _BEHIND_SECONDS, _FAR_BEHIND_SECONDS = 0.25, 30.0
 # No camera sends this many frames a second.
 _RECORDING_FPS = 300
+_RETRY_SECONDS = 0.005
+_NO_LENGTHS = (2**31 - 1, 2**32 - 1)
+_STILL = "%s is a still picture, and gives one frame. To follow a camera, use its RTSP or MJPEG URL"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,28 +74,33 @@ def feed_packets(
 
     worked, wait = False, 0.0
     while not stop.wait(wait):
+        images, ended = 0, False
         try:
-            with _open(address) as container:
-                endless = address.kind != "pipe" and not _has_an_end(container)
-                packets = _demux(container, stop)
+            with open_address(address, SILENCE_SECONDS, stop) as container:
+                packets = _demux(container, address, stop)
                 if live is None and address.kind == "pipe":
                     live, packets = _is_live_pipe(packets, address.name)
-                elif endless and container.format.name == "hls":
+                elif container.format.name == "hls" and not container.duration:
                     packets = _in_real_time(packets, stop)
+                maybe_still = address.kind == "url" and not worked and _is_image(container)
                 for packet in packets:
-                    packet.live = endless if live is None else live
                     if packet.data is not None:
-                        worked, wait = endless, 0.0
+                        worked, wait = worked or packet.live, 0.0
+                        images += maybe_still
+                    packet.live = worked if live is None else live
                     yield packet
-            if not worked or live is False:
-                return
-            cause = "it ended"
-        except av.ExitError:
+            cause, ended = "it ended", True
+        except (av.ExitError, av.BlockingIOError):
             cause = f"it was silent for {SILENCE_SECONDS:g} s"
         except (av.FFmpegError, VideoError) as error:
             cause = getattr(error, "strerror", None) or str(error)
             if getattr(error, "errno", None) == errno.EIO and address.encrypted:
                 cause += ". Its certificate may not be trusted: see $SSL_CERT_FILE"
+        if images == 1 and not stop.is_set():  # Without a length, its end looks like an error.
+            logger.warning(_STILL, address.name)
+            return
+        if ended and (not worked or live is False):
+            return
         if not worked:  # Raised out here, since PyAV's error holds the URL with its password.
             raise VideoError(f"Cannot read {address.name}: {cause}")
         if not wait and not stop.is_set():
@@ -100,25 +108,30 @@ def feed_packets(
         wait = min(2 * wait or FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS)
 
 
-def _open(address: Address) -> Any:
-    return open_container(
-        address.location,
-        format=address.format,
-        container_options={**address.options, "analyzeduration": "500000"},
-        timeout=None if address.kind == "pipe" else SILENCE_SECONDS,
-    )
+def _is_image(container: Any) -> bool:
+    """A snapshot has such a format, and so has a camera that sends bare JPEGs without end."""
+    name = container.format.name
+    return name in ("image2", "mjpeg", "gif") or name.endswith("_pipe")
 
 
-def _has_an_end(container: Any) -> bool:
+def _has_a_length(container: Any) -> bool:
+    size = container.size or 0
+    # Some cameras state the largest length that they can, in place of none.
+    return container.format.name != "mpjpeg" and 0 < size < 2**40 and size not in _NO_LENGTHS
+
+
+def _has_an_end(container: Any, stream: Any) -> bool:
     if container.format.name == "hls":
         return bool(container.duration)
-    # Some cameras state the largest length that they can, in place of none.
-    return (
-        container.format.name != "mpjpeg" and max(container.duration or 0, container.size or 0) > 0
-    )
+    if "mp4" in container.format.name and not _has_a_length(container):
+        # An MP4 in fragments lists no frames, and its duration is only that of those seen so far.
+        return stream.frames > 0
+    # With a false length, the duration is FFmpeg's estimate from that.
+    return _has_a_length(container) or bool(container.duration and not container.size)
 
 
-def _demux(container: Any, stop: threading.Event) -> Iterator[Packet]:
+def _demux(container: Any, address: Address, stop: threading.Event) -> Iterator[Packet]:
+    """A packet is `live` if its source has no end."""
     import av
 
     stream = container.streams.best("video")
@@ -137,24 +150,45 @@ def _demux(container: Any, stop: threading.Event) -> Iterator[Packet]:
         float(1 / (stream.guessed_rate or 25)),
         not untimed,
     )
-    index, reached = stream.index_entries, -1
-    last = index[len(index) - 1].pos if "mp4" in kind.name and len(index) else -1
-    started = False
+    index, reached, mp4 = stream.index_entries, -1, "mp4" in kind.name
+    listed, started = len(index), False
+    endless = address.kind != "pipe" and not _has_an_end(container, stream)
+    may_grow = mp4 and address.kind != "pipe" and not _has_a_length(container)
+    last = index[listed - 1].pos if mp4 and listed and not endless else -1
     # An MP4 tells where its last frame lies, so whatever stops it short of that has one message.
     with suppress(av.FFmpegError) if last > 0 else nullcontext():
-        for data in container.demux():
+        for data in _without_pauses(container, stop):
             if stop.is_set():
                 return
+            # A header may list the first fragment's frames, so that only the second one tells.
+            endless = endless or (may_grow and len(index) > listed)
             if data.stream_index == stream.index and data.size:
                 reached, started = max(reached, data.pos or 0), started or data.is_keyframe
                 if started:
-                    yield Packet(data, connection, time.monotonic())
+                    yield Packet(data, connection, time.monotonic(), endless)
     if reached < last:
         raise VideoError(
             "it is cut short, or is an MP4 with its index at the end, which needs a source "
             "that can seek"
         )
-    yield Packet(None, connection, time.monotonic())
+    yield Packet(None, connection, time.monotonic(), endless)
+
+
+def _without_pauses(container: Any, stop: threading.Event) -> Iterator[Any]:
+    """A camera on macOS does not wait for its next frame, but says "try again"."""
+    import av
+
+    heard = time.monotonic()
+    while not stop.is_set():
+        try:
+            for data in container.demux():
+                yield data
+                heard = time.monotonic()
+            return
+        except av.BlockingIOError:
+            if time.monotonic() - heard > SILENCE_SECONDS:
+                raise
+            stop.wait(_RETRY_SECONDS)
 
 
 def _is_live_pipe(packets: Iterator[Packet], name: str) -> tuple[bool, Iterator[Packet]]:

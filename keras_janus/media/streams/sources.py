@@ -21,6 +21,7 @@ from keras_janus.media.images import ENCODED, ImageError, ImageSource, load_imag
 from keras_janus.media.streams import addresses
 from keras_janus.media.streams.feeds import feed_frames
 from keras_janus.media.streams.frames import TimedFrame, held, thinned
+from keras_janus.media.streams.open_files import binary_file, can_seek
 from keras_janus.media.video import VideoError, VideoSource, read_frames
 
 logger = logging.getLogger("keras_janus")
@@ -47,7 +48,8 @@ def reader_of(source: StreamSource, options: Options) -> Reader:
     """Checks `source`. Nothing is opened until the reader is called and iterated."""
     item: Any = source
     if address := _address_of(item):
-        return _thinning(partial(feed_frames, address, options.live), options.wanted_fps)
+        live = False if options.live is None and can_seek(address.file) else options.live
+        return _thinning(partial(feed_frames, address, live), options.wanted_fps)
     if isinstance(item, io.BytesIO):
         item = item.getvalue()
     if isinstance(item, ENCODED):
@@ -72,15 +74,15 @@ def _thinning(reader: Reader, fps: float | None) -> Reader:
 def _address_of(source: Any) -> addresses.Address | None:
     if is_integer(source):
         return addresses.camera_address(int(source))
-    if isinstance(source, io.IOBase) and not isinstance(source, io.BytesIO):
-        return addresses.pipe_address(source.fileno())
+    if _is_open_file(source):
+        return addresses.file_address(binary_file(source))
     if not isinstance(source, str | os.PathLike):
         return None
     text, path = os.fspath(source), Path(source)
     if text == "-":
         if os.isatty(0):
             raise VideoError("Standard input is a terminal: pipe a video into it")
-        return addresses.pipe_address(0)
+        return addresses.pipe_address(text)
     if re.match(r"\s*[A-Za-z][\w+]+://", text):
         return addresses.url_address(text)
     if path.is_char_device():
@@ -94,8 +96,15 @@ def _address_of(source: Any) -> addresses.Address | None:
     if text.isdecimal():
         return addresses.camera_address(int(text))
     # It may be a mistyped URL, with a password.
-    name = addresses.without_secrets(text) if re.search(":.*@|[?&].*=", text) else text
+    mistyped = re.search(r":.*@|[?&].*=|^\s*[\w.+-]{2,}:[/\d]", text)
+    name = addresses.without_secrets(text.strip()) if mistyped else text
     raise VideoError(f"Cannot read {name}: it is no file, and no URL such as rtsp://host/path")
+
+
+def _is_open_file(source: Any) -> bool:
+    # Not all are `IOBase`, as `tempfile`'s. And `read` is no sign: a camera's gives a frame.
+    is_file = isinstance(source, io.IOBase) or hasattr(source, "readinto")
+    return is_file and not isinstance(source, io.BytesIO)
 
 
 def _file_frames(
