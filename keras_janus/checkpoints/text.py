@@ -84,7 +84,9 @@ def tokenize(checkpoint: Checkpoint, texts: Sequence[str]) -> np.ndarray:
     # SigLIP saw no punctuation in training, and its tokenizer.json leaves some of it in.
     strips = siglip and "SiglipTokenizer" in options.get("tokenizer_class", "SiglipTokenizer")
     table = str.maketrans("", "", string.punctuation if strips else "")
-    rows = [list(tokenizer.encode(text.translate(table)).ids) for text in texts]
+    # SigLIP 2 saw only lower case, and its tokenizer.json is that of a model that saw both.
+    cased = [text.lower() for text in texts] if options.get("do_lower_case", siglip) else texts
+    rows = [list(tokenizer.encode(text.translate(table)).ids) for text in cased]
 
     length, empty = config["max_position_embeddings"], list(tokenizer.encode("").ids)
     for text, row in zip(texts, rows, strict=True):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from keras_janus.datasets.tables import read_text
 
-_NUMBERED = re.compile(r"(\d+)(?:[.):]?\s+|\s*[-:,;=]\s*)(\S.*)")
+_NUMBERED = re.compile(r"(\d+)(?:\s*[-:,;=]\s*|[.)]?\s+)(\S.*)")
 
 
 def read_labels(path: Path) -> list[str]:

@@ -7,6 +7,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from keras_janus.checkpoints.templates import PLACE, TEMPLATES, fill_templates
+from keras_janus.datasets.label_files import without_numbers
 from keras_janus.datasets.tables import read_text, split_rows
 
 logger = logging.getLogger("keras_janus")
@@ -18,7 +20,10 @@ _LABEL = re.compile(r"labels?|class(es)?([ _]?name)?|names?|category", re.IGNORE
 _NAMED = re.compile(r"([^:\t]+?)\s*(?::\s|\t)\s*(.+)")
 _COMMENT = re.compile(r"#(\s|#|$)|```")
 _AROUND_JSON = re.compile(r"^[ \t]*(```|//).*", re.MULTILINE)
-_BULLET = re.compile(r"([-*\u2022]|\d+[.)])\s+")
+_BULLET = re.compile(r"^([-*\u2022]|\d+[.)])\s+")
+_QUOTED = re.compile(r"""(?:"([^"]+)"|'([^']+)'|\u201c(.+)\u201d),?""")
+_COUNTED = re.compile(r"\d+[\s,;=]")
+_WORDNET = re.compile(r"n\d{8}\s+(.+)")
 _DELIMITERS = "\t;|,"
 _TITLE_LINES = 20  # Headings may stand under this many lines of titles and notes.
 
@@ -28,7 +33,8 @@ def read_prompts(path: Path) -> dict[str, list[str]]:
     try:
         text = read_text(path)
         bare = _AROUND_JSON.sub("", text)
-        if path.suffix.lower() == ".json" or bare.lstrip().startswith(("{", "[")):
+        start = bare.lstrip()
+        if path.suffix.lower() == ".json" or (start[:1] in ("{", "[") and not PLACE.match(start)):
             pairs = _from_json(bare)
         elif (table := _from_table(text)) is not None:
             pairs = table
@@ -36,7 +42,7 @@ def read_prompts(path: Path) -> dict[str, list[str]]:
             pairs = _from_lines(_cells(text) if path.suffix.lower() == ".csv" else _lines(text))
         if not pairs:
             raise ValueError("it holds no prompt")
-        return _grouped([(_tidy(label), _tidy(prompt)) for label, prompt in pairs])
+        return fill_templates(_grouped([(_tidy(label), _tidy(text)) for label, text in pairs]))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"Cannot read prompts from {path}: {error}") from error
 
@@ -137,11 +143,40 @@ def _lines(text: str) -> list[str]:
     return [line for line in lines if line and not _COMMENT.match(line)]
 
 
+def _without_marks(lines: list[str]) -> list[str]:
+    """The lines without the bullets, numbers or quotes that make them a list."""
+    items = [line for line in lines if not PLACE.search(line)] or lines
+    bare = items
+    if all(map(_BULLET.match, items)):
+        bare = [_BULLET.sub("", line) for line in items]
+    elif all(map(_COUNTED.match, items)) and not all(re.match(r"\d+\s*[:\t]", x) for x in items):
+        names = without_numbers(items)
+        # In "2 people" and "3 people", only the number tells the classes apart.
+        bare = names if len(set(names)) == len(items) else items
+        logger.warning(
+            "Every line starts with a number, and %r is read as %r. To choose, write "
+            "`label: prompt`",
+            items[-1],
+            bare[-1],
+        )
+    changed = dict(zip(items, bare, strict=True))
+    lines = [changed.get(line) or _BULLET.sub("", line) for line in lines]
+    quoted = [match for line in lines if (match := _QUOTED.fullmatch(line))]
+    return ["".join(m.groups("")) for m in quoted] if len(quoted) == len(lines) else lines
+
+
 def _from_lines(lines: list[str]) -> Pairs:
-    if all(map(_BULLET.match, lines)):
-        lines = [_BULLET.sub("", line, count=1) for line in lines]
+    lines = _without_marks(lines)
+    synsets = [match for line in lines if (match := _WORDNET.fullmatch(line))]
+    if len(synsets) == len(lines):
+        return [(match[0], match[1]) for match in synsets]
     named = [match for line in lines if (match := _NAMED.fullmatch(line))]
     if len(named) == len(lines):
+        if all(match[1].isdigit() for match in named):
+            logger.warning(
+                "The labels are numbers, such as %s. Leave them out to answer with the prompts",
+                named[0][1],
+            )
         return [(match[1], match[2]) for match in named]
     if len(lines) == 1 and re.search("[,;]", lines[0]):
         raise ValueError(
@@ -152,7 +187,9 @@ def _from_lines(lines: list[str]) -> Pairs:
         raise ValueError(
             f"a line must be a prompt, `label: prompt` or a # comment. Received: {unfinished!r}"
         )
-    if named:
+    if all(TEMPLATES.fullmatch(match[1]) and PLACE.search(match[2]) for match in named):
+        lines = [match[2] if (match := _NAMED.fullmatch(line)) else line for line in lines]
+    else:
         logger.warning(
             "Not every line is `label: prompt`, so each is a prompt as a whole, %r too", named[0][0]
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_janus.checkpoints.pretrained import Pretrained
 from keras_janus.checkpoints.source import Checkpoint
+from keras_janus.checkpoints.templates import fill_templates
 from keras_janus.checkpoints.text import TextTower, read_text_tower, tokenize
 from keras_janus.core.progress import track, untracked
 from keras_janus.vit.encoder import FeedForward, SelfAttention
@@ -55,7 +56,7 @@ class ZeroShot:
 
 
 def grouped(prompts: Prompts) -> dict[str, list[str]]:
-    """Each label's texts. A text in a plain list is its own label."""
+    """Each label's texts, with templates filled. A text in a plain list is its own label."""
     if isinstance(prompts, str | bytes | set) or not isinstance(prompts, Iterable):
         raise ValueError(
             f"`prompts` must be a list of texts, or {{label: texts}}. Received: prompts={prompts!r}"
@@ -71,6 +72,7 @@ def grouped(prompts: Prompts) -> dict[str, list[str]]:
         if str(label) in groups:
             raise ValueError(f"Each class must be given once. Received: {label!r} twice")
         groups[str(label)] = texts
+    groups = fill_templates(groups)
     if not 0 < (count := sum(map(len, groups.values()))) <= MAX_PROMPTS:
         raise ValueError(f"There must be 1 to {MAX_PROMPTS:,} prompts. Received: {count:,}")
     return groups

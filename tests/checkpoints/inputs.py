@@ -47,6 +47,17 @@ TIMM_RECIPES = {
     "timm_squash": {**_TIMM, "interpolation": "bilinear", "crop_pct": 0.9, "crop_mode": "squash"},
 }
 
+# Each model with transformers' tokenizer for it. SigLIP 2's config still names Gemma's.
+TEXT_MODELS = {
+    "google/siglip-base-patch16-224": "SiglipTokenizer",
+    "google/siglip2-base-patch16-224": "Siglip2Tokenizer",
+}
+MIXED_TEXTS = [
+    "A photo of a Banana",
+    "THE U.S. Navy's T-shirt (XL), 50% off!",
+    " Crème  Brûlée / ÉCLAIR_2 ",
+    "\u201cSTOP\u201d \u2014 a <sign>\u2026 猫\tЖди",
+]
 REAL_PROMPTS = ["A naval officer's portrait.", "a cat and/or <a> dog", "un café  à Paris", "a flag"]
 
 

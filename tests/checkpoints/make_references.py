@@ -20,8 +20,10 @@ from transformers.models.videomae.modeling_videomae import get_sinusoid_encoding
 
 from tests.checkpoints.inputs import (
     FIXTURES,
+    MIXED_TEXTS,
     PROCESSORS,
     REAL_PROMPTS,
+    TEXT_MODELS,
     TIMM_RECIPES,
     TINY,
     noise,
@@ -193,6 +195,15 @@ def real_model():
     yield "real/siglip", hf.AutoModel.from_pretrained(name)(**inputs).logits_per_image
 
 
+def write_tokens():
+    options = {"padding": "max_length", "max_length": 64}
+    tokens = {
+        name: getattr(hf, kind).from_pretrained(name)(MIXED_TEXTS, **options).input_ids
+        for name, kind in TEXT_MODELS.items()
+    }
+    Path(__file__).with_name("tokens.json").write_text(json.dumps(tokens) + "\n")
+
+
 def timm_architectures():
     """The shape of each timm model whose name has no more than a family, a size and a patch."""
     sized = r"(clip_(quickgelu_)?|(siglip_)?(gap_)?)\d+(_miil)?"
@@ -221,6 +232,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     shutil.rmtree(FIXTURES, ignore_errors=True)
     FIXTURES.mkdir()
+    write_tokens()
     with torch.no_grad():
         parts = (variants, towers, resolutions, preprocessing, real_model, timm_architectures)
         results = {key: np.asarray(value) for part in parts for key, value in part()}

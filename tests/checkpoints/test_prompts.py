@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -7,9 +8,16 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.checkpoints.source import Checkpoint
-from keras_janus.checkpoints.text import read_text_tower
+from keras_janus.checkpoints.text import read_text_tower, tokenize
 from keras_janus.vit.prompts import encode
-from tests.checkpoints.inputs import FIXTURES, REAL_PROMPTS, TINY, real_photo
+from tests.checkpoints.inputs import (
+    FIXTURES,
+    MIXED_TEXTS,
+    REAL_PROMPTS,
+    TEXT_MODELS,
+    TINY,
+    real_photo,
+)
 
 pytest.importorskip("tokenizers")
 SIGLIP = "google/siglip-base-patch16-224"
@@ -46,6 +54,36 @@ def test_logits_are_transformers_and_need_no_text_model(family, kind, tmp_path):
     assert (model.labels, model.output_kind) == (texts, kind)
     got = outputs(model, oracle["pixels"])
     np.testing.assert_allclose(got, oracle["logits_per_image"], rtol=0, atol=5e-5)
+
+
+def test_a_template_is_filled_with_each_name():
+    folder, oracle, texts = spoken("siglip")
+    name, rest = texts[0].split(" ", 1)
+    for prompts in ([f"{{}} {rest}", name], {name: f"{{label}} {rest}"}):
+        model = kj.ViT.from_preset(folder, prompts=prompts)
+        assert model.labels == [name]
+        got = outputs(model, oracle["pixels"])
+        np.testing.assert_allclose(got, oracle["logits_per_image"][:, :1], atol=5e-5)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_case_is_dropped_where_the_tokenizers_config_says_so(edited, lower):
+    folder = edited("siglip")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text()) | {"normalizer": None}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    options = {"tokenizer_class": "GemmaTokenizer", "do_lower_case": lower}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options))
+    assert (tokenize(Checkpoint(folder), ["W5 w6"])[0, :2].tolist() == [5, 6]) == lower
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_tokens_are_transformers_on_mixed_case_and_punctuation(name, monkeypatch):
+    monkeypatch.setattr(
+        Checkpoint, "tensor_names", {"logit_scale"}
+    )  # Spares the weights' download.
+    expected = json.loads((Path(__file__).parent / "tokens.json").read_text())[name]
+    assert tokenize(Checkpoint(name), MIXED_TEXTS).tolist() == expected
 
 
 def test_a_labels_prompts_are_averaged():
