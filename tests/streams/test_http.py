@@ -173,11 +173,24 @@ def test_a_playlist_leads_to_no_local_file(tmp_path):
         next(watched(f"{url}/index.m3u8"))
 
 
-def test_a_missing_segment_raises_without_its_token(tmp_path, capfd):
-    files = {f"hunter2/{name}": data for name, data in hls(tmp_path).items() if "2" not in name}
-    with serving(site(files)) as url, pytest.raises(VideoError, match="404") as caught:
-        list(watched(url + "/hunter" + "2/index.m3u8"))
-    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_missing_segment_is_skipped_with_a_warning_unless_it_is_marked(tmp_path, caplog, marked):
+    files = hls(tmp_path)
+    del files["index0.ts"]
+    if marked:  # MediaMTX starts its playlists so.
+        files["index.m3u8"] = files["index.m3u8"].replace(b"#EXTINF", b"#EXT-X-GAP\n#EXTINF", 1)
+    with serving(site(files)) as url:
+        assert values(watched(f"{url}/index.m3u8", number_of)) == ALL[10:]
+    assert caplog.messages == [f"Missing segments are skipped in {url}/index.m3u8"] * (not marked)
+
+
+def test_a_refused_segment_raises_without_its_token(tmp_path, capfd):
+    token = "hunter2"
+    files = {f"{token}/{name}": data for name, data in hls(tmp_path).items()}
+    handler = site(files, allow=lambda request: not request.path.endswith("2.ts"))
+    with serving(handler) as url, pytest.raises(VideoError, match="401") as caught:
+        list(watched(f"{url}/{token}/index.m3u8"))
+    assert token not in "".join(traceback.format_exception(caught.value))
     assert capfd.readouterr().err == ""
 
 

@@ -127,7 +127,7 @@ def _has_an_end(container: Any, stream: Any) -> bool:
         # An MP4 in fragments lists no frames, and its duration is only that of those seen so far.
         return stream.frames > 0
     # With a false length, the duration is FFmpeg's estimate from that.
-    return _has_a_length(container) or bool(container.duration and not container.size)
+    return _has_a_length(container) or bool(container.duration and (container.size or 0) <= 0)
 
 
 def _demux(container: Any, address: Address, stop: threading.Event) -> Iterator[Packet]:

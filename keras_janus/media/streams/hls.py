@@ -2,6 +2,7 @@
 
 import base64
 import io
+import logging
 import re
 import ssl
 import string
@@ -16,16 +17,21 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from keras_janus.media.video.decoder import VideoError
 from keras_janus.media.video.ffmpeg import open_container
 
+logger = logging.getLogger("keras_janus")
+
 _MAX_BYTES = 2**28  # Of what must be held whole: a playlist, or an encrypted segment.
 _LINK = re.compile(r'^[^#\s].*?(?=\s*$)|(?<=[:,]URI=")[^"]+', re.MULTILINE)
+# A segment's tags, and its link.
+_SEGMENT = re.compile(r"((?:^#.*\n\s*)+)(.*\S)?", re.MULTILINE)
 
 
 class HlsFetcher:
     """FFmpeg would pass over an error, so one is kept in `failure`, and what follows is empty."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, name: str, timeout: float) -> None:
         self.failure: str | None = None
-        self._timeout = timeout
+        self._name, self._timeout, self._warned = name, timeout, False
+        self._tags: dict[str, dict[str, str]] = {}  # By playlist, then by link.
         self._logins = request.HTTPPasswordMgrWithDefaultRealm()
         self._opener = request.OpenerDirector()  # Unlike the default one, it opens no local file.
         for handler in (
@@ -59,7 +65,19 @@ class HlsFetcher:
             self.failure = self.failure or _cause(error)
 
     def _part(self, url: str, options: dict[str, str]) -> Any:
-        response = self._get(url.removeprefix("crypto+"), options)
+        link = url.removeprefix("crypto+")
+        tags = "".join(links.get(link, "") for links in self._tags.values())
+        if "#EXT-X-GAP" in tags:
+            return io.BytesIO()
+        try:
+            response = self._get(link, options)
+        except HTTPError as error:
+            if error.code not in (404, 410) or "#EXTINF" not in tags:
+                raise
+            if not self._warned:  # A live server deletes its old ones.
+                logger.warning("Missing segments are skipped in %s", self._name)
+            self._warned = True
+            return io.BytesIO()
         if url.startswith("crypto+"):
             return io.BytesIO(_decrypted(_whole(response), options))
         start = response.read(7)
@@ -67,7 +85,9 @@ class HlsFetcher:
             return _Segment(start, response, self)
         # FFmpeg cannot see a redirect, so each link is made absolute.
         text = (start + _whole(response)).decode(errors="replace")
-        return io.BytesIO(_LINK.sub(lambda link: urljoin(response.url, link[0]), text).encode())
+        text = _LINK.sub(lambda found: urljoin(response.url, found[0]), text)
+        self._tags[link] = {segment: tags for tags, segment in _SEGMENT.findall(text)}
+        return io.BytesIO(text.encode())
 
     def _get(self, url: str, options: dict[str, str]) -> Any:
         parts = urlsplit(url)

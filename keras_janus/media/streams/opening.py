@@ -31,7 +31,7 @@ def open_address(
             return open_container(
                 address.location, container_options=options | formats, timeout=timeout
             )
-        fetcher = HlsFetcher(timeout)
+        fetcher = HlsFetcher(address.name, timeout)
         playlist = fetcher.open(address.location, 0, {})
         playlist.name = address.location  # Where FFmpeg reloads a live one from.
         return _open_through(
