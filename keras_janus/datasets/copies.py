@@ -23,13 +23,12 @@ _Result = TypeVar("_Result")
 
 # What tools add to the name of a photo that they augment.
 _AUGMENTED = re.compile(
-    r"\.rf\.[0-9a-z]{6,}$"  # Roboflow
-    r"|_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"  # Augmentor, after the photo's own suffix
-    r"|[ _.-](aug|augmented|flip|flipped|mirrored|rot|rotated)[ _-]?\d*$"
+    r"(_(jpe?g|png|bmp|webp))?\.rf\.[0-9a-z]{6,}$"  # Roboflow
+    r"|^.+_original_(?=.+_[0-9a-f-]{36}$)|\.\w{3,4}_[0-9a-f-]{36}$"  # Augmentor
+    r"|[ _.-](aug|augmented|flip|flipped|mirrored|rot|rotated)[ _-]?\d{0,3}$"
     r"|^(aug|augmented)[ _-](\d+[ _-](?=\D))?",
     re.IGNORECASE,
 )
-_DATED = re.compile(r"_[0-9a-f-]{36}$|[ _.-]aug[ _-]?(19|20)\d\d$", re.IGNORECASE)
 _MOST_DECODED, _MOST_DECODED_BYTES = 10_000, 2_000_000_000
 _SIDE = 8
 _MOST_LEVELS, _MOST_OF_CONTRAST = 1.5, 0.15  # How far two copies' thumbnails are apart, as RMS.
@@ -54,19 +53,12 @@ def copy_groups(entries: Sequence[Entry], ids: Sequence[int]) -> list[int]:
             index = leaders[index]
         return index
 
-    names = [(x.split, x.label, _original_name(x.path)) for x in entries]
+    names = [(x.split, x.label or x.path.parent, _AUGMENTED.sub("", x.path.stem)) for x in entries]
     versions = {name for name, x in zip(names, entries, strict=True) if name[2] != x.path.stem}
     by_name = [name if name in versions else index for index, name in enumerate(names)]
     for one, other in (*_equal(ids), *_equal(by_name), *_alike(entries)):
         leaders[leader(one)] = leader(other)
     return [leader(index) for index in range(len(entries))]
-
-
-def _original_name(path: Path) -> str:
-    stem = path.stem
-    original = _AUGMENTED.sub("", stem)
-    # `img_<uuid>` is only a unique name, and `trip_aug_2024` a date.
-    return stem if _DATED.search(stem) and "." not in original else original
 
 
 def _equal(keys: Sequence[Hashable]) -> Iterator[tuple[int, int]]:

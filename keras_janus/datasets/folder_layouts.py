@@ -1,5 +1,6 @@
 """Which of the folders above a photo names its split, and which its class."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -23,13 +24,16 @@ def _names(pattern: str) -> re.Pattern[str]:
 
 
 _PHOTOS = _names(r"(jpe?g|png|raw|rgb)?[ _-]?(images?|imgs?|photos?|pictures|pics|frames|data)")
-_MASKS = _names(r"(\w+[ _-])?(masks?|labels?|annotations?|segmentations?|ground[ _-]?truth|gt)")
+_MASKS = _names(
+    r"(\w+[ _-])?(masks?|labels?|annotations?|segmentations?|ground[ _-]?truth|gt|thumb(nail)?s)"
+)
 _BATCH = _names(
     r"(batch|day|week|session|sitting|set|run|cam|camera|take|lot|shoot|site|shift|round|folder"
     r"|video|clip|seq|scan|trial|fold|phone)([ _-]?\d+|[ _-][a-z])"
     r"|(19|20)\d\d([ _.-]?\d\d){0,2}([ _t-][\d _.-]+)?|\d\d[_.-]\d\d[_.-](19|20)?\d\d"
     r"|(mon|tues|wednes|thurs|fri|satur|sun)day|morning|afternoon|evening"
 )
+_NUMBER = re.compile(r"[ _-]?\d+$")
 _SPLIT_DEPTHS = (0, 1, 2, 3, -1)
 _HOW = "--label-column N takes the classes from the Nth level of folders"
 
@@ -45,12 +49,15 @@ def folder_splits(folders: Collection[Folder]) -> dict[Folder, tuple[Split | Non
     on_top = depth >= 0 and len({f[:depth] for f in folders if _at(f, depth) in splits}) == 1
     rest: Split = "other" if on_top and "train" in splits.values() else "train"
     found: dict[Folder, tuple[Split | None, Folder]] = {}
+    children = _children(folders)
     for folder in folders:
         name = _at(folder, depth)
         if name in splits:
             place = depth % len(folder)
             below = folder[place + 1 :]
-            below = below[below[:1] == (name,) :]  # An archive unpacks to train/train/.
+            # Neither test/images/ nor the train/train/ of an unpacked archive is a class.
+            if children[folder[: place + 1]] == set(below[:1]) and below:
+                below = below[below[0] == name or bool(_PHOTOS.fullmatch(below[0])) :]
             found[folder] = splits[name], (*folder[: 0 if on_top else place], *below)
         else:
             found[folder] = rest, folder
@@ -71,7 +78,9 @@ def _splits_at(folders: Collection[Folder], depth: int) -> dict[str, Split]:
     inside = {_at(f, depth + 1) for f in folders if depth >= 0 and _at(f, depth) in loose} - {""}
     parents = {folder[:depth] for folder in folders if _at(folder, depth) in plain}
     stems = {re.sub(r"(?i)train(ing)?|test(ing)?|val(id(ation)?)?|pred", "", x) for x in loose}
-    alike = loose if len(stems) == 1 or len(inside) > 1 else plain
+    pairs = {(_at(f, depth), _at(f, depth + 1)) for f in folders if _at(f, depth) in loose}
+    shared = [x for x, count in Counter(x for _, x in pairs).items() if count > 1 and x in inside]
+    alike = loose if len(stems) == 1 or len(shared) > 1 else plain
     if len(set(alike.values())) > 1 and (2 * len(alike) >= len(names) or len(inside) > 1):
         return alike
     repeats_siblings = len(inside & (names - set(plain))) > 1  # As bolt/, nut/ and test/bolt/.
@@ -92,7 +101,10 @@ def folder_classes(
     if level and any(len(folder) >= level for folder in folders):
         return {folder: _at(folder, level - 1) or None for folder in folders}, []
     children = _children(folders)
-    paths = {f: f[:-1] if _is_wrapper(f, children) else f for f in folders}
+    paths = {
+        folder: tuple(x for n, x in enumerate(folder, 1) if not _is_wrapper(folder[:n], children))
+        for folder in folders
+    }
     doubts = []
     whole = {folder: _without_batches(path) for folder, path in paths.items()}
     if whole != paths and len({path[-1] for path in whole.values() if path}) > 1:
@@ -113,17 +125,22 @@ def _children(folders: Iterable[Folder]) -> dict[Folder, set[str]]:
 
 def _is_wrapper(folder: Folder, children: dict[Folder, set[str]]) -> bool:
     """Whether it is its parent's one subfolder, and is called `images` or as all the others are."""
-    if not folder or len(children[folder[:-1]]) > 1:
+    if len(children[folder[:-1]]) > 1:
         return False
-    cousins = (children.get((*folder[:-2], name)) for name in children[folder[:-2]])
-    shared = len(folder) > 1 and len(children[folder[:-2]]) > 1 and not _BATCH.fullmatch(folder[-2])
-    return bool(_PHOTOS.fullmatch(folder[-1])) or (
-        shared and all(names == {folder[-1]} for names in cousins)
-    )
+    if _PHOTOS.fullmatch(folder[-1]):
+        return True
+    if len(folder) < 2 or len(children[folder[:-2]]) < 2 or _BATCH.fullmatch(folder[-2]):
+        return False
+    return all(children.get((*folder[:-2], x)) == {folder[-1]} for x in children[folder[:-2]])
 
 
 def _without_batches(folder: Folder) -> Folder:
-    kept = [depth for depth, name in enumerate(folder) if not _BATCH.fullmatch(name)]
+    """`bolt/day1` and `bolt/bolt_2` as `bolt`."""
+    kept = [
+        depth
+        for depth, (parent, name) in enumerate(itertools.pairwise(("", *folder)))
+        if not _BATCH.fullmatch(name) and not (parent and _NUMBER.sub("", name) == parent)
+    ]
     return folder[: kept[-1] + 1] if kept else folder
 
 
@@ -142,7 +159,7 @@ def _doubts(classes: list[Folder]) -> list[Doubt]:
         outer = {name for name in parents if not _BATCH.fullmatch(name) and not name.isdecimal()}
         example = " and ".join(["/".join(f) for f in twice if f[-1] == twice[0][-1]][:2])
         # Few names under many parents are likelier views or sittings than classes.
-        if len(outer) > len(counts):
+        if len(outer) >= max(len(counts), 3) or (outer and "images" in counts):
             message = f"Either level of nested folders such as {example} may be the classes. {_HOW}"
             doubts.append(Doubt(message, grave=True))
         else:

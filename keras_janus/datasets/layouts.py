@@ -52,7 +52,9 @@ def from_folder(
     depth = len(source.parts)
     paths = {path: path.parts[depth:-1] for path in find_inputs(source, videos)}
     if masks := mask_folders(set(paths.values())):
-        logger.warning("Folders such as %s hold no photos, and are left out", "/".join(min(masks)))
+        logger.warning(
+            "Folders of masks or thumbnails, such as %s, are left out", "/".join(min(masks))
+        )
         paths = {path: folder for path, folder in paths.items() if folder not in masks}
     splits = folder_splits(set(paths.values()))
     level = int(label_column) if label_column and label_column.isdecimal() else None

@@ -83,7 +83,9 @@ def read_list(text: str, file_option: str | None, label_option: str | None) -> l
     if label_option is not None and not is_none(label_option):
         named = named_column("--label-column", label_option, headings, width)
     others = [i for i in range(width) if i not in (files, named)]
-    splitting, splits = split_column(headings, body, others)
+    # Under `label`, "train" and "test" are classes. Under `category`, they may be splits.
+    unlabelled = [i for i in others if i >= len(headings) or _label_rank(headings[i]) < 3]
+    splitting, splits = split_column(headings, body, unlabelled)
     others = [i for i in others if i != splitting]
     labels = None
     if label_option is None:

@@ -1,17 +1,24 @@
 import logging
 import re
+import shutil
+from contextlib import nullcontext
 
 import keras
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 from typer.testing import CliRunner
 
 import keras_janus as kj
 from keras_janus.cli.app import app
+from keras_janus.core.photo_record import PhotoRecord, photo_id
 from keras_janus.core.schedule import relative_cost
-from keras_janus.training import finetune
+from keras_janus.training import features, finetune
 from keras_janus.training.classes import divide, read_labelled
 from keras_janus.training.linear import fit_linear, marks
+from keras_janus.training.photos import Photos
+from keras_janus.training.run import Run
+from keras_janus.vit.variants import with_new_head
 
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "red": (90, 0, 0)}
 
@@ -51,6 +58,7 @@ def test_the_command_skips_a_bad_image_and_fits_the_head(backbone, album, clock,
     assert clock.seconds <= 15
     model = keras.saving.load_model(out)
     assert model.labels == list(TINTS)
+    assert (len(model.photo_record.trained_on), len(model.photo_record.held_out)) == (135, 15)
     assert 0.7 < relative_cost(model.schedule, model.geometry) <= 0.8
     assert marks_on(model, album("fresh", 30, seed=1)).accuracy > 0.8
 
@@ -73,6 +81,54 @@ def test_the_best_weights_outlast_a_kill_and_worse_ones(
     assert kept == min(later) < first < later[-1]
     assert marks_on(model, held_out).loss == pytest.approx(kept, abs=0.002)
     assert all(map(np.array_equal, backbone.get_weights(), weights))
+
+
+def test_a_killed_run_is_not_resumed_once_two_classes_have_swapped(backbone, album, clock):
+    photos, clock.kill_at = album("photos", 20) / "colours", 6
+    with pytest.raises(clock.Killed):
+        kj.finetune(backbone, photos, minutes=1)
+    for old, new in (("red", "was"), ("blue", "red"), ("was", "blue")):
+        (photos / old).rename(photos / new)
+    assert marks_on(kj.finetune(backbone, photos, minutes=0.01), photos).accuracy > 0.8
+
+
+def test_tuning_again_names_what_is_lost_and_remembers_the_photos(backbone, album, caplog):
+    caplog.set_level(logging.INFO, "keras_janus")
+    photos = album("photos", 10)
+    ids = frozenset(map(photo_id, photos.rglob("*.bmp")))
+    unseen = {photo_id(photos / "colours" / label / "007.bmp") for label in ("blue", "red")}
+    first = with_new_head(backbone, list(TINTS))
+    first.photo_record = PhotoRecord(ids - unseen)
+    shutil.rmtree(photos / "colours" / "green")
+    second = kj.finetune(first, photos, minutes=0.01)
+
+    assert second.photo_record == PhotoRecord(ids - unseen, frozenset(unseen))
+    assert "To train on: blue 9, red 9" in caplog.text
+    warnings = "".join(x.message for x in caplog.records if x.levelno == logging.WARNING)
+    assert "drops 1 of the 3 that it had: 'green'" in warnings
+    assert "Too little time was left to train the backbone" in warnings
+    share = float(re.findall(r"accuracy ([\d.]+)%", caplog.text)[0]) / 100
+    low, high = binomtest(round(2 * share), 2).proportion_ci(method="wilson")
+    assert f"({low:.1%} to {high:.1%} at 95%, from 2 images)" in caplog.text
+
+
+def test_more_minutes_bring_more_photos(backbone, paint, clock, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(features, "_LEAST_PHOTOS", 32)
+    monkeypatch.setattr(features, "extractor", lambda _: nullcontext(lambda x: x[:, 0, 0]))
+    paths = sorted(paint(tmp_path / "photos", 150).iterdir())
+    photos = Photos(paths, backbone.preprocessing, backbone.image_shape)
+
+    def reached(minutes, loading=0):
+        caplog.clear()
+        with Run("name", minutes, clock.seconds - loading) as run:
+            found = features.cached_features(backbone, photos, 150, run, 0.2)
+        np.testing.assert_array_equal(found["features"], photos.read(found["numbers"])[1][:, 0, 0])
+        return len(found["numbers"])
+
+    assert reached(0.1, loading=10) == reached(0.1) == 32
+    assert "only 32 of the 150 images" in caplog.text
+    assert 32 < reached(0.5) < reached(5) == 150
+    assert not caplog.text
 
 
 def test_the_head_nears_the_best_possible_classifier():
