@@ -47,4 +47,4 @@ nav:
   - Measure it: [calibration.md, simulation.md, performance.md]
   - Run it: [client.md, cameras.md, phones.md, server.md, scaling.md]
   - Train in little memory: [gradient-accumulation.md, mec.md]
-  - Reference: [python.md, commands.md, files.md, traces.md, formats.md, architecture.md]
+  - Reference: [python.md, commands.md, files.md, data-sets.md, traces.md, formats.md, architecture.md]
