@@ -7,16 +7,17 @@ from typing import Any
 from keras_janus.datasets.tables import Row
 
 _START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_NOTE = re.compile(r"^ *(#|//|```).*", re.MULTILINE)
 _SPACE = re.compile(r"\s*")
 
 
 def is_json(text: str) -> bool:
-    return bool(_START.match(text))
+    return bool(_START.match(_NOTE.sub("", text[:10_000])))
 
 
 def json_rows(text: str) -> tuple[list[str], list[Row]]:
     """The keys, and a row for each object: one a line, in an array, or under `files`."""
-    records = _values(text)
+    records = _values(_NOTE.sub("", text))
     if len(records) == 1:
         whole = records[0]
         inner = whole.get("files") if isinstance(whole, dict) else whole

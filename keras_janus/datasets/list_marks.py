@@ -26,17 +26,17 @@ def split_column(
         if flagged and values <= _YES_OR_NO:
             unflagged: Split = "test" if flagged == "train" else "train"
             return column, [flagged if cell in _YES else unflagged for cell in cells]
-        if len(values) > 20:
-            continue
-        named = {value: split_named(value, loosely=headed) for value in values}
-        kinds = set(named.values()) - {None}
-        if kinds if headed else len(kinds) > 1 and all(named[value] for value in values - {""}):
-            return column, [named[cell] for cell in cells]
-        if {"split", "partition"}.intersection(heading) and len(values) > 1:
+        named = {x: split_named(x, loosely=headed) for x in values - {""} if len(values) <= 20}
+        kinds, unknown = set(named.values()) - {None}, sorted(x for x in named if not named[x])
+        certain = bool({"split", "partition"}.intersection(heading))
+        if certain and unknown:
             logger.warning(
-                "The column %s is not read as splits, which must be train, val or test",
+                "A split must be train, val or test. The column %s has %r",
                 describe(headings, [column]),
+                unknown[0],
             )
+        if len(kinds) >= (1 if headed else 2) and (certain or not unknown):
+            return column, [named.get(cell) for cell in cells]
     return None, [None] * len(rows)
 
 

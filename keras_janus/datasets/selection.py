@@ -71,7 +71,9 @@ def _training(entries: Sequence[Entry], record: PhotoRecord | None, _least: int)
     known = _identified([x for x in _of(entries, None, "train", "val", "test") if x.label], record)
     training, held_out = _apart(known)
     held_out = held_out or _drawn(tenth_of_each_class, training)
-    return _trained(known, in_turns(_without(training, held_out)), held_out, held_out, record)
+    return _trained(
+        known, in_turns(_without(training, held_out)), held_out, in_turns(held_out), record
+    )
 
 
 def _distilling(entries: Sequence[Entry], record: PhotoRecord | None, least: int) -> Selection:

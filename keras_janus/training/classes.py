@@ -18,6 +18,7 @@ from keras_janus.datasets.selection import Selection
 logger = logging.getLogger("keras_janus")
 
 _MOST_SHOWN = 12
+_MOST_MEASURED = 1000  # A larger validation split would take the time meant for training.
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,11 @@ def divide(data: DataSet, record: PhotoRecord | None = None) -> Examples:
             "%d images are copies of others, so the set is smaller than it looks", chosen.copies
         )
     numbers: dict[str | None, int] = {label: number for number, label in enumerate(labels)}
+    if len(chosen.held_out) > _MOST_MEASURED:
+        logger.info("Measuring on %d of the held-out images", _MOST_MEASURED)
     sides = [
         Side([x.path for x in entries], np.array([numbers[x.label] for x in entries]))
-        for entries in (chosen.photos, chosen.held_out)
+        for entries in (chosen.photos, chosen.held_out[:_MOST_MEASURED])
     ]
     identity = [
         [(chosen.ids[x.path], x.label) for x in s] for s in (chosen.photos, chosen.held_out)

@@ -163,6 +163,8 @@ def test_a_lists_splits(text, lay_out):
         ("file,target,blurred\n1.png,1,1\n2.png,0,1", ["1", "0"]),
         ("file,class,a,b\n1.png,x,1,0\n2.png,y,0,1", ["x", "y"]),
         ("file,label\n1.png,train\n2.png,test", ["train", "test"]),
+        ("file,label,set\n1.png,a,train set\n2.png,b,tea set", ["a", "b"]),
+        ('# Parts\n{"file": "1.png", "label": "a"}\n{"file": "2.png"}', ["a", None]),
         ("1.png,train\n2.png,car", ["train", "car"]),
         (
             '{"file_name": "1.png", "label": 0}\n\n{"label": null, "file_name": "2.png"}',
@@ -207,6 +209,12 @@ def test_refusals(name, text, cause, lay_out):
         read_data_set(lay_out("1.png", {name: text}) / name)
 
 
+def test_splits_by_number_are_not_passed_over_in_silence(lay_out, caplog):
+    root = lay_out("1.png 2.png", {"all.csv": "file,label,split\n1.png,a,0\n2.png,b,1"})
+    assert read(root / "all.csv") == [("a", None), ("b", None)]
+    assert "The column 3 'split' has '0'" in caplog.text
+
+
 def test_a_name_is_one_class_in_either_unicode_form(lay_out):
     root = in_folders(lay_out, ["x/caf\xe9", "x/cafe\u0301", "x/the\u0301", "y/Th\xe9"])
     examples = divide(read_labelled(root / "x", root / "y"))
@@ -219,6 +227,14 @@ def test_a_photo_with_two_labels_is_named(rows, lay_out, caplog):
     root = lay_out("1.png 2.png 3.png 4.png 5.png", {"tags.csv": text})
     assert root / "1.png" not in divide(read_labelled(root / "tags.csv")).held_out.paths
     assert "more than one label" in caplog.text
+
+
+def test_a_large_validation_split_is_sampled_evenly(lay_out, monkeypatch):
+    monkeypatch.setattr("keras_janus.training.classes._MOST_MEASURED", 4)
+    root = lay_out([f"{s}/{x}/{n}.png" for s in ("train", "val") for x in "ab" for n in range(5)])
+    examples = divide(read_labelled(root))
+    assert sorted(examples.held_out.targets) == [0, 0, 1, 1]
+    assert len(examples.record.held_out) == 10
 
 
 def test_a_device_can_read_a_set(lay_out):
