@@ -4,11 +4,13 @@
     python benchmarks/portable.py accuracy BUNDLE FOLDER --images eval.csv
     python benchmarks/portable.py time BUNDLE FOLDER --images eval.csv
     python benchmarks/portable.py browser BUNDLE FOLDER --images eval.csv
+    python benchmarks/portable.py page BUNDLE FOLDER --images eval.csv
 
 `build` writes the files that the others read. For ViT-B, `accuracy` takes over ten minutes,
 most of it in emulated float16.
-`time` and `browser` take under a minute each, and need an idle machine. `browser` needs Chromium,
-the dependency group `web`, and `npm install` in examples/web.
+`time` and `browser` take under a minute each, and need an idle machine. `page` compares the web
+page's labels with the client's. It and `browser` need Chromium, the dependency group `web`, and
+`npm install` in examples/web.
 """
 
 import argparse
@@ -62,7 +64,7 @@ def keras_classes(args, samples):
 
 
 def accuracy(args):
-    from keras_janus.export.portable.writing import half_runner, runner
+    from keras_janus.export.portable.comparison import half_runner, runner
 
     samples = load_samples(args.images, args.bundle.manifest, 10_000)
     labels = np.array([sample.label for sample in samples])
@@ -126,12 +128,33 @@ def in_chromium(args):
     print_table(["File", "Median ms", "90th percentile"], rows)
 
 
+def page_labels(args):
+    """The page on the unpruned file, against `classify` on the bundle, from the same photos."""
+    sys.path.append(str(Path(__file__).parents[1]))
+    from keras_janus import Client
+    from tests.portable.browser import chromium, classify, open_page, page_server
+
+    photos = [entry.path for entry in list_images(args.images)]
+    with (
+        page_server(file_of(args, 1, args.bundle.manifest.quantize)) as url,
+        chromium() as browser,
+        Client(args.bundle.folder, cost=1) as client,
+    ):
+        page = open_page(browser, url)
+        same = [
+            classify(page, photo)["label"] == client.classify(photo).label
+            for photo in track(photos, "Photos")
+        ]
+        print(f"Chromium {browser.version}: the same label on {sum(same)} of {len(same)} photos")
+
+
 def main():
     jobs = {
         "build": build,
         "accuracy": accuracy,
         "time": against_the_bundle,
         "browser": in_chromium,
+        "page": page_labels,
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("job", choices=jobs)

@@ -1,5 +1,6 @@
 """The web example in headless Chromium, for its tests and for benchmarks/portable.py."""
 
+import importlib.util
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -7,6 +8,10 @@ from pathlib import Path
 
 WEB = Path(__file__).parents[2] / "examples" / "web"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+READY = bool(
+    CHROMIUM and (WEB / "node_modules").is_dir() and importlib.util.find_spec("playwright")
+)
+NEEDS = "needs Chromium, playwright, and `npm install` in examples/web"
 FLAGS = [
     *("--disable-quic", "--disable-background-networking", "--disable-component-update"),
     *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
@@ -43,8 +48,12 @@ def open_page(browser, url, accelerator="wasm", **options):
 
 def classify(page, path):
     """Chooses a photo, and waits for the last word on it."""
-    page.evaluate("document.getElementById('who').textContent = ''")
     page.set_input_files("#file", path)
-    page.wait_for_selector("#who:not(:empty)")
-    page.wait_for_selector("#notice:not(:has-text('asking the server'))", state="attached")
-    return {name: page.text_content(f"#{name}") for name in ("who", "time", "notice", "about")}
+    return settled(page)
+
+
+def settled(page):
+    page.wait_for_selector("#answer[aria-busy=false]")
+    shown = {name: page.text_content(f"#{name}") for name in ("who", "time", "notice", "about")}
+    best = page.locator("#labels span").all_text_contents()[:1]
+    return {**shown, "label": "".join(best).removeprefix("Class ")}  # As `Result.label` has it.

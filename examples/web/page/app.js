@@ -1,175 +1,130 @@
-// The page's controls, and showing an answer.
+// The page's controls.
 
+import { frames } from "./camera.js";
 import { classify } from "./classify.js";
+import * as display from "./display.js";
+import { element, input, text } from "./elements.js";
 import { Model, startRuntime } from "./model.js";
+import { readPhoto } from "./photo.js";
 import { Server } from "./server.js";
 
-const TOP = 5;
-const WHO = {
-  browser: "Answered in the browser",
-  server: "Answered by the server",
-  split: "Started here, finished by the server",
-};
-
-/**
- * @template {HTMLElement} T
- * @param {string} id
- * @param {new () => T} kind
- */
-function element(id, kind) {
-  const found = document.getElementById(id);
-  if (!(found instanceof kind)) throw new Error(`The page lacks #${id}`);
-  return found;
-}
-
-const text = (/** @type {string} */ id) => element(id, HTMLElement);
-const input = (/** @type {string} */ id) => element(id, HTMLInputElement);
-const video = element("video", HTMLVideoElement);
-const canvas = element("photo", HTMLCanvasElement);
 const mode = element("mode", HTMLSelectElement);
 const accelerator = element("accelerator", HTMLSelectElement);
 
-/** @type {Model[]} */
-let models = [];
 /** @type {Server | undefined} */
 let server;
 /** @type {ImageBitmap | undefined} */
 let photo;
-/** Rises with each change of picture or setting, so that an outdated answer is not shown. */
-let turn = 0;
+let filming = false;
+/** Aborted when another photo or the camera takes the picture's place. */
+let source = new AbortController();
+/** Aborted when the answer that is being worked on is no longer wanted. */
+let work = new AbortController();
 /** A model runs one frame at a time. */
 let queue = Promise.resolve();
-
-/** @param {import("./classify.js").Answer} answer */
-function show({ model, scores, by, ms, notice }) {
-  const { labels, cost } = model.description;
-  const best = Array.from(scores, (score, index) => ({ score, index }));
-  const rows = best.sort((a, b) => b.score - a.score).slice(0, TOP);
-  text("labels").replaceChildren(
-    ...rows.map(({ score, index }) => {
-      const row = document.importNode(element("row", HTMLTemplateElement).content, true);
-      const [label, share] = row.querySelectorAll("span");
-      label.textContent = label.title = labels?.[index] ?? `Class ${index}`;
-      share.textContent = `${(100 * score).toFixed(1)}%`;
-      row.querySelector("meter")?.setAttribute("value", String(score));
-      return row;
-    }),
-  );
-  const where = model.accelerator === "webgpu" ? "WebGPU" : "WebAssembly";
-  document.body.dataset.by = by === "browser" ? by : "server";
-  text("about").textContent = `${model.name}: ${Math.round(100 * cost)}% of the work, on ${where}`;
-  text("who").textContent = WHO[by];
-  text("time").textContent = `${Math.round(ms)} ms`;
-  text("notice").textContent = notice;
-}
-
-/** @param {unknown} error */
-function showError(error) {
-  delete document.body.dataset.by;
-  text("who").textContent = "No answer";
-  text("time").textContent = text("labels").textContent = "";
-  // WebAssembly also throws objects that have a message and are no Error.
-  text("notice").textContent = Object(error).message ?? String(error);
-}
 
 /**
  * @param {ImageBitmap} image
  * @param {boolean} live Whether another frame follows at once.
  */
 function answer(image, live) {
-  const mine = ++turn;
+  work.abort();
+  const { signal } = (work = new AbortController());
+  if (!live) display.showPending("Working…");
   queue = queue.then(async () => {
-    if (mine !== turn) return;
-    const setup = {
-      whole: models.find((model) => model.whole),
-      edge: models.find((model) => !model.whole && mode.value === "edge"),
-      server,
-      margin: input("margin").valueAsNumber / 100,
-      accelerator: /** @type {import("./model.js").Accelerator} */ (accelerator.value),
-      patient: !live,
-    };
     try {
+      const models = await loaded;
+      // The model holds up the page, so let that be drawn first.
+      if (!live) await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+      signal.throwIfAborted();
+      const setup = {
+        whole: models.find((model) => model.whole),
+        edge: models.find((model) => !model.whole && mode.value === "edge"),
+        server,
+        margin: input("margin").valueAsNumber / 100,
+        accelerator: /** @type {import("./model.js").Accelerator} */ (accelerator.value),
+        patient: !live,
+        signal,
+      };
       for await (const found of classify(image, setup)) {
-        if (mine === turn && !(live && found.provisional)) show(found);
+        signal.throwIfAborted();
+        if (!(live && found.provisional)) display.showAnswer(found, live);
       }
     } catch (error) {
-      if (mine === turn) showError(error);
+      if (!signal.aborted) display.showError(error);
     }
   });
   return queue;
 }
 
-/** @param {HTMLElement} shown */
-function view(shown) {
-  for (const child of [text("hint"), canvas, video]) child.hidden = child !== shown;
+/**
+ * Drops the picture and all work on it. The signal tells when its successor is dropped in turn.
+ * @param {"hint" | "video"} view
+ */
+function changeSource(view) {
+  source.abort();
+  work.abort();
+  source = new AbortController();
+  photo = undefined;
+  filming = view === "video";
+  text("camera").textContent = filming ? "Stop the camera" : "Start the camera";
+  display.showView(view);
+  return source.signal;
 }
 
 /** @param {File | undefined} file */
 async function openPhoto(file) {
-  if (!file || !models.length) return;
-  stopCamera();
-  const mine = ++turn;
-  const image = await createImageBitmap(file).catch(() => undefined);
-  if (mine !== turn) return;
+  if (!file) return;
+  const signal = changeSource("hint");
+  display.showPending("Working…");
+  const image = await readPhoto(file).catch(() => undefined);
+  if (signal.aborted) return;
+  if (!image) return display.showError(`This browser cannot read ${file.name} as an image.`);
   photo = image;
-  view(photo ? canvas : text("hint"));
-  if (!photo) return showError(`This browser cannot read ${file.name} as an image.`);
-  const shrink = Math.min(1, 1024 / Math.max(photo.width, photo.height));
-  canvas.width = Math.ceil(photo.width * shrink);
-  canvas.height = Math.ceil(photo.height * shrink);
-  canvas.getContext("2d")?.drawImage(photo, 0, 0, canvas.width, canvas.height);
+  display.showPhoto(photo);
   await answer(photo, false);
 }
 
 async function runCamera() {
-  if (!isSecureContext) throw new Error("A browser gives the camera only to https or localhost.");
-  const stream = await navigator.mediaDevices.getUserMedia({ video: { facingMode: "environment" } });
-  stopCamera();
-  photo = undefined;
-  video.srcObject = stream;
-  text("camera").textContent = "Stop the camera";
-  view(video);
-  await video.play();
-  while (video.srcObject === stream && stream.active) {
-    const frame = await createImageBitmap(video);
-    await answer(frame, true);
-    frame.close();
-    await new Promise(requestAnimationFrame);
+  const signal = changeSource("video");
+  display.showPending("Starting the camera…");
+  try {
+    for await (const frame of frames(element("video", HTMLVideoElement), signal)) {
+      await answer(frame, true);
+    }
+  } catch (error) {
+    if (signal.aborted) return;
+    changeSource("hint");
+    display.showError(`No camera. ${Object(error).message}`);
   }
-  if (video.srcObject === stream) throw new Error("The camera stopped.");
 }
 
 function stopCamera() {
-  if (!(video.srcObject instanceof MediaStream)) return;
-  for (const track of video.srcObject.getTracks()) track.stop();
-  video.srcObject = null;
-  text("camera").textContent = "Start the camera";
-  view(text("hint"));
+  changeSource("hint");
+  display.showNoAnswer("The camera is off");
 }
 
-function applySettings() {
+function readSettings() {
   const url = input("server").value.trim();
   server = url ? new Server(url, input("token").value.trim()) : undefined;
   showMargin();
-  if (photo) void answer(photo, false);
 }
 
 function showMargin() {
   text("margin-shown").textContent = `${input("margin").value}%`;
 }
 
-async function start() {
+async function loadModels() {
   /** @type {{models: {name: string, url: string}[], server: string}} */
   const settings = await (await fetch("settings.json")).json();
-  const [gpu, files] = await Promise.all([
+  const [gpu, models] = await Promise.all([
     startRuntime(),
     Promise.all(settings.models.map(Model.fetch)),
   ]);
-  const names = files.map((model) => model.name).join(" and ");
-  if (files[0].whole === files[1]?.whole) {
+  const names = models.map((model) => model.name).join(" and ");
+  if (models[0].whole === models[1]?.whole) {
     throw new Error(`${names} are of one kind. Give one whole model and one edge half.`);
   }
-  models = files;
   for (const option of mode.options) {
     option.disabled = !models.some((model) => model.whole === (option.value === "whole"));
   }
@@ -177,31 +132,37 @@ async function start() {
   accelerator.options[0].disabled = !gpu;
   accelerator.value = gpu ? "webgpu" : "wasm";
   input("server").value = settings.server;
-  applySettings();
-  text("about").textContent = `Loaded ${names}`;
-  for (const id of ["sources", "settings"]) element(id, HTMLFieldSetElement).disabled = false;
+  readSettings();
+  display.showModels(`Loaded ${names}`);
+  element("settings", HTMLFieldSetElement).disabled = false;
+  return models;
 }
 
-text("settings").addEventListener("change", applySettings);
+const loaded = loadModels();
+loaded.catch((error) => {
+  display.showModels("The model did not load.");
+  display.showError(error);
+});
+
+text("settings").addEventListener("change", () => {
+  readSettings();
+  work.abort();
+  if (photo) void answer(photo, false);
+});
 text("margin").addEventListener("input", showMargin);
 text("choose").addEventListener("click", () => input("file").click());
 text("file").addEventListener("change", () => {
   void openPhoto(input("file").files?.[0]);
   input("file").value = "";
 });
-text("camera").addEventListener("click", () => {
-  if (video.srcObject) return stopCamera();
-  runCamera().catch((error) => {
-    stopCamera();
-    showError(`No camera. ${error.message}`);
-  });
+text("camera").addEventListener("click", ({ detail: clicks }) => {
+  if (clicks > 1) return; // A double click counts once.
+  if (filming) stopCamera();
+  else void runCamera();
 });
 addEventListener("dragover", (event) => event.preventDefault());
 addEventListener("drop", (event) => {
   event.preventDefault();
   void openPhoto(event.dataTransfer?.files[0]);
 });
-start().catch((error) => {
-  text("about").textContent = "The model did not load.";
-  showError(error);
-});
+element("sources", HTMLFieldSetElement).disabled = false;

@@ -1,6 +1,6 @@
 // Who answers a frame: the browser, the server, or the two together.
 
-import { fitted, grey } from "./pixels.js";
+import { fitted } from "./pixels.js";
 
 /** @typedef {import("./model.js").Model} Model */
 /**
@@ -11,6 +11,7 @@ import { fitted, grey } from "./pixels.js";
  * @property {number} margin A frame whose best label leads by less is unsure.
  * @property {import("./model.js").Accelerator} accelerator
  * @property {boolean} patient See `Server.scores`.
+ * @property {AbortSignal} signal Cancels a request to the server.
  */
 /**
  * @typedef {object} Answer
@@ -28,22 +29,25 @@ import { fitted, grey } from "./pixels.js";
  * @param {Setup} setup
  * @returns {AsyncGenerator<Answer>}
  */
-export async function* classify(image, { whole, edge, server, margin, accelerator, patient }) {
+export async function* classify(image, setup) {
+  const { whole, edge, server, margin, accelerator, patient, signal } = setup;
   for (const model of [whole, edge]) await model?.compile(accelerator);
   const start = performance.now();
   const elapsed = () => performance.now() - start;
   let notice = "";
   if (edge) {
-    const { fit, point, pruning, model_hash } = edge.description;
-    const cut = await edge.run(fitted(image, fit));
-    const scores = await server?.scores(cut, { point, model_hash, ...pruning }, patient);
+    const { fit, channels, labels, point, pruning, model_hash } = edge.description;
+    const tensors = await edge.run(fitted(image, fit, channels));
+    const parameters = { point, model_hash, ...pruning };
+    const question = { tensors, parameters, classes: labels?.length };
+    const scores = await server?.scores(question, patient, signal);
     if (scores) return yield { model: edge, scores, by: "split", ms: elapsed(), notice };
     notice = server?.failure ?? "An edge half needs a server.";
   }
   if (!whole) throw new Error(`${notice} To answer without one, give the page a whole model too.`);
 
   const { fit, channels, output_kind, model_hash } = whole.description;
-  const rgb = fitted(image, fit);
+  const rgb = fitted(image, fit, channels);
   const scores = (await whole.run(rgb)).scores.data;
   /** @type {Answer} */
   const own = { model: whole, scores, by: "browser", ms: elapsed(), notice };
@@ -51,8 +55,10 @@ export async function* classify(image, { whole, edge, server, margin, accelerato
 
   yield { ...own, notice: "Unsure: asking the server…", provisional: true };
   // Exact pixels: a lossy image would flip the very frames that are unsure.
-  const pixels = { shape: [1, ...fit.size, channels], data: channels === 1 ? grey(rgb) : rgb };
-  const better = await server.scores({ pixels }, { model_hash }, patient);
+  const data = channels === 1 ? rgb.filter((_, index) => index % 3 === 0) : rgb;
+  const tensors = { pixels: { shape: [1, ...fit.size, channels], data } };
+  const question = { tensors, parameters: { model_hash }, classes: scores.length };
+  const better = await server.scores(question, patient, signal);
   yield better
     ? { ...own, scores: better, by: "server", ms: elapsed(), notice: "The browser was unsure." }
     : { ...own, notice: `Unsure. ${server.failure}` };

@@ -4,6 +4,13 @@ const HEADER_LENGTH = "Inference-Header-Content-Length";
 const TIMEOUT_MS = 5000;
 const RETRY_MS = 2000;
 
+/**
+ * @typedef {object} Question
+ * @property {import("./model.js").Tensors} tensors
+ * @property {Record<string, string | number>} parameters
+ * @property {number} [classes] How many scores must come back, if that is known.
+ */
+
 export class Server {
   /** Why the last request failed, or "" if it did not. */
   failure = "";
@@ -24,38 +31,42 @@ export class Server {
 
   /**
    * The scores, or null with the reason in `failure`.
-   * @param {import("./model.js").Tensors} tensors
-   * @param {Record<string, string | number>} parameters
+   * @param {Question} question
    * @param {boolean} patient Whether to wait for a server whose last request failed. If not, it
    *   is tried now and then in the background, so that a dead one holds up no frame.
+   * @param {AbortSignal} signal Cancels the request. That throws, and is no failure of the server.
    */
-  async scores(tensors, parameters, patient) {
-    if (patient || !this.failure) return this.#attempt(tensors, parameters);
+  async scores(question, patient, signal) {
+    if (patient || !this.failure) return this.#attempt(question, signal);
     if (performance.now() >= this.#retryAt) {
       this.#retryAt = Infinity;
-      void this.#attempt(tensors, parameters);
+      void this.#attempt(question);
     }
     return null;
   }
 
   /**
-   * @param {import("./model.js").Tensors} tensors
-   * @param {Record<string, string | number>} parameters
+   * @param {Question} question
+   * @param {AbortSignal} [cancel]
    */
-  async #attempt(tensors, parameters) {
+  async #attempt(question, cancel) {
+    const timeout = AbortSignal.timeout(TIMEOUT_MS);
+    const signal = cancel ? AbortSignal.any([cancel, timeout]) : timeout;
     try {
-      const scores = await this.#infer(tensors, parameters);
+      const scores = await this.#infer(question, signal);
       this.failure = "";
       return scores;
     } catch (error) {
+      cancel?.throwIfAborted();
       const { name, message } = /** @type {Error} */ (error);
       /** @type {Record<string, string>} */
       const causes = {
         TimeoutError: `${this.#url} gave no answer in ${TIMEOUT_MS / 1000} s.`,
+        SyntaxError: `${this.#url} does not answer as \`keras-janus serve\` does.`,
         // A browser does not tell a page which of the two it was.
         TypeError: `${this.#url} is out of reach, or lacks --cors-origin ${location.origin}.`,
       };
-      this.failure = causes[name] ?? message;
+      this.failure = causes[timeout.aborted ? "TimeoutError" : name] ?? message;
       this.#name = "";
       this.#retryAt = performance.now() + RETRY_MS;
       return null;
@@ -63,12 +74,12 @@ export class Server {
   }
 
   /**
-   * @param {import("./model.js").Tensors} tensors
-   * @param {Record<string, string | number>} parameters
+   * @param {Question} question
+   * @param {AbortSignal} signal
    */
-  async #infer(tensors, parameters) {
-    const signal = AbortSignal.timeout(TIMEOUT_MS);
-    this.#name ||= (await (await this.#fetch("/janus/v1/info", { signal })).json()).name;
+  async #infer({ tensors, parameters, classes }, signal) {
+    this.#name ||= (await (await this.#fetch("/janus/v1/info", { signal })).json())?.name;
+    if (typeof this.#name !== "string") throw new SyntaxError("The server names no model");
     const inputs = Object.entries(tensors).map(([name, { shape, data }]) => ({
       name,
       shape,
@@ -85,7 +96,7 @@ export class Server {
       signal,
     });
     const body = await response.arrayBuffer();
-    return new Float32Array(body.slice(Number(response.headers.get(HEADER_LENGTH))));
+    return readScores(body, Number(response.headers.get(HEADER_LENGTH)), classes);
   }
 
   /**
@@ -102,4 +113,26 @@ export class Server {
     const { error } = await response.json().catch(() => ({}));
     throw new Error(`The server refused: ${error ?? `status ${response.status}`}`);
   }
+}
+
+/**
+ * A proxy or a login page answers with status 200 too, so a reply must prove to be scores.
+ * @param {ArrayBuffer} body JSON, then the values.
+ * @param {number} headLength
+ * @param {number} [classes]
+ */
+function readScores(body, headLength, classes) {
+  const output = JSON.parse(new TextDecoder().decode(body.slice(0, headLength)))?.outputs?.[0];
+  const [values, count] = [body.slice(headLength), output?.shape?.[1]];
+  const described = output?.name === "scores" && output.datatype === "FP32" && count > 0;
+  if (!described || values.byteLength !== 4 * count) throw new SyntaxError("No scores came back");
+  if (count !== (classes ?? count)) {
+    throw new Error(`The server must give ${classes} scores. Received: ${count}`);
+  }
+  const scores = new Float32Array(values);
+  const stray = scores.find((score) => !(score >= 0 && score <= 1));
+  if (stray !== undefined) {
+    throw new Error(`The server's scores must be from 0 to 1. Received: ${stray}`);
+  }
+  return scores;
 }

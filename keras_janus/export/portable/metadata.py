@@ -33,6 +33,9 @@ _IMAGE = _AXIS_LABELS = b"\2"
 def describe(model: ViT, plan: Plan, quantize: str | None) -> dict[str, Any]:
     """The contents of `keras_janus.json`."""
     geometry, recipe = model.geometry, model.preprocessing.get_config()
+    fit = {key: recipe[key] for key in ("size", "resize", "interpolation")}
+    if recipe["resize"] and recipe["round_crop"]:
+        fit["round_crop"] = True
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -45,7 +48,7 @@ def describe(model: ViT, plan: Plan, quantize: str | None) -> dict[str, Any]:
         "pruning": _pruning_parameter(plan.schedule, geometry),
         "output_kind": model.output_kind,
         "channels": model.image_shape[-1],
-        "fit": {key: recipe[key] for key in ("size", "resize", "interpolation")},
+        "fit": fit,
         "labels": model.labels,
     }
 
