@@ -25,6 +25,18 @@ def test_a_photo_across_an_int8_split(model, tmp_path):
     assert model.labels[np.argmax(logits)] == "military uniform"
 
 
+def test_a_photo_through_an_int8_bundle(tmp_path):
+    model = kj.ViT.from_preset("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    bundle = kj.export_bundle(model, tmp_path, "int8", runtime="onnx")
+    wanted = np.asarray(model(model.preprocess(sample_photo())))[0]
+    for runtime, limit in {"litert": 0.06, "onnx": 0.12}.items():
+        with kj.Client(bundle, runtime=runtime, cost=1) as client:
+            result = client.classify(sample_photo())
+        assert result.index == wanted.argmax()
+        # Above 0.001, since the weights must really be rounded.
+        assert 1e-3 < np.linalg.norm(result.logits - wanted) / np.linalg.norm(wanted) < limit
+
+
 @pytest.mark.skipif(
     "KERAS_JANUS_DATA" not in os.environ,
     reason="KERAS_JANUS_DATA must name the reference data, whose images cannot be shipped",

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -19,6 +20,7 @@ from keras_janus.bundle.folder import Bundle
 from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile, Variant
 from keras_janus.bundle.writing import Writer, check_destination, updating, writing
 from keras_janus.core.activations import Activations
+from keras_janus.core.schedule import Schedule
 from keras_janus.export import checks
 from keras_janus.export.precision import in_float32
 from keras_janus.export.stages import stage_functions
@@ -168,12 +170,17 @@ def store_stages(
         stages = NamedStages(chosen.open_file(path, 1, ()), first.geometry.num_special)
         engine = Engine(runtime, {name: (stages, x.geometry) for name, x in models.items()})
         for name, model in models.items():
-            whole, probe = prune(model, alpha=0), checks.probe_images(model.image_shape, 1)
-            got = engine.run(Activations(0, probe[0]), whole.schedule, variant=name).values
-            expected = keras.ops.convert_to_numpy(whole(probe))[0]
-            checks.require_agreement(checks.relative_error(got, expected), quantize)
+            whole = prune(model, alpha=0)
+            run = partial(_logits, engine, whole.schedule, name)
+            checks.verify(run, whole, model.image_shape, quantize, runtime=runtime)
 
     return {role: writer.store(role, chosen.suffix, write), **files}
+
+
+def _logits(
+    engine: Engine, schedule: Schedule, variant: str | None, images: np.ndarray
+) -> np.ndarray:
+    return engine.run(Activations(0, images[0]), schedule, variant=variant).values[None]
 
 
 def model_hash(model: ViT) -> str:

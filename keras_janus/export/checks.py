@@ -1,17 +1,31 @@
-"""Checks before an export, and of its result against Keras."""
+"""Checks before an export, and the one comparison of every exported file with Keras."""
+
+from collections.abc import Callable, Mapping
 
 import keras
 import numpy as np
 
+from keras_janus.export.probes import probe_images
+
 # A FlatBuffer addresses 2 GiB. TensorFlow's converter writes float32 before it can quantise.
 MAX_BYTES = 2**31 - 2**24
-# The error of an output's norm past which an export counts as broken, not merely rounded.
-TOLERANCES = {None: 1e-3, "int8": 0.25}
+# The relative error past which a file counts as broken, not merely rounded. With int8, real ViTs
+# have up to 0.055 on LiteRT, and up to 0.12 on ONNX Runtime, whose weights have a bit less.
+LIMITS = {None: 1e-3, "float16": 0.05, "int8": 0.12}
+_ONNX_INT8_LIMIT = 0.2
+# For int8 where more than rounding moves the outputs: other merges, or too few numbers to average.
+LOOSE_LIMIT = 0.25
+_FEW_NUMBERS = 5
+_PROBES = 6
+
+Outputs = Mapping[str, np.ndarray]
+# From a batch of one probe, whose values are from -1 to 1, to one output or several by name.
+Run = Callable[[np.ndarray], Outputs | np.ndarray]
 
 
 def check_exportable(model: keras.Model, quantize: str | None) -> None:
     """Raises for what would otherwise fail minutes into a conversion."""
-    if quantize not in TOLERANCES:
+    if quantize not in (None, "int8"):
         raise ValueError(f"`quantize` must be None or 'int8'. Received: quantize={quantize!r}")
     size = 4 * model.count_params()
     if size > MAX_BYTES:
@@ -21,22 +35,75 @@ def check_exportable(model: keras.Model, quantize: str | None) -> None:
         )
 
 
-def probe_images(shape: tuple[int, ...], count: int) -> np.ndarray:
-    """Seeded inputs on which to compare an exported file with Keras."""
-    return np.random.default_rng(0).uniform(-1, 1, (count, *shape)).astype(np.float32)
+def verify(
+    run: Run,
+    reference: Run,
+    shape: tuple[int, ...],
+    quantize: str | None,
+    *,
+    runtime: str = "litert",
+    limit: float | None = None,
+    apart: Callable[[], object] | None = None,
+) -> None:
+    """Raises unless a file gives what Keras does, up to the rounding of its weights.
+
+    Args:
+        run: The file.
+        reference: Keras.
+        shape: Of one input.
+        quantize: The file's weights, which set the limit together with `runtime`.
+        runtime: The name of what runs the file.
+        limit: A limit in place of theirs.
+        apart: For a pruned file with rounded weights, which may choose other merges on every
+            probe. If it is past the limit, this verifies its pruning and its rounding apart.
+    """
+    if limit is None:
+        limit = _ONNX_INT8_LIMIT if (runtime, quantize) == ("onnx", "int8") else LIMITS[quantize]
+    errors = []
+    # Rounding can flip a near tie between two merges on one probe; a real fault spoils them all.
+    for probe in probe_images(shape, _PROBES)[:, None]:
+        got, wanted = (_comparable(x(probe), ordered=not quantize) for x in (run, reference))
+        errors.append(max(relative_error(got.get(name), x) for name, x in wanted.items()))
+        few = quantize == "int8" and sum(x.size for x in wanted.values()) < _FEW_NUMBERS
+        limit = max(limit, LOOSE_LIMIT * few)
+        if errors[-1] <= limit:
+            return
+    if apart is None or min(errors) == np.inf:
+        raise DisagreementError(quantize, min(errors), limit)
+    apart()
 
 
-def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
+class DisagreementError(ValueError):
+    """A file that does not give what Keras does."""
+
+    def __init__(self, quantize: str | None, error: float, limit: float) -> None:
+        super().__init__(quantize, error, limit)
+        self.error = error
+
+    def __str__(self) -> str:
+        quantize, error, limit = self.args
+        return (
+            f"The {quantize or 'float32'} export disagrees with Keras, so it was not saved. Its "
+            f"relative error must be at most {limit}. Received: error={error:.3g}"
+        )
+
+
+def relative_error(got: np.ndarray | None, expected: np.ndarray) -> float:
     """The difference's norm as a share of `expected`'s; infinite where they cannot be compared."""
-    if got.shape != expected.shape:
+    if got is None or got.shape != expected.shape:
         return np.inf
     error = np.linalg.norm(got - expected) / (np.linalg.norm(expected) + 1e-6)
     return float(error) if np.isfinite(error) else np.inf
 
 
-def require_agreement(error: float, quantize: str | None) -> None:
-    if error > TOLERANCES[quantize]:
-        raise ValueError(
-            f"The {quantize or 'float32'} export disagrees with Keras, so it was not saved. "
-            f"Its relative error is {error:.3g}, and the limit {TOLERANCES[quantize]}."
-        )
+def _comparable(outputs: Outputs | np.ndarray, ordered: bool) -> Outputs:
+    named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+    arrays = {name: keras.ops.convert_to_numpy(x) for name, x in named.items()}
+    if ordered or not {"tokens", "sizes"} <= arrays.keys():
+        return arrays
+    # Rounding changes which tokens merge, and with that their order, but hardly these sums.
+    sizes = arrays["sizes"][0]
+    sums = {"tokens": sizes @ arrays["tokens"][0], "sizes": sizes.sum()}
+    if "positions" in arrays:  # Moved from around 0, where their sum would be.
+        sums["positions"] = sizes @ (arrays["positions"][0] + 1)
+    return sums

@@ -8,13 +8,14 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
-from keras_janus.core.files import publish, staged
+from keras_janus.core.files import write_atomically
 from keras_janus.export import checks, conversion
 from keras_janus.export.portable.writing import export_portable
 from keras_janus.export.precision import in_float32
+from keras_janus.vit.model import ViT
+from keras_janus.vit.splitting import ORIGINS, prune, split
 
 _SIGNATURE = "serving_default"
-Outputs = dict[str, np.ndarray]
 
 
 def export_tflite(
@@ -59,41 +60,44 @@ def export_tflite(
     if quantize == "float16":
         raise ValueError("Only a file with `portable=True` takes quantize='float16'")
     checks.check_exportable(edge, quantize)
-    edge, shape = in_float32(edge), tuple(inputs[0].shape[1:])
+    write_atomically(path, _verified_content(edge, quantize))
+    return path
+
+
+def _verified_content(model: keras.Model, quantize: str | None) -> bytes:
+    exact, shape = in_float32(model), tuple(model.inputs[0].shape[1:])
 
     def forward(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = edge(images, training=False)
+        outputs = exact(images, training=False)
         return outputs if isinstance(outputs, dict) else {"logits": outputs}
 
     spec = tf.TensorSpec((None, *shape), name="images")
     function = tf.function(forward, autograph=False).get_concrete_function(spec)
-    probes = checks.probe_images(shape, 3)[:, None]
-    expected = [{name: x.numpy() for name, x in function(tf.constant(p)).items()} for p in probes]
-    with staged(path.parent) as scratch:
-        content = conversion.convert({_SIGNATURE: function}, edge)
-        scratch.write_bytes(content)
-        _verify(scratch, probes, expected, None)
-        if quantize and edge.weights:
-            scratch.write_bytes(conversion.to_int8(content))
-            _verify(scratch, probes, expected, quantize)
-        publish(scratch, path)
-    return path
+
+    def reference(images: np.ndarray) -> checks.Outputs:
+        return {name: x.numpy() for name, x in function(tf.constant(images)).items()}
+
+    content = conversion.convert({_SIGNATURE: function}, exact)
+    checks.verify(_runner(content), reference, shape, None)
+    if not (quantize and exact.weights):
+        return content
+    content = conversion.to_int8(content)
+    # Of any other model, such as a half that was loaded, we cannot tell whether it prunes.
+    limit = None if model in ORIGINS or isinstance(model, ViT) else checks.LOOSE_LIMIT
+    plain = _unpruned(model)
+    apart = None if plain is None else lambda: _verified_content(plain, quantize)
+    checks.verify(_runner(content), reference, shape, quantize, limit=limit, apart=apart)
+    return content
 
 
-def _verify(path: Path, probes: np.ndarray, expected: list[Outputs], quantize: str | None) -> None:
-    run = Interpreter(model_path=str(path)).get_signature_runner(_SIGNATURE)
-    errors = []
-    for probe, wanted in zip(probes, expected, strict=True):
-        got = run(images=probe)
-        if quantize:
-            got, wanted = _without_order(got), _without_order(wanted)
-        errors.append(max(checks.relative_error(got[name], wanted[name]) for name in wanted))
-    # Rounding can flip a near tie between two merges on one probe; a real fault spoils them all.
-    checks.require_agreement(min(errors), quantize)
+def _runner(content: bytes) -> checks.Run:
+    run = Interpreter(model_content=content).get_signature_runner(_SIGNATURE)
+    return lambda images: run(images=images)
 
 
-def _without_order(outputs: Outputs) -> Outputs:
-    # Quantising changes which tokens merge, and with that their order, but hardly their mean.
-    if outputs.keys() != {"tokens", "sizes"}:
-        return outputs
-    return {"mean": np.average(outputs["tokens"][0], axis=0, weights=outputs["sizes"][0])}
+def _unpruned(model: keras.Model) -> keras.Model | None:
+    """The same blocks with every token, if `model` is known to remove some."""
+    if model in ORIGINS:
+        vit, plan = ORIGINS[model]
+        return split(vit, plan.point, alpha=0)[0] if plan.schedule.prunes else None
+    return prune(model, alpha=0) if isinstance(model, ViT) and model.schedule.prunes else None

@@ -1,17 +1,13 @@
 """What we write for LiteRT, and what we use of it."""
 
-import re
-from pathlib import Path
-
-import pytest
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.tools import flatbuffer_utils
 
 import keras_janus as kj
 from keras_janus.bundle.folder import Bundle
-
-PRIVATE = "_interpreter_wrapper", "_subgraph_index", "_inputs", "_outputs"
+from keras_janus.runtime.litert import open_file
 
 
 def dense_versions(path):
@@ -39,11 +35,18 @@ def test_a_converted_file_does_too(tmp_path):
     assert {version for version, by_channel in found if by_channel} == {12}
 
 
-@pytest.mark.parametrize("name", PRIVATE)
-def test_the_private_names_are_still_there_and_used_in_one_file(tiny_bundle, name):
-    interpreter = Interpreter(model_path=str(Bundle.open(tiny_bundle).file("edge")))
-    runner = interpreter.get_signature_runner("head")
-    assert hasattr(runner, name), f"LiteRT has dropped {name}: mend runtime/litert.py"
-    texts = {path: path.read_text() for path in Path(kj.__file__).parent.rglob("*.py")}
-    users = [p.name for p, text in texts.items() if re.search(rf"(?<!self)\.{name}\b", text)]
-    assert users == ["litert.py"]
+def test_our_runner_on_private_names_gives_what_the_public_one_does(tiny_bundle):
+    path, rng = Bundle.open(tiny_bundle).file("edge"), np.random.default_rng(0)
+    ours, interpreter = open_file(path, 1, ()), Interpreter(model_path=str(path))
+    for count in (9, 9, 37, 5):  # The same buffers again, then larger ones, then smaller ones.
+        for stage in interpreter.get_signature_list():
+            theirs = interpreter.get_signature_runner(stage)
+            inputs = {
+                name: rng.uniform(1, 2, [count if n < 0 else n for n in x["shape_signature"]])
+                for name, x in theirs.get_input_details().items()
+            }
+            inputs = {name: x.astype(np.float32) for name, x in inputs.items()}
+            got, wanted = ours(stage, inputs), theirs(**inputs)
+            assert got.keys() == wanted.keys()
+            for name, values in wanted.items():
+                np.testing.assert_allclose(got[name], values, atol=1e-5, strict=True)

@@ -19,7 +19,7 @@ from keras_janus.core.defaults import resolve_schedule
 from keras_janus.export import checks
 from keras_janus.export.litert_writer import pack
 from keras_janus.export.portable import lowering, merging, network, rules
-from keras_janus.export.portable.writing import half_runner, runner
+from keras_janus.export.portable.comparison import half_runner, runner
 from keras_janus.vit.parts import parts_of
 from tests.conftest import DATA
 from tests.export.test_runtimes import BUILT, CHECKPOINTS, build
