@@ -13,7 +13,7 @@ MAX_BYTES = 2**31 - 2**24
 # have up to 0.055 on LiteRT, and up to 0.12 on ONNX Runtime, whose weights have a bit less.
 LIMITS = {None: 1e-3, "float16": 0.05, "int8": 0.12}
 _ONNX_INT8_LIMIT = 0.2
-# For int8 where more than rounding moves the outputs: other merges, or too few numbers to average.
+# For int8 where those figures do not hold: other networks, other merges, or too few outputs.
 LOOSE_LIMIT = 0.25
 _FEW_NUMBERS = 5
 _PROBES = 6

@@ -25,7 +25,6 @@ SIGNATURE, INPUT = "whole", "pixels"
 _INT8_WIDTH = 64
 # The first version of each operator that scales int8 weights by channel under float inputs.
 _INT8_VERSIONS = {"CONV_2D": 5, "FULLY_CONNECTED": PER_CHANNEL_VERSION}
-_PROBES = 2
 Forward = Callable[[tf.Tensor], dict[str, tf.Tensor]]
 
 
@@ -43,12 +42,10 @@ def serialize_whole(classifier: Classifier, precision: str | None) -> bytes:
     content = converted(
         lambda x: model(x, training=False), model, classifier.image_shape, SIGNATURE
     )
-    probes = classifier.preprocessing.normalize(probe_pixels(classifier.image_shape))
-    expected = {name: x.numpy() for name, x in model(probes, training=False).items()}
-    checks.require_agreement(_error(content, probes, expected), None)
+    _verify(content, model, classifier, None)
     if precision:
         content = with_int8_weights(content)
-        checks.require_agreement(_error(content, probes, expected), precision)
+        _verify(content, model, classifier, precision)
     return content
 
 
@@ -104,11 +101,6 @@ def repacked(model: schema.ModelT) -> bytes:
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
-def probe_pixels(shape: tuple[int, ...]) -> np.ndarray:
-    """Seeded uint8 images on which to compare a file with Keras."""
-    return np.rint(127.5 * (checks.probe_images(shape, _PROBES) + 1)).astype(np.uint8)
-
-
 def run_file(content: bytes, images: np.ndarray) -> dict[str, np.ndarray]:
     """The file's outputs for a batch, run one image at a time."""
     with _quiet():
@@ -117,9 +109,19 @@ def run_file(content: bytes, images: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
 
-def _error(content: bytes, probes: np.ndarray, expected: dict[str, np.ndarray]) -> float:
-    got = run_file(content, probes)
-    return max(checks.relative_error(got[name], expected[name]) for name in expected)
+def _verify(
+    content: bytes, model: keras.Model, classifier: Classifier, precision: str | None
+) -> None:
+    def seen(probe: np.ndarray) -> np.ndarray:
+        return classifier.preprocessing.normalize(np.rint(127.5 * (probe + 1)).astype(np.uint8))
+
+    checks.verify(
+        lambda probe: run_file(content, seen(probe)),
+        lambda probe: model(seen(probe), training=False),
+        classifier.image_shape,
+        precision,
+        limit=checks.LOOSE_LIMIT if precision else None,  # The tight one was measured on ViTs.
+    )
 
 
 @contextlib.contextmanager
