@@ -55,7 +55,7 @@ def converted(forward: Forward, model: keras.Model, shape: tuple[int, ...], name
     spec = tf.TensorSpec((1, *shape), name=INPUT)
     function = tf.function(forward, autograph=False).get_concrete_function(spec)
     try:
-        with _quiet():
+        with quiet():
             return conversion.convert({name: function}, model)
     except OSError:
         raise
@@ -103,7 +103,7 @@ def repacked(model: schema.ModelT) -> bytes:
 
 def run_file(content: bytes, images: np.ndarray) -> dict[str, np.ndarray]:
     """The file's outputs for a batch, run one image at a time."""
-    with _quiet():
+    with quiet():
         run = Interpreter(model_content=content).get_signature_runner()
         results = [run(**{INPUT: image[None].astype(np.float32)}) for image in images]
     return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
@@ -125,7 +125,7 @@ def _verify(
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The converter and LiteRT write to standard error from C++, whatever the log level."""
     sys.stderr.flush()
     saved = os.dup(2)

@@ -4,6 +4,7 @@ import zipfile
 import keras
 import numpy as np
 
+from keras_janus.cnn.loading import load_network
 from keras_janus.core.outputs import scores
 
 
@@ -20,3 +21,20 @@ def keras_outputs(model, image):
 
 def noise(model, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (*model.preprocessing.size, 3), np.uint8)
+
+
+def small_network(channels=3, last="softmax", labels="abcdefg"):
+    """A `Classifier` with the layers of a MobileNet, which takes 12x10 pixels."""
+    keras.utils.set_random_seed(0)
+    parts = [
+        keras.Input((12, 10, channels)),
+        keras.layers.Conv2D(64, 3, activation="hard_silu"),
+        keras.layers.DepthwiseConv2D(3, strides=2),
+        keras.layers.Conv2D(64, 1, activation="relu"),
+        keras.layers.GlobalAveragePooling2D(),
+        keras.layers.Dense(
+            len(labels), last, kernel_initializer=keras.initializers.RandomNormal(0, 3)
+        ),
+    ]
+    recipe = "torch" if channels == 3 else "tf"
+    return load_network(keras.Sequential(parts), labels=list(labels), preprocessing=recipe)

@@ -12,6 +12,8 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.outputs import margin, scores
+from keras_janus.export.bundles import model_hash
+from keras_janus.export.whole_portable import export_whole_portable
 from tests.portable.browser import (
     NEEDS,
     READY,
@@ -23,7 +25,7 @@ from tests.portable.browser import (
     page_server,
     settled,
 )
-from tests.portable.support import keras_outputs
+from tests.portable.support import keras_outputs, small_network
 
 pytestmark = pytest.mark.skipif(not READY, reason=NEEDS)
 BROWSER, SERVER = "Answered in the browser", "Answered by the server"
@@ -326,3 +328,24 @@ def test_a_file_that_is_missing_or_not_portable_is_named(browser, photo, tmp_pat
     with page_server(photo) as url, browser.new_page() as page:
         page.goto(url)
         page.wait_for_selector(f"#notice:has-text('{photo.name} is cut short, or was not')")
+
+
+def test_a_small_network_sends_the_pixels_of_the_servers_model(
+    tiny_model, tiny_bundle, visit, photo, tmp_path
+):
+    small = small_network(labels=tiny_model.labels)
+    behind = {
+        "model_hash": model_hash(tiny_model),
+        "server_preprocessing": tiny_model.preprocessing,
+    }
+    path = export_whole_portable(small, tmp_path / "small.tflite", None, **behind)
+    with (
+        page_server(path) as url,
+        ServerProcess(tiny_bundle, "--engine", "litert", "--cors-origin", url) as running,
+    ):
+        page = visit(url)
+        logits = np.asarray(small.model(small.preprocessing.batch(photo)))
+        assert classify(page, photo)["label"] == small.labels[logits.argmax()]
+        connect(page, running.url, token="")
+        assert classify(page, photo)["who"] == SERVER
+        assert_shows(page, tiny_model, photo)

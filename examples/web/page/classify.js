@@ -55,8 +55,10 @@ export async function* classify(image, setup) {
 
   yield { ...own, notice: "Unsure: asking the server…", provisional: true };
   // Exact pixels: a lossy image would flip the very frames that are unsure.
-  const data = channels === 1 ? rgb.filter((_, index) => index % 3 === 0) : rgb;
-  const tensors = { pixels: { shape: [1, ...fit.size, channels], data } };
+  const asked = whole.description.server ?? { fit, channels };
+  const sent = asked.fit === fit ? rgb : fitted(image, asked.fit, asked.channels);
+  const data = asked.channels === 1 ? sent.filter((_, index) => index % 3 === 0) : sent;
+  const tensors = { pixels: { shape: [1, ...asked.fit.size, asked.channels], data } };
   const question = { tensors, parameters: { model_hash }, classes: scores.length };
   const better = await server.scores(question, patient, signal);
   yield better

@@ -15,6 +15,7 @@ import { strFromU8, unzipSync } from "fflate";
  * @property {"softmax" | "sigmoid" | "embedding"} output_kind
  * @property {number} channels
  * @property {import("./pixels.js").Fit} fit
+ * @property {{fit: import("./pixels.js").Fit, channels: number}} [server] Of another model.
  * @property {string[] | null} labels
  */
 /** @typedef {Record<string, {shape: number[], data: Float32Array | Uint8Array}>} Tensors */

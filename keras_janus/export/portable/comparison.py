@@ -7,12 +7,13 @@ import keras
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from keras_janus.core.outputs import scores
+from keras_janus.core.outputs import OutputKind, scores
 from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import Schedule
 from keras_janus.export import checks
 from keras_janus.export.portable import float16
 from keras_janus.export.portable.network import INPUT, LUMA
+from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.vit.model import ViT
 from keras_janus.vit.splitting import split
 
@@ -89,19 +90,32 @@ def _sides(
     run, kind = (half_runner if half else runner)(content), model.output_kind
     edge = split(model, plan.point, schedule=plan.schedule)[0]
 
-    def reference(pixels: np.ndarray) -> checks.Outputs:
-        seen = pixels if model.image_shape[-1] == 3 else pixels @ LUMA[:, None]
-        outputs = edge(model.preprocessing.normalize(seen[None].astype(np.float32)))
+    reference = in_keras(edge, model.preprocessing, kind)
+    return on_probes(run, kind, half), on_probes(reference, kind, half)
+
+
+def in_keras(
+    model: Callable[..., checks.Outputs], recipe: Preprocessing, kind: OutputKind
+) -> Runner:
+    """What a portable file of `model`, whose outputs have names, should give."""
+
+    def run(pixels: np.ndarray) -> checks.Outputs:
+        seen = pixels if len(recipe.mean) == 3 else pixels @ LUMA[:, None]
+        outputs = model(recipe.normalize(seen[None].astype(np.float32)))
         if "logits" not in outputs:
             return outputs
         logits = keras.ops.convert_to_numpy(outputs["logits"])
         return {"embedding": logits} if kind == "embedding" else {"scores": scores(logits, kind)}
 
-    def on_probe(side: Runner, probe: np.ndarray) -> checks.Outputs | np.ndarray:
+    return run
+
+
+def on_probes(side: Runner, kind: OutputKind, half: bool = False) -> checks.Run:
+    def run(probe: np.ndarray) -> checks.Outputs | np.ndarray:
         outputs = side(np.rint(127.5 * (probe[0] + 1)))
         return _like_logits(outputs["scores"], kind, half) if "scores" in outputs else outputs
 
-    return lambda probe: on_probe(run, probe), lambda probe: on_probe(reference, probe)
+    return run
 
 
 def _like_logits(values: np.ndarray, kind: str, half: bool) -> np.ndarray:

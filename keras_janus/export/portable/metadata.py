@@ -19,6 +19,7 @@ from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import Schedule, alpha_grid, capped, relative_cost
 from keras_janus.export.bundles import model_hash
 from keras_janus.export.portable.network import INPUT
+from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.vit.model import ViT
 
 FORMAT, VERSION = "keras-janus-portable", 1
@@ -32,10 +33,7 @@ _IMAGE = _AXIS_LABELS = b"\2"
 
 def describe(model: ViT, plan: Plan, quantize: str | None) -> dict[str, Any]:
     """The contents of `keras_janus.json`."""
-    geometry, recipe = model.geometry, model.preprocessing.get_config()
-    fit = {key: recipe[key] for key in ("size", "resize", "interpolation")}
-    if recipe["resize"] and recipe["round_crop"]:
-        fit["round_crop"] = True
+    geometry = model.geometry
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -48,9 +46,16 @@ def describe(model: ViT, plan: Plan, quantize: str | None) -> dict[str, Any]:
         "pruning": _pruning_parameter(plan.schedule, geometry),
         "output_kind": model.output_kind,
         "channels": model.image_shape[-1],
-        "fit": fit,
+        "fit": fit_of(model.preprocessing),
         "labels": model.labels,
     }
+
+
+def fit_of(recipe: Preprocessing) -> dict[str, Any]:
+    """How a picture is resized and cropped."""
+    config = recipe.get_config()
+    fit = {key: config[key] for key in ("size", "resize", "interpolation")}
+    return fit | {"round_crop": True} if recipe.resize and recipe.round_crop else fit
 
 
 def packed_files(description: dict[str, Any], outputs: Iterable[str]) -> dict[str, str]:
@@ -76,7 +81,7 @@ def tflite_metadata(name: str, outputs: Iterable[str], files: Iterable[str]) -> 
     tensors = [{0: output, 3: {0: _FEATURES, 1: {}}, **labels} for output in outputs]
     model = {
         0: name,
-        1: "A vision transformer, exported by keras_janus",
+        1: "An image model, exported by keras_janus",
         3: [{2: [pixels], 3: tensors}],
         6: [{0: DESCRIPTION_FILE, 2: _DESCRIPTIONS}],
         7: "1.0.0",
