@@ -11,23 +11,23 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_janus.bundle.calibration import read_accuracy, read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.common import print_table
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.progress import track
 from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.image_lists import load_samples
+from keras_janus.measuring.bench import Bench
 from keras_janus.measuring.codec_trials import token_plans
 from keras_janus.measuring.levels import image_plans, score
-from keras_janus.measuring.measure import Bench
 from keras_janus.runtime.registry import open_engine
 from keras_janus.wire.packet import Packets
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("bundle", type=Bundle.open)
+    parser.add_argument("bundle", type=BundleFolder.open)
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--max-images", type=int, default=10_000)
     parser.add_argument("--alpha", type=float)
@@ -39,7 +39,7 @@ def main():
     engine = open_engine(args.bundle, threads=args.threads, only=[None])
     bench = Bench(manifest, engine, Packets(manifest, tables))
     samples = load_samples(args.images, manifest, args.max_images)
-    levels = [level for level in read_accuracy(args.bundle).levels if not level.variant]
+    levels = [level for level in read_calibration(args.bundle).levels if not level.variant]
     typical = min(levels, key=lambda level: abs(level.cost - 0.6)).schedule
     pruned = resolve_schedule(manifest.geometry, args.alpha, None, typical)
     plans = image_plans(bench) + token_plans(bench, pruned, [args.fitted_point] if tables else [])

@@ -18,7 +18,7 @@ from unittest import mock
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.runtime.profiler import sample_pixels
 from keras_janus.runtime.registry import RUNTIMES
 
@@ -93,7 +93,7 @@ def report(bundle, runtime, threads, images):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("bundle", type=Bundle.open)
+    parser.add_argument("bundle", type=BundleFolder.open)
     parser.add_argument("--runtime", choices=RUNTIMES, default="litert")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()

@@ -21,8 +21,8 @@ import device
 import numpy as np
 from peers import FLOAT, INT8, Peers
 
-from keras_janus.bundle.calibration import distilled_levels, read_accuracy
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import distilled_levels, read_calibration
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import load_samples
 from keras_janus.runtime.registry import RUNTIMES, open_engine, usable_runtimes
@@ -67,13 +67,13 @@ def peers(args):
 
 def ours(args):
     """Every level on the chosen runtime. On another: unpruned, cost 0.5, and the distilled."""
-    bundle, levels = args.bundle, read_accuracy(args.bundle).levels
+    bundle, levels = args.bundle, read_calibration(args.bundle).levels
     manifest = bundle.manifest
     engine = functools.cache(lambda name: open_engine(bundle, name, args.threads))
 
     def load(name, level):
         run = functools.partial(engine(name).run, schedule=level.schedule, variant=level.variant)
-        return lambda pixels: run(manifest.frame(pixels, level.variant)).values
+        return lambda pixels: run(manifest.model.frame(pixels, level.variant)).values
 
     half = min((x for x in levels if not x.variant), key=lambda level: abs(level.cost - 0.5))
     for name in usable_runtimes(bundle):
@@ -176,7 +176,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("what", choices=["accuracy", "time"])
-    parser.add_argument("bundle", type=Bundle.open)
+    parser.add_argument("bundle", type=BundleFolder.open)
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--calibration", type=Path, required=True, help="other images, for NNCF")
     parser.add_argument("--runtime", choices=RUNTIMES, default="litert", help="of our levels")

@@ -21,8 +21,8 @@ import numpy as np
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_accuracy, read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.folder import BundleFolder
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "data" / "checkpoints"
 PICTURES = np.random.default_rng(0).integers(0, 256, (8, 48, 48, 3), np.uint8)
@@ -34,10 +34,10 @@ def command(*arguments):
 
 def answer(folder):
     """Reads every file of the bundle, and classifies with it."""
-    bundle = Bundle.open(folder)
+    bundle = BundleFolder.open(folder)
     for role in bundle.manifest.files:
         bundle.file(role)
-    read_accuracy(bundle)
+    read_calibration(bundle)
     read_tables(bundle)
     return tuple(kj.Client(folder).classify(PICTURES[0]).logits)
 

@@ -25,13 +25,13 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["keras_janus"]):
-    from keras_janus.bundle.calibration import read_accuracy, read_tables
-    from keras_janus.bundle.folder import MANIFEST, Bundle, checksum
+    from keras_janus.bundle.calibration import read_calibration, read_tables
+    from keras_janus.bundle.folder import MANIFEST, BundleFolder, checksum
     from keras_janus.bundle.manifest import BundleError
     from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
     from keras_janus.core.activations import Activations
     from keras_janus.core.errors import WireError
-    from keras_janus.core.plan import Plan
+    from keras_janus.core.plan import Cut
     from keras_janus.core.schedule import engine_token_counts
     from keras_janus.datasets.image_lists import class_indices, list_images
     from keras_janus.simulation.traces.files import read_trace
@@ -82,7 +82,7 @@ def own(error):
 
 
 def packet(_folder):
-    bundle = Bundle.open(BUNDLE)
+    bundle = BundleFolder.open(BUNDLE)
     manifest, packets = bundle.manifest, Packets(bundle.manifest, read_tables(bundle))
 
     def check(data):  # With a true checksum, or nothing would get past it.
@@ -98,7 +98,7 @@ def packet(_folder):
     tokens = rng.normal(size=(count, manifest.geometry.hidden_dim)).astype("f")
     cuts = [Activations(0, pixels), Activations(1, tokens, np.ones(count, "f"))]
     return check, [
-        packets.write(Plan(point, manifest.schedule, codec), pixels, cuts[point])[:-4]
+        packets.write(Cut(point, manifest.schedule, codec), pixels, cuts[point])[:-4]
         for point, codecs in enumerate((IMAGE_CODECS, TOKEN_CODECS))
         for codec in codecs
     ]
@@ -139,9 +139,9 @@ def manifest(folder):
             data = json.dumps(fields | {"checksum": checksum(fields)}).encode()
         (bundle / MANIFEST).write_bytes(data)
         with suppress(BundleError):
-            opened = Bundle.open(bundle)
+            opened = BundleFolder.open(bundle)
             assert 0 < opened.manifest.cost(opened.manifest.schedule) < math.inf
-            read_accuracy(opened)
+            read_calibration(opened)
 
     fields = json.loads((BUNDLE / MANIFEST).read_bytes())
     del fields["checksum"]

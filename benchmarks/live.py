@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.clock import now_ms
 from keras_janus.core.progress import track
@@ -88,7 +88,7 @@ def replay(args, comparison, samples, proxy):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["outages", "replay"])
-    parser.add_argument("bundle", type=Bundle.open)
+    parser.add_argument("bundle", type=BundleFolder.open)
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--trace", type=Path)
     parser.add_argument("--deadline-ms", type=float, default=600, help="For `replay`.")

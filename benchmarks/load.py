@@ -35,7 +35,7 @@ import psutil
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.schedule import alpha_grid
 from keras_janus.edge.client import Client
@@ -51,12 +51,12 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def client_class(bundle: Bundle) -> type[Client]:
+def client_class(bundle: BundleFolder) -> type[Client]:
     """The real client, but with one engine for all instances: 64 ViT-Bs would not fit in memory."""
     shared = edge_engine(bundle, "litert")
 
     class SharingClient(Client):
-        def _open_engine(self):
+        def _open_engine(self, alone):
             return shared
 
     return SharingClient
@@ -110,7 +110,7 @@ def server_counts(url: str, counter: str, label: str) -> dict[str, int]:
     return {sample.labels[label]: int(sample.value) for sample in samples}
 
 
-def overload(bundle: Bundle, server: ServerProcess, rounds: int) -> bool:
+def overload(bundle: BundleFolder, server: ServerProcess, rounds: int) -> bool:
     pixels, memory = sample_pixels(bundle.manifest.image_shape), Memory(server)
     kind = client_class(bundle)
     with contextlib.ExitStack() as stack:
@@ -150,7 +150,7 @@ def overload(bundle: Bundle, server: ServerProcess, rounds: int) -> bool:
     return memory.levels_off() and len(answers) == frames and "500" not in refused
 
 
-def soak(bundle: Bundle, server: ServerProcess, frames: int) -> bool:
+def soak(bundle: BundleFolder, server: ServerProcess, frames: int) -> bool:
     manifest, rng = bundle.manifest, np.random.default_rng(0)
     pixels, memory = sample_pixels(manifest.image_shape), Memory(server)
     alphas, points = alpha_grid(manifest.geometry), manifest.geometry.candidate_points()
@@ -181,7 +181,7 @@ def soak(bundle: Bundle, server: ServerProcess, frames: int) -> bool:
     return memory.report(warm_up=0.1) and by["cloud"] > 0
 
 
-def classify_files(bundle: Bundle, count: int) -> tuple[float, float]:
+def classify_files(bundle: BundleFolder, count: int) -> tuple[float, float]:
     """The mean seconds from one answer to the next, and the command's peak resident MB."""
     with tempfile.TemporaryDirectory() as folder:
         photo = Image.fromarray(sample_pixels((480, 640, 3)))
@@ -197,7 +197,7 @@ def classify_files(bundle: Bundle, count: int) -> tuple[float, float]:
     return (times[-1] - times[0]) / (count - 1), usage.ru_maxrss * 1024 / 1e6
 
 
-def inputs(bundle: Bundle, count: int) -> bool:
+def inputs(bundle: BundleFolder, count: int) -> bool:
     costs = []
     for files in (count, 10 * count):
         progress(f"Classifying {files} files")
@@ -221,7 +221,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=20, help="of the smaller run of inputs")
     args = parser.parse_args()
     logging.getLogger("keras_janus").setLevel(logging.ERROR)  # Each client would report each 503.
-    bundle = Bundle.open(args.bundle)
+    bundle = BundleFolder.open(args.bundle)
     if args.part == "inputs":
         met = inputs(bundle, args.files)
     else:

@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_accuracy, read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.plan import Plan
 from keras_janus.demo.views import sample_photo
 from keras_janus.planning.estimates import Exchange
@@ -38,7 +38,7 @@ def median_ms(function, *args):
 
 
 def decisions(bundle, profile):
-    geometry, accuracy = bundle.manifest.geometry, read_accuracy(bundle)
+    geometry, accuracy = bundle.manifest.geometry, read_calibration(bundle)
     edge, codecs = profile.slowed(8), [*profile.image_codecs, *profile.token_codecs]
     for policy in ("adaptive", "janus"):
         strategy = Strategy.of(geometry, accuracy, Rules(policy), edge, profile, codecs)
@@ -59,8 +59,8 @@ def decisions(bundle, profile):
 def coding(bundle, engine, pixels):
     manifest = bundle.manifest
     packets = Packets(manifest, read_tables(bundle))
-    cut = engine.run(manifest.frame(pixels), manifest.schedule, 1)
-    for record in read_accuracy(bundle).codecs:
+    cut = engine.run(manifest.model.frame(pixels), manifest.schedule, 1)
+    for record in read_calibration(bundle).codecs:
         if record.point <= 1:
             plan = Plan(record.point, manifest.schedule, record.codec)
             what = f"{len(cut.values)} tokens" if record.point else "the image"
@@ -90,7 +90,7 @@ def large_jpeg(bundle, client):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("bundle", type=Path)
-    bundle = Bundle.open(parser.parse_args().bundle)
+    bundle = BundleFolder.open(parser.parse_args().bundle)
     client, pixels = kj.Client(bundle.folder), bundle.manifest.preprocessing.pixels(sample_photo())
     engine, profile = edge_engine(bundle)
     large_jpeg(bundle, client)

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.common import print_table
 from keras_janus.core.defaults import schedule_for_cost
 from keras_janus.core.progress import track
@@ -94,13 +94,13 @@ def against_the_bundle(args):
         run = Interpreter(str(path), num_threads=args.threads).get_signature_runner()
         schedule = schedule_for_cost(manifest.geometry, cost)
         contenders = [
-            lambda pixels, schedule=schedule: engine.run(manifest.frame(pixels), schedule),
+            lambda pixels, schedule=schedule: engine.run(manifest.model.frame(pixels), schedule),
             lambda pixels, run=run: run(pixels=pixels[None].astype(np.float32)),
         ]
         times = [[timed(function, x.pixels) for function in contenders] for x in samples]
         bundle, portable = np.median(times[WARM_UP:], axis=0)
         rows.append([path.name, f"{bundle:.1f}", f"{portable:.1f}", f"{portable / bundle:.2f}"])
-    print_table(["File", "Bundle ms", "Portable ms", "Ratio"], rows)
+    print_table(["File", "BundleFolder ms", "Portable ms", "Ratio"], rows)
 
 
 def timed(function, pixels):
@@ -158,7 +158,7 @@ def main():
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("job", choices=jobs)
-    parser.add_argument("bundle", type=Bundle.open)
+    parser.add_argument("bundle", type=BundleFolder.open)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--images", type=Path)
     parser.add_argument("--cost", type=float, default=0.55)

@@ -27,11 +27,11 @@ import numpy as np
 import psutil
 from load import progress, server_counts
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import writing
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.activations import Activations
-from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Plan
+from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Cut
 from keras_janus.runtime.profiler import sample_pixels
 from keras_janus.wire import protocol
 from keras_janus.wire.packet import Packets
@@ -44,9 +44,9 @@ class Device:
     """One connection, which sends the same frame again and again."""
 
     def __init__(self, port: int, version: int, folder: Path) -> None:
-        bundle = Bundle.open(folder)
+        bundle = BundleFolder.open(folder)
         pixels = sample_pixels(bundle.manifest.image_shape)
-        plan = Plan(0, bundle.manifest.schedule, DEFAULT_IMAGE_CODEC)
+        plan = Cut(0, bundle.manifest.schedule, DEFAULT_IMAGE_CODEC)
         packet = Packets(bundle.manifest).write(plan, pixels, Activations(0, pixels))
         self._request = protocol.write_request(
             protocol.InferRequest("packet", packet, binary=False)
@@ -74,14 +74,14 @@ class Device:
         return json.loads(self._connection.getresponse().read())
 
 
-def alter(folder: Path, **changes: object) -> Bundle:
+def alter(folder: Path, **changes: object) -> BundleFolder:
     with writing(folder) as writer:
-        return writer.commit(replace(Bundle.open(folder).manifest, **changes))
+        return writer.commit(replace(BundleFolder.open(folder).manifest, **changes))
 
 
-def change(folder: Path, turn: int) -> Bundle:
+def change(folder: Path, turn: int) -> BundleFolder:
     """New labels make the server load the bundle again, and leave its devices' packets valid."""
-    manifest = Bundle.open(folder).manifest
+    manifest = BundleFolder.open(folder).manifest
     labels = tuple(f"{turn}-{index}" for index in range(manifest.num_outputs))
     return alter(folder, labels=labels)
 
@@ -126,7 +126,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         old, new = (shutil.copytree(args.bundle, Path(scratch, name)) for name in ("old", "new"))
-        manifest = Bundle.open(new).manifest
+        manifest = BundleFolder.open(new).manifest
         alter(new, model_hash=manifest.model_hash[::-1])
         with (
             ServerProcess(old, str(new), "--engine", args.engine) as server,

@@ -22,10 +22,10 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.activations import Activations
-from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Plan
+from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Cut
 from keras_janus.core.threads import resolve_threads
 from keras_janus.edge.connection import Cancellation, Connections
 from keras_janus.edge.remote import Remote
@@ -48,7 +48,7 @@ def rate(calls: Sequence[Callable[[], object]], frames_a_call: int, frames: int)
     return repeats * len(calls) * frames_a_call / (time.perf_counter() - started)
 
 
-def bare_setups(bundle: Bundle, kind: str) -> dict[str, tuple[list[Engine], int]]:
+def bare_setups(bundle: BundleFolder, kind: str) -> dict[str, tuple[list[Engine], int]]:
     """The ways to drive the engine: its workers, and the frames that each takes at once."""
     cores = resolve_threads(None)
     if kind == "keras":
@@ -75,11 +75,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    bundle = Bundle.open(args.bundle)
+    bundle = BundleFolder.open(args.bundle)
     manifest, packets = bundle.manifest, Packets(bundle.manifest)
     pixels, plan = (
         sample_pixels(manifest.image_shape),
-        Plan(0, manifest.schedule, DEFAULT_IMAGE_CODEC),
+        Cut(0, manifest.schedule, DEFAULT_IMAGE_CODEC),
     )
     packet = packets.write(plan, pixels, Activations(0, pixels))
     frame = packets.read(packet)[1]

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import Sample, load_samples
 from keras_janus.runtime.profiles import edge_engine
@@ -77,7 +77,7 @@ def run(name, comparison, traces, deadlines):
 
 
 def base_table(args, traces):
-    bundle = Bundle.open(args.bundle)
+    bundle = BundleFolder.open(args.bundle)
     samples = load_samples(args.data / "imagenet-val/eval.csv", bundle.manifest, args.max_images)
     speeds = assuming(bundle, *MACHINES["base"], args.threads)
     comparison = Comparison(bundle, samples, Assumptions(*speeds, 800), args.threads)
@@ -108,7 +108,7 @@ def base_table(args, traces):
 def random_bundle(name):
     if not (BUILD / name / "manifest.json").exists():
         kj.export_bundle(kj.ViT(**SHAPES[name]), BUILD / name)
-    return Bundle.open(BUILD / name)
+    return BundleFolder.open(BUILD / name)
 
 
 def latency_table(args, traces, name, deadline):

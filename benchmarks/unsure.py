@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_accuracy
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import list_images
@@ -35,11 +35,11 @@ def row(name, results, reference, first_cost):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("bundle", type=Bundle.open)
+    parser.add_argument("bundle", type=BundleFolder.open)
     parser.add_argument("--images", type=Path, required=True)
     args = parser.parse_args()
     bundle, paths = args.bundle, [entry.path for entry in list_images(args.images)]
-    levels, variants = read_accuracy(bundle).levels, bundle.manifest.variants
+    levels, variants = read_calibration(bundle).levels, bundle.manifest.variants
     distilled = [x.cost for x in levels if x.variant and variants[x.variant].distilled]
     firsts = [(0.5, None), *([(max(distilled), 0.95)] if distilled else [])]
     reference = answers(bundle, paths)

@@ -1,5 +1,6 @@
 from .core.schedule import Schedule as Schedule
 from .edge.client import Client as Client
+from .edge.result import Result as Result
 from .export.bundles import export_bundle as export_bundle
 from .export.tflite import export_tflite as export_tflite
 from .mec.conversion import convert_to_mec as convert_to_mec
@@ -16,5 +17,6 @@ from .vit.model import ViT as ViT
 from .vit.splitting import prune as prune
 from .vit.splitting import split as split
 from .vit.token_pruning import TokenPruning as TokenPruning
+from .workflow.bundle import Bundle as Bundle
 
 __version__: str

@@ -11,10 +11,11 @@ import numpy as np
 
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.shot import Shot
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.calibrate import calibrate
 from keras_janus.runtime import profiles
@@ -33,13 +34,15 @@ def main(folder):
     expected = {"picture": pictures[0], "logits": np.asarray(model(images))[0]}
     for half in kj.split(model, 1):
         half.save(folder / f"{half.name}.keras")
-    bundle = Bundle.open(kj.export_bundle(model, folder / "bundle", quantize=None, runtime="onnx"))
-    bundle = calibrate(bundle, [Sample("", picture) for picture in pictures])
+    bundle = BundleFolder.open(
+        kj.export_bundle(model, folder / "bundle", quantize=None, runtime="onnx")
+    )
+    bundle = calibrate(bundle, [Sample("", Shot(picture, bundle.manifest)) for picture in pictures])
     engine, packets = open_engine(bundle), Packets(bundle.manifest, read_tables(bundle))
     profiles.make_profile(folder / "profile.json", engine, bundle.manifest)
     for point, codec in [(0, c) for c in IMAGE_CODECS] + [(1, c) for c in TOKEN_CODECS]:
         cut = engine.run(Activations(0, images[0]), schedule, point)
-        packet = packets.write(Plan(point, schedule, codec), pictures[0], cut)
+        packet = packets.write(Cut(point, schedule, codec), pictures[0], cut)
         expected[f"packet {point} {codec}"] = np.frombuffer(packet, np.uint8)
         expected[f"values {point} {codec}"] = packets.read(packet)[1].values
     expected["positions"] = cut.positions

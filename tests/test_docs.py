@@ -13,7 +13,7 @@ import typer
 
 import keras_janus as kj
 from keras_janus.bundle.device import write_device_copy
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.cloud.process import ServerProcess
 from tests.pages import ADDRESS, PAGES, ROOT, blocks, commands, outages, smaller
@@ -37,7 +37,7 @@ def files(tiny_bundle, photos, tmp_path_factory):
     """What the pages take the reader to have already."""
     folder = tmp_path_factory.mktemp("reader")
     shutil.copytree(tiny_bundle, folder / "bundle")
-    write_device_copy(Bundle.open(tiny_bundle), folder / "device")
+    write_device_copy(BundleFolder.open(tiny_bundle), folder / "device")
     for index, photo in enumerate(sorted(photos.iterdir())):
         (parent := folder / "photos" / ("cat", "dog")[index % 2]).mkdir(parents=True, exist_ok=True)
         shutil.copy(photo, parent)
@@ -58,7 +58,7 @@ def address():
     servers = {}
 
     def find():
-        if (key := Bundle.open("bundle").manifest.model_hash) not in servers:
+        if (key := BundleFolder.open("bundle").manifest.model_hash) not in servers:
             server = ServerProcess(Path("bundle").resolve(), "--engine", "litert")
             servers[key] = stack.enter_context(server)
         return f"127.0.0.1:{servers[key].port}"

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_accuracy, read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.runtime.profiles import read_profile
 from keras_janus.runtime.registry import open_engine, usable_runtimes
 from keras_janus.wire.packet import Packets
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: fold
 
 def test_keras_files(folder):
     stored = np.load(folder / "expected.npz")
-    model = keras.saving.load_model(Bundle.open(folder / "bundle").file("cloud"))
+    model = keras.saving.load_model(BundleFolder.open(folder / "bundle").file("cloud"))
     edge, cloud = (keras.saving.load_model(folder / f"{half}.keras") for half in ("edge", "cloud"))
     images = model.preprocess(stored["picture"])
     assert model.labels == ["a", "b", "c"]
@@ -31,21 +31,25 @@ def test_bundle_calibration_and_profile(folder):
     stored = np.load(folder / "expected.npz")
     result = kj.Client(folder / "bundle").classify(stored["picture"])
     np.testing.assert_allclose(result.logits, stored["logits"], atol=1e-4)
-    assert "pca-fine" in {c.codec for c in read_accuracy(Bundle.open(folder / "bundle")).codecs}
+    assert "pca-fine" in {
+        c.codec for c in read_calibration(BundleFolder.open(folder / "bundle")).routes
+    }
     assert read_profile(folder / "profile.json").stage_ms("mlp", 17) > 0
 
 
 def test_each_runtimes_file(folder):
-    stored, bundle = np.load(folder / "expected.npz"), Bundle.open(folder / "bundle")
+    stored, bundle = np.load(folder / "expected.npz"), BundleFolder.open(folder / "bundle")
     manifest = bundle.manifest
     assert f"v{manifest.version}" == folder.name.partition("-")[0]
     for runtime in usable_runtimes(bundle):
-        got = open_engine(bundle, runtime).run(manifest.frame(stored["picture"]), manifest.schedule)
+        got = open_engine(bundle, runtime).run(
+            manifest.model.frame(stored["picture"]), manifest.schedule
+        )
         np.testing.assert_allclose(got.values, stored["logits"], atol=1e-4)
 
 
 def test_packets(folder):
-    stored, bundle = np.load(folder / "expected.npz"), Bundle.open(folder / "bundle")
+    stored, bundle = np.load(folder / "expected.npz"), BundleFolder.open(folder / "bundle")
     packets = Packets(bundle.manifest, read_tables(bundle))
     names = [key.removeprefix("packet ") for key in stored if key.startswith("packet ")]
     assert len(names) >= 11

@@ -1,7 +1,8 @@
-"""A bundle's measured accuracy, and the token codec's fitted tables."""
+"""A bundle's measurements, and the token codec's fitted tables, as they are stored."""
 
 import io
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,67 +10,65 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from keras_janus.bundle.families import family_levels
-from keras_janus.bundle.folder import Bundle
-from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import BundleError, Manifest
 from keras_janus.bundle.writing import Writer
 from keras_janus.codecs.quantizer import Tables, Transform
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
-from keras_janus.core.defaults import default_levels
-from keras_janus.core.geometry import Geometry
-from keras_janus.core.quality import Accuracy, CodecRecord, Level, Quality, share_interval
+from keras_janus.core.calibration import Calibration, below_measured, default_levels
+from keras_janus.core.network import Network
+from keras_janus.core.plan import Cascade, Level, Plan, Route
+from keras_janus.core.quality import EXACT, Quality, share_interval
 from keras_janus.core.schedule import Schedule
 
 VERSION = 2
 # Version 2 has a role of its own, so that a reader of version 1 passes it over and still answers.
 _ROLE, _ROLE_OF_VERSION_1 = "measurements", "calibration"
-CALIBRATION_ROLES = (_ROLE, _ROLE_OF_VERSION_1, "codec")
+MEASUREMENT_ROLES, TABLES_ROLE = (_ROLE, _ROLE_OF_VERSION_1), "codec"
+_UNCODED = "exact"
 
 
-def read_accuracy(bundle: Bundle) -> Accuracy:
-    """The bundle's measurements, or estimates if it has none."""
+def read_calibration(bundle: BundleFolder) -> Calibration:
+    """The bundle's measurements, and priors for what they lack. Each network has a level."""
     manifest = bundle.manifest
-    role = next(filter(bundle.has, (_ROLE, _ROLE_OF_VERSION_1)), None)
+    role = next(filter(bundle.has, MEASUREMENT_ROLES), None)
     if role is None:
-        return replace(default_accuracy(manifest.geometry), levels=family_levels(manifest))
-    data = json.loads(bundle.file(role).read_bytes())
-    if data["version"] > VERSION:
+        found = default_calibration(manifest.networks)
+    elif (data := json.loads(bundle.file(role).read_bytes()))["version"] > VERSION:
         raise BundleError(
             f"The calibration of {bundle.folder} has version {data['version']}, and this "
             f"keras_janus reads up to version {VERSION}. Upgrade keras_janus."
         )
-    if data["version"] == 1:
-        return _from_version_1(data, manifest)
-    return msgspec.convert(data, Accuracy)
+    else:
+        found = (_from_version_1 if data["version"] == 1 else _from_version_2)(data, manifest)
+    listed = {level.network for level in found.levels}
+    others = [x for x in manifest.networks if x.has_own_weights and x not in listed]
+    levels = found.plus(map(Level.unmeasured, others)).levels if others else found.levels
+    return replace(found, levels=below_measured(levels))
 
 
-def distilled_levels(bundle: Bundle) -> list[Level]:
-    names = {name for name, variant in bundle.manifest.variants.items() if variant.distilled}
-    return [x for x in read_accuracy(bundle).levels if x.variant in names] if names else []
-
-
-def default_accuracy(geometry: Geometry, own: Schedule | None = None) -> Accuracy:
+def default_calibration(networks: tuple[Network, ...]) -> Calibration:
     """The default levels, and the codecs that need no calibration."""
-    codecs = [CodecRecord(0, name, c.usual) for name, c in IMAGE_CODECS.items() if c.usual]
-    for point in range(1, geometry.edge_only):
-        codecs += [CodecRecord(point, name, c.usual) for name, c in TOKEN_CODECS.items() if c.usual]
-    return Accuracy(default_levels(geometry, own), tuple(codecs))
+    routes = [Route(0, name, c.usual) for name, c in IMAGE_CODECS.items() if c.usual]
+    for point in range(1, networks[0].exported.edge_only):
+        routes += [Route(point, name, c.usual) for name, c in TOKEN_CODECS.items() if c.usual]
+    return Calibration(default_levels(networks), tuple(routes))
 
 
-def read_tables(bundle: Bundle) -> Tables | None:
-    if not bundle.has("codec"):
+def read_tables(bundle: BundleFolder) -> Tables | None:
+    if not bundle.has(TABLES_ROLE):
         return None
     # Mapped, so that only the points in use take up memory.
-    tables = np.asarray(np.load(bundle.file("codec"), mmap_mode="r", allow_pickle=False))
+    tables = np.asarray(np.load(bundle.file(TABLES_ROLE), mmap_mode="r", allow_pickle=False))
     transforms = {int(t[0, 0]): Transform(mean=t[1], spread=t[2], basis=t[3:]) for t in tables}
-    return Tables(transforms, bundle.manifest.files["codec"].sha256)
+    return Tables(transforms, bundle.manifest.files[TABLES_ROLE].sha256)
 
 
-def with_accuracy(writer: Writer, manifest: Manifest, accuracy: Accuracy) -> Manifest:
-    """Stores `accuracy`, and returns the manifest that lists it."""
-    data = msgspec.json.encode({"version": VERSION, **msgspec.to_builtins(accuracy)})
+def with_calibration(writer: Writer, manifest: Manifest, calibration: Calibration) -> Manifest:
+    """Stores `calibration`, and returns the manifest that lists it."""
+    data = msgspec.json.encode({"version": VERSION, **msgspec.to_builtins(_stored(calibration))})
     files = {role: file for role, file in manifest.files.items() if role != _ROLE_OF_VERSION_1}
-    return replace(manifest, files=files | {_ROLE: _store(writer, _ROLE, ".json", data)})
+    return replace(manifest, files=files | writer.store_bytes(_ROLE, ".json", data))
 
 
 def with_tables(
@@ -84,38 +83,102 @@ def with_tables(
     ]
     buffer = io.BytesIO()  # NumPy's own error for a failed write gives no cause.
     np.save(buffer, np.array(rows, "<f4"))
-    stored = _store(writer, "codec", ".npy", buffer.getvalue())
-    return replace(manifest, files=manifest.files | {"codec": stored})
+    return manifest.plus((), writer.store_bytes(TABLES_ROLE, ".npy", buffer.getvalue()))
 
 
-def _store(writer: Writer, role: str, suffix: str, data: bytes) -> StoredFile:
-    return writer.store(role, suffix, lambda path: path.write_bytes(data))
+@dataclass(frozen=True)
+class _Threshold:
+    """Cascades whose second opinion is the exported model's, by the image's codec."""
+
+    margin: float
+    share: float | None
+    agreement: dict[str, float | None]
+    top1: float | None = None
+
+
+@dataclass(frozen=True)
+class _Level:
+    schedule: Schedule
+    quality: Quality
+    cost: float = 1.0
+    variant: str | None = None
+    top1: float | None = None
+    thresholds: tuple[_Threshold, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Version2:
+    """A cascade on the edge is: the places of its two levels, then its figures in their order."""
+
+    levels: tuple[_Level, ...]
+    codecs: tuple[Route, ...]
+    trained_on: frozenset[int] = frozenset()
+    cascades: tuple[tuple[int, int, float, Any, Any, Any, int], ...] = ()
+
+
+def _stored(calibration: Calibration) -> _Version2:
+    places = {level.key: place for place, level in enumerate(calibration.levels)}
+    groups: dict[tuple[int, int, float], dict[str, Cascade]] = defaultdict(dict)
+    for x in calibration.cascades:
+        key = places[x.first.key], places[x.second.level.key], x.threshold
+        groups[key][x.second.codec or _UNCODED] = x
+    thresholds, rows = defaultdict(list), []
+    for (first, second, margin), group in groups.items():
+        x = group[_UNCODED]
+        if len(group) > 1:
+            agreement = {codec: each.agreement for codec, each in group.items()}
+            thresholds[first].append(_Threshold(margin, x.share, agreement, x.top1))
+        else:
+            rows.append((first, second, margin, x.share, x.agreement, x.top1, x.images))
+    levels = (
+        _Level(x.schedule, x.quality, x.cost, x.network.name, x.top1, tuple(thresholds[place]))
+        for place, x in enumerate(calibration.levels)
+    )
+    return _Version2(tuple(levels), calibration.routes, calibration.trained_on, tuple(rows))
+
+
+def _from_version_2(data: dict[str, Any], manifest: Manifest) -> Calibration:
+    stored, networks = msgspec.convert(data, _Version2), {x.name: x for x in manifest.networks}
+    levels = {
+        place: Level(networks[x.variant], x.schedule, x.quality, x.top1)
+        for place, x in enumerate(stored.levels)
+        if x.variant in networks
+    }
+    seconds = {_UNCODED: Plan(levels[0])}
+    for name, codec in IMAGE_CODECS.items():
+        seconds[name] = Plan(levels[0], Route(0, name, codec.prior))
+    cascades = [
+        Cascade(level, x.margin, seconds[codec], x.share, agreement, top1, level.quality.images)
+        for place, level in levels.items()
+        for x in stored.levels[place].thresholds
+        for codec, agreement in x.agreement.items()
+        if codec in seconds
+        for top1 in [x.top1 if codec == _UNCODED else None]
+    ]
+    for first, second, margin, share, agreement, top1, images in stored.cascades:
+        if first in levels and second in levels:
+            figures = share, agreement, top1, images
+            cascades.append(Cascade(levels[first], margin, Plan(levels[second]), *figures))
+    return Calibration(tuple(levels.values()), stored.codecs, tuple(cascades), stored.trained_on)
 
 
 @dataclass(frozen=True)
 class _Version1:
-    @dataclass(frozen=True)
-    class Entry:
-        schedule: Schedule
-        quality: Quality
-
     held_out_images: int
-    ladder: tuple[Entry, ...]
-    codecs: tuple[CodecRecord, ...]
+    ladder: tuple[_Level, ...]
+    codecs: tuple[Route, ...]
 
 
-def _from_version_1(data: dict[str, Any], manifest: Manifest) -> Accuracy:
+def _from_version_1(data: dict[str, Any], manifest: Manifest) -> Calibration:
     if manifest.output_kind != "softmax":  # Version 1 measured every model as if it were one.
-        return default_accuracy(manifest.geometry, manifest.schedule)
+        return default_calibration((manifest.model,))
     stored = msgspec.convert(data, _Version1)
 
     def counted(quality: Quality) -> Quality:
         images = stored.held_out_images
         return replace(quality, images=images, lower=share_interval(quality.agreement, images)[0])
 
-    levels = [
-        Level(e.schedule, counted(e.quality), manifest.cost(e.schedule)) for e in stored.ladder
-    ]
-    levels[0] = replace(levels[0], quality=Quality())
-    codecs = [replace(record, quality=counted(record.quality)) for record in stored.codecs]
-    return Accuracy(tuple(levels), tuple(codecs))
+    levels = [Level(manifest.model, x.schedule, counted(x.quality)) for x in stored.ladder]
+    levels[0] = replace(levels[0], quality=EXACT)
+    routes = [replace(route, quality=counted(route.quality)) for route in stored.codecs]
+    return Calibration(tuple(levels), tuple(routes))

@@ -2,18 +2,20 @@
 
 from typing import Any
 
-from keras_janus.bundle.calibration import read_accuracy
-from keras_janus.bundle.folder import Bundle
-from keras_janus.bundle.manifest import BundleError, Manifest
-from keras_janus.core.quality import Level
+from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import BundleError
+from keras_janus.core.network import Network, Origin
+from keras_janus.core.plan import Level, Route
+from keras_janus.core.quality import Quality
 
 
-def describe(bundle: Bundle) -> dict[str, Any]:
+def describe(bundle: BundleFolder) -> dict[str, Any]:
     """Checks every file too. `levels` is empty if the file of measurements cannot be read."""
     manifest = bundle.manifest
     files = [_file(bundle, role) for role in manifest.files]
     try:
-        levels = read_accuracy(bundle).levels
+        levels = read_calibration(bundle).levels
     except BundleError:
         if not any(file["problem"] for file in files):
             raise
@@ -30,27 +32,55 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "labels": manifest.labels and list(manifest.labels),
         "quantize": manifest.quantize,
         "device_copy": not bundle.has("cloud"),
-        "levels": [_level(level, manifest) for level in levels],
+        "networks": [_network(network) for network in manifest.networks],
+        "levels": [describe_level(level) for level in levels],
         "files": files,
     }
 
 
-def _level(level: Level, manifest: Manifest) -> dict[str, Any]:
-    variant = manifest.variants[level.variant] if level.variant else None
-    quality = level.quality
+def describe_level(level: Level) -> dict[str, Any]:
+    network, quality = level.network, level.quality
     return {
         "cost": level.cost,
-        "image_shape": list((variant or manifest).image_shape),
-        "distilled": bool(variant and variant.distilled),
+        "variant": network.name,
+        "image_shape": list(network.image_shape),
+        "distilled": network.origin in (Origin.DISTILLED, Origin.STUDENT),
         "schedule": level.schedule.get_config(),
-        "agreement": quality.agreement if quality.known else None,
-        "agreement_at_least": quality.at_least if quality.known else None,
+        **_figures(quality),
         "top1": level.top1,
-        "images": quality.images,
     }
 
 
-def _file(bundle: Bundle, role: str) -> dict[str, Any]:
+def describe_route(route: Route) -> dict[str, Any]:
+    return {
+        "codec": route.codec,
+        "point": route.point,
+        "bytes": route.size,
+        **_figures(route.quality),
+    }
+
+
+def _figures(quality: Quality) -> dict[str, Any]:
+    """A prior is not shown."""
+    return {
+        "agreement": quality.agreement if quality.known else None,
+        "agreement_at_least": quality.at_least if quality.known else None,
+        "images": quality.images if quality.known else 0,
+    }
+
+
+def _network(network: Network) -> dict[str, Any]:
+    return {
+        "variant": network.name,
+        "origin": network.origin.value,
+        "source": network.source,
+        "cost": network.cost(network.schedule),
+        "image_shape": list(network.image_shape),
+        "preprocessing": network.preprocessing.get_config(),
+    }
+
+
+def _file(bundle: BundleFolder, role: str) -> dict[str, Any]:
     entry = {"role": role, "name": bundle.manifest.files[role].name}
     try:
         return {**entry, "bytes": bundle.file(role).stat().st_size, "problem": None}

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import keras_janus
-from keras_janus.bundle.folder import Bundle
-from keras_janus.bundle.manifest import BundleError
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.keeping import intact_part, with_survivors
+from keras_janus.bundle.manifest import BundleError, is_cloud_role
 from keras_janus.bundle.writing import check_destination, writing
 
 DEVICE_REQUIREMENTS = (
@@ -57,7 +58,7 @@ def check_device_folder(bundle: Path, folder: Path) -> None:
         )
     check_destination(folder)
     with suppress(BundleError):
-        if Bundle.open(folder).has("cloud"):
+        if BundleFolder.open(folder).has("cloud"):
             raise ValueError(
                 f"{folder} holds a full bundle, whose cloud weights a device copy would remove: "
                 "choose another folder"
@@ -70,12 +71,12 @@ def check_device_folder(bundle: Path, folder: Path) -> None:
             )
 
 
-def write_device_copy(bundle: Bundle, folder: Path) -> None:
+def write_device_copy(bundle: BundleFolder, folder: Path) -> None:
     """Writes or refreshes the copy. A copy already there stays usable throughout."""
     check_device_folder(bundle.folder, folder)
     manifest, requirements = bundle.manifest, folder / "requirements.txt"
     with writing(folder) as writer:
-        files = {role: writer.copy(bundle, role) for role in manifest.files if role != "cloud"}
+        files = {x: writer.copy(bundle, x) for x in manifest.files if not is_cloud_role(x)}
         former = requirements.exists() and _REQUIREMENTS.fullmatch(requirements.read_bytes())
         writer.write(_wheel_name(_version()), _wheel())
         # pip reads `--find-links` relative to this file, so the command works from any folder. The
@@ -84,7 +85,7 @@ def write_device_copy(bundle: Bundle, folder: Path) -> None:
         text = f"--find-links .\nkeras-janus{extra}=={_version()}\n"
         writer.write(requirements.name, text.encode())
         writer.write("README.md", _INSTRUCTIONS.encode())
-        writer.commit(replace(manifest, files=files))
+        writer.commit(with_survivors(writer, replace(manifest, files=files), intact_part(folder)))
         if former and former[1].decode() != _version():
             (folder / _wheel_name(former[1].decode())).unlink(missing_ok=True)
 

@@ -14,14 +14,14 @@ MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
-class Bundle:
+class BundleFolder:
     """An opened bundle."""
 
     folder: Path
     manifest: Manifest
 
     @classmethod
-    def open(cls, folder: str | os.PathLike[str]) -> "Bundle":
+    def open(cls, folder: str | os.PathLike[str]) -> "BundleFolder":
         folder = Path(folder)
         data = _read_manifest(folder)
         version = data.get("version")
@@ -54,10 +54,10 @@ class Bundle:
 
     def require(self, role: str) -> None:
         if not self.has(role):
-            raise BundleError(
-                f"The bundle {self.folder} has no {role} file. A device copy lacks the cloud's "
-                "weights: use the full bundle."
-            )
+            remedy = "A device copy lacks the cloud's weights: use the full bundle."
+            if self.has("cloud"):
+                remedy = "Version 0.2 kept no student's Keras weights: distil again."
+            raise BundleError(f"The bundle {self.folder} has no {role} file. {remedy}")
 
     def file(self, role: str) -> Path:
         """The path of one of the bundle's files, after checking its content."""

@@ -10,13 +10,12 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import filelock
 
-from keras_janus.bundle.folder import MANIFEST, Bundle, checksum
+from keras_janus.bundle.folder import MANIFEST, BundleFolder, checksum
 from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
 from keras_janus.core.files import publish, scratch_name, sha256_of
 
@@ -30,7 +29,7 @@ def check_destination(folder: Path) -> None:
     """Raises if a bundle cannot go in `folder` without harming what is there."""
     if folder.exists() and not folder.is_dir():
         raise BundleError(f"A bundle is a folder, but {folder} is a file")
-    if (folder / MANIFEST).exists() and not Bundle.is_at(folder):
+    if (folder / MANIFEST).exists() and not BundleFolder.is_at(folder):
         raise BundleError(f"{folder} holds a {MANIFEST} that is not a bundle's: choose another")
 
 
@@ -55,27 +54,17 @@ def writing(folder: Path) -> Iterator["Writer"]:
 
 
 @contextmanager
-def updating(started_on: Bundle) -> Iterator[tuple["Writer", Manifest]]:
+def updating(started_on: BundleFolder) -> Iterator[tuple["Writer", Manifest]]:
     """As `writing`, for the end of a long job. Also gives the manifest as it is by now."""
     with writing(started_on.folder) as writer:
-        then, now = started_on.manifest, Bundle.open(started_on.folder).manifest
-        students = (manifest.files.get("distilled") for manifest in (then, now))
-        if not then.same_model(now) or len(set(students)) > 1:
+        then, now = started_on.manifest, BundleFolder.open(started_on.folder).manifest
+        roles = {network.role for network in then.networks[1:] if network.has_own_weights}
+        if not then.same_model(now) or any(then.files.get(x) != now.files.get(x) for x in roles):
             raise BundleError(
                 f"{started_on.folder} got another model while this ran, so the results do not hold "
                 "for it and were not stored. Run the command again."
             )
         yield writer, now
-
-
-def copy_bundle(bundle: Bundle, folder: Path) -> Bundle:
-    """Makes `folder` hold the same bundle."""
-    with suppress(BundleError):
-        if not bundle.has("cloud") and Bundle.open(folder).has("cloud"):
-            raise ValueError(f"{folder} holds a full bundle, and {bundle.folder} is a device copy")
-    with writing(folder) as writer:
-        files = {role: writer.copy(bundle, role) for role in bundle.manifest.files}
-        return writer.commit(replace(bundle.manifest, files=files))
 
 
 class Writer:
@@ -93,7 +82,10 @@ class Writer:
         publish(scratch, self._record(stored.name))
         return stored
 
-    def copy(self, bundle: Bundle, role: str) -> StoredFile:
+    def store_bytes(self, role: str, suffix: str, data: bytes) -> dict[str, StoredFile]:
+        return {role: self.store(role, suffix, lambda path: path.write_bytes(data))}
+
+    def copy(self, bundle: BundleFolder, role: str) -> StoredFile:
         source = bundle.file(role)
         return self.store(role, source.suffix, partial(shutil.copyfile, source))
 
@@ -103,14 +95,14 @@ class Writer:
         scratch.write_bytes(data)
         publish(scratch, self.folder / name)
 
-    def commit(self, manifest: Manifest) -> Bundle:
+    def commit(self, manifest: Manifest) -> BundleFolder:
         """Makes `manifest` the folder's. The files that only the former one listed then go."""
         for name in _listed(self.folder):
             self._record(name)
         data = manifest.to_json()
         text = json.dumps({**data, "checksum": checksum(data)}, indent=1, ensure_ascii=False)
         self.write(MANIFEST, f"{text}\n".encode())
-        return Bundle(self.folder, manifest)
+        return BundleFolder(self.folder, manifest)
 
     def _record(self, name: str) -> Path:
         with (self.folder / _RECORD).open("a", encoding="utf-8") as record:

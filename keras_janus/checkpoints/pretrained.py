@@ -19,7 +19,7 @@ from keras_janus.checkpoints.source import Checkpoint
 from keras_janus.checkpoints.tensors import read_weights
 from keras_janus.core.checks import frozen
 from keras_janus.core.config import FIELDS, ViTConfig, count_classes
-from keras_janus.core.outputs import OutputKind
+from keras_janus.core.task import OutputKind
 from keras_janus.media.preprocessing import Preprocessing
 
 _READERS = {

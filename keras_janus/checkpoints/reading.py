@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from keras_janus.core.config import ViTConfig
-from keras_janus.core.outputs import OutputKind
+from keras_janus.core.task import OutputKind
 from keras_janus.media.preprocessing import Preprocessing
 
 

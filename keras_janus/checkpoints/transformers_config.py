@@ -7,7 +7,7 @@ from PIL import Image
 from keras_janus.checkpoints.reading import BlockNames, Positions, Reading
 from keras_janus.checkpoints.source import Checkpoint, pair, per_channel
 from keras_janus.core.config import ViTConfig
-from keras_janus.core.outputs import OutputKind
+from keras_janus.core.task import OutputKind
 from keras_janus.media.preprocessing import Preprocessing
 
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}

@@ -10,6 +10,7 @@ import typer
 
 from keras_janus import __version__
 from keras_janus.cli import (
+    add,
     calibrate,
     classify,
     demo,
@@ -37,6 +38,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     export.export,
+    add.add,
     tflite.tflite,
     info.info,
     classify.classify,

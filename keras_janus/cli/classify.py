@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,6 +25,7 @@ def classify(
     server: options.Server = None,
     deadline_ms: options.Deadline = None,
     cost: options.Cost = None,
+    mean_cost: options.MeanCost = None,
     offload: options.Offload = "auto",
     min_agreement: options.MinAgreement = None,
     point: Annotated[
@@ -48,23 +49,21 @@ def classify(
     as_json: AsJson = False,
 ) -> None:
     """Classify files or folders. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
-    from keras_janus.bundle.folder import Bundle
+    from keras_janus.bundle.folder import BundleFolder
     from keras_janus.edge.files import FileClassifier
     from keras_janus.planning.options import Rules
 
-    rules = Rules(policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload)
-    manifest, failed = Bundle.open(bundle).manifest, False
-    with ExitStack() as stack:
-        if server is None and point not in (None, manifest.geometry.edge_only):
-            from keras_janus.cloud.in_process import InProcessSplit
-
-            run = InProcessSplit(bundle, rules, threads, deadline_ms, runtime).classify
-        else:
-            client = options.open_client(
-                bundle, server, rules, deadline_ms, ca_file, threads, runtime, providers
-            )
-            run = stack.enter_context(client).classify
-        for item in FileClassifier(run, manifest, clips, fps).items(inputs):
+    rules = Rules(
+        policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload, mean_cost
+    )
+    manifest, failed = BundleFolder.open(bundle).manifest, False
+    both_halves = server is None and point not in (None, manifest.geometry.edge_only)
+    if both_halves:  # The cut is then lossless by default.
+        rules = replace(rules, codec=(codec or "float32") if point else "lzw")
+    with options.open_client(
+        bundle, server, rules, deadline_ms, ca_file, threads, runtime, providers, both_halves
+    ) as client:
+        for item in FileClassifier(client.classify, manifest, clips, fps).items(inputs):
             failed |= item.result is None
             if as_json:
                 print(json.dumps(_record(item)))

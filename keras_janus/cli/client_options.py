@@ -17,6 +17,10 @@ Cost = Annotated[
     float | None,
     typer.Option(help="Take the best level that does at most this share of the work, 0 to 1."),
 ]
+MeanCost = Annotated[
+    float | None,
+    typer.Option(help="Run the best cascade that does at most this share of the work on average."),
+]
 Policy = Annotated[str, typer.Option(help="adaptive or janus.")]
 Offload = Annotated[
     str, typer.Option(help="auto, or unsure: answer first, and send only the close calls.")
@@ -41,10 +45,13 @@ def open_client(
     threads: int | None,
     runtime: str,
     providers: list[str] | None,
+    in_process: bool = False,
 ) -> "Client":
+    """With `in_process`, the bundle's Keras model stands in for the server."""
+    from keras_janus.cloud.in_process import InProcessClient
     from keras_janus.edge.client import Client
 
-    return Client(
+    return (InProcessClient if in_process else Client)(
         bundle,
         server,
         deadline_ms=deadline_ms,

@@ -1,12 +1,17 @@
 """Arguments and printing that several commands share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keras_janus.core.terminal import printable
+
+if TYPE_CHECKING:
+    from keras_janus.core.task import Task
+    from keras_janus.workflow.bundle import Bundle
 
 BundleArgument = Annotated[Path, typer.Argument(help="A folder written by `export`.")]
 Threads = Annotated[
@@ -16,6 +21,26 @@ DeviceOut = Annotated[
     Path | None, typer.Option(help="Also write a copy for a device without TensorFlow here.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+
+
+@contextmanager
+def updated(folder: Path, device_out: Path | None) -> Iterator["Bundle"]:
+    """The bundle for a command that changes it, and whose device copy is then written."""
+    from keras_janus.bundle.device import check_device_folder
+    from keras_janus.workflow.bundle import Bundle
+
+    bundle = Bundle(folder)
+    if device_out:
+        check_device_folder(folder, device_out)
+    yield bundle
+    if device_out:
+        bundle.write_device_copy(device_out)
+
+
+def task_of(folder: Path) -> "Task":
+    from keras_janus.bundle.folder import BundleFolder
+
+    return BundleFolder.open(folder).manifest.task
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text: int = 1) -> None:

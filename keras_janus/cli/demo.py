@@ -12,7 +12,7 @@ from keras_janus.core.files import check_output_file, write_atomically
 from keras_janus.core.terminal import say
 
 if TYPE_CHECKING:
-    from keras_janus.bundle.folder import Bundle
+    from keras_janus.bundle.folder import BundleFolder
     from keras_janus.edge.result import Result
     from keras_janus.measuring.evaluate import Evaluation
 
@@ -33,7 +33,7 @@ def demo(
 
     check_output_file("--picture", picture, [Path(model)])
     bundle = cached_bundle(model)
-    if len(bundle.manifest.image_shape) == 4:
+    if bundle.manifest.takes_video:
         raise ValueError(f"The demo has a photo and no video. Received a video model: {model}")
     usual = logger.level
     logger.setLevel(logging.ERROR)  # The text below says what the client would warn of.
@@ -53,15 +53,17 @@ def demo(
 
 
 def _show_levels(found: "Evaluation") -> None:
-    cosines, count = found.manifest.output_kind == "embedding", len(found.entries)
+    cosines, count = not found.manifest.task.has_classes, len(found.entries)
     print_table(
         ["Work", "ms", "Speed-up", "Mean cosine" if cosines else "Same answer"],
         (
             [
-                f"{x.level.cost:.0%}",
+                f"{x.cost:.0%}",
                 f"{x.ms:.1f}",
                 f"{found.answers[0].ms / x.ms:.1f}x",
-                f"{x.agreement.mean():.3f}" if cosines else f"{x.agreement.sum():.0f} of {count}",
+                f"{x.scores.agreement.mean():.3f}"
+                if cosines
+                else f"{x.scores.agreement.sum():.0f} of {count}",
             ]
             for x in found.answers
         ),
@@ -71,7 +73,7 @@ def _show_levels(found: "Evaluation") -> None:
     print(f"Measured just now, on {count} crops of one photo: a glimpse, and no test set.")
 
 
-def _show_cut(bundle: "Bundle", server: str, picture: Path) -> None:
+def _show_cut(bundle: "BundleFolder", server: str, picture: Path) -> None:
     from keras_janus.core.schedule import token_counts
     from keras_janus.demo.merge_picture import draw_merges
     from keras_janus.demo.steps import classify_across_cut
@@ -93,11 +95,11 @@ def _show_cut(bundle: "Bundle", server: str, picture: Path) -> None:
     say(f"The merged patches are drawn in {picture}")
 
 
-def _show_unsure(bundle: "Bundle", server: str) -> None:
+def _show_unsure(bundle: "BundleFolder", server: str) -> None:
     from keras_janus.demo.steps import ask_when_unsure
 
     print("\n3. Answer on the device, and send only the frames that it is unsure of\n")
-    if bundle.manifest.output_kind == "embedding":
+    if not bundle.manifest.task.has_classes:
         print("Left out: an embedding model has no classes to be unsure between.")
         return
     row = "{:>4}  {:<6}  {:<6}  {:>4}  {:>6}  {}".format
@@ -108,7 +110,7 @@ def _show_unsure(bundle: "Bundle", server: str) -> None:
     print("\nUnsure means that its two best classes are close. `calibrate` sets how close.")
 
 
-def _show_links(bundle: "Bundle", port: int, frames: int) -> None:
+def _show_links(bundle: "BundleFolder", port: int, frames: int) -> None:
     from keras_janus.demo.steps import SLOWDOWN, replay_links, tight_deadline_ms
 
     deadline = tight_deadline_ms(bundle)

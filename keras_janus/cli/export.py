@@ -2,15 +2,12 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from keras_janus.cli.common import DeviceOut
 from keras_janus.core.terminal import say
-
-if TYPE_CHECKING:
-    from keras_janus.bundle.folder import Bundle
 
 
 class Quantize(StrEnum):
@@ -38,13 +35,14 @@ def export(
     ] = "litert",
 ) -> None:
     """Write a bundle that serves every split point and schedule, or add to one."""
-    from keras_janus.bundle.device import check_device_folder, write_device_copy
-    from keras_janus.bundle.folder import Bundle
+    from keras_janus.bundle.device import check_device_folder
+    from keras_janus.bundle.folder import BundleFolder
     from keras_janus.bundle.writing import check_destination
     from keras_janus.runtime.registry import RUNTIMES, check_name, weights_role
+    from keras_janus.workflow.bundle import Bundle
 
     role = RUNTIMES[check_name(runtime)].role
-    source = Bundle.open(model) if Bundle.is_at(model) else None
+    source = BundleFolder.open(model) if BundleFolder.is_at(model) else None
     if not (out or source):
         raise ValueError(f"--out must name the folder to write, as {model} is not a bundle")
     if source and prompts:
@@ -60,47 +58,28 @@ def export(
         precision = None if quantize is Quantize.NONE else quantize.value
 
     if source:
-        bundle = _from_bundle(source, out, precision, runtime)
+        bundle = Bundle(model).export(out, quantize=precision, runtime=runtime)
     else:
-        bundle = _convert(model, prompts, out, precision, runtime)
-    if bundle is not source:
-        files = [x for key, x in bundle.manifest.files.items() if key in (role, weights_role(role))]
-        size = sum((out / file.name).stat().st_size for file in files)
+        bundle = Bundle(_convert(model, prompts, out, precision, runtime))
+    if not source or source.manifest != BundleFolder.open(out).manifest or not out.samefile(model):
+        files = BundleFolder.open(out).manifest.files
+        size = sum(
+            (out / files[x].name).stat().st_size for x in files.keys() & {role, weights_role(role)}
+        )
         say(f"Wrote {out}. Its {precision or 'float32'} edge model takes {size / 1e6:.1f} MB.")
     if device_out:
-        write_device_copy(bundle, device_out)
+        bundle.write_device_copy(device_out)
         say(f"Wrote {device_out}. There, install it with: pip install -r requirements.txt")
 
 
 def _convert(
     model: str, prompts: Path | None, out: Path, precision: str | None, runtime: str
-) -> "Bundle":
-    from keras_janus.bundle.folder import Bundle
+) -> Path:
     from keras_janus.datasets.prompt_files import read_prompts
 
     texts = read_prompts(prompts) if prompts else None
-    from keras_janus.export.bundles import check_runtime, export_bundle, load_model
+    from keras_janus.export.bundles import export_bundle, load_model
+    from keras_janus.export.stage_files import check_runtime
 
     check_runtime(runtime)
-    return Bundle.open(export_bundle(load_model(model, texts), out, precision, runtime=runtime))
-
-
-def _from_bundle(source: "Bundle", out: Path, precision: str | None, runtime: str) -> "Bundle":
-    """Loads TensorFlow only for a file that `source` lacks."""
-    from keras_janus.bundle.writing import copy_bundle
-    from keras_janus.runtime.registry import RUNTIMES
-
-    in_place = out.resolve() == source.folder.resolve()
-    if precision != source.manifest.quantize:
-        if in_place:
-            raise ValueError(
-                f"Another precision would discard what was measured and trained for {out}: "
-                "give --out another folder"
-            )
-        return _convert(str(source.folder), None, out, precision, runtime)
-    if source.has(RUNTIMES[runtime].role):
-        return source if in_place else copy_bundle(source, out)
-    source.require("cloud")
-    from keras_janus.export.bundles import add_runtime
-
-    return add_runtime(source if in_place else copy_bundle(source, out), runtime)
+    return export_bundle(load_model(model, texts), out, precision, runtime=runtime)

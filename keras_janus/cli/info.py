@@ -4,24 +4,25 @@ import json
 from typing import Any
 
 from keras_janus.cli.common import AsJson, BundleArgument, print_table
-from keras_janus.core.outputs import agreement_name, figure
-from keras_janus.core.terminal import say
+from keras_janus.core.terminal import cost_text, say
 
 _LABELS_SHOWN = 5
 
 
 def info(bundle: BundleArgument, as_json: AsJson = False) -> None:
     """Describe a bundle, and check its files."""
-    from keras_janus import __version__
-    from keras_janus.bundle.description import describe
-    from keras_janus.bundle.folder import Bundle
+    from keras_janus.workflow.bundle import Bundle
 
-    told = describe(Bundle.open(bundle))
+    told = Bundle(bundle).info()
     if as_json:
-        print(json.dumps({**told, "keras_janus": __version__}))
+        print(json.dumps(told))
     else:
         _print_model(told)
-        say(f"Versions: bundle format {told['format_version']}, read by keras-janus {__version__}")
+        say(
+            "Versions: bundle format {format_version}, read by keras-janus {keras_janus}".format(
+                **told
+            )
+        )
         _print_levels(told)
         print()
         rows = [
@@ -52,15 +53,18 @@ def _print_model(told: dict[str, Any]) -> None:
 
 
 def _print_levels(told: dict[str, Any]) -> None:
-    kind, levels = told["output_kind"], told["levels"]
+    from keras_janus.core.task import TASKS
+
+    task, levels = TASKS[told["output_kind"]], told["levels"]
     print()
     print_table(
-        ["Level", "Cost", agreement_name(kind), "At least", "Top-1", "Images"],
+        ["Model", "Input", "Cost", task.heading, "At least", "Top-1", "Images"],
         (
             [
-                _by(level["image_shape"][-3:-1]) + ", distilled" * level["distilled"],
-                f"{level['cost']:.2f}",
-                *(figure(level[key], kind) for key in ("agreement", "agreement_at_least", "top1")),
+                level["variant"] or "exported",
+                _by(level["image_shape"][-3:-1]),
+                cost_text(level["cost"]),
+                *(task.figure(level[key]) for key in ("agreement", "agreement_at_least", "top1")),
                 str(level["images"] or "-"),
             ]
             for level in levels

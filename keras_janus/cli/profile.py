@@ -15,11 +15,11 @@ def profile(
     provider: Providers = None,
 ) -> None:
     """Fit this machine's latency model afresh for each runtime, and keep it."""
-    from keras_janus.bundle.folder import Bundle
+    from keras_janus.bundle.folder import BundleFolder
     from keras_janus.core.threads import resolve_threads
     from keras_janus.runtime import profiler, profiles, registry
 
-    threads, providers, opened = resolve_threads(threads), provider or (), Bundle.open(bundle)
+    threads, providers, opened = resolve_threads(threads), provider or (), BundleFolder.open(bundle)
     manifest = opened.manifest
     for name in registry.usable_runtimes(opened, runtime, providers):
         engine = registry.open_engine(opened, name, threads, providers)

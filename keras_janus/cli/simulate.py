@@ -51,12 +51,16 @@ def simulate(
     rate_column: RateColumn = None,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
+    mean_cost: Annotated[
+        float | None, typer.Option(help="Also compare the cascade of this mean cost.")
+    ] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare scheduling policies on network traces."""
-    from keras_janus.bundle.folder import Bundle
+    from keras_janus.bundle.folder import BundleFolder
+    from keras_janus.bundle.shot import Shot
     from keras_janus.core.clock import check_deadline
     from keras_janus.core.files import check_output_file
     from keras_janus.datasets.image_lists import Sample, list_images, load_samples
@@ -66,15 +70,20 @@ def simulate(
     from keras_janus.simulation.traces.files import pings_beside, read_trace
     from keras_janus.simulation.traces.tables import Units
 
-    opened, units = Bundle.open(bundle), Units(time_unit, rate_unit, interval_ms, decimal_mark)
-    assumptions = Assumptions(cloud_speedup, edge_slowdown, frames, latency_only, server_load)
+    opened, units = (
+        BundleFolder.open(bundle),
+        Units(time_unit, rate_unit, interval_ms, decimal_mark),
+    )
+    assumptions = Assumptions(
+        cloud_speedup, edge_slowdown, frames, latency_only, server_load, mean_cost
+    )
     for deadline in deadline_ms:
         check_deadline(deadline)
     if images is None and not latency_only:
         raise ValueError("Give --images, or --latency-only to do without accuracy")
     columns = {"file_column": file_column, "label_column": label_column}
     if report:
-        videos = len(opened.manifest.image_shape) == 4
+        videos = opened.manifest.takes_video
         listed = (
             [images, *(x.path for x in list_images(images, videos=videos, **columns))]
             if images
@@ -106,7 +115,9 @@ def simulate(
             label_column=label_column,
         )
     else:
-        samples = [Sample("noise", sample_pixels(opened.manifest.image_shape))]
+        samples = [
+            Sample("noise", Shot(sample_pixels(opened.manifest.image_shape), opened.manifest))
+        ]
     if not latency_only and any(sample.label is None for sample in samples):
         logger.info("An image without a label goes by its agreement with the unpruned model")
     comparison = Comparison(opened, samples, assumptions, threads)

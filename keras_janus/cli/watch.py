@@ -46,6 +46,7 @@ def watch(
     server: options.Server = None,
     deadline_ms: options.Deadline = None,
     cost: options.Cost = None,
+    mean_cost: options.MeanCost = None,
     offload: options.Offload = "auto",
     min_agreement: options.MinAgreement = None,
     point: Annotated[int | None, typer.Option(help="Force the split point.")] = None,
@@ -61,11 +62,13 @@ def watch(
     as_json: AsJson = False,
 ) -> None:
     """Follow a camera or a video. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
-    from keras_janus.bundle.folder import Bundle
+    from keras_janus.bundle.folder import BundleFolder
     from keras_janus.planning.options import Rules
 
-    rules = Rules(policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload)
-    if changes and Bundle.open(bundle).manifest.output_kind == "embedding":
+    rules = Rules(
+        policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload, mean_cost
+    )
+    if changes and not BundleFolder.open(bundle).manifest.task.has_classes:
         raise ValueError(f"{bundle} holds an embedding model, which has no label for --changes")
     with options.open_client(
         bundle, server, rules, deadline_ms, ca_file, threads, runtime, providers

@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from keras_janus.bundle.calibration import read_tables
-from keras_janus.bundle.folder import Bundle
-from keras_janus.bundle.manifest import BundleError
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import BundleError, is_cloud_role
 from keras_janus.cloud.engines import engine_names, open_engine
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, WireError
@@ -37,7 +37,7 @@ class UnknownModelError(WireError):
 class Model:
     """One bundle, ready to run. `slowdown` is its engine's recent time over the predicted time."""
 
-    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+    def __init__(self, bundle: BundleFolder, settings: Settings) -> None:
         engine_names(bundle, settings.engine, settings.provider)  # Its errors name this folder.
         with _private_copy(bundle) as copy:
             self.packets = Packets(copy.manifest, read_tables(copy))
@@ -125,7 +125,7 @@ class Catalog:
         return report
 
     def _open(self, folder: Path, loaded: Sequence[Model]) -> Model:
-        bundle = Bundle.open(folder)
+        bundle = BundleFolder.open(folder)
         same = next((model for model in loaded if model.manifest == bundle.manifest), None)
         return same or Model(bundle, self._settings)
 
@@ -133,11 +133,11 @@ class Catalog:
 def check_bundles(folders: Sequence[Path], settings: Settings) -> None:
     """Finds what it can before the slow work of loading starts."""
     for folder in folders:
-        engine_names(Bundle.open(folder), settings.engine, settings.provider)
+        engine_names(BundleFolder.open(folder), settings.engine, settings.provider)
 
 
 @contextlib.contextmanager
-def _private_copy(bundle: Bundle) -> Iterator[Bundle]:
+def _private_copy(bundle: BundleFolder) -> Iterator[BundleFolder]:
     """The runtimes map their files into memory, so copying a new bundle over a served one would
     crash the server. These copies have no name once the block ends, and nothing can change them.
     """
@@ -147,7 +147,7 @@ def _private_copy(bundle: Bundle) -> Iterator[Bundle]:
             folder = Path(stack.enter_context(scratch))
             for role, stored in bundle.manifest.files.items():
                 source = bundle.folder.absolute() / Path(stored.name).name
-                if role == "cloud":  # The largest, and Keras reads it whole.
+                if is_cloud_role(role):  # The largest, and Keras reads it whole.
                     (folder / source.name).symlink_to(source)
                 elif source.is_file():
                     shutil.copyfile(source, folder / source.name)

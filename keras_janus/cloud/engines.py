@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import resolve_threads
 from keras_janus.runtime import profiler, profiles, registry
@@ -36,7 +36,7 @@ def check_engine(kind: str) -> None:
         raise ValueError(f"`engine` must be in {ENGINES}. Received: engine={kind!r}")
 
 
-def engine_names(bundle: Bundle, kind: str, providers: Sequence[str] = ()) -> list[str]:
+def engine_names(bundle: BundleFolder, kind: str, providers: Sequence[str] = ()) -> list[str]:
     """The engines that `kind` allows. Raises if the bundle or this machine lacks what one needs."""
     check_engine(kind)
     names = (
@@ -51,7 +51,7 @@ def engine_names(bundle: Bundle, kind: str, providers: Sequence[str] = ()) -> li
 
 
 def open_engine(
-    bundle: Bundle,
+    bundle: BundleFolder,
     kind: str = "auto",
     threads: int | None = None,
     workers: int | None = None,
@@ -61,7 +61,9 @@ def open_engine(
 
     Keras's workers share one model. The others' are copies that divide `threads` between them.
     """
-    manifest = replace(bundle.manifest, variants={})  # The server runs only the model itself.
+    manifest = replace(
+        bundle.manifest, networks=(bundle.manifest.model,)
+    )  # The server runs no other.
     total, copies = resolve_threads(threads), workers or 1
     share = max(total // copies, 1)
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.activations import Activations
 from keras_janus.core.schedule import METHODS
 from keras_janus.runtime.engine import Engine
@@ -17,7 +17,7 @@ from keras_janus.vit.model import ViT, parts_of
 from keras_janus.vit.token_pruning import Tokens, drop_tokens, merge_tokens
 
 
-def keras_engine(bundle: Bundle) -> Engine:
+def keras_engine(bundle: BundleFolder) -> Engine:
     if keras.backend.backend() != "tensorflow":
         raise ValueError(
             f"The Keras engine needs KERAS_BACKEND=tensorflow. Received: {keras.backend.backend()}"
@@ -84,7 +84,7 @@ class KerasStages:
             values = np.concatenate([values, np.stack(places)], axis=2)
         return Tokens(tf.constant(values), tf.constant(sizes), None, None)
 
-    def embed(self, state: Tokens, variant: str | None) -> Tokens:
+    def embed(self, state: Tokens, network: str | None) -> Tokens:
         values, sizes = self._embed(state.values)
         return Tokens(values, sizes, None, None)
 

@@ -4,17 +4,16 @@ import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.errors import WireError
-from keras_janus.core.outputs import scores
 from keras_janus.wire.inference import Call
 
 
 def outputs_of(manifest: Manifest) -> tuple[str, ...]:
-    return "logits", "embedding" if manifest.output_kind == "embedding" else "scores"
+    return "logits", "scores" if manifest.task.has_classes else "embedding"
 
 
 def wanted_outputs(call: Call, manifest: Manifest) -> dict[str, int]:
     """For each output to give, how many of the best classes it lists, or 0 for its values."""
-    known, embeds = outputs_of(manifest), manifest.output_kind == "embedding"
+    known, embeds = outputs_of(manifest), not manifest.task.has_classes
     if not call.outputs:  # A device takes all of a reply's binary data for the logits.
         return dict.fromkeys(known if embeds and "packet" not in call.inputs else known[:1], 0)
     for name, wishes in call.outputs.items():
@@ -32,7 +31,7 @@ def output(name: str, classes: int, logits: np.ndarray, manifest: Manifest) -> n
     """One output for a batch. With `classes`, it is Triton's "score:index:label", best first."""
     if not classes and name != "scores":
         return logits.astype("<f4")
-    shares = scores(logits, manifest.output_kind)
+    shares = manifest.task.scores(logits)
     if not classes:
         return shares.astype("<f4")
 

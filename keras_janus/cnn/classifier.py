@@ -11,7 +11,7 @@ import keras
 
 from keras_janus.cnn.work import count_multiply_adds
 from keras_janus.core.files import publish, staged
-from keras_janus.core.outputs import OutputKind
+from keras_janus.core.task import OutputKind
 from keras_janus.media.preprocessing import Preprocessing
 
 FORMAT_VERSION = 1

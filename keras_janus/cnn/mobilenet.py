@@ -14,7 +14,7 @@ from keras_janus.checkpoints.source import Checkpoint, pair
 from keras_janus.checkpoints.timm_config import imagenet_labels, own_labels, read_preprocessing
 from keras_janus.checkpoints.timm_names import recipe_of
 from keras_janus.cnn.classifier import Classifier
-from keras_janus.core.outputs import default_kind
+from keras_janus.core.task import default_kind
 
 _NAME = re.compile(r"(?P<tf>tf_)?mobilenetv3_(?P<size>large|small)(?P<minimal>_minimal)?_\d{3}d?")
 # The stride of each stage's first block, and how many stages use ReLU.

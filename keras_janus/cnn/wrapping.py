@@ -10,7 +10,7 @@ from keras_janus.cnn.classifier import Classifier
 from keras_janus.cnn.copying import copy_as_logits
 from keras_janus.cnn.recipes import CHOICES, Recipe, recipe_fields
 from keras_janus.cnn.work import kernel_size
-from keras_janus.core.outputs import default_kind
+from keras_janus.core.task import default_kind
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.vit.ecosystem.conversion import output_kind_of
 from keras_janus.vit.ecosystem.reading import to_numpy

@@ -15,7 +15,7 @@ from PIL import features
 from keras_janus.codecs.pictures import Picture
 from keras_janus.codecs.quantizer import Quantizer, Transform
 from keras_janus.codecs.raw import FloatTokens, PackedPixels
-from keras_janus.core.quality import Quality
+from keras_janus.core.quality import EXACT, Quality
 
 
 class ImageCoder(Protocol):
@@ -32,8 +32,18 @@ class TokenCoder(Protocol):
     def decode(self, payload: bytes, count: int, width: int) -> np.ndarray: ...
 
 
+class _Codec:
+    usual: Quality | None
+    lossless: bool
+
+    @property
+    def prior(self) -> Quality:
+        """What is assumed where it was not measured. Only a lossless codec is exact."""
+        return EXACT if self.lossless else self.usual or Quality(0.95, 0.07)
+
+
 @dataclass(frozen=True)
-class ImageCodec:
+class ImageCodec(_Codec):
     """`usual` is ViT-B's quality on ImageNet. A codec without it is planned with only once
     calibration has measured it. One that is `fine` is also measured on unsure frames.
     """
@@ -49,7 +59,7 @@ class ImageCodec:
 
 
 @dataclass(frozen=True)
-class TokenCodec:
+class TokenCodec(_Codec):
     """`coder` takes the number of special tokens and, if `fitted`, calibration's transform."""
 
     coder: Callable[[int, Transform | None], TokenCoder]

@@ -1,71 +1,29 @@
-"""The default levels, and a schedule for any cost.
-
-The schedules and figures are what a search found for ViT-B/16 on ImageNet. They rank plans sensibly
-for other models; only `keras-janus calibrate` makes the figures true.
-"""
+"""A schedule for any cost, on a path through those that a search found for ViT-B/16."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
 
 import numpy as np
 
 from keras_janus.core.checks import is_number
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.quality import Level, Quality
 from keras_janus.core.schedule import Schedule, alpha_grid, cap_counts, capped, relative_cost
 
 _PATCHES = 196
 _STEPS = 256  # From one default schedule to the next.
 _SEARCHED = (
-    (Schedule([0, 0, 0, 0, 0, 0, 0, 20, 22, 0, 38, 0]), Quality(0.99, 0.0002)),
-    (Schedule([0, 0, 0, 0, 13, 15, 17, 15, 17, 0, 30, 0]), Quality(0.99, 0.0016)),
-    (Schedule([0, 0, 0, 15, 24, 13, 15, 32, 12, 0, 21, 0]), Quality(0.97, 0.0054)),
-    (Schedule([0, 0, 0, 15, 51, 11, 31, 22, 8, 0, 29, 0]), Quality(0.96, 0.0104)),
-    (Schedule([0, 0, 24, 13, 45, 10, 27, 19, 7, 0, 25, 0]), Quality(0.96, 0.0145)),
-    (Schedule([0, 0, 24, 42, 37, 8, 22, 16, 6, 0, 20, 0]), Quality(0.955, 0.0295)),
-    (Schedule([0, 0, 24, 42, 63, 6, 16, 11, 4, 0, 15, 0]), Quality(0.935, 0.072)),
-    (Schedule([0, 0, 58, 34, 50, 5, 13, 9, 3, 0, 12, 0]), Quality(0.915, 0.159)),
-    (Schedule([21, 0, 52, 30, 45, 4, 12, 8, 12, 0, 6, 0]), Quality(0.855, 0.4)),
-    (
-        Schedule([21, 0, 41, 24, 36, 3, 10, 6, 9, 4, 3, 0], [0, 36, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
-        Quality(0.76, 0.76),
-    ),
+    Schedule([0, 0, 0, 0, 0, 0, 0, 20, 22, 0, 38, 0]),
+    Schedule([0, 0, 0, 0, 13, 15, 17, 15, 17, 0, 30, 0]),
+    Schedule([0, 0, 0, 15, 24, 13, 15, 32, 12, 0, 21, 0]),
+    Schedule([0, 0, 0, 15, 51, 11, 31, 22, 8, 0, 29, 0]),
+    Schedule([0, 0, 24, 13, 45, 10, 27, 19, 7, 0, 25, 0]),
+    Schedule([0, 0, 24, 42, 37, 8, 22, 16, 6, 0, 20, 0]),
+    Schedule([0, 0, 24, 42, 63, 6, 16, 11, 4, 0, 15, 0]),
+    Schedule([0, 0, 58, 34, 50, 5, 13, 9, 3, 0, 12, 0]),
+    Schedule([21, 0, 52, 30, 45, 4, 12, 8, 12, 0, 6, 0]),
+    Schedule([21, 0, 41, 24, 36, 3, 10, 6, 9, 4, 3, 0], [0, 36, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
 )
 DEFAULT_COSTS = (0.9, 0.8, 0.7, 0.6, 0.55, 0.5, 0.45, 0.4, 0.35, 0.3)
-
-
-def default_levels(geometry: Geometry, own: Schedule | None = None) -> tuple[Level, ...]:
-    """The model under its `own` schedule, then a level for each default cost below that."""
-    own = own or Schedule([0] * geometry.num_layers)
-    levels = [Level(own, Quality(), relative_cost(own, geometry))]
-    for cost in DEFAULT_COSTS:
-        if least_cost(geometry) <= cost < levels[-1].cost:
-            levels.append(estimated_level(schedule_for_cost(geometry, cost), geometry))
-    return tuple(levels)
-
-
-def level_for_cost(levels: Sequence[Level], geometry: Geometry, cost: float) -> Level:
-    """The most accurate of `levels` that costs at most `cost`.
-
-    If there is none, or it is an unmeasured one of the model itself, the schedule for just `cost`.
-    """
-    valid = is_number(cost) and cost <= 1
-    within = [level for level in levels if valid and level.cost <= cost]
-    best = min(within, key=lambda level: level.quality.loss, default=None)
-    if best and (best.quality.known or best.variant):
-        return best
-    return estimated_level(schedule_for_cost(geometry, cost), geometry)
-
-
-def estimated_level(schedule: Schedule, geometry: Geometry) -> Level:
-    """An unmeasured level, with the figures that ViT-B has at its cost."""
-    cost = relative_cost(schedule, geometry)
-    costs = [0.0, *DEFAULT_COSTS[::-1], 1.0]
-    known = [Quality(0.0, 8.0), *(quality for _, quality in _SEARCHED[::-1]), Quality()]
-    agreement = np.interp(cost, costs, [quality.agreement for quality in known])
-    loss = np.interp(cost, costs, [quality.loss for quality in known])
-    return Level(schedule, Quality(float(agreement), float(loss)), cost)
 
 
 def least_cost(geometry: Geometry) -> float:
@@ -108,7 +66,7 @@ def schedule_for_cost(geometry: Geometry, cost: float) -> Schedule:
     depth, lone_patch = geometry.num_layers, _lone_patch(geometry)
     path = [
         0 * lone_patch,
-        *(_removed(original, geometry) for original, _ in _SEARCHED),
+        *(_removed(original, geometry) for original in _SEARCHED),
         lone_patch,
     ]
 
@@ -126,6 +84,12 @@ def schedule_for_cost(geometry: Geometry, cost: float) -> Schedule:
         )
     first = bisect_left(steps, True, key=lambda step: relative_cost(at(step), geometry) <= cost)
     return at(first) if first else Schedule([0] * depth)
+
+
+def schedule_within(geometry: Geometry, cost: float, whole: Geometry) -> Schedule | None:
+    """The mildest schedule that does at most `cost` of the work of `whole`, if there is one."""
+    share = min(cost / relative_cost(Schedule([0] * geometry.num_layers), geometry, whole), 1)
+    return schedule_for_cost(geometry, share) if share >= least_cost(geometry) else None
 
 
 def _lone_patch(geometry: Geometry) -> np.ndarray:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Level
 from keras_janus.core.schedule import Schedule, engine_token_counts
 
 VERSION = 1
@@ -49,8 +49,8 @@ class CodecCost:
 class Profile:
     """Milliseconds for one bundle on one engine and machine.
 
-    `stages` has a line for each kind of stage that the engines report, and for "preprocess". A
-    variant, which is never cut, has one line for all of it, in its cost and not its tokens.
+    `stages` has a line for each kind of stage that the engines report, and for "preprocess". Each
+    other network, which is never cut, has one line for all of it, in its cost and not its tokens.
     `error` is the median relative error of whole-frame predictions on runs not used in the fit.
     """
 
@@ -73,11 +73,11 @@ class Profile:
             times.append(total)
         return [*times, total + self.stage_ms("head", counts[-1])]
 
-    def edge_only_ms(self, plan: Plan, geometry: Geometry) -> float:
-        """The time from the model's resized image to the logits."""
-        if plan.variant:
-            return self.stage_ms(f"variant {plan.variant}", plan.cost)
-        return self.cumulative_ms(plan.schedule, geometry)[-1]
+    def level_ms(self, level: Level) -> float:
+        """The time from the resized image to the logits."""
+        if level.network.name:
+            return self.stage_ms(f"variant {level.network}", level.cost)
+        return self.cumulative_ms(level.schedule, level.network.exported)[-1]
 
     def stage_ms(self, kind: str, tokens: float = 0) -> float:
         return self.stages[kind](tokens) if kind in self.stages else 0.0

@@ -1,15 +1,13 @@
 """What pruning, a smaller model and lossy coding cost in accuracy."""
 
 import math
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
 
-from keras_janus.core.schedule import Schedule
+from keras_janus.core.task import Task
 
-EXACT = "exact"
-_ONE_SIDED_95 = 1.645
+_ONE_SIDED_95, _TWO_SIDED_95 = 1.645, 1.96
 
 
 @dataclass(frozen=True)
@@ -18,14 +16,17 @@ class Quality:
 
     `agreement` is the share of images with the same answer, or an embedding's mean cosine. `loss`
     is the mean divergence; plans are ranked by it, as it is steadier on a few hundred images.
-    Both come from `images` images, or are estimates where that is 0. The true agreement is at
-    least `lower`, with 95% confidence.
+    The true agreement is at least `lower`, with 95% confidence.
+
+    The figures were measured on `images` images. With none they are a prior, as they are when
+    `borrowed` from a measurement of something similar.
     """
 
-    agreement: float = 1.0
-    loss: float = 0.0
+    agreement: float
+    loss: float
     images: int = 0
     lower: float | None = None
+    borrowed: bool = False
 
     @property
     def at_least(self) -> float:
@@ -33,24 +34,38 @@ class Quality:
 
     @property
     def known(self) -> bool:
-        """Whether it was measured, or is the exported model's own."""
-        return self.images > 0 or self == Quality()
+        """Whether it may be reported: it was measured, or is the exported model's own."""
+        return (self.images > 0 and not self.borrowed) or self == EXACT
 
     def then(self, other: "Quality") -> "Quality":
         """The quality after both degradations, taken as independent."""
-        if Quality() in (self, other):
-            return other if self == Quality() else self
-        both = self.agreement * other.agreement, self.loss + other.loss
-        return Quality(*both, min(self.images, other.images), self.at_least * other.at_least)
+        if EXACT in (self, other):
+            return other if self == EXACT else self
+        return Quality(
+            self.agreement * other.agreement,
+            self.loss + other.loss,
+            min(self.images, other.images),
+            self.at_least * other.at_least,
+            self.borrowed or other.borrowed,
+        )
 
     @classmethod
-    def of(cls, agreements: np.ndarray, losses: np.ndarray, cosines: bool = False) -> "Quality":
-        """Sums up each image's agreement and divergence."""
-        mean, count = float(np.mean(agreements)), len(agreements)
-        lower = share_interval(mean, count)[0]
-        if cosines:
-            lower = mean - _ONE_SIDED_95 * float(np.std(agreements)) / math.sqrt(max(count - 1, 1))
-        return cls(mean, float(np.mean(losses)), count, lower)
+    def of(cls, agreements: np.ndarray, losses: np.ndarray, task: Task) -> "Quality":
+        """Sums up each image's agreement and loss."""
+        lower = interval(agreements, task, _ONE_SIDED_95)[0]
+        return cls(float(np.mean(agreements)), float(np.mean(losses)), len(agreements), lower)
+
+
+EXACT = Quality(1.0, 0.0)
+
+
+def interval(values: np.ndarray, task: Task, z: float = _TWO_SIDED_95) -> tuple[float, float]:
+    """Bounds on the mean of hits and misses, or of an embedding's cosines."""
+    mean = float(np.mean(values))
+    if task.has_classes:
+        return share_interval(mean, len(values), z)
+    half = z * float(np.std(values)) / math.sqrt(max(len(values) - 1, 1))
+    return max(mean - half, -1.0), min(mean + half, 1.0)
 
 
 def share_interval(share: float, count: int, z: float = _ONE_SIDED_95) -> tuple[float, float]:
@@ -59,58 +74,3 @@ def share_interval(share: float, count: int, z: float = _ONE_SIDED_95) -> tuple[
     half = math.sqrt(max(pull * share * (1 - share), 0.0) + pull * pull / 4)
     centre = share + pull / 2
     return max((centre - half) / (1 + pull), 0.0), min((centre + half) / (1 + pull), 1.0)
-
-
-@dataclass(frozen=True)
-class Threshold:
-    """What comes of a second opinion on the `share` of frames whose margin is under `margin`.
-
-    `agreement` is that of all frames, by the codec in which those went to the exported model, or
-    under `EXACT` without loss.
-    """
-
-    margin: float
-    share: float
-    agreement: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Level:
-    """One way to run the model: `schedule` on the model itself, or on a `variant` of it.
-
-    `cost` is a share of the unpruned model's work. `top1` is the accuracy where labels were given.
-    """
-
-    schedule: Schedule
-    quality: Quality
-    cost: float
-    variant: str | None = None
-    top1: float | None = None
-    thresholds: tuple[Threshold, ...] = ()
-
-
-@dataclass(frozen=True)
-class CodecRecord:
-    """How a codec does at one point. `size` is bytes a token, or bytes at point 0."""
-
-    point: int
-    codec: str
-    quality: Quality
-    size: float | None = None
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """All that the planner knows of accuracy: the levels, costliest first, and the codecs.
-
-    `trained_on` has the `fingerprint` of each image that distillation took for training.
-    """
-
-    levels: tuple[Level, ...]
-    codecs: tuple[CodecRecord, ...]
-    trained_on: frozenset[int] = frozenset()
-
-
-def fingerprint(pixels: np.ndarray) -> int:
-    """Tells an image by the model's 8-bit input, so that a copy or a new name does not hide it."""
-    return zlib.crc32(pixels.tobytes())

@@ -113,9 +113,12 @@ def engine_token_counts(schedule: Schedule, geometry: Geometry) -> tuple[int, ..
 
 def relative_cost(schedule: Schedule, geometry: Geometry, whole: Geometry | None = None) -> float:
     """The blocks' linear-layer work, as a share of the unpruned model's, or else of `whole`'s."""
-    whole = whole or geometry
-    unpruned = [whole.num_tokens] * (whole.num_layers + 1)
-    return _work(token_counts(schedule, geometry), geometry) / _work(unpruned, whole)
+    return _work(token_counts(schedule, geometry), geometry) / unpruned_work(whole or geometry)
+
+
+def unpruned_work(geometry: Geometry) -> int:
+    """The multiply-adds of the blocks' linear layers."""
+    return _work([geometry.num_tokens] * (geometry.num_layers + 1), geometry)
 
 
 def _work(counts: list[int], geometry: Geometry) -> int:

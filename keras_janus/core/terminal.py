@@ -14,3 +14,7 @@ def printable(value: object) -> str:
 def say(line: object = "") -> None:
     """Prints one line, which may hold a label or a file's name."""
     print(printable(line))
+
+
+def cost_text(cost: float) -> str:
+    return f"{cost:.2f}" if cost >= 0.2 else f"{cost:.3f}"

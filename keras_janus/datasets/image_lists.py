@@ -1,27 +1,31 @@
 """A data set's photos as a bundle's model takes them: its class numbers, and its pixels."""
 
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.shot import Shot
+from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.progress import Track, untracked
-from keras_janus.core.quality import fingerprint
 from keras_janus.datasets.data_set import read_data_set
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.labels import explain, match_labels
-from keras_janus.media.inputs import input_pixels
+from keras_janus.datasets.selection import Purpose, Selection
 
 logger = logging.getLogger("keras_janus")
+
+# Few photos promise little, but those that a model has learned from promise too much.
+_LEAST_UNSEEN = 8
 
 
 @dataclass(frozen=True)
 class Sample:
     name: str
-    pixels: np.ndarray
+    shot: Shot
     label: int | None = None
 
 
@@ -74,15 +78,21 @@ def class_indices(
 
 
 def labelled_entries(
-    source: Path, manifest: Manifest, file_column: str | None, label_column: str | None
-) -> tuple[list[Entry], list[int | None]]:
-    """The inputs that a bundle's model takes, and the class of each."""
-    videos = len(manifest.image_shape) == 4
-    if manifest.output_kind == "embedding":
-        label_column = "none"
-    entries = list_images(source, videos=videos, file_column=file_column, label_column=label_column)
+    source: Path,
+    manifest: Manifest,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    purpose: Purpose = "evaluating",
+    record: PhotoRecord | None = None,
+) -> tuple[Selection, list[int | None]]:
+    """The inputs that suit `purpose` for a bundle's model, and the class of each."""
+    label_column = label_column if manifest.task.has_classes else "none"
+    data = read_data_set(
+        source, videos=manifest.takes_video, file_column=file_column, label_column=label_column
+    )
+    chosen = data.select(purpose, record, least=_LEAST_UNSEEN)
     try:
-        return entries, class_indices(entries, manifest.labels, manifest.num_outputs)
+        return chosen, class_indices(chosen.photos, manifest.labels, manifest.num_outputs)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error
 
@@ -100,15 +110,10 @@ def load_samples(
     *,
     file_column: str | None = None,
     label_column: str | None = None,
-    without: Container[int] = (),
 ) -> list[Sample]:
-    """Up to `limit` images, spread evenly over the list. One that cannot be read is skipped.
-
-    Those of them whose fingerprint is in `without` are left out.
-    """
-    entries, classes = labelled_entries(source, manifest, file_column, label_column)
-    samples = read_samples(entries, classes, manifest, limit, track)
-    return [sample for sample in samples if fingerprint(sample.pixels) not in without]
+    """`read_samples` of the photos to evaluate on."""
+    chosen, classes = labelled_entries(source, manifest, file_column, label_column)
+    return read_samples(chosen.photos, classes, manifest, limit, track)
 
 
 def read_samples(
@@ -118,17 +123,15 @@ def read_samples(
     limit: int,
     track: Track = untracked,
 ) -> list[Sample]:
-    """Up to `limit` of `entries`, spread evenly. `classes` are their `class_indices`."""
+    """Up to `limit` of `entries`, spread evenly. One that cannot be read is skipped."""
     samples = []
     for index in track(spread_evenly(len(entries), limit), "Reading images"):
         path = entries[index].path
         try:
-            pixels = input_pixels(path, manifest.preprocessing, manifest.image_shape)
+            samples.append(Sample(path.name, Shot(path, manifest).shrunk(), classes[index]))
         except ValueError as error:
             logger.warning("Skipped. %s", error)
-        else:
-            samples.append(Sample(path.name, pixels, classes[index]))
     if not samples:
-        kind = "video" if len(manifest.image_shape) == 4 else "image"
+        kind = "video" if manifest.takes_video else "image"
         raise ValueError(f"The folder or list has no readable {kind}")
     return samples

@@ -50,6 +50,26 @@ def match_labels(texts: Sequence[str], names: Sequence[str], count: int) -> dict
     return {text: by_name[text] or by_number.get(text, []) for text in texts}
 
 
+def class_order(own: Sequence[str] | None, wanted: Sequence[str] | None, count: int) -> list[int]:
+    """For each of the `wanted` classes, its index among a network's `own`, by name if both have
+    names. Classes that share a name keep their order.
+    """
+    if not own or not wanted or list(map(_plain, own)) == list(map(_plain, wanted)):
+        return list(range(count))
+    tables, order = _name_tables(wanted), dict[int, int]()
+    for index, name in enumerate(own):
+        spellings = name, *name.split(",")
+        found = (x for text in spellings for x in _named(text, _whole_number(text, "."), tables))
+        free = [place for place in found if place not in order]
+        if not free:
+            raise ValueError(
+                "The network must have the bundle's classes. `labels` gives it other names, and "
+                f"`distill --student` trains it for these. Received: {name[:80]!r} as class {index}"
+            )
+        order[index if index in free else free[0]] = index
+    return [order[place] for place in range(count)]
+
+
 def explain(text: str, matches: Mapping[str, list[int]], count: int) -> str:
     """Why `text` gives no single class."""
     if len(matches[text]) > 1:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.schedule import Schedule
 from keras_janus.runtime.reduction import Moves
 from keras_janus.runtime.registry import open_engine
@@ -16,14 +16,14 @@ _OUTLINE = (255, 200, 0)
 _ZOOM = 3  # Keeps the outlines thin.
 
 
-def patch_groups(bundle: Bundle, pixels: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
+def patch_groups(bundle: BundleFolder, pixels: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
     """At each point from 0, the token that holds each patch, or -1 if the patch was dropped."""
     engine, geometry = open_engine(bundle, only=[None]), bundle.manifest.geometry
     stages = engine.models[None][0]
     assert isinstance(stages, NamedStages)
     moves: list[Moves] = []
     stages.on_moves = moves.append
-    state, found = bundle.manifest.frame(pixels), [np.arange(geometry.num_tokens)]
+    state, found = bundle.manifest.model.frame(pixels), [np.arange(geometry.num_tokens)]
     for point in range(1, geometry.num_layers + 1):
         state = engine.run(state, schedule, point)
         groups = found[-1]
@@ -37,7 +37,9 @@ def patch_groups(bundle: Bundle, pixels: np.ndarray, schedule: Schedule) -> list
     return [groups[geometry.num_special :] for groups in found]
 
 
-def draw_merges(bundle: Bundle, pixels: np.ndarray, schedule: Schedule, points: list[int]) -> bytes:
+def draw_merges(
+    bundle: BundleFolder, pixels: np.ndarray, schedule: Schedule, points: list[int]
+) -> bytes:
     """A PNG of the image at each of `points`, with a legend."""
     manifest, groups = bundle.manifest, patch_groups(bundle, pixels, schedule)
     figure = Figure(figsize=(max(3.2 * len(points), 9), 4), layout="constrained")

@@ -18,8 +18,8 @@ class SlowedClient(Client):
         self._slowdown = slowdown
         super().__init__(*args, **kwargs)
 
-    def _open_engine(self) -> tuple[Engine, Profile]:
-        engine, profile = super()._open_engine()
+    def _open_engine(self, alone: bool) -> tuple[Engine, Profile]:
+        engine, profile = super()._open_engine(alone)
         slowed = replace(profile, stages=profile.slowed(self._slowdown).stages)
         return _SlowedEngine(engine, slowed), slowed
 
@@ -34,7 +34,8 @@ class _SlowedEngine(Engine):
 
         def dawdle(kind: str, tokens: int) -> None:
             nonlocal due_ms
-            due_ms += self._profile.stage_ms(kind, tokens)
+            whole = f"variant {kwargs.get('network')}"
+            due_ms += self._profile.stage_ms(whole if kind == "whole" else kind, tokens)
             time.sleep(max(due_ms - now_ms(), 0) / 1e3)
 
         return super().run(*args, **kwargs, on_stage=dawdle)

@@ -6,20 +6,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from keras_janus import __version__
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError
-from keras_janus.core.defaults import default_levels
+from keras_janus.core.calibration import default_levels
 from keras_janus.core.files import cache_folder
+from keras_janus.core.plan import Level
 from keras_janus.core.progress import track
-from keras_janus.core.quality import Level
 from keras_janus.datasets.image_lists import Entry
 from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.demo.slowed import SlowedClient
 from keras_janus.demo.views import close_ups, sample_photo
 from keras_janus.edge.client import Client
 from keras_janus.edge.result import Result
+from keras_janus.measuring.bench import Bench
 from keras_janus.measuring.evaluate import Evaluation, evaluate
-from keras_janus.measuring.measure import Bench
+from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.traces.trace import Trace
 
@@ -30,43 +31,43 @@ _SLOW_LINK_BYTES = 48_000  # In the time of one deadline.
 _FRAME_SECONDS = 0.6
 
 
-def cached_bundle(model: str) -> Bundle:
+def cached_bundle(model: str) -> BundleFolder:
     """The model's int8 bundle, exported on first use, and again if a local model has changed."""
     source = Path(model).resolve()
     files = [path for path in (source, *sorted(source.glob("*"))) if path.is_file()]
     key = [__version__, model, *((str(path), path.stat().st_mtime_ns) for path in files)]
     folder = cache_folder() / "demo" / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
     try:
-        bundle = Bundle.open(folder)
+        bundle = BundleFolder.open(folder)
         for role in bundle.manifest.files:
             bundle.file(role)
         return bundle
     except BundleError:
         from keras_janus.export.bundles import export_bundle, load_model
 
-        return Bundle.open(export_bundle(load_model(model), folder))
+        return BundleFolder.open(export_bundle(load_model(model), folder))
 
 
-def level_near(bundle: Bundle, cost: float) -> Level:
-    levels = default_levels(bundle.manifest.geometry, bundle.manifest.schedule)
+def level_near(bundle: BundleFolder, cost: float) -> Level:
+    levels = default_levels([bundle.manifest.model])
     return min(levels, key=lambda level: abs(level.cost - cost))
 
 
-def compare_levels(bundle: Bundle, views: list[Entry]) -> Evaluation:
+def compare_levels(bundle: BundleFolder, views: list[Entry]) -> Evaluation:
     """The exported model and a few cheaper levels, on each view."""
     levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
-    bench = Bench(bundle.manifest, edge_engine(bundle)[0])
+    bench = Bench(bundle.manifest, EnginePool(edge_engine(bundle)[0]))
     return evaluate(bench, levels, views, [None] * len(views), track)
 
 
-def classify_across_cut(bundle: Bundle, server: str) -> Result:
+def classify_across_cut(bundle: BundleFolder, server: str) -> Result:
     """The photo at about half the work, with two fifths of the blocks on the device."""
     point, cost = -(-bundle.manifest.geometry.num_layers * 2 // 5), level_near(bundle, 0.5).cost
     with Client(bundle.folder, server, point=point, cost=cost) as client:
         return client.classify(sample_photo())
 
 
-def ask_when_unsure(bundle: Bundle, server: str) -> Iterator[tuple[float, Result]]:
+def ask_when_unsure(bundle: BundleFolder, server: str) -> Iterator[tuple[float, Result]]:
     """Each close-up's zoom, and its answer after a first pass at about half the work."""
     cost = level_near(bundle, 0.5).cost
     with Client(bundle.folder, server, cost=cost, offload="unsure") as client:
@@ -74,7 +75,7 @@ def ask_when_unsure(bundle: Bundle, server: str) -> Iterator[tuple[float, Result
             yield zoom, client.classify(image)
 
 
-def tight_deadline_ms(bundle: Bundle) -> float:
+def tight_deadline_ms(bundle: BundleFolder) -> float:
     """A deadline that the slowed device meets alone only by pruning."""
     manifest, profile = bundle.manifest, edge_engine(bundle)[1]
     unpruned_ms = profile.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
@@ -82,7 +83,7 @@ def tight_deadline_ms(bundle: Bundle) -> float:
 
 
 def replay_links(
-    bundle: Bundle, port: int, deadline_ms: float, frames: int
+    bundle: BundleFolder, port: int, deadline_ms: float, frames: int
 ) -> Iterator[tuple[float, Result]]:
     """The photo `frames` times each on a good, slow, dead and good link, with its Mbit/s."""
     rates = 50.0, round(_SLOW_LINK_BYTES * 8e-3 / deadline_ms, 2), 0.0, 50.0

@@ -9,20 +9,20 @@ import weakref
 from collections.abc import Generator, Sequence
 from typing import Self
 
-import numpy as np
-
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import check_deadline, now_ms
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.edge import notices
 from keras_janus.edge.connection import Connections
-from keras_janus.edge.device import Device, Model
+from keras_janus.edge.device import Device, Link, Model
+from keras_janus.edge.remote import Remote
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import follow
+from keras_janus.edge.uplink import Uplink
 from keras_janus.media.images import ImageSource
-from keras_janus.media.inputs import input_pixels
 from keras_janus.media.streams.sources import StreamSource
 from keras_janus.planning.options import Rules
 from keras_janus.runtime.engine import Engine
@@ -59,11 +59,13 @@ class Client:
         cost: Takes the most accurate level that does at most this share of the unpruned work.
         offload: With "auto", a frame goes wherever its answer is best. With "unsure", the edge
             answers first, and only a frame that it is unsure of gets a second opinion.
+        mean_cost: Runs the cascade with the best agreement whose mean work, on calibration's
+            images, is at most this share of the unpruned model's. It implies "unsure".
         runtime: "litert", "onnx", or "auto" for the faster of those that are installed.
         providers: ONNX Runtime's execution providers, the preferred first.
 
     >>> import tempfile
-    >>> import keras_janus as kj
+    >>> import keras_janus as kj, numpy as np
     >>> model = kj.ViT((32, 32, 3), 4, 4, 2, 16, num_classes=2, labels=["cat", "dog"])
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     with Client(kj.export_bundle(model, folder), cost=0.5) as client:
@@ -92,21 +94,23 @@ class Client:
         offload: str = "auto",
         runtime: str = "auto",
         providers: Sequence[str] = (),
+        mean_cost: float | None = None,
     ) -> None:
         self._deadline_ms, self._threads = check_deadline(deadline_ms), resolve_threads(threads)
         rules = Rules(
-            policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload
+            policy,
+            point,
+            alpha,
+            min_agreement,
+            allow_images,
+            codec,
+            fallback,
+            cost,
+            offload,
+            mean_cost,
         )
-        self._bundle = Bundle.open(bundle)
-        self._manifest = manifest = self._bundle.manifest
-        if offload == "unsure" and manifest.output_kind == "embedding":
-            raise ValueError(
-                f"{bundle} holds an embedding model, which has no margin to be unsure by. "
-                "Received: offload='unsure'"
-            )
-        if server is None and point not in (None, manifest.geometry.edge_only):
-            manifest.geometry.check_point(point)
-            logger.warning("There is no server, so point=%s runs wholly on the edge", point)
+        self._bundle = BundleFolder.open(bundle)
+        self._manifest = self._bundle.manifest
         token = token or os.environ.get(TOKEN_VARIABLE)
         authority = None if ca_file is None else os.fspath(ca_file)
         self._connections = server is not None and functools.partial(
@@ -118,7 +122,7 @@ class Client:
         self._opening = threading.Lock()
         self._streams: weakref.WeakSet[threading.Event] = weakref.WeakSet()
         self._device: Device | None = self._open(first=True)
-        notices.warn_of_setup(self._bundle.folder, self._model.accuracy, self._device.strategy)
+        notices.warn_of_setup(self._bundle.folder, self._model.calibration, self._device.strategy)
         _clients.add(self)
 
     def classify(self, image: ImageSource, *, deadline_ms: float | None = None) -> Result:
@@ -158,7 +162,7 @@ class Client:
                 are live, and recordings and iterables are not.
 
         >>> import tempfile
-        >>> import keras_janus as kj
+        >>> import keras_janus as kj, numpy as np
         >>> model = kj.ViT((32, 32, 3), 8, 1, 2, 16, num_classes=2)
         >>> frames = np.zeros((3, 48, 64, 3), np.uint8)
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -197,23 +201,22 @@ class Client:
         self.close()
 
     def _classify(self, image: ImageSource, deadline_ms: float | None, started_ms: float) -> Result:
-        deadline_ms, manifest = check_deadline(deadline_ms), self._manifest
-        pixels = input_pixels(image, manifest.preprocessing, manifest.image_shape)
-        return self._answer(pixels, started_ms, deadline_ms)
+        deadline_ms = check_deadline(deadline_ms)
+        return self._answer(Shot(image, self._manifest), started_ms, deadline_ms)
 
-    def _answer(
-        self, pixels: np.ndarray, started_ms: float, deadline_ms: float | None = None
-    ) -> Result:
-        """Answers pixels that are already of the model's size."""
+    def _answer(self, shot: Shot, started_ms: float, deadline_ms: float | None = None) -> Result:
         with self._opening:
             if self._closed:
                 raise ValueError("This client is closed")
             device = self._device = self._device or self._open(first=False)
-        return device.answer(pixels, started_ms, deadline_ms or self._deadline_ms)
+        return device.answer(shot, started_ms, deadline_ms or self._deadline_ms)
 
     def _open(self, first: bool) -> Device:
-        connections = self._connections() if self._connections else None
-        device = Device(self._model, *self._open_engine(), connections)
+        link, point, geometry = self._link(), self._model.rules.point, self._manifest.geometry
+        if first and not link and point not in (None, geometry.edge_only):
+            geometry.check_point(point)
+            logger.warning("There is no server, so point=%s runs wholly on the edge", point)
+        device = Device(self._model, *self._open_engine(alone=not link), link)
         try:
             device.connect(strict=first)
         except BaseException:
@@ -221,11 +224,15 @@ class Client:
             raise
         return device
 
-    def _open_engine(self) -> tuple[Engine, Profile]:
-        alone = not self._connections
+    def _link(self) -> Link | None:
+        if not self._connections:
+            return None
+        return functools.partial(Uplink, Remote(self._connections(), self._manifest))
+
+    def _open_engine(self, alone: bool) -> tuple[Engine, Profile]:
         # With nothing to plan, a rough profile does for a frame that brings its own deadline.
         rough = alone and self._deadline_ms is None
-        only = self._model.variants_alone() if alone else None
+        only = self._model.networks_alone() if alone else None
         return edge_engine(
             self._bundle, self._runtime, self._threads, self._providers, rough=rough, only=only
         )

@@ -2,49 +2,57 @@
 
 import functools
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-import numpy as np
-
-from keras_janus.bundle.calibration import read_accuracy, read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.shot import Shot
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.clock import now_ms
 from keras_janus.core.profile import Profile
-from keras_janus.core.quality import Accuracy
 from keras_janus.edge import notices
-from keras_janus.edge.connection import Connections, OtherModelError
+from keras_janus.edge.connection import OtherModelError
 from keras_janus.edge.driver import Driver
-from keras_janus.edge.remote import Remote, ServerInfo
+from keras_janus.edge.remote import ServerInfo
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import ProbeFailed, Uplink
+from keras_janus.planning.cascades import cascade_plans
 from keras_janus.planning.events import Action, Event
 from keras_janus.planning.frame import FrameMachine
-from keras_janus.planning.options import Rules, allowed_options
+from keras_janus.planning.options import Rules, allowed_plans
 from keras_janus.planning.planner import Planner, Strategy
 from keras_janus.planning.probing import LEAST_PADDING
 from keras_janus.runtime.engine import Engine
 from keras_janus.wire.packet import Packets
 
+# Opens the way to the server, given what makes a strategy once the server is known.
+Link = Callable[[Callable[[ServerInfo], Strategy]], Uplink]
+
 
 class Model:
     """A bundle's description, read once, since calibrating the folder replaces its files."""
 
-    def __init__(self, bundle: Bundle, rules: Rules) -> None:
+    def __init__(self, bundle: BundleFolder, rules: Rules) -> None:
+        if rules.answers_first and not bundle.manifest.task.has_classes:
+            raise ValueError(
+                f"{bundle.folder} holds an embedding model, which has no margin to be unsure by. "
+                f"Received: offload={rules.offload!r}, mean_cost={rules.mean_cost}"
+            )
         self.manifest: Manifest = bundle.manifest
-        self.accuracy: Accuracy = read_accuracy(bundle)
+        self.calibration = read_calibration(bundle)
         self.packets, self.rules = Packets(bundle.manifest, read_tables(bundle)), rules
 
     def strategy(self, edge: Profile, cloud: Profile, codecs: Collection[str] | None) -> Strategy:
-        return Strategy.of(self.manifest.geometry, self.accuracy, self.rules, edge, cloud, codecs)
+        return Strategy.of(self.calibration, self.rules, edge, cloud, codecs)
 
-    def variants_alone(self) -> set[str | None] | None:
-        """Those that a device without a server can come to run. None stands for all."""
-        if self.rules.offload == "unsure":
-            return None
-        allowed = allowed_options(self.manifest.geometry, self.accuracy, self.rules, None)
-        return {option.level.variant for option in allowed.local}
+    def networks_alone(self) -> set[str | None]:
+        """The names of those that a device without a server can come to run."""
+        if self.rules.answers_first:
+            allowed = cascade_plans(self.calibration, self.rules)[0]
+        else:
+            allowed = allowed_plans(self.calibration, self.rules, None)
+        return {plan.variant for plan in (*allowed.local, *allowed.fallbacks)}
 
     def strategy_for(self, edge: Profile, server: ServerInfo | None) -> Strategy:
         """Until the server is known, the edge's profile and the oldest codecs stand in."""
@@ -63,19 +71,16 @@ class Model:
 class Device:
     """Safe across threads. The lock guards the planner, and is never held while working."""
 
-    def __init__(
-        self, model: Model, engine: Engine, profile: Profile, connections: Connections | None
-    ) -> None:
+    def __init__(self, model: Model, engine: Engine, profile: Profile, link: Link | None) -> None:
         self._model, self._engine = model, engine
         self._lock, self._planner = threading.Lock(), Planner()
         self._uplink: Uplink | None = None
         self._warned = False
-        if connections is None:
+        if link is None:
             self.strategy = model.strategy(profile, profile, None)
             return
         self.strategy = model.strategy_for(profile, None)
-        remote = Remote(connections, model.manifest)
-        self._uplink = Uplink(remote, functools.partial(model.strategy_for, profile))
+        self._uplink = link(functools.partial(model.strategy_for, profile))
 
     def connect(self, *, strict: bool) -> None:
         """Meets the server, if it can be reached. With `strict`, another model there raises."""
@@ -86,11 +91,9 @@ class Device:
                 raise ValueError(str(news.error))
             self._take_news(self._uplink)
 
-    def answer(self, pixels: np.ndarray, started_ms: float, deadline_ms: float | None) -> Result:
+    def answer(self, shot: Shot, started_ms: float, deadline_ms: float | None) -> Result:
         model = self._model
-        driver = Driver(
-            model.manifest, self._engine, model.packets, self._uplink, pixels, started_ms
-        )
+        driver = Driver(model.manifest, self._engine, model.packets, self._uplink, shot, started_ms)
         if self._uplink:
             self._take_news(self._uplink)
         due_ms = None if deadline_ms is None else started_ms + deadline_ms
@@ -102,7 +105,7 @@ class Device:
             with self._lock:
                 return frame.handle(now_ms(), event)
 
-        answer = driver.drive(handle)
+        answer = driver.drive(frame.opening, handle)
         if deadline_ms is not None and not self._warned:
             self._warned = notices.warn_of_deadline(deadline_ms, answer.final, self.strategy)
         return driver.result(answer, deadline_ms)

@@ -7,9 +7,10 @@ from concurrent.futures import wait
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.shot import Shot
 from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
-from keras_janus.core.outputs import margin
+from keras_janus.core.network import Network
 from keras_janus.core.plan import Plan
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import Call, Uplink
@@ -28,23 +29,24 @@ class Driver:
         engine: Engine,
         packets: Packets,
         uplink: Uplink | None,
-        pixels: np.ndarray,
+        shot: Shot,
         started_ms: float,
     ) -> None:
         self._manifest, self._engine, self._packets = manifest, engine, packets
-        self._uplink, self._pixels = uplink, pixels
+        self._uplink, self._shot = uplink, shot
         self._started_ms = self._lap_ms = started_ms
         self._stages_ms: dict[str, float] = {}
         self._outputs: dict[Plan, np.ndarray] = {}
         self._run: events.Run | None = None
         self._call: Call | None = None
+        self._cut = Activations(0, np.empty(0))
         self._timer_ms, self._packet, self._bytes_sent = math.inf, b"", 0
-        self._cut = Activations(0, pixels)
-        self._lap("preprocess")
 
-    def drive(self, handle: Callable[[Event], list[Action]]) -> Answer:
+    def drive(self, opening: Network, handle: Callable[[Event], list[Action]]) -> Answer:
         try:
-            actions = handle(events.Ready())
+            self._lap("preprocess")
+            self._shot.pixels(opening)
+            actions = handle(events.Ready(self._lap("preprocess")))
             self._lap("plan")
             while True:
                 for action in actions:
@@ -57,9 +59,10 @@ class Driver:
                 self._call.cancel()
 
     def result(self, answer: Answer, deadline_ms: float | None) -> Result:
-        first, final, quality = answer.first.plan, answer.final.plan, answer.final.quality
+        first, final, quality = answer.first, answer.final, answer.final.quality
         logits, latency_ms = self._outputs[final], now_ms() - self._started_ms
-        replaced = final.codec is None and self._bytes_sent > 0
+        stood_in = answer.sure_from is None and final != first
+        replaced = final.codec is None and (self._bytes_sent > 0 or stood_in)
         sure = None if answer.sure_from is None else self._margin(logits) >= answer.sure_from
         return Result(
             logits,
@@ -118,31 +121,29 @@ class Driver:
 
     def _compute(self, run: events.Run) -> events.Computed | None:
         """None if a reply or the timer came first."""
-        plan, stage = run.choice.plan, self._stage_of(run.choice.plan)
-        if plan.point == 0:
-            start = end = Activations(0, self._pixels)
-        else:
-            start = self._cut if run.from_cut else self._manifest.frame(self._pixels, plan.variant)
+        plan, network = run.choice.plan, run.choice.plan.level.network
+        pixels = self._shot.pixels(network)
+        if run.resize_ms:
+            self._lap("preprocess")
+        end = Activations(0, pixels)
+        if plan.point:
+            start = self._cut if run.from_cut else network.frame(pixels)
             # A run that nothing can overtake waits for its turn on the engine without polling.
             interrupt = self._overtaken if self._call or self._timer_ms < math.inf else None
+            stop = plan.point if plan.codec else None
             end = self._engine.run(
-                start, plan.schedule, plan.point, variant=plan.variant, interrupt=interrupt
+                start, plan.schedule, stop, network=network.name, interrupt=interrupt
             )
-        self._lap(stage)
+        self._lap(run.stage)
+        if (plan.point and end is start) or self._has_reply():
+            return None
         if plan.codec:
             self._sent, self._cut = plan, end
-            self._packet = self._packets.write(plan, self._pixels, end)
+            self._packet = self._packets.write(plan.cut, pixels, end)
             self._lap("encode")
             return events.Computed(size=len(self._packet))
-        if end is start or self._has_reply():
-            return None
         self._outputs[plan] = end.values
         return events.Computed(margin=self._margin(end.values)) if run.judged else events.Computed()
-
-    def _stage_of(self, plan: Plan) -> str:
-        if plan.codec is None and self._outputs:
-            return "second_pass"
-        return "fallback" if self._bytes_sent else "edge"
 
     def _has_reply(self) -> bool:
         return bool(self._call and self._call.future.done() and not self._call.future.exception())
@@ -151,8 +152,9 @@ class Driver:
         return self._has_reply() or now_ms() >= self._timer_ms
 
     def _margin(self, logits: np.ndarray) -> float:
-        return float(margin(logits, self._manifest.output_kind))
+        return float(self._manifest.task.margin(logits))
 
-    def _lap(self, stage: str) -> None:
+    def _lap(self, stage: str) -> float:
         earlier, self._lap_ms = self._lap_ms, now_ms()
         self._stages_ms[stage] = self._stages_ms.get(stage, 0.0) + self._lap_ms - earlier
+        return self._lap_ms - earlier

@@ -35,7 +35,7 @@ class FileClassifier:
 
     def items(self, inputs: Sequence[Path]) -> Iterator[Item]:
         """Yields in order. A file that cannot be read yields its error, and the rest go on."""
-        wants_video = len(self.manifest.image_shape) == 4
+        wants_video = self.manifest.takes_video
         for given in inputs:
             found = False
             videos = True if wants_video else None if self.fps else False

@@ -3,8 +3,10 @@
 import logging
 from pathlib import Path
 
-from keras_janus.core.quality import Accuracy
-from keras_janus.planning.options import Option
+from keras_janus.core.calibration import Calibration
+from keras_janus.core.plan import Cascade, Level, Plan
+from keras_janus.planning.cascades import agreement_target, least_agreement
+from keras_janus.planning.options import RUINOUS_AGREEMENT, Rules
 from keras_janus.planning.planner import Strategy
 
 logger = logging.getLogger("keras_janus")
@@ -12,39 +14,57 @@ logger = logging.getLogger("keras_janus")
 _LOW_AGREEMENT = 0.9
 
 
-def warn_of_setup(folder: Path, accuracy: Accuracy, strategy: Strategy) -> None:
-    margins = strategy.margins
-    if margins is None:
-        measured = all(level.quality.known for level in accuracy.levels)
-        if strategy.rules.min_agreement is not None and not measured:
-            logger.warning(
-                "%s is not calibrated, so `min_agreement` goes by ViT-B's figures on ImageNet. "
-                "`keras-janus calibrate` measures this model's.",
-                folder,
-            )
-        return
-    margin = margins.server or margins.edge
-    if margin.agreement is None:
+def warn_of_setup(folder: Path, calibration: Calibration, strategy: Strategy) -> None:
+    rules, usual, levels = strategy.rules, strategy.usual, calibration.levels
+    if rules.cost is not None:
+        _warn_of_level(usual.plan.level, min(level.cost for level in levels))
+    if usual.cascades:
+        warn_of_cascade(folder, usual.cascades[0], rules)
+    elif rules.min_agreement is not None and not all(level.quality.known for level in levels):
+        logger.warning(
+            "%s is not calibrated, so `min_agreement` goes by ViT-B's figures on ImageNet. "
+            "`keras-janus calibrate` measures this model's.",
+            folder,
+        )
+
+
+def warn_of_cascade(folder: Path, cascade: Cascade, rules: Rules) -> None:
+    least, target = least_agreement(cascade), agreement_target(rules)
+    if least is None:
         logger.warning(
             "%s is not calibrated for this level, so a frame is unsure under a margin of %g, and "
-            "no agreement is promised. `keras-janus calibrate` sets the threshold.",
+            "no %s is promised. `keras-janus calibrate` sets the threshold.",
             folder,
-            margin.under,
+            cascade.threshold,
+            "agreement" if rules.mean_cost is None else "mean cost or agreement",
         )
-    elif margin.agreement < margins.target:
+    elif least < target:
         logger.warning(
             "An agreement of %g cannot be reached from this first level: calibration supports at "
-            "most %.3f. Raise `cost`, lower `min_agreement`, or calibrate on more images.",
-            margins.target,
-            margin.agreement,
+            "most %.3f. Raise `%s`, lower `min_agreement`, or calibrate on more images.",
+            target,
+            least,
+            "cost" if rules.mean_cost is None else "mean_cost",
         )
 
 
-def warn_of_deadline(deadline_ms: float, final: Option, strategy: Strategy) -> bool:
+def _warn_of_level(level: Level, cheapest: float) -> None:
+    quality = level.quality
+    if not quality.known and (level.cost < cheapest or quality.agreement < RUINOUS_AGREEMENT):
+        logger.warning(
+            "At cost %.2f, this merges more tokens than any of the bundle's levels, and its "
+            "answers may be poor. `keras-janus evaluate --cost` measures them, and `add` and "
+            "`distill` give better cheap levels.",
+            level.cost,
+        )
+
+
+def warn_of_deadline(deadline_ms: float, final: Plan, strategy: Strategy) -> bool:
     """Warns if the deadline, and not the user, chose a poor or unmeasured level. True if so."""
-    quality, local = final.level.quality, strategy.table.local.choices
-    chosen = strategy.margins and final.level.cost >= local[0].plan.cost
-    if strategy.rules.fixes_level or chosen or quality.loss == 0:
+    quality, rules, usual = final.level.quality, strategy.rules, strategy.usual.plan
+    chosen = rules.fixes_level or rules.answers_first
+    stood_in = final.cost < usual.cost and (rules.answers_first or final.level.network.is_separate)
+    if (chosen and not stood_in) or quality.loss == 0:
         return False
     if quality.known and quality.agreement >= _LOW_AGREEMENT:
         return False

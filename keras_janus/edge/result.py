@@ -4,8 +4,8 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
-from keras_janus.core.outputs import OutputKind, scores
 from keras_janus.core.plan import Plan
+from keras_janus.core.task import TASKS, OutputKind
 
 
 @dataclass(frozen=True)
@@ -15,17 +15,23 @@ class Result:
     Attributes:
         plan: The plan that the frame set out on. When answering first, the plan of the answer.
         answered_by: "edge" or "cloud".
-        fallback: The edge-only plan that gave the answer in the server's place, if one did.
+        fallback: The edge-only plan that answered in the place of the server, or of a plan that
+            was not in time, if one did.
         late: Whether `latency_ms` is past the frame's deadline.
         stages_ms: The time of each stage that ran, from "preprocess", "plan", "edge", "encode",
-            "network", "cloud", "wait", "fallback" and "second_pass".
+            "network", "cloud", "wait", "standby", "fallback" and "second_pass".
         expected_agreement: The share of calibration's images on which the plan that answered
             agreed with the exported model, or None if that has not been measured.
-        sure: With `offload="unsure"`, whether the answer's margin reaches the threshold.
+        sure: In a cascade, whether the answer's margin reaches the threshold.
         seconds: In a stream, the frame's time.
         reused: In a stream, whether the scene was still and the last answer stands in.
         dropped: In a live stream, the frames passed over since the last result.
         age_ms: In a live stream, the time since the frame arrived.
+
+    >>> import keras_janus as kj
+    >>> result = kj.Client("bundle/").classify("cat.jpg")
+    >>> isinstance(result, kj.Result), result.top(1)[0]["label"] == result.label
+    (True, True)
     """
 
     logits: np.ndarray = field(repr=False)
@@ -49,7 +55,7 @@ class Result:
     @property
     def embedding(self) -> np.ndarray | None:
         """An embedding model's vector, or None for a classifier."""
-        return self.logits if self.output_kind == "embedding" else None
+        return None if TASKS[self.output_kind].has_classes else self.logits
 
     @property
     def index(self) -> int | None:
@@ -64,7 +70,7 @@ class Result:
         """The likeliest classes, each with its `label`, `index` and `probability`."""
         if self.embedding is not None:
             return []
-        shares = scores(self.logits, self.output_kind)
+        shares = TASKS[self.output_kind].scores(self.logits)
         return [
             {"label": self._name(i), "index": i, "probability": float(shares[i])}
             for i in np.argsort(-self.logits, kind="stable")[:count].tolist()

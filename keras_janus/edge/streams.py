@@ -7,9 +7,8 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 
-import numpy as np
-
 from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.shot import Shot
 from keras_janus.core.checks import is_number, positive_number
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.result import Result
@@ -19,8 +18,8 @@ from keras_janus.media.streams.frames import TimedFrame, held, thinned, windows
 from keras_janus.media.streams.read_ahead import read_ahead
 from keras_janus.media.streams.sources import Options, StreamSource, reader_of
 
-# Takes pixels of the model's size, and the time at which their deadline started.
-Answer = Callable[[np.ndarray, float], Result]
+# Takes a frame, and the time at which its deadline started.
+Answer = Callable[[Shot, float], Result]
 
 
 def follow(
@@ -44,28 +43,29 @@ def follow(
         )
     preprocessing, shape = manifest.preprocessing, manifest.image_shape
     clips = len(shape) == 4
-    read = reader_of(source, Options(fps, live, preprocessing.min_side, every_frame=clips))
+    side = max(network.preprocessing.min_side for network in manifest.networks)
+    read = reader_of(source, Options(fps, live, side, every_frame=clips))
 
     def inputs() -> Generator[TimedFrame, None, None]:
         with closing(read(stop)) as frames:
             if clips:
-                yield from thinned(windows(frames, preprocessing, shape[0]), fps)
+                yield from map(resized, thinned(windows(frames, preprocessing, shape[0]), fps))
             else:
                 yield from map(resized, frames)
 
     def resized(frame: TimedFrame) -> TimedFrame:
-        def load() -> np.ndarray:
-            return preprocessing.pixels(frame.load())
+        def load() -> Shot:
+            return Shot(frame.load(), manifest)
 
         # Most live frames may be dropped, so only the one that is taken is converted.
         return replace(frame, load=load if frame.live else held(load()))
 
     def results() -> Generator[Result, None, None]:
         last = LastAnswer() if skip_unchanged else None
-        smoother = Smoother(smooth_seconds, manifest.output_kind) if smooth_seconds else None
+        smoother = Smoother(smooth_seconds, manifest.task) if smooth_seconds else None
         with closing(read_ahead(inputs(), stop)) as frames:
             for frame in frames:
-                result = _result(frame, answer, last)
+                result = _result(frame, answer, last, manifest)
                 logits = smoother.add(result.logits, frame.seconds) if smoother else result.logits
                 yield replace(
                     result,
@@ -78,11 +78,14 @@ def follow(
     return results()
 
 
-def _result(frame: TimedFrame, answer: Answer, last: LastAnswer | None) -> Result:
-    started_ms, pixels = now_ms(), frame.load()
+def _result(
+    frame: TimedFrame, answer: Answer, last: LastAnswer | None, manifest: Manifest
+) -> Result:
+    started_ms, shot = now_ms(), frame.load()
     if last is None:
-        return answer(pixels, started_ms)
-    result, reused = last.answer(pixels, frame.seconds, lambda: answer(pixels, started_ms))
+        return answer(shot, started_ms)
+    pixels = shot.pixels(manifest.model)
+    result, reused = last.answer(pixels, frame.seconds, lambda: answer(shot, started_ms))
     if not reused:
         return result
     ms = now_ms() - started_ms

@@ -18,7 +18,6 @@ from keras_janus.export.litert_writer import FLOAT16_VERSION
 from keras_janus.export.portable import comparison, metadata
 from keras_janus.export.portable.network import INPUT, LUMA
 from keras_janus.export.portable.rules import OPERATORS, operator_name, read_model
-from keras_janus.media.preprocessing import Preprocessing
 
 logger = logging.getLogger("keras_janus")
 
@@ -31,22 +30,12 @@ _ON_GPUS = {
 
 
 def export_whole_portable(
-    classifier: Classifier,
-    path: Path,
-    quantize: str | None,
-    *,
-    model_hash: str | None = None,
-    server_preprocessing: Preprocessing | None = None,
+    classifier: Classifier, path: Path, quantize: str | None, **told: object
 ) -> Path:
     """Writes a file from RGB `pixels` of 0 to 255 to `scores`, once it has matched Keras.
 
-    Args:
-        classifier: The network.
-        path: Where to write.
-        quantize: None for float32 weights, "float16" or "int8".
-        model_hash: That of the model that a server runs when this one is unsure. By default it is
-            a hash of this file's network, which no server has.
-        server_preprocessing: That model's recipe, by which a page fits the picture that it sends.
+    `quantize` is None for float32 weights, "float16" or "int8". What is `told` goes into the
+    file's description, whose hash is otherwise this network's own, which no server has.
     """
     if quantize not in _ROUNDINGS:
         raise ValueError(
@@ -67,9 +56,7 @@ def export_whole_portable(
         return {output: logits if kind == "embedding" else getattr(tf.nn, kind)(logits)}
 
     exact = whole.converted(forward, classifier.model, shape, "serving_default")
-    description = _describe(classifier, quantize, model_hash or hashlib.sha256(exact).hexdigest())
-    if server := server_preprocessing:
-        description["server"] = {"fit": metadata.fit_of(server), "channels": len(server.mean)}
+    description = _describe(classifier, quantize, hashlib.sha256(exact).hexdigest()) | told
     content = _with_metadata(_ROUNDINGS[quantize](exact), classifier.name, output, description)
     reference = comparison.in_keras(
         lambda batch: {"logits": classifier.model(batch, training=False)}, recipe, kind

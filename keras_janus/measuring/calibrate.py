@@ -4,38 +4,31 @@ import hashlib
 import logging
 import statistics
 import time
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 
 from keras_janus import __version__
-from keras_janus.bundle.calibration import (
-    distilled_levels,
-    read_accuracy,
-    with_accuracy,
-    with_tables,
-)
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration, with_calibration, with_tables
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
 from keras_janus.codecs.quantizer import Tables
-from keras_janus.core.plan import Plan
-from keras_janus.core.progress import Journal, Track, untracked
-from keras_janus.core.quality import Accuracy, fingerprint
+from keras_janus.core.calibration import Calibration
+from keras_janus.core.network import Origin
+from keras_janus.core.plan import Level, Plan
+from keras_janus.core.progress import Track, untracked
+from keras_janus.core.saved_work import SavedWork
+from keras_janus.core.schedule import Schedule
 from keras_janus.core.threads import single_blas_thread
-from keras_janus.datasets.image_lists import Sample, spread_evenly
+from keras_janus.datasets.entries import Entry
+from keras_janus.datasets.image_lists import Sample, read_samples, spread_evenly
+from keras_janus.measuring.bench import Bench, Score, Scores
 from keras_janus.measuring.codec_fit import fit_transforms
-from keras_janus.measuring.codec_trials import codec_records, token_plans, worth_trying
-from keras_janus.measuring.levels import (
-    Score,
-    Scores,
-    image_plans,
-    level_of,
-    score,
-    second_opinions,
-)
-from keras_janus.measuring.measure import Bench
+from keras_janus.measuring.codec_trials import measured_routes, token_plans, worth_trying
+from keras_janus.measuring.levels import find_cascades, image_plans, measured, second_opinions
 from keras_janus.measuring.resolutions import choose_resolutions
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.runtime.registry import usable_runtimes
@@ -44,7 +37,6 @@ from keras_janus.wire.packet import Packets
 logger = logging.getLogger("keras_janus")
 
 MIN_IMAGES = 4
-JOURNAL = "calibration-progress.json"
 _FEW_IMAGES = 100
 _LEAST_MEASURED = 200  # With 100, one flipped image bars a lossy codec from promising 96%.
 _FITTING_IMAGES = 48
@@ -54,39 +46,46 @@ _IMAGES_PER_STEP = 8
 _MOST_READ_FOR_ONE = 10  # Distillation holds out a tenth.
 
 
-def unseen_if_enough(bundle: Bundle, load: Callable[..., list[Sample]], limit: int) -> list[Sample]:
-    """Up to `limit` images by `load_samples`, passing over those that the bundle was distilled on.
+def calibration_samples(
+    bundle: BundleFolder,
+    entries: Sequence[Entry],
+    classes: Sequence[int | None],
+    limit: int,
+    track: Track,
+) -> tuple[list[Sample], int]:
+    """Up to `limit` samples, and how many of them a student of version 0.2 was trained on.
 
-    A fine-tuned original has usually learned from the same ones, and they flatter all its levels.
+    That version knew a photo by its pixels alone. Such photos are passed over if others remain.
     """
-    samples, trained_on = load(limit), _trained_on(bundle)
-    unseen = sum(fingerprint(sample.pixels) not in trained_on for sample in samples)
-    if unseen == len(samples):
-        return samples
-    wider = round(limit * min(len(samples) / max(unseen, 1), _MOST_READ_FOR_ONE))
-    others = load(wider, without=trained_on)
-    if len(others) < max(min(_FEW_IMAGES, limit // 2), MIN_IMAGES):
-        return samples
-    logger.info("Using only the images that the bundle was not distilled on")
-    return [others[i] for i in spread_evenly(len(others), limit)]
+    manifest, trained_on = bundle.manifest, read_calibration(bundle).trained_on
+    if not (trained_on and bundle.has("distilled")):
+        return read_samples(entries, classes, manifest, limit, track), 0
 
+    def is_new(sample: Sample) -> bool:
+        return zlib.crc32(sample.shot.pixels(manifest.model).tobytes()) not in trained_on
 
-def _trained_on(bundle: Bundle) -> frozenset[int]:
-    return read_accuracy(bundle).trained_on if distilled_levels(bundle) else frozenset()
+    read = read_samples(entries, classes, manifest, _MOST_READ_FOR_ONE * limit, track)
+    if len(unseen := list(filter(is_new, read))) >= max(min(_FEW_IMAGES, limit // 2), MIN_IMAGES):
+        if len(unseen) < len(read):
+            logger.info("Using only the images that the bundle was not distilled on")
+        read = unseen
+    samples = [read[i] for i in spread_evenly(len(read), limit)]
+    return samples, sum(not is_new(sample) for sample in samples)
 
 
 def calibrate(
-    bundle: Bundle,
+    bundle: BundleFolder,
     samples: Sequence[Sample],
     minutes: float = 4.5,
     threads: int | None = None,
     track: Track = untracked,
     runtime: str = "auto",
-) -> Bundle:
+    seen: int = 0,
+) -> BundleFolder:
     """Measures the levels and the codecs on `samples`, fits the token codec, and stores it all.
 
     The levels see as many images as `minutes` allows, and the codecs get the time that is left. A
-    run that was stopped goes on from its last finished step.
+    run that was stopped goes on from its last finished step. Training has `seen` some images.
     """
     deadline = time.monotonic() + 60 * minutes
     if len(samples) < MIN_IMAGES:
@@ -99,42 +98,58 @@ def calibrate(
     names = usable_runtimes(bundle, runtime)
     runtime = edge_engine(bundle, runtime, threads, only=[None])[0].name if names[1:] else names[0]
     bench = Bench.for_batches(bundle, runtime, threads)
-    students, trained_on = distilled_levels(bundle), _trained_on(bundle)
-    if seen := sum(fingerprint(sample.pixels) in trained_on for sample in samples):
+    before = read_calibration(bundle)
+    own = [level for level in before.levels if level.network.has_own_weights]
+    spared = {x.network for x in own if seen and x.network.origin is not Origin.ADDED}
+    if spared:
         logger.warning(
-            "The distilled levels were trained on %d of these %d images, so they keep the figures "
+            "The distilled levels were trained on %d of these images, so they keep the figures "
             "that they have from others",
             seen,
-            len(samples),
         )
-    distilled = [] if seen else [bench.on_edge(x.schedule, x.variant) for x in students]
-    journal = Journal(bundle.folder / JOURNAL, _journal_key(bench, distilled, samples))
-    samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
-    fitting = samples[: min(len(samples) // 2, _FITTING_IMAGES)]
-
-    with single_blas_thread():
-        chosen = journal.step(
-            "resolutions", lambda: msgspec.to_builtins(choose_resolutions(bench, fitting, track))
+    own = [level for level in own if level.network not in spared]
+    with SavedWork("calibration", _identity(bench, own, samples)) as work:
+        samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
+        fitting = samples[: min(len(samples) // 2, _FITTING_IMAGES)]
+        with single_blas_thread():
+            levels = [bench.exported.level, *_resolutions(bench, fitting, work, track), *own]
+            plain = [level for level in levels if level.network == manifest.model]
+            typical = min(plain, key=lambda level: abs(level.cost - _CODEC_TRIAL_COST)).schedule
+            transforms = fit_transforms(bench, fitting, [manifest.schedule, typical], track)
+            bench.packets = Packets(manifest, Tables(transforms, "00" * 8))
+            tokens = token_plans(bench, typical, transforms)
+            always = [*map(Plan, levels), *second_opinions(bench)]
+            trials = [
+                x for x in image_plans(bench) + worth_trying(tokens, transforms) if x not in always
+            ]
+            scores = _score(bench, samples, len(fitting), always, trials, deadline, work, track)
+        levels = [measured(bench, level, scores) for level in levels]
+        routes, cascades = (
+            measured_routes(bench, tokens, scores),
+            find_cascades(bench, levels, scores),
         )
-        levels = [bench.exported, *msgspec.convert(chosen, list[Plan]), *distilled]
-        splittable = [plan for plan in levels if not plan.variant]
-        typical = min(splittable, key=lambda plan: abs(plan.cost - _CODEC_TRIAL_COST)).schedule
-        transforms = fit_transforms(bench, fitting, [manifest.schedule, typical], track)
-        bench.packets = Packets(manifest, Tables(transforms, "00" * 8))
-        tokens = token_plans(bench, typical, transforms)
-        always = [*levels, *second_opinions(bench)]
-        trials = [
-            p for p in image_plans(bench) + worth_trying(tokens, transforms) if p not in always
-        ]
-        scores = _score(bench, samples, len(fitting), always, trials, deadline, journal, track)
-    own, *others = (level_of(bench, plan, scores) for plan in levels)
-    others = sorted(others + (students if seen else []), key=lambda level: -level.cost)
-    accuracy = Accuracy((own, *others), codec_records(bench, tokens, scores), trained_on)
-    with updating(bundle) as (writer, manifest):
-        manifest = with_tables(writer, with_accuracy(writer, manifest, accuracy), transforms)
-        bundle = writer.commit(manifest)
-    journal.discard()
+        with updating(bundle) as (writer, manifest):
+            # Networks that were spared, or added meanwhile, keep what is known of them.
+            now = read_calibration(BundleFolder(bundle.folder, manifest))
+            tried = {level.network for level in own}
+            rest = [x for x in now.levels if x.network.has_own_weights and x.network not in tried]
+            kept = [x for x in now.cascades if x.first.key in {level.key for level in rest}]
+            after = Calibration(tuple(levels), routes, tuple(cascades), now.trained_on)
+            manifest = with_calibration(writer, manifest, after.plus(rest, kept))
+            bundle = writer.commit(with_tables(writer, manifest, transforms))
+        work.discard()
     return bundle
+
+
+def _resolutions(
+    bench: Bench, samples: Sequence[Sample], work: SavedWork, track: Track
+) -> list[Level]:
+    def keys() -> object:
+        return msgspec.to_builtins([x.key for x in choose_resolutions(bench, samples, track)])
+
+    networks = {network.name: network for network in bench.manifest.networks}
+    chosen = msgspec.convert(work.step("resolutions", keys), list[tuple[str | None, Schedule]])
+    return [Level.unmeasured(networks[name], schedule) for name, schedule in chosen]
 
 
 def _score(
@@ -144,9 +159,9 @@ def _score(
     always: list[Plan],
     trials: list[Plan],
     deadline: float,
-    journal: Journal,
+    work: SavedWork,
     track: Track,
-) -> Scores:
+) -> dict[Plan, Scores]:
     """Scores `always` until the deadline, and `trials` on images not `fitted` if time is spare."""
     scores: dict[Plan, list[Score]] = defaultdict(list)
     seconds: list[float] = []
@@ -155,7 +170,8 @@ def _score(
         now = time.monotonic()
         spare = now + statistics.median(seconds or [0]) * (len(samples) - start) < deadline
         trying = start >= fitted and (spare or start < fitted + _LEAST_CODEC_TRIALS)
-        rows = bench.map(lambda x: score(bench, x, always + trials * trying), samples[start:stop])
+        plans = always + trials * trying
+        rows = bench.pool.map(lambda x: bench.score(x, plans), samples[start:stop])
         if not trying:
             seconds.append((time.monotonic() - now) / len(rows))
         return rows
@@ -169,15 +185,23 @@ def _score(
                 len(samples),
             )
             break
-        for row in journal.step(f"images from {start}", step, start, stop):
+        for row in work.step(f"images from {start}", step, start, stop):
             for plan, found in zip(always + trials, row, strict=False):
                 scores[plan].append(Score(*found))
-    return dict(scores)
+    return {plan: Scores(rows) for plan, rows in scores.items()}
 
 
-def _journal_key(bench: Bench, distilled: Sequence[Plan], samples: Sequence[Sample]) -> str:
-    setting = [__version__, bench.engine.name, bench.manifest, distilled, image_plans(bench)]
+def _identity(bench: Bench, own: Sequence[Level], samples: Sequence[Sample]) -> str:
+    setting = [
+        __version__,
+        bench.engine.name,
+        bench.manifest,
+        [x.key for x in own],
+        image_plans(bench),
+    ]
     digest = hashlib.sha256(repr(setting).encode())
     for sample in samples:
-        digest.update(sample.pixels.tobytes() + repr(sample.label).encode())
+        digest.update(
+            sample.shot.pixels(bench.manifest.model).tobytes() + repr(sample.label).encode()
+        )
     return digest.hexdigest()

@@ -8,7 +8,7 @@ from keras_janus.codecs.quantizer import Transform, robust_deviation
 from keras_janus.core.progress import Track
 from keras_janus.core.schedule import Schedule
 from keras_janus.datasets.image_lists import Sample
-from keras_janus.measuring.measure import Bench
+from keras_janus.measuring.bench import Bench
 
 _IMAGES_FOR_CENTRE = 16
 
@@ -22,7 +22,7 @@ def fit_transforms(
     points = [point for point in geometry.candidate_points() if 1 <= point <= last]
 
     def patch_tokens(index: int) -> Iterator[np.ndarray]:
-        state = bench.manifest.frame(samples[index].pixels)
+        state = samples[index].shot.frame(bench.manifest.model)
         for point in points:
             state = bench.engine.run(state, schedules[index % len(schedules)], point)
             yield state.values[geometry.num_special :]

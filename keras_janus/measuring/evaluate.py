@@ -2,39 +2,45 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.core import outputs
+from keras_janus.bundle.shot import Shot
+from keras_janus.core.clock import now_ms
+from keras_janus.core.plan import Level, Plan
 from keras_janus.core.progress import Track
-from keras_janus.core.quality import Level, share_interval
-from keras_janus.datasets.image_lists import Entry
-from keras_janus.measuring.measure import Bench
-from keras_janus.media.inputs import input_pixels
+from keras_janus.core.quality import EXACT, interval
+from keras_janus.core.task import SOFTMAX, Task
+from keras_janus.core.terminal import cost_text
+from keras_janus.datasets.entries import Entry
+from keras_janus.edge.device import Device
+from keras_janus.edge.result import Result
+from keras_janus.measuring.bench import Bench, Outcome, Score, Scores
 
 logger = logging.getLogger("keras_janus")
 
-_TWO_SIDED_95 = 1.96
 _TIMED_FRAMES = 15
+_BLOCK = 100  # A cascade answers this many images in a row, as it would in use.
 
 
 @dataclass(frozen=True)
 class Answers:
-    """One level's answer to each image. An embedding model's have only `agreement`, its cosine.
+    """One level's or cascade's answers. `ms` runs from the resized image to the answer.
 
-    `rank` is how many classes score above the true one, and -1 for an image without a label.
+    `more` has a cascade's further figures.
     """
 
-    level: Level
+    cost: float
+    variant: str | None
     ms: float
-    agreement: np.ndarray
-    index: np.ndarray
-    probability: np.ndarray
-    rank: np.ndarray
+    scores: Scores
+    calibrated: float | None
+    is_reference: bool = False
+    more: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,42 +56,55 @@ class Evaluation:
     def label(self, index: int) -> str:
         return self.manifest.labels[index] if self.manifest.labels else str(index)
 
-    def figures(self, answers: Answers) -> dict[str, Any]:
-        """One level's figures as JSON data, each with its 95% interval."""
-        level, ranks = answers.level, answers.rank[answers.rank >= 0]
-        cosines = self.manifest.output_kind == "embedding"
-        agreement = _estimate("agreement", answers.agreement, cosines)
-        if level.schedule == self.manifest.schedule and not level.variant:  # The reference.
+    def rows(self) -> list[dict[str, Any]]:
+        """The figures as JSON data, each with its 95% interval."""
+        return list(map(self._row, self.answers))
+
+    def _row(self, answers: Answers) -> dict[str, Any]:
+        task, ranks = self.manifest.task, answers.scores.rank[answers.scores.rank >= 0]
+        agreement = _estimate("agreement", answers.scores.agreement, task)
+        if answers.is_reference:
             agreement = {"agreement": 1.0, "agreement_interval": [1.0, 1.0]}
         return {
-            "cost": level.cost,
-            "variant": level.variant,
+            "cost": answers.cost,
+            "variant": answers.variant,
             "runtime": self.runtime,
             "ms": answers.ms,
             "images": len(self.entries),
             "labelled": len(ranks),
-            "measure": "cosine" if cosines else "same answer",
+            "measure": task.measure,
             **agreement,
-            "calibrated_agreement": level.quality.agreement if level.quality.images else None,
+            "calibrated_agreement": answers.calibrated,
             **_estimate("top1", ranks < 1),
             **_estimate("top5", ranks < 5),
+            **answers.more,
         }
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        """The headings and rows that the terminal and the report show."""
-        kind, rows = self.manifest.output_kind, []
-        figures = [self.figures(answers) for answers in self.answers]
-        shown = {"agreement": outputs.agreement_name(kind), "top1": "Top-1", "top5": "Top-5"}
-        shown |= {"calibrated_agreement": "Calibrated"}
-        shown = {k: x for k, x in shown.items() if any(row[k] is not None for row in figures)}
-        for row in figures:
-            cells = [row["variant"] or "exported", f"{row['cost']:.2f}", f"{row['ms']:.1f}"]
-            for key in shown:
-                low, high = row.get(f"{key}_interval", (0, 0))
-                value, least, most = (outputs.figure(x, kind) for x in (row[key], low, high))
-                cells.append(value + f" ({least} to {most})".replace("%", "") * (low < high))
-            rows.append(cells)
-        return ["Model", "Cost", "ms", *shown.values()], rows
+
+def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[list[str]]]:
+    """The headings and cells in which the terminal and the report show an evaluation's rows."""
+    shares = {"agreement": task.heading, "top1": "Top-1", "top5": "Top-5"}
+    shares |= {"calibrated_agreement": "Calibrated", "second_share": "Second passes"}
+    times = {"mean_ms": "Mean ms from file", "p95_ms": "p95"}
+    shown = {k: x for k, x in (shares | times).items() if any(r.get(k) is not None for r in rows)}
+
+    def cell(row: dict[str, Any], key: str) -> str:
+        if key in times:
+            return f"{row[key]:.1f}" if key in row else "-"
+        low, high = row.get(f"{key}_interval") or (0, 0)
+        value, least, most = map(task.figure, (row.get(key), low, high))
+        return value + f" ({least} to {most})".replace("%", "") * (low < high)
+
+    cells = [
+        [name_of(row), cost_text(row["cost"]), f"{row['ms']:.1f}", *(cell(row, k) for k in shown)]
+        for row in rows
+    ]
+    return ["Model", "Cost", "ms", *shown.values()], cells
+
+
+def name_of(row: dict[str, Any]) -> str:
+    then = f", then {row['second_cost']:.2f}" if row.get("second_share") else ""
+    return (row["variant"] or "exported") + then
 
 
 def evaluate(
@@ -94,67 +113,100 @@ def evaluate(
     entries: Sequence[Entry],
     truths: Sequence[int | None],
     track: Track,
+    cascades: Mapping[float, Device] | None = None,
 ) -> Evaluation:
-    """Runs each level on each image, one image in memory at a time. A bad image is skipped."""
-    manifest = bench.manifest
-    plans = [bench.exported, *(bench.on_edge(x.schedule, x.variant) for x in levels)]
+    """Runs each level, and each device of `cascades` by its mean cost, on each image.
+
+    One image at a time is in memory, and a bad one is skipped.
+    """
+    manifest, task = bench.manifest, bench.manifest.task
+    plans, runs = list(map(Plan, levels)), [_CascadeRun(*x) for x in (cascades or {}).items()]
     read: list[int] = []
-    timed: list[np.ndarray] = []
-    rows = []
+    timed: list[Shot] = []
+    rows, waiting = [], []
     for number in track(range(len(entries)), "Evaluating"):
         try:
-            pixels = input_pixels(
-                entries[number].path, manifest.preprocessing, manifest.image_shape
-            )
+            shot = Shot(entries[number].path, manifest)
         except ValueError as error:
             logger.warning("Skipped. %s", error)
-            continue
-        logits = np.array([found.logits for found in bench.run(pixels, plans)], np.float64)
-        rows.append(_answer(logits[1:], logits[:1], truths[number], manifest.output_kind))
-        read.append(number)
-        if len(timed) < _TIMED_FRAMES:
-            timed.append(pixels)
+        else:
+            reference, *found = bench.run(shot, [bench.exported, *plans])
+            rows.append([Score.of(task, x, reference.logits, truths[number]) for x in found])
+            read.append(number)
+            waiting.append((entries[number], reference.logits, truths[number]))
+            timed += [shot.shrunk()] if len(timed) < _TIMED_FRAMES else []
+        if len(waiting) == _BLOCK or number == len(entries) - 1:
+            for run in runs:
+                run.answer(manifest, waiting)
+            waiting = []
     if not read:
         raise ValueError(f"None of the {len(entries)} files could be read")
-    frames = [timed[turn % len(timed)] for turn in range(_TIMED_FRAMES)]
-    times = [[_frame_ms(bench, level, x) for level in levels] for x in track(frames, "Timing")]
+    shots = [timed[turn % len(timed)] for turn in range(_TIMED_FRAMES)]
+    times = [[_frame_ms(bench, level, x) for level in levels] for x in track(shots, "Timing")]
     answers = [
-        Answers(level, float(ms), agreement, index.astype(int), probability, rank.astype(int))
-        for level, ms, (agreement, index, probability, rank) in zip(
-            levels, np.median(times, axis=0), np.transpose(rows, (2, 1, 0)), strict=True
+        Answers(
+            level.cost,
+            level.network.name,
+            float(ms),
+            Scores(own),
+            level.quality.agreement if level.quality.known and level.quality != EXACT else None,
+            Plan(level) == bench.exported,
         )
+        for level, ms, *own in zip(levels, np.median(times, axis=0), *rows, strict=True)
     ]
     kept = [entries[number] for number in read], [truths[number] for number in read]
-    return Evaluation(manifest, bench.engine.name, *kept, answers)
+    return Evaluation(manifest, bench.engine.name, *kept, answers + [x.summary() for x in runs])
 
 
-def _answer(
-    logits: np.ndarray, reference: np.ndarray, truth: int | None, kind: outputs.OutputKind
-) -> np.ndarray:
-    """The columns of `Answers`, for one image under each level."""
-    index = probability = rank = np.full(len(logits), -1.0)
-    if kind != "embedding":
-        index, probability = logits.argmax(axis=1), outputs.scores(logits, kind).max(axis=1)
-    if truth is not None and logits.shape[1] > 1:
-        rank = ((-logits).argsort(axis=1, kind="stable") == truth).argmax(axis=1)
-    return np.array([outputs.agreement(logits, reference, kind), index, probability, rank])
+class _CascadeRun:
+    """A real device's answers, each timed from its file."""
+
+    def __init__(self, mean_cost: float, device: Device) -> None:
+        self._mean_cost, self._device = mean_cost, device
+        self._cascade = device.strategy.usual.cascades[-1]
+        self._scores: list[Score] = []
+        self._figures: list[tuple[float, float, bool]] = []
+
+    def answer(
+        self, manifest: Manifest, images: Sequence[tuple[Entry, np.ndarray, int | None]]
+    ) -> None:
+        for entry, reference, truth in images:
+            started_ms = now_ms()
+            result = self._device.answer(Shot(entry.path, manifest), started_ms, None)
+            self._scores.append(Score.of(manifest.task, Outcome(result.logits), reference, truth))
+            self._figures.append(self._figures_of(result))
+
+    def summary(self) -> Answers:
+        cascade, (total_ms, preparing_ms, again) = self._cascade, np.transpose(self._figures)
+        more = {
+            "mean_cost": self._mean_cost,
+            "first_cost": cascade.first.cost,
+            "threshold": cascade.threshold,
+            "second_cost": cascade.second.cost,
+            "second_variant": cascade.second.variant,
+            "second_share": float(again.mean()),
+            "mean_ms": float(total_ms.mean()),
+            "p95_ms": float(np.percentile(total_ms, 95)),
+        }
+        cost = cascade.first.cost + float(again.mean()) * cascade.second.cost
+        ms, name = float(np.mean(total_ms - preparing_ms)), cascade.first.network.name
+        return Answers(cost, name, ms, Scores(self._scores), cascade.agreement, more=more)
+
+    @staticmethod
+    def _figures_of(result: Result) -> tuple[float, float, bool]:
+        stages = result.stages_ms
+        return result.latency_ms, stages["preprocess"], "second_pass" in stages
 
 
-def _frame_ms(bench: Bench, level: Level, pixels: np.ndarray) -> float:
+def _frame_ms(bench: Bench, level: Level, shot: Shot) -> float:
     """The time from the resized image to the answer, once the runtime has this level's shapes."""
     for _ in range(2):
         started = time.perf_counter()
-        frame = bench.manifest.frame(pixels, level.variant)
-        bench.engine.run(frame, level.schedule, variant=level.variant)
+        bench.engine.run(shot.frame(level.network), level.schedule, network=level.network.name)
     return 1e3 * (time.perf_counter() - started)
 
 
-def _estimate(name: str, values: np.ndarray, cosines: bool = False) -> dict[str, Any]:
+def _estimate(name: str, values: np.ndarray, task: Task = SOFTMAX) -> dict[str, Any]:
     if not len(values):
         return {name: None, f"{name}_interval": None}
-    mean = float(values.mean())
-    bounds = share_interval(mean, len(values), _TWO_SIDED_95)
-    if cosines:
-        half = _TWO_SIDED_95 * float(values.std()) / max(len(values) - 1, 1) ** 0.5
-        bounds = max(mean - half, -1.0), min(mean + half, 1.0)
-    return {name: mean, f"{name}_interval": list(bounds)}
+    return {name: float(values.mean()), f"{name}_interval": list(interval(values, task))}

@@ -1,115 +1,100 @@
-"""Scoring plans image by image, and summing the scores up as levels."""
+"""Summing scores up as levels, and as the cascades between them."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from keras_janus.codecs.registry import IMAGE_CODECS
-from keras_janus.core import outputs
-from keras_janus.core.plan import Plan
-from keras_janus.core.progress import Track, untracked
-from keras_janus.core.quality import EXACT, Level, Quality, Threshold
-from keras_janus.core.schedule import Schedule
-from keras_janus.datasets.image_lists import Sample
-from keras_janus.measuring.measure import Bench
+from keras_janus.core.network import Origin
+from keras_janus.core.plan import Cascade, Level, Plan
+from keras_janus.measuring.bench import Bench, Scores
 
-_UNSURE_SHARES = np.arange(1, 26) * 0.02
-
-
-class Score(NamedTuple):
-    """One plan on one image. `margin` and `correct` are NaN where they have no meaning."""
-
-    agreement: float
-    loss: float
-    margin: float
-    correct: float
-    size: int
-
-
-Scores = Mapping[Plan, Sequence[Score]]
-
-
-def measure_levels(
-    bench: Bench,
-    samples: Sequence[Sample],
-    levels: Sequence[tuple[Schedule, str | None]],
-    track: Track = untracked,
-) -> list[Level]:
-    """Each capped schedule, on the model or on a variant, measured against the exported model."""
-    wanted = [bench.on_edge(schedule, variant) for schedule, variant in levels]
-    plans = [*wanted, *second_opinions(bench)]
-    rows = bench.map(lambda x: score(bench, x, plans), samples, track, "Measuring levels")
-    scores = dict(zip(plans, zip(*rows, strict=True), strict=True))
-    return [level_of(bench, plan, scores) for plan in wanted]
-
-
-def score(bench: Bench, sample: Sample, plans: Sequence[Plan]) -> list[Score]:
-    """Compares tokens that were coded with the same tokens uncoded, and all else with the model."""
-    kind = bench.manifest.output_kind
-    references = [
-        bench.on_edge(plan.schedule) if plan.codec and plan.point else bench.exported
-        for plan in plans
-    ]
-    found = bench.run(sample.pixels, [*plans, *references])
-    logits, wanted = np.split(np.array([outcome.logits for outcome in found], np.float64), 2)
-    margins = correct = np.full(len(plans), math.nan)
-    if kind != "embedding":
-        margins = outputs.margin(logits, kind)
-    if sample.label is not None and logits.shape[1] > 1:
-        correct = (logits.argmax(axis=1) == sample.label).astype(float)
-    columns = [outputs.agreement(logits, wanted, kind), outputs.divergence(logits, wanted, kind)]
-    rows = np.transpose([*columns, margins, correct]).tolist()
-    return [Score._make([*row, x.size]) for row, x in zip(rows, found, strict=False)]
+# The shares of frames whose second opinion is tried through each codec, and on the edge.
+_SENT_SHARES, _PASSED_SHARES = np.arange(1, 26) * 0.02, np.arange(1, 81) * 0.01
+# A network is refused if it agrees on no more images than this, and closes no more than this share
+# of the gap between chance and full agreement (Cohen's kappa).
+_POOR_AGREEMENT, _POOR_KAPPA = 0.6, 0.25
 
 
 def image_plans(bench: Bench) -> list[Plan]:
     """A plan for each codec in which the model's images can go to the server."""
-    manifest = bench.manifest
-    names = [name for name, codec in IMAGE_CODECS.items() if codec.fits(manifest.image_shape)]
-    return [Plan(0, manifest.schedule, name) for name in names]
+    shape = bench.manifest.image_shape
+    return [bench.sent(0, name) for name, codec in IMAGE_CODECS.items() if codec.fits(shape)]
 
 
 def second_opinions(bench: Bench) -> list[Plan]:
-    """The lossy plans by which an unsure frame can go, and which thresholds are measured with."""
-    if bench.manifest.output_kind == "embedding":
-        return []
+    """The lossy plans by which an unsure frame can go, and which cascades are measured with."""
     codecs = {plan: IMAGE_CODECS[str(plan.codec)] for plan in image_plans(bench)}
-    return [plan for plan, codec in codecs.items() if codec.fine and not codec.lossless]
+    fine = [plan for plan, codec in codecs.items() if codec.fine and not codec.lossless]
+    return fine if bench.manifest.task.has_classes else []
 
 
-def quality_of(bench: Bench, scores: Sequence[Score]) -> Quality:
-    agreements, losses, *_ = np.transpose(scores)
-    return Quality.of(agreements, losses, bench.manifest.output_kind == "embedding")
+def measured(bench: Bench, level: Level, scores: Mapping[Plan, Scores]) -> Level:
+    """`level` with its figures. `scores` holds it and the exported model, on the same images."""
+    own = scores[Plan(level)]
+    if Plan(level) == bench.exported:
+        return replace(bench.exported.level, top1=own.top1)
+    if level.network.origin is Origin.ADDED:
+        _refuse_stranger(level, own.answer, scores[bench.exported].answer)
+    return replace(level, quality=own.quality(bench.manifest.task), top1=own.top1)
 
 
-def level_of(bench: Bench, plan: Plan, scores: Scores) -> Level:
-    """`scores` holds `plan` and the second opinions, all on the same images."""
-    known = [found.correct for found in scores[plan] if not math.isnan(found.correct)]
-    top1 = float(np.mean(known)) if known else None
-    if plan == bench.exported:
-        return Level(plan.schedule, Quality(), plan.cost, top1=top1)
-    thresholds: tuple[Threshold, ...] = ()
-    if bench.manifest.output_kind != "embedding":
-        agreements, _, margins, *_ = np.transpose(scores[plan])
-        exact = [str(p.codec) for p in image_plans(bench) if IMAGE_CODECS[str(p.codec)].lossless]
-        second = {str(p.codec): np.transpose(scores[p])[0] for p in second_opinions(bench)}
-        second |= dict.fromkeys([*exact, EXACT], np.ones(len(margins)))
-        thresholds = find_thresholds(margins, agreements, second)
-    quality = quality_of(bench, scores[plan])
-    return Level(plan.schedule, quality, plan.cost, plan.variant, top1, thresholds)
+def find_cascades(
+    bench: Bench, levels: Sequence[Level], scores: Mapping[Plan, Scores]
+) -> list[Cascade]:
+    """For measured `levels`, of which the first is the exported model's.
+
+    Each other gets cascades to the exported model, through each codec that `scores` has, and those
+    on the edge that no cheaper one matches.
+    """
+    if not bench.manifest.task.has_classes:
+        return []
+    whole, found = Plan(levels[0]), list[Cascade]()
+    exact = [x for x in image_plans(bench) if IMAGE_CODECS[str(x.codec)].lossless]
+    sent = {replace(x, level=levels[0]): scores[whole] for x in (whole, *exact)}
+    sent |= {replace(x, level=levels[0]): scores[x] for x in second_opinions(bench) if x in scores}
+    for first in levels[1:]:
+        own = scores[Plan(first)]
+        for second, theirs in sent.items():
+            found += sweep(first, own, second, theirs, _SENT_SHARES)
+        seconds = [Plan(level) for level in levels if level.cost > 1.5 * first.cost]
+        passes = [x for y in seconds for x in sweep(first, own, y, scores[y], _PASSED_SHARES)]
+        best = first.quality.agreement
+        for cascade in sorted(passes, key=lambda x: x.mean_cost):
+            if (cascade.agreement or 0) > best:
+                best = cascade.agreement or 0
+                found.append(cascade)
+    return found
 
 
-def find_thresholds(
-    margins: np.ndarray, first: np.ndarray, second: Mapping[str, np.ndarray]
-) -> tuple[Threshold, ...]:
-    """`first` and each of `second` say, for each image, whether that answer agreed."""
-    ranked, found = np.sort(margins), {}
-    for count in np.rint(_UNSURE_SHARES * len(ranked)).astype(int):
-        if 0 < count < len(ranked):
-            margin = float(ranked[count - 1 : count + 1].mean())
-            unsure = margins < margin
-            after = {name: float(np.where(unsure, x, first).mean()) for name, x in second.items()}
-            found[unsure.sum()] = Threshold(margin, float(unsure.mean()), after)
-    return tuple(threshold for count, threshold in found.items() if count)
+def sweep(
+    first: Level, own: Scores, second: Plan, theirs: Scores, shares: np.ndarray
+) -> Iterator[Cascade]:
+    """A cascade for each of `shares` that can be told apart. Equal margins stay together."""
+    ranked, seen = np.sort(own.margin), {0}
+    labelled = own.rank >= 0
+    for count in np.rint(shares * len(ranked)).astype(int):
+        if not 0 < count < len(ranked):
+            continue
+        unsure = own.margin < (threshold := float(ranked[count - 1 : count + 1].mean()))
+        if unsure.sum() not in seen:
+            seen.add(unsure.sum())
+            agreement = float(np.where(unsure, theirs.agreement, own.agreement).mean())
+            right = np.where(unsure, theirs.rank, own.rank)[labelled] == 0
+            top1 = float(right.mean()) if len(right) else None
+            share = float(unsure.mean())
+            yield Cascade(first, threshold, second, share, agreement, top1, len(ranked))
+
+
+def _refuse_stranger(level: Level, answers: np.ndarray, wanted: np.ndarray) -> None:
+    agreement, classes = float(np.mean(answers == wanted)), max(*answers, *wanted) + 1
+    ours, theirs = (np.bincount(x, minlength=classes) / len(x) for x in (answers, wanted))
+    chance = float(ours @ theirs)
+    if agreement <= min(_POOR_AGREEMENT, chance + _POOR_KAPPA * (1 - chance)):
+        raise ValueError(
+            f"The network {level.network} gives the model's answer for only {agreement:.0%} of "
+            f"{len(answers)} images, where chance would give {chance:.0%}. Its classes may be in "
+            "another order, or its preprocessing wrong: add it again with `labels` or "
+            "`preprocessing`"
+        )

@@ -20,9 +20,9 @@ def write_predictions(path: Path, evaluation: Evaluation) -> None:
     writer.writerow(COLUMNS)
     for image, (entry, truth) in enumerate(zip(evaluation.entries, evaluation.truths, strict=True)):
         for answers in evaluation.answers:
-            level, index = answers.level, answers.index[image]
-            answer = [index, _as_text(evaluation.label(index)), f"{answers.probability[image]:.6g}"]
-            writer.writerow([_as_text(entry.name), level.cost, truth, *answer, level.variant])
+            index, probability = answers.scores.answer[image], answers.scores.probability[image]
+            answer = [index, _as_text(evaluation.label(index)), f"{probability:.6g}"]
+            writer.writerow([_as_text(entry.name), answers.cost, truth, *answer, answers.variant])
     write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
 
 

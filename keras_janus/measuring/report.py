@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from keras_janus.codecs.pictures import Picture
 from keras_janus.core.files import write_atomically
-from keras_janus.measuring.evaluate import Answers, Evaluation
+from keras_janus.core.terminal import cost_text
+from keras_janus.measuring.evaluate import Answers, Evaluation, table
 from keras_janus.media.inputs import input_pixels
 
 _CONFUSIONS = 10
@@ -33,8 +35,8 @@ figure { margin: 0; font-size: 13px } small { color: #555 } summary { margin: .6
 def write_report(path: Path, title: str, evaluation: Evaluation) -> None:
     """The classes and the mistakes are those of one level: see `_shown`."""
     answers, images = _shown(evaluation), len(evaluation.entries)
-    labelled = int((answers.rank >= 0).sum())
-    cosines = evaluation.manifest.output_kind == "embedding"
+    labelled = int((answers.scores.rank >= 0).sum())
+    cosines = not evaluation.manifest.task.has_classes
     measure = (
         "Cosine is the mean cosine between a level's vector and the exported model's."
         if cosines
@@ -51,7 +53,7 @@ def write_report(path: Path, title: str, evaluation: Evaluation) -> None:
 intervals. Images that the model was trained on flatter these figures.</p>
 <h2>Accuracy against time</h2>
 {_image("png", _plot(evaluation), "Each level's accuracy against its time")}
-{_table(*evaluation.table())}
+{_table(*table(evaluation.rows(), evaluation.manifest.task))}
 {details}
 </body></html>
 """
@@ -60,16 +62,16 @@ intervals. Images that the model was trained on flatter these figures.</p>
 
 def _shown(evaluation: Evaluation) -> Answers:
     """The costliest level. Without labels it makes no mistakes, so then the one nearest 0.5."""
-    if (evaluation.answers[0].rank >= 0).any():
-        return max(evaluation.answers, key=lambda answers: answers.level.cost)
-    return min(evaluation.answers, key=lambda answers: abs(answers.level.cost - 0.5))
+    if (evaluation.answers[0].scores.rank >= 0).any():
+        return max(evaluation.answers, key=lambda answers: answers.cost)
+    return min(evaluation.answers, key=lambda answers: abs(answers.cost - 0.5))
 
 
 def _mistakes(evaluation: Evaluation, answers: Answers) -> str:
-    label, at = evaluation.label, f"at cost {answers.level.cost:.2f}"
+    label, at = evaluation.label, f"at cost {answers.cost:.2f}"
     truths = np.array([-1 if truth is None else truth for truth in evaluation.truths])
-    wrong = np.flatnonzero(answers.rank > 0)
-    totals, right = Counter(truths[truths >= 0]), Counter(truths[answers.rank == 0])
+    wrong = np.flatnonzero(answers.scores.rank > 0)
+    totals, right = Counter(truths[truths >= 0]), Counter(truths[answers.scores.rank == 0])
     classes = sorted(totals, key=lambda c: (right[c] / totals[c], -totals[c], c))
     rows = [
         [label(c), f"{right[c] / totals[c]:.0%}", f"{right[c]} of {totals[c]}"] for c in classes
@@ -80,14 +82,16 @@ def _mistakes(evaluation: Evaluation, answers: Answers) -> str:
         page += f"<details><summary>{len(rest)} more</summary>{_table(headings, rest)}</details>"
     if not len(wrong):
         return f"{page}<p>No image was answered wrongly {at}.</p>"
-    pairs = Counter(zip(truths[wrong], answers.index[wrong], strict=True)).most_common(_CONFUSIONS)
+    pairs = Counter(zip(truths[wrong], answers.scores.answer[wrong], strict=True)).most_common(
+        _CONFUSIONS
+    )
     rows = [[label(true), label(given), str(count)] for (true, given), count in pairs]
     page += f"<h2>The commonest confusions {at}</h2>"
     page += _table(["True class", "Answer", "Images"], rows, text=2)
-    surest = sorted(wrong.tolist(), key=lambda image: -answers.probability[image])
+    surest = sorted(wrong.tolist(), key=lambda image: -answers.scores.probability[image])
     captions = {
-        image: f"<b>{escape(label(answers.index[image]))}</b>, {answers.probability[image]:.0%}"
-        f"<br>True: {escape(label(truths[image]))}"
+        image: f"<b>{escape(label(answers.scores.answer[image]))}</b>, "
+        f"{answers.scores.probability[image]:.0%}<br>True: {escape(label(truths[image]))}"
         for image in surest[:_PICTURES]
     }
     return (
@@ -99,16 +103,16 @@ def _mistakes(evaluation: Evaluation, answers: Answers) -> str:
 
 def _changes(evaluation: Evaluation, answers: Answers) -> str:
     """Without labels: the images whose outputs are furthest from the exported model's."""
-    order = np.lexsort([-answers.probability, answers.agreement])[:_PICTURES]
+    order = np.lexsort([-answers.scores.probability, answers.scores.agreement])[:_PICTURES]
     captions = {
-        image: f"Cosine {answers.agreement[image]:.3f}"
-        if evaluation.manifest.output_kind == "embedding"
-        else f"<b>{escape(evaluation.label(answers.index[image]))}</b>, "
-        f"{answers.probability[image]:.0%}"
+        image: f"Cosine {answers.scores.agreement[image]:.3f}"
+        if not evaluation.manifest.task.has_classes
+        else f"<b>{escape(evaluation.label(answers.scores.answer[image]))}</b>, "
+        f"{answers.scores.probability[image]:.0%}"
         for image in order
-        if not np.isclose(answers.agreement[image], 1)
+        if not np.isclose(answers.scores.agreement[image], 1)
     }
-    heading = f"<h2>Where cost {answers.level.cost:.2f} differs most from the exported model</h2>"
+    heading = f"<h2>Where cost {answers.cost:.2f} differs most from the exported model</h2>"
     return heading + _pictures(evaluation, captions) if captions else ""
 
 
@@ -126,22 +130,22 @@ def _pictures(evaluation: Evaluation, captions: dict[int, str]) -> str:
 
 
 def _plot(evaluation: Evaluation) -> bytes:
-    rows = [evaluation.figures(answers) for answers in evaluation.answers]
-    cosines = evaluation.manifest.output_kind == "embedding"
+    rows = evaluation.rows()
+    cosines = not evaluation.manifest.task.has_classes
     panels = {"top1": "Top-1 (%)"} if rows[0]["labelled"] else {}
     panels["agreement"] = "Cosine" if cosines else "Agreement (%)"
     figure, scale = Figure(figsize=(10, 3.6), layout="constrained"), 1 if cosines else 100
     for axes, key in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        for variant in dict.fromkeys(row["variant"] for row in rows):
-            own = [row for row in rows if row["variant"] == variant]
+        for name in dict.fromkeys(map(_series, rows)):
+            own = sorted((row for row in rows if _series(row) == name), key=lambda row: row["ms"])
             values = scale * np.array([row[key] for row in own])
             bounds = scale * np.transpose([row[f"{key}_interval"] for row in own])
-            times, name = [row["ms"] for row in own], variant or "exported"
-            axes.errorbar(times, values, abs(bounds - values), fmt="o", linewidth=0.8, label=name)
+            times, form = [row["ms"] for row in own], "s-" if "mean_cost" in own[0] else "o"
+            axes.errorbar(times, values, abs(bounds - values), fmt=form, linewidth=0.8, label=name)
         for row in rows:
             place = row["ms"], scale * row[f"{key}_interval"][0]
             style = {"textcoords": "offset points", "ha": "center", "va": "top", "size": 8}
-            axes.annotate(f"{row['cost']:.2f}", place, (0, -2), **style)
+            axes.annotate(cost_text(row["cost"]), place, (0, -2), **style)
         axes.set(
             xlabel="Milliseconds a frame. Each point is labelled with its cost", ylabel=panels[key]
         )
@@ -151,6 +155,10 @@ def _plot(evaluation: Evaluation) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130)
     return buffer.getvalue()
+
+
+def _series(row: dict[str, Any]) -> str:
+    return "cascades" if "mean_cost" in row else row["variant"] or "exported"
 
 
 def _image(kind: str, data: bytes, description: str) -> str:

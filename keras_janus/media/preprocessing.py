@@ -76,7 +76,10 @@ class Preprocessing:
         fitting = (*self.size, len(self.mean)), np.uint8, None
         if isinstance(source, np.ndarray) and (source.shape, source.dtype, self.resize) == fitting:
             return source.copy()  # A camera's library may fill its buffer again.
-        image = load_image(source, min_side=self.min_side, max_pixels=max_pixels)
+        return self.fit(load_image(source, min_side=self.min_side, max_pixels=max_pixels))
+
+    def fit(self, image: Image.Image) -> np.ndarray:
+        """As `pixels`, for what `load_image` gave."""
         if len(self.mean) == 1:
             image = image.convert("L")
         return np.asarray(self._fit(image)).reshape(*self.size, -1)

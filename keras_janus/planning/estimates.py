@@ -29,7 +29,7 @@ class Conditions:
     """The likeliest state of the link and the two machines, and how wrong that has lately been.
 
     A slowdown is the time that work takes as a multiple of the profile's. `size_factors` does the
-    same for each codec's packets.
+    same for each codec's packets. `late_loss` is what a frame loses if its plan is not in time.
     """
 
     bytes_per_ms: float
@@ -41,6 +41,7 @@ class Conditions:
     size_factors: Mapping[str | None, float] = field(default_factory=dict)
     edge: Spread = field(default_factory=lambda: Spread(spread.EDGE))
     link: Spread = field(default_factory=lambda: Spread(spread.LINK))
+    late_loss: float = 1.0
 
     def reply_ms(self, size: float, cloud_ms: float) -> float:
         """The time from sending `size` bytes to having the answer."""
@@ -48,7 +49,7 @@ class Conditions:
         return sending_ms + cloud_ms * self.cloud_slowdown + (self.rtt_ms + self.queue_ms + 1e-3)
 
     def replies_ms(self, table: PlanTable) -> np.ndarray:
-        """`reply_ms` of every remote option."""
+        """`reply_ms` of every remote plan."""
         factors = np.array([self.size_factors.get(codec, 1.0) for codec in table.codecs])
         sizes = table.remote.size * factors[table.codec_index]
         return np.asarray(self.reply_ms(sizes, table.remote.cloud_ms))
@@ -65,7 +66,7 @@ class Estimates:
         self._size_factors: dict[str | None, float] = {}
         self._queue_ms = 0.0
 
-    def conditions(self) -> Conditions:
+    def conditions(self, standby: Choice | None = None) -> Conditions:
         return Conditions(
             self.link.bytes_per_ms,
             self.link.rtt_ms,
@@ -76,6 +77,7 @@ class Estimates:
             self._size_factors,
             self._edge_spread,
             self._link_spread,
+            standby.error if standby else 1.0,
         )
 
     def computed(self, choice: Choice, actual_ms: float) -> None:
@@ -87,6 +89,11 @@ class Estimates:
         ratio = max(actual_ms, 1e-3) / (choice.edge_ms * self._edge_slowdown)
         self._edge_spread.observe(ratio)
         self._edge_slowdown *= min(ratio, 4.0) ** 0.4
+
+    def stopped(self, choice: Choice, after_ms: float) -> None:
+        """The edge gave `choice` up, which shows only that it takes longer than this."""
+        if after_ms > choice.edge_ms * self._edge_slowdown:
+            self.computed(choice, after_ms)
 
     def answered(self, now_ms: float, choice: Choice, expected_ms: float, by: Exchange) -> None:
         if self.link_up:

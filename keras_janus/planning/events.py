@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+from keras_janus.core.plan import Plan
 from keras_janus.planning.estimates import Exchange
-from keras_janus.planning.options import Option
 from keras_janus.planning.table import Choice
 
 
 @dataclass(frozen=True)
 class Ready:
-    """The frame's pixels are at hand."""
+    """The frame is decoded, and resizing it for its opening network took `resize_ms`."""
+
+    resize_ms: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,15 @@ class TimeUp:
 class Run:
     """Do the edge's part of `choice`, packing included. With `from_cut`, go on from the last.
 
-    Only a run that is `judged` needs its answer's margin.
+    `stage` names its time in the result. Only a run that is `judged` needs its answer's margin.
+    If its network needs other pixels than those at hand, they should take `resize_ms` more.
     """
 
     choice: Choice
+    stage: str = "edge"
     from_cut: bool = False
     judged: bool = False
+    resize_ms: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -80,8 +85,8 @@ class Answer:
     When answering first, that output is sure if its margin is at least `sure_from`.
     """
 
-    first: Option
-    final: Option
+    first: Plan
+    final: Plan
     sure_from: float | None = None
 
 

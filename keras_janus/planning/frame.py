@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
+from keras_janus.planning.cascades import DEFAULT_THRESHOLD
 from keras_janus.planning.events import (
     Action,
     Answer,
@@ -21,17 +22,17 @@ from keras_janus.planning.events import (
 )
 from keras_janus.planning.planner import Planner, Strategy
 from keras_janus.planning.table import Choice
-from keras_janus.planning.unsure import DEFAULT_MARGIN
 
 
 class State(Enum):
     NEW = auto()
+    STANDBY = auto()  # A small network runs before the frame is planned.
     FINISHING = auto()  # The edge runs to the end, and nothing else is under way.
     CUTTING = auto()  # The edge runs to the cut, and packs.
     WAITING = auto()  # The server has the frame, and the timer is the fallback's start.
     RACING = auto()  # The fallback runs while the server still has the frame.
     FIRST_PASS = auto()
-    ASKING = auto()  # The server has an unsure frame, whose first answer stands by.
+    ASKING = auto()  # The server has the frame, and the answer at hand is the only fallback.
     SECOND_PASS = auto()
     DONE = auto()
 
@@ -40,12 +41,17 @@ Step = tuple[State, list[Action]]
 
 
 class FrameMachine:
-    """Gives exactly one `Answer`, in whatever order events come. `due_ms` is on the same clock."""
+    """Gives exactly one `Answer`, in whatever order events come. `due_ms` is on the same clock.
+
+    Once an answer is at hand, a timer stops whatever is under way just before the deadline.
+    """
 
     def __init__(self, planner: Planner, strategy: Strategy, due_ms: float | None) -> None:
         self._planner, self._strategy, self._due_ms = planner, strategy, due_ms
-        self.state = State.NEW
+        self.state, self.opening = State.NEW, strategy.opening(due_ms is not None)
+        self._held: Choice | None = None
         self._sure_from: float | None = None
+        self._resize_ms = 0.0  # What the first network with other pixels than `opening` will add.
 
     def handle(self, now_ms: float, event: Event) -> list[Action]:
         """An event that the table lacks for this state has been overtaken, and is ignored."""
@@ -53,42 +59,71 @@ class FrameMachine:
         if step is None:
             return []
         self._now_ms = now_ms
-        self._left_ms = None if self._due_ms is None else self._due_ms - now_ms
         if isinstance(event, Computed):
             self._planner.estimates.computed(self._running, now_ms - self._since_ms)
         self.state, actions = step(self, event)
         return actions
 
-    def _plan(self, _: Ready) -> Step:
-        self._budget_ms = self._left_ms
-        self._first = choice = self._planner.choose(self._strategy, self._left_ms)
+    @property
+    def _left_ms(self) -> float | None:
+        return None if self._due_ms is None else self._due_ms - self._now_ms - self._resize_ms
+
+    def _start(self, ready: Ready) -> Step:
+        self._resize_ms = ready.resize_ms * self.opening.is_separate
+        if standby := self._planner.standby(self._strategy, self._left_ms):
+            judged = self._strategy.rules.answers_first
+            return State.STANDBY, self._run(standby, "standby", judged=judged)
+        return self._plan(Computed())
+
+    def _hold(self, done: Computed) -> Step:
+        self._held = self._running
+        return self._plan(done)
+
+    def _plan(self, standby: Computed) -> Step:
+        self._budget_ms, held = self._left_ms, self._held
+        self._first = choice = self._planner.choose(self._strategy, self._left_ms, held)
         sends, link_up = choice.plan.codec is not None, self._planner.estimates.link_up
         # While the link is up, sent and unsure frames decide later whether to measure it.
-        probe = [] if link_up and (sends or self._strategy.margins) else self._probe()
-        if self._strategy.margins:
-            return State.FIRST_PASS, [*probe, self._run(choice, judged=True)]
-        return State.CUTTING if sends else State.FINISHING, [*probe, self._run(choice)]
+        probe = [] if link_up and (sends or choice.cascades) else self._probe()
+        if held and choice.plan == held.plan:
+            state, actions = self._judge(standby) if choice.cascades else self._answer(choice)
+            return state, [*probe, *actions]
+        state = State.FIRST_PASS if choice.cascades else State.CUTTING if sends else State.FINISHING
+        return state, [*probe, *self._run(choice, "edge", judged=bool(choice.cascades))]
 
     def _send(self, packed: Computed) -> Step:
-        planner, now_ms = self._planner, self._now_ms
+        planner, now_ms, left_ms = self._planner, self._now_ms, self._left_ms
         self._sent, self._sent_ms = self._running, now_ms
         self._reply_ms = planner.estimates.conditions().reply_ms(packed.size, self._sent.cloud_ms)
-        wait_ms = planner.wait_ms(self._strategy, self._sent, self._left_ms, self._reply_ms)
-        if self._strategy.margins and wait_ms <= 0:  # Packing took the time that was left.
-            return self._answer(self._first)
+        wait_ms = planner.wait_ms(self._strategy, self._sent, left_ms, self._reply_ms)
+        if self._held and left_ms is not None:
+            if (last_ms := planner.last_moment_ms(None, left_ms)) <= 0:  # Packing took the rest.
+                return self._answer(self._held)
+            wait_ms = min(wait_ms, last_ms)
         slowest_ms = float(self._strategy.table.fallback_ms[self._sent.row, -1])
-        send = Send(max(wait_ms + 2 * slowest_ms, self._left_ms or 0.0))
-        state = State.ASKING if self._strategy.margins else State.WAITING
+        send = Send(max(wait_ms + 2 * slowest_ms, left_ms or 0.0))
+        state = State.ASKING if self._first.cascades else State.WAITING
         return state, [send, SetTimer(now_ms + wait_ms)]
 
-    def _race(self, _: TimeUp | Failed) -> Step:
-        fallback = self._planner.fallback(self._strategy, self._sent, self._left_ms)
-        from_cut = self._sent.plan.point > 0 and not fallback.plan.variant
-        return State.RACING, [self._run(fallback, from_cut)]
+    def _race(self, _: TimeUp) -> Step:
+        if run := self._fallback():
+            return State.RACING, run
+        last_ms = self._planner.last_moment_ms(None, self._left_ms or 0.0)
+        return State.ASKING, [SetTimer(self._now_ms + last_ms)]
 
-    def _fall_back(self, failed: Failed) -> Step:
+    def _fall_back(self, _: Failed) -> Step:
         self._give_up()
-        return State.FINISHING, [Cancel(), *self._race(failed)[1]]
+        run = self._fallback()
+        return (State.FINISHING, [Cancel(), *run]) if run else self._take_held()
+
+    def _fallback(self) -> list[Action]:
+        """Nothing, if no way to finish that is in time beats the answer at hand."""
+        held, sent = self._held, self._sent
+        way = self._planner.fallback(self._strategy, sent, self._left_ms, held)
+        if held and way.error >= held.error:
+            return []
+        from_cut = sent.plan.point > 0 and way.plan.level.network == sent.plan.level.network
+        return self._run(way, "fallback", from_cut)
 
     def _go_on_alone(self, _: Failed) -> Step:
         self._give_up()
@@ -106,37 +141,52 @@ class FrameMachine:
         return self._answer(self._running)
 
     def _judge(self, first: Computed) -> Step:
-        margins, planner = self._strategy.margins, self._planner
-        assert margins is not None
-        server = margins.server if planner.estimates.link_up else None
-        self._sure_from = (server or margins.edge).under
-        if self._first is not self._strategy.table.local.choices[0]:
-            # The deadline forced a cheaper level than the margins were measured for.
-            self._sure_from = max(self._sure_from, DEFAULT_MARGIN)
-        if first.margin >= self._sure_from:
+        self._held, link_up = self._first, self._planner.estimates.link_up
+        threshold = self._first.cascades[0 if link_up else -1].threshold
+        # Where no frame needs a second opinion, a close call is still not sure.
+        self._sure_from = threshold or DEFAULT_THRESHOLD
+        if first.margin >= threshold:
             return self._answer(self._first)
-        if planner.can_ask(self._strategy, self._left_ms):
-            return State.CUTTING, [self._run(self._strategy.table.remote.choices[0])]
-        return self._pass_again(*self._probe())
+        second = self._planner.second_opinion(self._strategy, self._first, self._left_ms)
+        if second and second.plan.codec:
+            return State.CUTTING, self._run(second, "edge")
+        return self._pass_again(second, *self._probe())
 
     def _stop_asking(self, _: Failed | TimeUp) -> Step:
         self._give_up()
-        return self._pass_again(Cancel())
+        second = self._planner.second_pass(self._strategy, self._first, self._left_ms)
+        return self._pass_again(second, Cancel())
 
-    def _keep_first(self, _: TimeUp) -> Step:
-        self._planner.estimates.computed(self._running, self._now_ms - self._since_ms)
-        return self._answer(self._first)
+    def _pass_again(self, second: Choice | None, *before: Action) -> Step:
+        if second is None:
+            return self._take_held(*before)
+        return State.SECOND_PASS, [*before, *self._run(second, "second_pass")]
 
-    def _pass_again(self, *before: Action) -> Step:
-        better = self._planner.second_pass(self._strategy, self._first, self._left_ms)
-        if better is None:
-            return self._answer(self._first, *before)
-        timer = [] if self._due_ms is None else [SetTimer(self._due_ms - better.edge_ms / 16)]
-        return State.SECOND_PASS, [*before, *timer, self._run(better)]
+    def _stop_running(self, _: TimeUp) -> Step:
+        if self._held is None:  # No timer was set for this run.
+            return self.state, []
+        if self.state is State.RACING:
+            self._give_up()
+        if self._first.cascades and self._sure_from is None:
+            self._sure_from = DEFAULT_THRESHOLD
+        self._planner.estimates.stopped(self._running, self._now_ms - self._since_ms)
+        return self._take_held()
 
-    def _run(self, choice: Choice, from_cut: bool = False, judged: bool = False) -> Run:
-        self._running, self._since_ms = choice, self._now_ms
-        return Run(choice, from_cut, judged)
+    def _take_held(self, *before: Action) -> Step:
+        assert self._held is not None
+        return self._answer(self._held, *before)
+
+    def _run(
+        self, choice: Choice, stage: str, from_cut: bool = False, judged: bool = False
+    ) -> list[Action]:
+        resize_ms = 0.0
+        if choice.plan.level.network != self.opening:
+            resize_ms, self._resize_ms = self._resize_ms, 0.0
+        self._running, self._since_ms = choice, self._now_ms + resize_ms
+        run, left_ms = Run(choice, stage, from_cut, judged, resize_ms), self._left_ms
+        if self._held is None or left_ms is None:
+            return [run]
+        return [SetTimer(self._now_ms + self._planner.last_moment_ms(choice, left_ms)), run]
 
     def _give_up(self) -> None:
         self._planner.unanswered(self._now_ms, self._now_ms - self._sent_ms, self._reply_ms)
@@ -146,24 +196,29 @@ class FrameMachine:
         return [] if padding is None else [Probe(padding)]
 
     def _answer(self, final: Choice, *before: Action) -> Step:
-        answer = Answer(self._first.option, final.option, self._sure_from)
+        answer = Answer(self._first.plan, final.plan, self._sure_from)
         return State.DONE, [Cancel(), *before, answer]
 
 
 _TABLE: dict[tuple[State, type], Callable[[FrameMachine, Any], Step]] = {
-    (State.NEW, Ready): FrameMachine._plan,
+    (State.NEW, Ready): FrameMachine._start,
+    (State.STANDBY, Computed): FrameMachine._hold,
     (State.FINISHING, Computed): FrameMachine._take_own,
+    (State.FINISHING, TimeUp): FrameMachine._stop_running,
     (State.CUTTING, Computed): FrameMachine._send,
+    (State.CUTTING, TimeUp): FrameMachine._stop_running,
     (State.WAITING, Replied): FrameMachine._take_reply,
     (State.WAITING, Failed): FrameMachine._fall_back,
     (State.WAITING, TimeUp): FrameMachine._race,
     (State.RACING, Replied): FrameMachine._take_reply,
     (State.RACING, Failed): FrameMachine._go_on_alone,
     (State.RACING, Computed): FrameMachine._win_race,
+    (State.RACING, TimeUp): FrameMachine._stop_running,
     (State.FIRST_PASS, Computed): FrameMachine._judge,
+    (State.FIRST_PASS, TimeUp): FrameMachine._stop_running,
     (State.ASKING, Replied): FrameMachine._take_reply,
     (State.ASKING, Failed): FrameMachine._stop_asking,
     (State.ASKING, TimeUp): FrameMachine._stop_asking,
     (State.SECOND_PASS, Computed): FrameMachine._take_own,
-    (State.SECOND_PASS, TimeUp): FrameMachine._keep_first,
+    (State.SECOND_PASS, TimeUp): FrameMachine._stop_running,
 }

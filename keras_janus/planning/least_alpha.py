@@ -23,8 +23,8 @@ def choose(
     else:
         edge, link = (spread.exceeded_by(late_chance) for spread in (now.edge, now.link))
         pool = reachable & (edge_ms * edge + reply_ms * link <= budget_ms)
-        rank = np.concatenate([local.rank, remote.rank])
-        pool = pool & (rank == rank[pool].min()) if pool.any() else reachable
+        alpha = np.concatenate([local.alpha, remote.alpha])
+        pool = pool & (alpha == alpha[pool].min()) if pool.any() else reachable
         if not now.link_up and total_ms[pool].min() > budget_ms >= total_ms.min():
             pool = total_ms <= budget_ms  # The edge is sure to be late, so sending risks nothing.
     best = int(np.where(pool, total_ms, np.inf).argmin())

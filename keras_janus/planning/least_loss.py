@@ -1,7 +1,7 @@
 """The default rule: the least expected loss over a plan, its fallback and when that starts.
 
-A frame's loss is its plan's `error` if it is in time, and 1 if it is late. Pure: the same
-conditions and budget always give the same choice.
+A frame's loss is its plan's `error` if it is in time, and 1 if it is late, unless an answer stands
+by. Pure: the same conditions and budget always give the same choice.
 """
 
 import numpy as np
@@ -24,7 +24,7 @@ _SHORTLIST = 8
 
 
 def choose(table: PlanTable, now: Conditions, budget_ms: float, race: bool) -> Choice:
-    """The best option for a frame that has `budget_ms` left."""
+    """The best choice for a frame that has `budget_ms` left."""
     local, remote = table.local, table.remote
     if not remote:
         return best_on_edge(local, now, budget_ms)
@@ -39,7 +39,7 @@ def choose(table: PlanTable, now: Conditions, budget_ms: float, race: bool) -> C
     if local and late_on_edge(local, now, budget_ms).min() <= SAFE:
         # A deadline that the edge can keep is never staked on the link, nor bytes sent in vain.
         prices += (race & (late > SAFE)) | (missed >= 0.5)
-    # Each option is first judged with its fastest fallback, and only the best with all of theirs.
+    # Each plan is first judged with its fastest fallback, and only the best with all of theirs.
     instead = _with_lateness(table.fallback_error[:, 0], late if race else 1.0)
     rough = remote.error + missed * np.maximum(instead - remote.error, 0) + prices
     rows = rough.argpartition(min(_SHORTLIST, len(rough)) - 1)[:_SHORTLIST]
@@ -74,7 +74,8 @@ def late_on_edge(ways: Columns, now: Conditions, budget_ms: float) -> np.ndarray
 
 def _staying(ways: Columns, now: Conditions, budget_ms: float, scale_ms: float) -> np.ndarray:
     time = ways.edge_ms * (now.edge_slowdown * _TIME_PRICE / scale_ms)
-    return _with_lateness(ways.error, late_on_edge(ways, now, budget_ms)) + time
+    late = late_on_edge(ways, now, budget_ms)
+    return ways.error + late * np.maximum(now.late_loss - ways.error, 0) + time
 
 
 def _sending(
@@ -85,7 +86,7 @@ def _sending(
     reply_ms: np.ndarray,
     race: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The losses, and the fallback's starts, by option, fallback and start."""
+    """The losses, and the fallback's starts, by plan, fallback and start."""
     room, reply = room_ms[:, None, None], reply_ms[:, None, None]
     error, work = table.remote.error[rows, None, None], table.fallback_ms[rows, :, None]
     work = work * now.edge_slowdown

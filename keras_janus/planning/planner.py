@@ -4,36 +4,40 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from keras_janus.core.geometry import Geometry
+import numpy as np
+
+from keras_janus.core.calibration import Calibration
+from keras_janus.core.network import Network
 from keras_janus.core.profile import Profile
-from keras_janus.core.quality import Accuracy
 from keras_janus.planning import least_alpha, least_loss
+from keras_janus.planning.cascades import cascade_plans
 from keras_janus.planning.estimates import Conditions, Estimates, Exchange
-from keras_janus.planning.options import Allowed, Rules, allowed_options
+from keras_janus.planning.options import Rules, allowed_plans
 from keras_janus.planning.probing import LEAST_PADDING, MOST_PADDING, Probing
-from keras_janus.planning.table import Choice, Columns, PlanTable
-from keras_janus.planning.unsure import Margins, unsure_options
+from keras_janus.planning.table import Choice, PlanTable
 
 # What is held back from a deadline for waking a thread and handing over the result.
 _RESERVE_MS = 1.5
 # The paper's rule counts a plan as in time if it is late on no more than this share of frames.
 _PAPER_LATE_CHANCE = 0.1
+# With this many times the time that the best edge plan takes, no answer needs to stand by.
+_AMPLE = 4.0
+# A run can be stopped only between two stages, of which the last take this share of it at most.
+_STAGE_SHARE = 1 / 12
+_BYTE_PRICE = 1e-7
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """What a device may do with one server. `margins` and `passes` are for answering first."""
+    """What a device may do with one server."""
 
     rules: Rules
     table: PlanTable
-    margins: Margins | None = None
-    passes: Columns | None = None
 
     @classmethod
     def of(
         cls,
-        geometry: Geometry,
-        accuracy: Accuracy,
+        calibration: Calibration,
         rules: Rules,
         edge: Profile,
         cloud: Profile,
@@ -43,14 +47,22 @@ class Strategy:
         if codecs is not None:
             ours, theirs = ({*side.image_codecs, *side.token_codecs} for side in (edge, cloud))
             codecs = ours & theirs & set(codecs)
-        if rules.offload != "unsure":
-            allowed = allowed_options(geometry, accuracy, rules, codecs)
-            if not allowed.local and not allowed.remote:  # The server lacks the forced codec.
-                allowed = allowed_options(geometry, accuracy, rules, None)
-            return cls(rules, PlanTable(geometry, allowed, edge, cloud))
-        allowed, margins = unsure_options(geometry, accuracy, rules, codecs, edge)
-        passes = PlanTable(geometry, Allowed(allowed.fallbacks, (), ()), edge, cloud).local
-        return cls(rules, PlanTable(geometry, allowed, edge, cloud), margins, passes)
+        if rules.answers_first:
+            allowed, cascades = cascade_plans(calibration, rules, codecs, edge)
+            return cls(rules, PlanTable(allowed, edge, cloud, cascades))
+        allowed = allowed_plans(calibration, rules, codecs)
+        if not allowed.local and not allowed.remote:  # The server lacks the forced codec.
+            allowed = allowed_plans(calibration, rules, None)
+        return cls(rules, PlanTable(allowed, edge, cloud))
+
+    @property
+    def usual(self) -> Choice:
+        """What the edge runs when time is no concern."""
+        return (self.table.local.choices or self.table.restarts)[0]
+
+    def opening(self, has_deadline: bool) -> Network:
+        """The network that a frame most likely runs first."""
+        return ((has_deadline and self.table.standby) or self.usual).plan.level.network
 
 
 class Planner:
@@ -62,14 +74,32 @@ class Planner:
     def __init__(self) -> None:
         self.estimates, self._probing = Estimates(), Probing()
 
-    def choose(self, strategy: Strategy, left_ms: float | None) -> Choice:
-        """The option that a frame sets out on."""
-        now, local = self.estimates.conditions(), strategy.table.local
-        if not strategy.margins:
+    def standby(self, strategy: Strategy, left_ms: float | None) -> Choice | None:
+        """What to run before a frame is planned, so that an answer is at hand."""
+        if left_ms is None or strategy.table.standby is None:
+            return None
+        usual_ms = strategy.usual.edge_ms * self.estimates.conditions().edge_slowdown
+        return strategy.table.standby if left_ms < _AMPLE * usual_ms else None
+
+    def choose(
+        self, strategy: Strategy, left_ms: float | None, held: Choice | None = None
+    ) -> Choice:
+        """What a frame sets out on. The answer of `held` is at hand."""
+        now, local = self.estimates.conditions(held), strategy.table.local
+        if held and left_ms:  # What is not done by the last moment is stopped.
+            left_ms /= 1 + _STAGE_SHARE
+        if not strategy.rules.answers_first:
             return _choose(strategy, now, left_ms)
-        if left_ms is None or _is_safe(local.choices[0], now, left_ms):
-            return local.choices[0]
+        if left_ms is None or _is_safe(strategy.usual, now, left_ms):
+            return strategy.usual
         return least_loss.best_on_edge(local, now, left_ms - _RESERVE_MS)
+
+    def last_moment_ms(self, running: Choice | None, left_ms: float) -> float:
+        """How long a run, or else a wait, may go on before the answer at hand must be given."""
+        if running is None:
+            return 0.97 * left_ms - _RESERVE_MS
+        slowdown = self.estimates.conditions().edge_slowdown
+        return left_ms - _RESERVE_MS - _STAGE_SHARE * running.edge_ms * slowdown
 
     def wait_ms(
         self, strategy: Strategy, sent: Choice, left_ms: float | None, reply_ms: float
@@ -78,35 +108,55 @@ class Planner:
         longest_ms = least_loss.wait_without_deadline_ms(reply_ms)
         if left_ms is None:
             return longest_ms
-        if strategy.margins:
-            return min(0.97 * left_ms - _RESERVE_MS, longest_ms)
+        if strategy.rules.answers_first:
+            return min(self.last_moment_ms(None, left_ms), longest_ms)
         now, race = self.estimates.conditions(), strategy.rules.fallback == "race"
         room_ms = left_ms - _RESERVE_MS
         return least_loss.wait_ms(strategy.table, now, sent.row, room_ms, reply_ms, race)
 
-    def fallback(self, strategy: Strategy, sent: Choice, left_ms: float | None) -> Choice:
+    def fallback(
+        self, strategy: Strategy, sent: Choice, left_ms: float | None, held: Choice | None = None
+    ) -> Choice:
         """The best way for the edge to finish a frame that was sent."""
-        ways = strategy.table.fallbacks[sent.row]
+        ways, now = strategy.table.fallbacks[sent.row], self.estimates.conditions(held)
         if left_ms is None:
             return ways.choices[-1]
-        return least_loss.best_on_edge(ways, self.estimates.conditions(), left_ms - _RESERVE_MS)
+        return least_loss.best_on_edge(ways, now, left_ms - _RESERVE_MS)
 
-    def can_ask(self, strategy: Strategy, left_ms: float | None) -> bool:
-        """Whether the server's opinion of an unsure frame is more likely in time than not."""
+    def second_opinion(
+        self, strategy: Strategy, first: Choice, left_ms: float | None
+    ) -> Choice | None:
+        """The server's if it is safely in time. Otherwise the better of that and a second pass."""
         now, table = self.estimates.conditions(), strategy.table
-        if not (table.remote and now.link_up) or left_ms is None:
-            return bool(table.remote) and now.link_up
-        room_ms = left_ms - _RESERVE_MS - table.remote.edge_ms[0] * now.edge_slowdown
-        return bool(now.link.beyond(room_ms / now.replies_ms(table)[0]) < 0.5)
+        own = self.second_pass(strategy, first, left_ms)
+        if not (table.remote and now.link_up):
+            return own
+        late = np.zeros(len(table.remote))
+        if left_ms is not None:
+            room_ms = left_ms - _RESERVE_MS - table.remote.edge_ms * now.edge_slowdown
+            late = now.link.beyond(room_ms / now.replies_ms(table))
+        errors = table.remote.error + late * np.maximum(first.error - table.remote.error, 0)
+        best = int((errors + _BYTE_PRICE * table.remote.size + (late >= 0.5)).argmin())
+        if late[best] <= least_loss.SAFE or (late[best] < 0.5 and not own):
+            return table.remote.choices[best]
+        return table.remote.choices[best] if own and errors[best] < own.error else own
 
     def second_pass(
         self, strategy: Strategy, first: Choice, left_ms: float | None
     ) -> Choice | None:
-        """The best level that is safely in time, if it has under half of the first one's errors."""
-        now, passes = self.estimates.conditions(), strategy.passes
-        better = [x for x in (passes.choices if passes else ()) if x.error < first.error / 2]
-        in_time = [x for x in better if left_ms is None or _is_safe(x, now, left_ms)]
-        return min(in_time, key=lambda choice: choice.error, default=None)
+        """The cascade's own level if it is safely in time, or else the best cheaper one that is,
+        and that has under half of the first one's errors.
+        """
+        if not first.cascades:
+            return None
+        now, wanted = self.estimates.conditions(), first.cascades[-1].second
+        in_time = [
+            x
+            for x in strategy.table.restarts
+            if x.plan.cost <= wanted.cost and (left_ms is None or _is_safe(x, now, left_ms))
+            if x.error < first.error / (1 if x.plan == wanted else 2)
+        ]
+        return min(in_time, key=lambda x: (x.plan != wanted, x.error), default=None)
 
     def answered(self, now_ms: float, sent: Choice, expected_ms: float, by: Exchange) -> None:
         self.estimates.answered(now_ms, sent, expected_ms, by)
@@ -146,9 +196,9 @@ class Planner:
 
     def _padding(self, strategy: Strategy, budget_ms: float | None, sent: float) -> int | None:
         """Measures what holds frames back: the rate, only the round trip, or neither."""
-        if sent and (strategy.margins or not self.estimates.link.may_be_faster):
+        if sent and (strategy.rules.answers_first or not self.estimates.link.may_be_faster):
             return 0
-        if strategy.margins:
+        if strategy.rules.answers_first:
             return self._probing.padding
         fast = replace(self.estimates.conditions(), bytes_per_ms=math.inf, cloud_slowdown=1.0)
         if (wished := _choose(strategy, fast, budget_ms).size) > sent:

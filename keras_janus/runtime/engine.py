@@ -10,17 +10,17 @@ from keras_janus.core.activations import Activations
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.schedule import Schedule, engine_token_counts
 from keras_janus.core.threads import single_blas_thread
-from keras_janus.runtime.stages import Stages
+from keras_janus.runtime.stages import NamedStages, Stages
 
 _TURN_POLL_SECONDS = 0.002
 OnStage = Callable[[str, int], None]
 
 
 class Engine:
-    """Runs a model, under the key None, and its variants. Threads take turns, if they must."""
+    """Runs networks by name, and the exported model as None. Threads take turns, if they must."""
 
     def __init__(
-        self, name: str, models: Mapping[str | None, tuple[Stages[Any], Geometry]]
+        self, name: str, models: Mapping[str | None, tuple[Stages[Any], Geometry | None]]
     ) -> None:
         self.name, self.models = name, dict(models)
         self._turn = threading.Lock()
@@ -31,7 +31,7 @@ class Engine:
         schedule: Schedule,
         stop: int | None = None,
         *,
-        variant: str | None = None,
+        network: str | None = None,
         interrupt: Callable[[], bool] | None = None,
         on_stage: OnStage | None = None,
     ) -> Activations:
@@ -43,7 +43,7 @@ class Engine:
                 true, `state` comes back as it was.
             on_stage: Told each stage's kind and input tokens as soon as it ends.
         """
-        return self._advance([state], schedule, stop, variant, interrupt, on_stage)[0]
+        return self._advance([state], schedule, stop, network, interrupt, on_stage)[0]
 
     def finish(self, states: Sequence[Activations], schedule: Schedule) -> np.ndarray:
         """The logits of frames that were cut at one point under one capped schedule."""
@@ -55,12 +55,13 @@ class Engine:
         frames: Sequence[Activations],
         schedule: Schedule,
         stop: int | None = None,
-        variant: str | None = None,
+        network: str | None = None,
         interrupt: Callable[[], bool] | None = None,
         on_stage: OnStage | None = None,
     ) -> Sequence[Activations]:
-        stages, geometry = self.models[variant]
-        start, stop = frames[0].point, geometry.edge_only if stop is None else stop
+        stages, geometry = self.models[network]
+        end = geometry.edge_only if geometry else 1  # A network without tokens is one step.
+        start, stop = frames[0].point, end if stop is None else stop
         if stop <= start:
             return frames
         turn = threading.Lock() if stages.shared else self._turn
@@ -71,7 +72,7 @@ class Engine:
             with single_blas_thread():
                 state = stages.load(frames)
                 for kind, tokens, stage, arguments in _steps(
-                    stages, geometry, schedule, start, stop, variant
+                    stages, geometry, schedule, start, stop, network
                 ):
                     if interrupt and interrupt():
                         return frames
@@ -86,16 +87,20 @@ class Engine:
 
 def _steps(
     stages: Stages[Any],
-    geometry: Geometry,
+    geometry: Geometry | None,
     schedule: Schedule,
     start: int,
     stop: int,
-    variant: str | None,
+    network: str | None,
 ) -> Iterator[tuple[str, int, Callable[..., Any], tuple[Any, ...]]]:
     """Each stage between two split points: its kind, its input tokens, and the call to make."""
+    if geometry is None:
+        assert isinstance(stages, NamedStages)
+        yield "whole", 0, stages.whole, ()
+        return
     counts = engine_token_counts(schedule, geometry)
     if start == 0:
-        yield "embed", counts[0], stages.embed, (variant,)
+        yield "embed", counts[0], stages.embed, (network,)
     for block in range(start + 1, min(stop, geometry.num_layers) + 1):
         merge, drop = schedule.merge[block - 1], schedule.drop[block - 1]
         last = "last_" * geometry.special_only(block)

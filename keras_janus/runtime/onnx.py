@@ -1,8 +1,11 @@
 """An ONNX file's stages on ONNX Runtime. `export/onnx_writer.py` describes the file."""
 
 import json
+import logging
 import os
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,10 @@ import numpy as np
 from keras_janus.runtime.pages import load_mapped
 from keras_janus.runtime.stages import Runner
 
+logger = logging.getLogger("keras_janus")
+
 VERSION = 1
+WITHOUT_INT8 = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 _CPU = "CPUExecutionProvider"
 # Long enough to span the pruning between two stages. By default the idle threads spin for some
 # 60 ms after each frame, on cores that the camera or the bundle's other model needs.
@@ -31,10 +37,13 @@ def open_file(path: Path, threads: int, providers: Sequence[str]) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
-    session, release_pages = load_mapped(
-        lambda: onnxruntime.InferenceSession(path, options, list(providers) or [_CPU]), ".bin"
-    )
+    with redirect_stdout(sys.stderr):  # It prints why a provider failed, and goes on without it.
+        session, release_pages = load_mapped(
+            lambda: onnxruntime.InferenceSession(path, options, list(providers) or [_CPU]), ".bin"
+        )
     release_pages()
+    if failed := [name for name in providers if name not in session.get_providers()]:
+        logger.warning("%s did not start, so %s runs", failed[0], session.get_providers()[0])
     described = session.get_modelmeta().custom_metadata_map
     if int(described["version"]) > VERSION:
         raise ValueError(f"{path} has version {described['version']}. Upgrade keras_janus.")

@@ -1,5 +1,6 @@
 """Timing a real engine and the codecs, to fit a latency model."""
 
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,17 +13,14 @@ from PIL import Image
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.codecs.quantizer import Transform
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.core.calibration import default_levels
 from keras_janus.core.clock import now_ms
-from keras_janus.core.defaults import (
-    default_levels,
-    least_cost,
-    resolve_schedule,
-    schedule_for_cost,
-)
+from keras_janus.core.defaults import least_cost, resolve_schedule, schedule_for_cost
+from keras_janus.core.network import Network
 from keras_janus.core.profile import CodecCost, Line, Profile
 from keras_janus.core.schedule import Schedule, alpha_grid
 from keras_janus.core.threads import single_blas_thread
-from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.engine import Engine, OnStage
 from keras_janus.wire.packet import overhead_bytes
 
 _ROUNDS = 5
@@ -32,37 +30,39 @@ _LONG_MS = 30.0  # Timing is not repeated past this.
 
 def warm_up(engine: Engine, manifest: Manifest) -> None:
     """Makes the first runs, which pack weights and size buffers, so that no frame pays for it."""
-    blank = np.zeros(manifest.image_shape, np.uint8)
     warm: list[object] = []
-    for variant, (stages, geometry) in engine.models.items():
+    for network in _loaded(engine, manifest):
+        stages, blank = engine.models[network.name][0], np.zeros(_pixels_shape(network), np.uint8)
         stop = 1 if stages in warm else None  # A lower resolution adds only an embedding.
-        schedule = Schedule([0] * geometry.num_layers)
-        engine.run(manifest.frame(blank, variant), schedule, stop, variant=variant)
+        engine.run(network.frame(blank), network.unpruned, stop, network=network.name)
         warm.append(stages)
 
 
 def sketch(engine: Engine, manifest: Manifest) -> Profile:
-    """A rough profile of a warm engine, from two runs and without the codecs."""
-    timed = next(iter(engine.models))  # A variant's stages are the model's, on fewer tokens.
-    timer = _Timer(engine, manifest, _schedules_near(manifest, timed, 0.7, 0.3))
-    timer.time_model(timed)
+    """A rough profile of a warm engine, from two runs of each shape, and without the codecs."""
+    timer, loaded = _Timer(engine, manifest), _loaded(engine, manifest)
+    # A lower resolution's stages, and a distilled one's, are the model's on fewer tokens.
+    for network in [x for x in loaded if not x.is_separate][:1]:
+        timer.time_stages(network, _schedules_near(network, 0.7, 0.3))
+    timer.time_wholes([network for network in loaded if network.is_separate])
     return Profile(engine.name, timer.lines(), {}, {})
 
 
 def measure(engine: Engine, manifest: Manifest) -> Profile:
     """The whole profile of a warm engine. It takes a few seconds."""
-    geometry, pixels = manifest.geometry, sample_pixels(manifest.image_shape)
-    schedules = [level.schedule for level in default_levels(geometry)]
-    timer = _Timer(engine, manifest, list(dict.fromkeys([*schedules[::2], schedules[-1]])))
+    model, geometry = manifest.model, manifest.geometry
+    pixels = sample_pixels(manifest.image_shape)
+    schedules = [
+        level.schedule for level in default_levels([replace(model, schedule=model.unpruned)])
+    ]
+    timer = _Timer(engine, manifest)
     steepest = resolve_schedule(geometry, alpha_grid(geometry)[-1], None, schedules[0])
     unseen, started = [], time.perf_counter()
     for _ in range(_ROUNDS):
-        timer.time_model()
-        timer.time_variants()
+        timer.time_stages(model, list(dict.fromkeys([*schedules[::2], schedules[-1]])))
+        timer.time_wholes(_loaded(engine, manifest)[1:])
         for schedule in (steepest, *schedules[1:-1:4]):
-            unseen.append(
-                (schedule, _time(engine.run, manifest.frame(pixels), schedule, runs=1)[0])
-            )
+            unseen.append((schedule, _time(engine.run, model.frame(pixels), schedule, runs=1)[0]))
         if time.perf_counter() - started > _SECONDS:
             break
     stages = timer.lines() | {"preprocess": Line(_time(_preprocess, manifest, pixels)[0])}
@@ -85,69 +85,79 @@ def sample_pixels(shape: tuple[int, ...]) -> np.ndarray:
 
 
 class _Timer:
-    """Times each stage of the model under `schedules`, and each variant as a whole."""
+    """Times the model stage by stage, and other networks as a whole."""
 
-    def __init__(self, engine: Engine, manifest: Manifest, schedules: list[Schedule]) -> None:
-        self._engine, self._manifest, self._schedules = engine, manifest, schedules
-        self._pixels = sample_pixels(manifest.image_shape)
+    def __init__(self, engine: Engine, manifest: Manifest) -> None:
+        self._engine, self._manifest = engine, manifest
+        self._pixels = functools.cache(sample_pixels)
         self._samples: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
-        self._wholes: list[tuple[str, Schedule, float]] = []
+        self._wholes: list[tuple[Network, Schedule, float]] = []
 
-    def time_model(self, variant: str | None = None) -> None:
-        engine, manifest = self._engine, self._manifest
-        for schedule in self._schedules:
-            self._clock = now_ms()
-            frame = manifest.frame(self._pixels, variant)
-            engine.run(frame, schedule, variant=variant, on_stage=self._lap)
+    def time_stages(self, network: Network, schedules: list[Schedule]) -> None:
+        for schedule in schedules:
+            self._run(network, schedule, self._lap)
 
-    def time_variants(self) -> None:
-        engine, manifest = self._engine, self._manifest
-        for variant in filter(None, engine.models):
-            for schedule in _typical_schedules(manifest, variant):
-                started = now_ms()
-                engine.run(manifest.frame(self._pixels, variant), schedule, variant=variant)
-                self._wholes.append((variant, schedule, now_ms() - started))
+    def time_wholes(self, networks: list[Network]) -> None:
+        for network in networks:
+            for schedule in _typical_schedules(network):
+                self._run(network, schedule)
+                self._wholes.append((network, schedule, now_ms() - self._clock))
 
     def lines(self) -> dict[str, Line]:
         stages = {
             kind: Line.fit(list(times), [float(np.median(each)) for each in times.values()])
             for kind, times in self._samples.items()
         }
-        return stages | variant_lines(self._manifest, stages, self._wholes)
+        return stages | network_lines(self._manifest, stages, self._wholes)
+
+    def _run(self, network: Network, schedule: Schedule, on_stage: OnStage | None = None) -> None:
+        pixels, self._clock = self._pixels(_pixels_shape(network)), now_ms()
+        self._engine.run(network.frame(pixels), schedule, network=network.name, on_stage=on_stage)
 
     def _lap(self, kind: str, amount: float) -> None:
         self._samples[kind][amount].append(now_ms() - self._clock)
         self._clock = now_ms()
 
 
-def variant_lines(
-    manifest: Manifest, stages: dict[str, Line], wholes: list[tuple[str, Schedule, float]]
+def network_lines(
+    manifest: Manifest, stages: dict[str, Line], wholes: list[tuple[Network, Schedule, float]]
 ) -> dict[str, Line]:
-    """Each variant's time by its cost: what `stages` predict, scaled to the times of `wholes`.
+    """Each other network's time by its cost: a prediction, scaled to the times of `wholes`.
 
-    A few runs are too noisy to rank variants by, so those of one file share a scale.
+    `stages` predict for those with the model's blocks, and the cost for the rest. A few runs are
+    too noisy to rank networks by, so those of one file share a scale.
     """
-    profile, variants, lines = Profile("", stages, {}, {}), manifest.variants, {}
+    profile, lines = Profile("", stages, {}, {}), {}
 
-    def predicted(name: str, schedule: Schedule) -> float:
-        return max(profile.cumulative_ms(schedule, variants[name].geometry)[-1], 1e-3)
+    def predicted(network: Network, schedule: Schedule) -> float:
+        if network.is_separate or network.geometry is None:
+            return network.cost(schedule)
+        return max(profile.cumulative_ms(schedule, network.geometry)[-1], 1e-3)
 
-    for name, variant in variants.items():
-        alike = [x for x in wholes if variants[x[0]].distilled == variant.distilled]
-        scale = float(np.median([ms / predicted(x, used) for x, used, ms in alike] or 1))
-        schedules = _typical_schedules(manifest, name)
-        costs = [manifest.cost(schedule, name) for schedule in schedules]
-        lines[f"variant {name}"] = Line.fit(costs, [scale * predicted(name, x) for x in schedules])
+    for network in manifest.networks[1:]:
+        ratios = [ms / predicted(x, used) for x, used, ms in wholes if x.role == network.role]
+        scale, schedules = float(np.median(ratios or 1)), _typical_schedules(network)
+        times = [scale * predicted(network, schedule) for schedule in schedules]
+        lines[f"variant {network}"] = Line.fit(list(map(network.cost, schedules)), times)
     return lines
 
 
-def _typical_schedules(manifest: Manifest, variant: str) -> list[Schedule]:
-    return _schedules_near(manifest, variant, 1, 0.45)
+def _loaded(engine: Engine, manifest: Manifest) -> list[Network]:
+    return [network for network in manifest.networks if network.name in engine.models]
 
 
-def _schedules_near(manifest: Manifest, variant: str | None, *costs: float) -> list[Schedule]:
-    geometry = manifest.geometry_of(variant)
-    return [schedule_for_cost(geometry, max(cost, least_cost(geometry))) for cost in costs]
+def _pixels_shape(network: Network) -> tuple[int, ...]:
+    return (*network.image_shape[:-3], *network.preprocessing.size, network.image_shape[-1])
+
+
+def _typical_schedules(network: Network) -> list[Schedule]:
+    return [network.schedule] * 2 if network.is_separate else _schedules_near(network, 1, 0.45)
+
+
+def _schedules_near(network: Network, *shares: float) -> list[Schedule]:
+    geometry = network.geometry
+    assert geometry is not None
+    return [schedule_for_cost(geometry, max(share, least_cost(geometry))) for share in shares]
 
 
 def _preprocess(manifest: Manifest, pixels: np.ndarray) -> None:

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from keras_janus import __version__
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.codecs.registry import IMAGE_CODECS
 from keras_janus.core.files import cache_folder, write_atomically
@@ -35,8 +35,10 @@ def profile_path(
     software = [__version__, release, list(providers), list(IMAGE_CODECS)]
     machine = [platform.node(), platform.machine(), os.cpu_count(), resolve_threads(threads)]
     gpus = _gpus() if providers or not runtime else None
-    model: list[object] = [manifest.architecture, manifest.quantize, repr(manifest.variants)]
-    model += [runtime.distilled_role in manifest.files] if runtime else []
+    model: list[object] = [manifest.architecture, manifest.quantize]
+    for network in manifest.networks[1:]:
+        held = runtime and runtime.role_of(network) in manifest.files
+        model.append([network.name, repr(network.geometry), network.multiply_adds, held])
     key = json.dumps([model, software, machine, gpus], sort_keys=True)
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     return cache_folder() / "profiles" / f"{engine}-{digest}.json"
@@ -101,7 +103,7 @@ def fastest(
 
 
 def edge_engine(
-    bundle: Bundle,
+    bundle: BundleFolder,
     runtime: str = "auto",
     threads: int | None = None,
     providers: Sequence[str] = (),
@@ -111,7 +113,7 @@ def edge_engine(
 ) -> tuple[Engine, Profile]:
     """The bundle on the fastest runtime that `runtime` allows, warm, with its profile.
 
-    It loads `only` those variants, unless a profile to be stored needs them all.
+    It loads `only` the networks of those names, unless a profile to be stored needs them all.
     """
     manifest, names = bundle.manifest, usable_runtimes(bundle, runtime, providers)
     paths = {name: profile_path(manifest, name, threads, providers) for name in names}

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import importlib.util
+import logging
+import os
 import shutil
 import tempfile
 import weakref
@@ -11,31 +13,34 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.core.network import Network
 from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.runtime import litert, onnx
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.stages import NamedStages, Runner
 
+logger = logging.getLogger("keras_janus")
+
 
 @dataclass(frozen=True)
 class Runtime:
-    """`module` must be installed. The roles are those of the model's file and the distilled one.
+    """`module` must be installed. `role` is that of the exported model's file.
 
-    With `weights_apart`, each may have its weights in a second file.
+    With `weights_apart`, a file may have its weights in a second one.
     """
 
     open_file: Callable[[Path, int, Sequence[str]], Runner]
     release: Callable[[], str]
     module: str
     role: str
-    distilled_role: str
     suffix: str
     weights_apart: bool = False
 
-    @property
-    def distilled_roles(self) -> tuple[str, str]:
-        return self.distilled_role, weights_role(self.distilled_role)
+    def role_of(self, network: Network) -> str:
+        if not network.has_own_weights:
+            return self.role
+        return network.role if self.role == "edge" else f"{network.role}-{self.role}"
 
 
 def weights_role(role: str) -> str:
@@ -44,12 +49,8 @@ def weights_role(role: str) -> str:
 
 DEFAULT_RUNTIME = "litert"
 RUNTIMES = {
-    "litert": Runtime(
-        litert.open_file, litert.release, "ai_edge_litert", "edge", "distilled", ".tflite"
-    ),
-    "onnx": Runtime(
-        onnx.open_file, onnx.release, "onnxruntime", "onnx", "distilled-onnx", ".onnx", True
-    ),
+    "litert": Runtime(litert.open_file, litert.release, "ai_edge_litert", "edge", ".tflite"),
+    "onnx": Runtime(onnx.open_file, onnx.release, "onnxruntime", "onnx", ".onnx", True),
 }
 _open_stages: weakref.WeakSet[NamedStages] = weakref.WeakSet()
 
@@ -61,8 +62,12 @@ def check_name(runtime: str, *others: str) -> str:
     return runtime
 
 
+def is_installed(runtime: str) -> bool:
+    return importlib.util.find_spec(RUNTIMES[runtime].module) is not None
+
+
 def usable_runtimes(
-    bundle: Bundle, wanted: str = "auto", providers: Sequence[str] = ()
+    bundle: BundleFolder, wanted: str = "auto", providers: Sequence[str] = ()
 ) -> list[str]:
     """The runtimes that `wanted` allows, that are installed and that the bundle has a file for."""
     check_name(wanted, "auto")
@@ -71,53 +76,64 @@ def usable_runtimes(
     wanted = "onnx" if providers else wanted
     if wanted == "auto":
         others = [name for name, runtime in RUNTIMES.items() if bundle.has(runtime.role)]
-        installed = [name for name in others if importlib.util.find_spec(RUNTIMES[name].module)]
+        installed = [name for name in others if is_installed(name)]
         return installed or [DEFAULT_RUNTIME]
     if not bundle.has(RUNTIMES[wanted].role):
         raise ValueError(
             f"The bundle {bundle.folder} has no file for {wanted}. Add one with: "
             f"keras-janus export {bundle.folder} --runtime {wanted}"
         )
-    if not importlib.util.find_spec(RUNTIMES[wanted].module):
+    if not is_installed(wanted):
         raise ImportError(f"The runtime {wanted} needs: pip install {RUNTIMES[wanted].module}")
     return [wanted]
 
 
 def open_engine(
-    bundle: Bundle,
+    bundle: BundleFolder,
     runtime: str = DEFAULT_RUNTIME,
     threads: int | None = None,
     providers: Sequence[str] = (),
     *,
     only: Collection[str | None] | None = None,
 ) -> Engine:
-    """The model and its variants on `runtime`, or `only` some of them. None names the model."""
+    """The bundle's networks on `runtime`, or `only` those of some names."""
     manifest, chosen = bundle.manifest, RUNTIMES[runtime]
+    if manifest.quantize and (gpus := [x for x in providers if x in onnx.WITHOUT_INT8]):
+        logger.warning(
+            "%s has no kernels for this bundle's int8 products, which then run on the CPU. "
+            "Export with `--quantize none` for it",
+            gpus[0],
+        )
 
     @functools.cache
-    def stages(distilled: bool) -> NamedStages:
-        # A runtime that was added after distilling has no distilled file.
-        lacking = distilled and not bundle.has(chosen.distilled_role)
-        holder = RUNTIMES[DEFAULT_RUNTIME] if lacking else chosen
-        role = holder.distilled_role if distilled else holder.role
-        with _checked_file(bundle, role) as path:
+    def stages(holder: Runtime, role: str, special: int) -> NamedStages:
+        paths = [bundle.file(each) for each in (role, *filter(bundle.has, [weights_role(role)]))]
+        with loadable(paths) as path:
             run = holder.open_file(path, resolve_threads(threads), providers)
-        _open_stages.add(opened := NamedStages(run, manifest.geometry.num_special))
+        _open_stages.add(opened := NamedStages(run, special))
         return opened
 
-    trained = {None: False} | {name: x.distilled for name, x in manifest.variants.items()}
-    names = [name for name in trained if only is None or name in only]
-    return Engine(runtime, {x: (stages(trained[x]), manifest.geometry_of(x)) for x in names})
+    def opened(network: Network) -> NamedStages:
+        # A network without tokens has only a LiteRT file, as may one that is older than a runtime.
+        holder = chosen if bundle.has(chosen.role_of(network)) else RUNTIMES[DEFAULT_RUNTIME]
+        special = network.geometry.num_special if network.geometry else 0
+        return stages(holder, holder.role_of(network), special)
+
+    networks = [x for x in manifest.networks if only is None or x.name in only]
+    return Engine(runtime, {x.name: (opened(x), x.geometry) for x in networks})
 
 
 @contextmanager
-def _checked_file(bundle: Bundle, role: str) -> Iterator[Path]:
-    """A model's file, with any weights beside it, all of which match their hashes."""
-    paths = [bundle.file(each) for each in (role, *filter(bundle.has, [weights_role(role)]))]
-    if len(paths) == 1 or not any(x.is_symlink() or x.stat().st_nlink > 1 for x in paths):
+def loadable(paths: Sequence[Path]) -> Iterator[Path]:
+    """The first of `paths`, a model's file, or a copy of it beside copies of the others.
+
+    The runtimes take only paths in UTF-8. ONNX Runtime takes no link as external data either, and
+    backups and data stores make them.
+    """
+    linked = len(paths) > 1 and any(x.is_symlink() or x.stat().st_nlink > 1 for x in paths)
+    if not linked and os.fsencode(paths[0]).decode(errors="replace") == str(paths[0]):
         yield paths[0]
         return
-    # ONNX Runtime takes no link as external data, and backups and data stores make them.
     with tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True) as folder:
         copies = [shutil.copyfile(path, Path(folder, path.name)) for path in paths]
         yield copies[0]

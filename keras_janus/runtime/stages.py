@@ -24,7 +24,7 @@ class Stages(Protocol[State]):
     shared: bool
 
     def load(self, frames: Sequence[Activations]) -> State: ...
-    def embed(self, state: State, variant: str | None) -> State: ...
+    def embed(self, state: State, network: str | None) -> State: ...
     def attend(self, state: State, block: int) -> State: ...
     def prune(self, state: State, merge: int, drop: int, method: str) -> State: ...
     def mlp(self, state: State, block: int) -> State: ...
@@ -45,8 +45,8 @@ class StageState:
     evidence: Evidence | None = None
 
 
-def embedding_stage(variant: str | None) -> str:
-    return f"embed_{variant}" if variant else "embed"
+def embedding_stage(network: str | None) -> str:
+    return f"embed_{network}" if network else "embed"
 
 
 class NamedStages:
@@ -65,8 +65,8 @@ class NamedStages:
         (frame,) = frames
         return StageState(frame.values, frame.sizes, frame.positions)
 
-    def embed(self, state: StageState, variant: str | None) -> StageState:
-        found = self.run(embedding_stage(variant), {"images": state.values[None]})
+    def embed(self, state: StageState, network: str | None) -> StageState:
+        found = self.run(embedding_stage(network), {"images": state.values[None]})
         tokens = found["tokens"]
         return StageState(tokens, np.ones(len(tokens), np.float32), found.get("positions"))
 
@@ -100,6 +100,10 @@ class NamedStages:
     def head(self, state: StageState) -> StageState:
         logits = self.run("head", {"tokens": state.values, "sizes": state.sizes})["logits"]
         return StageState(logits, state.sizes[:0])
+
+    def whole(self, state: StageState) -> StageState:
+        logits = self.run("whole", {"pixels": state.values[None]})["logits"]
+        return StageState(logits.reshape(-1), state.sizes)
 
     def unload(self, state: StageState, point: int) -> list[Activations]:
         positions = None if state.positions is None else state.positions.copy()

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from keras_janus.bundle.calibration import read_accuracy, read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.checks import positive_number
 from keras_janus.core.progress import Track, untracked
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.image_lists import Sample
-from keras_janus.measuring.measure import Bench
+from keras_janus.measuring.bench import Bench
+from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.metrics import metrics_of
 from keras_janus.simulation.outcomes import Outcomes
@@ -33,6 +34,7 @@ class Assumptions:
     frames: int = 800
     latency_only: bool = False
     server_load: float = 0.2
+    mean_cost: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("cloud_speedup", "edge_slowdown", "frames"):
@@ -59,7 +61,7 @@ class Comparison:
 
     def __init__(
         self,
-        bundle: Bundle,
+        bundle: BundleFolder,
         samples: Sequence[Sample],
         assumptions: Assumptions,
         threads: int | None = None,
@@ -69,10 +71,16 @@ class Comparison:
         engine, profile = edge_engine(bundle, threads=threads)
         edge = profile.slowed(assumptions.edge_slowdown)
         cloud = profile.slowed(1 / assumptions.cloud_speedup / (1 - assumptions.server_load))
-        bench = Bench(manifest, engine, Packets(manifest, read_tables(bundle)))
+        bench = Bench(manifest, EnginePool(engine), Packets(manifest, read_tables(bundle)))
         self.outcomes = Outcomes(bench, samples, assumptions.latency_only)
-        has_margins = manifest.output_kind != "embedding" and not assumptions.latency_only
-        self.policies = all_policies(self.geometry, read_accuracy(bundle), edge, cloud, has_margins)
+        has_margins = manifest.task.has_classes and not assumptions.latency_only
+        if assumptions.mean_cost is not None and not has_margins:
+            raise ValueError(
+                "A cascade needs a classifier's real answers. Received: --mean-cost with "
+                + ("--latency-only" if assumptions.latency_only else "an embedding model")
+            )
+        calibration, mean_cost = read_calibration(bundle), assumptions.mean_cost
+        self.policies = all_policies(calibration, edge, cloud, has_margins, mean_cost)
         self._preprocess_ms = edge.stage_ms("preprocess")
         alone = next(policy for policy in self.policies if policy.name == "edge-only")
         times = self._preprocess_ms + alone.strategy.table.local.edge_ms

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_janus.measuring.bench import Score, Scores
 from keras_janus.simulation.outcomes import Outcomes
 from keras_janus.simulation.simulator import Record
 
@@ -31,10 +32,10 @@ def metrics_of(records: Sequence[Record], outcomes: Outcomes, deadline_ms: float
     on_time = latency <= deadline_ms
     scores: dict[str, float | None] = dict.fromkeys(["correct_on_time", "accuracy", "agreement"])
     if not outcomes.latency_only:
-        correct, agreeing = (
-            np.array([judge(r.image, r.answer) if r.answer else 0.0 for r in records])
-            for judge in (outcomes.correct, outcomes.agreement)
-        )
+        lost = Score(0.0, np.inf)
+        found = Scores([outcomes.score(r.image, r.answer) if r.answer else lost for r in records])
+        agreeing = found.agreement  # An image without a label goes by this.
+        correct = np.where(found.rank < 0, agreeing, found.rank == 0)
         means = (float(np.mean(each)) for each in (correct * on_time, correct, agreeing))
         scores = dict(zip(scores, means, strict=True))
     points = np.array([record.sent.point if record.sent else -1 for record in records])

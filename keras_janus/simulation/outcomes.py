@@ -2,18 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from keras_janus.codecs.registry import codec_at
 from keras_janus.core.activations import Activations
-from keras_janus.core.outputs import agreement, margin
 from keras_janus.core.plan import Plan
 from keras_janus.core.progress import Track, untracked
-from keras_janus.core.schedule import Schedule, engine_token_counts
+from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.image_lists import Sample
-from keras_janus.measuring.measure import Bench
+from keras_janus.measuring.bench import Bench, Outcome, Score
 
 _IMAGES_FOR_SIZES = 2
 
@@ -26,7 +24,6 @@ class Outcomes:
 
     def __init__(self, bench: Bench, samples: Sequence[Sample], latency_only: bool = False) -> None:
         self._bench, self.samples, self.latency_only = bench, samples, latency_only
-        self._unpruned = Schedule([0] * bench.geometry.num_layers)
         self._sizes: dict[tuple[int, Plan], int] = {}
         self._logits: dict[tuple[int, Plan], np.ndarray] = {}
 
@@ -36,22 +33,23 @@ class Outcomes:
 
     def size(self, image: int, plan: Plan) -> int:
         """The packet's bytes."""
-        whole = Plan(plan.point, self._unpruned, plan.codec)
+        model = self._bench.manifest.model
+        whole = self._bench.sent(plan.point, str(plan.codec), model.unpruned)
         if plan.point and self.latency_only and (plan != whole or image >= _IMAGES_FOR_SIZES):
             geometry = self._bench.geometry
             sent, full = (engine_token_counts(p.schedule, geometry)[p.point] for p in (plan, whole))
             return self.size(image % _IMAGES_FOR_SIZES, whole) * sent // full
-        plan, pixels = plan if plan.point else whole, self.samples[image].pixels
+        plan, pixels = plan if plan.point else whole, self.samples[image].shot.pixels(model)
         if (image, plan) not in self._sizes:
             if plan.point:
                 self._run(image, [plan])
             else:
-                packet = self._bench.packets.write(plan, pixels, Activations(0, pixels))
+                packet = self._bench.packets.write(plan.cut, pixels, Activations(0, pixels))
                 self._sizes[image, plan] = len(packet)
         return self._sizes[image, plan]
 
     def margin(self, image: int, plan: Plan) -> float:
-        return float(margin(self._logits_of(image, plan), self._bench.manifest.output_kind))
+        return float(self._bench.manifest.task.margin(self._logits_of(image, plan)))
 
     def prepare(self, answers: Iterable[tuple[int, Plan]], track: Track = untracked) -> None:
         """Computes many answers image by image, which lets plans share their first blocks."""
@@ -61,22 +59,14 @@ class Outcomes:
         for image in track(sorted(plans), "Classifying"):
             self._run(image, [plan for plan in plans[image] if (image, plan) not in self._logits])
 
-    def agreement(self, image: int, plan: Plan) -> float:
-        """With the exported model: 0 or 1, or an embedding's cosine."""
-        both = (self._logits_of(image, each) for each in (plan, self._bench.exported))
-        return float(agreement(next(both), next(both), self._bench.manifest.output_kind))
-
-    def correct(self, image: int, plan: Plan) -> float:
-        """An image without a label goes by its agreement."""
-        label = self.samples[image].label
-        if label is None:
-            return self.agreement(image, plan)
-        return float(self._logits_of(image, plan).argmax() == label)
+    def score(self, image: int, plan: Plan) -> Score:
+        own, wanted = (self._logits_of(image, each) for each in (plan, self._bench.exported))
+        return Score.of(self._bench.manifest.task, Outcome(own), wanted, self.samples[image].label)
 
     def _as_answered(self, plan: Plan) -> Plan:
         """After a lossless codec, the edge alone gives the same answer."""
         if plan.codec and codec_at(plan.point, plan.codec).lossless:
-            return replace(plan, point=self._bench.geometry.edge_only, codec=None)
+            return Plan(plan.level)
         return plan
 
     def _logits_of(self, image: int, plan: Plan) -> np.ndarray:
@@ -86,6 +76,6 @@ class Outcomes:
         return self._logits[image, plan]
 
     def _run(self, image: int, plans: list[Plan]) -> None:
-        outcomes = self._bench.run(self.samples[image].pixels, plans)
+        outcomes = self._bench.run(self.samples[image].shot, plans)
         for plan, (logits, size) in zip(plans, outcomes, strict=True):
             self._logits[image, self._as_answered(plan)], self._sizes[image, plan] = logits, size

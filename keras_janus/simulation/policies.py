@@ -2,21 +2,24 @@
 
 from dataclasses import dataclass
 
-from keras_janus.core.defaults import estimated_level
-from keras_janus.core.geometry import Geometry
-from keras_janus.core.plan import DEFAULT_IMAGE_CODEC
+from keras_janus.codecs.registry import IMAGE_CODECS
+from keras_janus.core.calibration import Calibration
+from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Profile
-from keras_janus.core.quality import Accuracy, CodecRecord, Quality
 from keras_janus.core.schedule import Schedule, capped
-from keras_janus.planning.options import Allowed, Option, Rules, on_edge
+from keras_janus.planning.cascades import cascade_for_cost
+from keras_janus.planning.options import Allowed, Rules, standby_plan
 from keras_janus.planning.planner import Strategy
 from keras_janus.planning.table import PlanTable
+
+_USUAL_MEAN_COST = 0.125
 
 
 @dataclass(frozen=True)
 class Policy:
     """One that `is_client` runs as `Client` does. The others are told the link's recent rate,
-    take the paper's rule on that, and wait for whatever they sent.
+    take the paper's rule on that, and wait for whatever they sent. One that has answered first
+    waits until the deadline.
     """
 
     name: str
@@ -26,24 +29,31 @@ class Policy:
 
 
 def all_policies(
-    geometry: Geometry, accuracy: Accuracy, edge: Profile, cloud: Profile, has_margins: bool
+    calibration: Calibration,
+    edge: Profile,
+    cloud: Profile,
+    has_margins: bool,
+    mean_cost: float | None = None,
 ) -> list[Policy]:
+    def image_as(codec: str) -> Route:
+        return Route(0, codec, IMAGE_CODECS[codec].prior)
+
+    whole = Plan(calibration.levels[0])
+    model, geometry = whole.level.network, whole.level.network.exported
     # The largest constant count that leaves a patch. It gives the paper's 23 and 65.
     count = (geometry.num_tokens - geometry.num_special - 1) // geometry.num_layers
-    constant = capped(Schedule([count] * geometry.num_layers), geometry)
-    device = on_edge(estimated_level(constant, geometry), geometry)
-    raw = device.sent_by(CodecRecord(0, "lzw", Quality()))
-    whole = on_edge(accuracy.levels[0], geometry)
-    jpeg = whole.sent_by(CodecRecord(0, DEFAULT_IMAGE_CODEC, Quality()))
+    device = Plan(
+        Level.unmeasured(model, capped(Schedule([count] * geometry.num_layers), geometry))
+    )
+    raw, jpeg = device.sent_by(image_as("lzw")), whole.sent_by(image_as(DEFAULT_IMAGE_CODEC))
 
-    def among(local: tuple[Option, ...], *remote: Option) -> Strategy:
-        return Strategy(
-            Rules(), PlanTable(geometry, Allowed(local, remote, (device,)), edge, cloud)
-        )
+    def among(local: tuple[Plan, ...], *remote: Plan, threshold: float = 0) -> Strategy:
+        after = {x: (Cascade(x.level, threshold, jpeg),) for x in local if threshold}
+        return Strategy(Rules(), PlanTable(Allowed(local, remote, (device,)), edge, cloud, after))
 
     def by(rules: Rules, server: bool = True) -> Strategy:
         codecs = [*cloud.image_codecs, *cloud.token_codecs] if server else None
-        return Strategy.of(geometry, accuracy, rules, edge, cloud, codecs)
+        return Strategy.of(calibration, rules, edge, cloud, codecs)
 
     paper, merging = "The paper's baseline", f"merging {count} tokens a block"
     baselines = [
@@ -58,6 +68,13 @@ def all_policies(
             by(Rules("janus", codec="lzw")),
         ),
     ]
+    if small := standby_plan(calibration, Rules(), whole):
+        baselines.append(("small", "The small network alone", among((small,))))
+    if small and has_margins:
+        usual = max(mean_cost or _USUAL_MEAN_COST, 2 * small.cost)
+        threshold = cascade_for_cost(calibration, usual, small.cost).threshold
+        asking = among((small,), jpeg, threshold=threshold)
+        baselines.append(("small-jpeg", "It sends the frames that it is unsure of", asking))
     clients = [
         ("edge-only", "The default client with no server", by(Rules(), server=False)),
         ("janus", "The paper's rule with our codecs and fallback", by(Rules("janus"))),
@@ -66,4 +83,7 @@ def all_policies(
     if has_margins:
         unsure = by(Rules(offload="unsure"))
         clients.append(("unsure", "The edge answers first, and sends what it is unsure of", unsure))
+    if has_margins and mean_cost:
+        summary = f"The cascade of mean cost {mean_cost:g}"
+        clients.append(("cascade", summary, by(Rules(mean_cost=mean_cost))))
     return [*(Policy(*row) for row in baselines), *(Policy(*row, True) for row in clients)]

@@ -85,6 +85,8 @@ class Simulator:
         rtt_ms = statistics.median(self.trace.rtt_at(time) for time in past)
         told = replace(_AS_PROFILED, bytes_per_ms=mbps * BYTES_PER_MS_PER_MBPS, rtt_ms=rtt_ms)
         left_ms = self.deadline_ms - self.preprocess_ms
+        if (usual := self.policy.strategy.usual).cascades:
+            return self._ask_if_unsure(usual, start_ms, image)
         choice = least_alpha.choose(self.policy.strategy.table, told, left_ms)
         now, plan = now + choice.edge_ms, choice.plan
         if plan.codec is None:
@@ -93,6 +95,18 @@ class Simulator:
         latency_ms = now + self.round_trip_ms(now, size) + choice.cloud_ms - start_ms
         answer, latency_ms = (plan, latency_ms) if latency_ms <= limit_ms else (None, limit_ms)
         return Record(start_ms, image, plan, answer, latency_ms, plan, size, choice.cloud_ms)
+
+    def _ask_if_unsure(self, first: Choice, start_ms: float, image: int) -> Record:
+        took_ms, plan = self.preprocess_ms + first.edge_ms, first.plan
+        if self.outcomes.margin(image, plan) >= first.cascades[0].threshold:
+            return Record(start_ms, image, plan, plan, took_ms)
+        (sent,) = self.policy.strategy.table.remote.choices
+        size, took_ms = self.outcomes.size(image, sent.plan), took_ms + self.preprocess_ms
+        sent_ms = took_ms + sent.edge_ms
+        latency_ms = sent_ms + self.round_trip_ms(start_ms + sent_ms, size) + sent.cloud_ms
+        answer = sent.plan if latency_ms <= self.deadline_ms else plan
+        latency_ms = max(min(latency_ms, self.deadline_ms), sent_ms)
+        return Record(start_ms, image, plan, answer, latency_ms, sent.plan, size, sent.cloud_ms)
 
 
 class _Client:
@@ -110,7 +124,8 @@ class _Client:
             self._news[1]()
             self._news = None
         frame = FrameMachine(self._planner, setup.policy.strategy, start_ms + setup.deadline_ms)
-        coming: dict[type, tuple[float, events.Event]] = {events.Ready: (now, events.Ready())}
+        ready = now, events.Ready(setup.preprocess_ms)
+        coming: dict[type, tuple[float, events.Event]] = {events.Ready: ready}
         running: Choice | None = None
         sent, size, server_ms = None, 0, 0.0
         while True:
@@ -118,8 +133,8 @@ class _Client:
             for action in frame.handle(now, event):
                 match action:
                     case events.Run(running):
-                        done = self._computed(image, running.plan)
-                        coming[events.Computed] = now + running.edge_ms, done
+                        done = self._computed(image, running.plan, action.judged)
+                        coming[events.Computed] = now + action.resize_ms + running.edge_ms, done
                     case events.Send() if running:
                         sent, size, server_ms = running.plan, done.size, running.cloud_ms
                         network_ms = setup.round_trip_ms(now, size)
@@ -132,14 +147,14 @@ class _Client:
                     case events.Probe(padding):
                         self._probe(now, padding)
                     case events.Answer(first, final):
-                        plans, latency_ms = (first.plan, final.plan), now - start_ms
+                        plans, latency_ms = (first, final), now - start_ms
                         return Record(start_ms, image, *plans, latency_ms, sent, size, server_ms)
 
-    def _computed(self, image: int, plan: Plan) -> events.Computed:
+    def _computed(self, image: int, plan: Plan, judged: bool) -> events.Computed:
         setup = self._setup
         if plan.codec:
             return events.Computed(size=setup.outcomes.size(image, plan))
-        if setup.policy.strategy.margins:
+        if judged:
             return events.Computed(margin=setup.outcomes.margin(image, plan))
         return events.Computed()
 

@@ -1,42 +1,38 @@
-"""Adding distilled levels to a bundle."""
+"""Adding trained levels to a bundle, if they beat what it has."""
 
 import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from keras_janus.bundle.calibration import distilled_levels, read_accuracy, with_accuracy
-from keras_janus.bundle.families import variant_schedule
-from keras_janus.bundle.folder import Bundle
-from keras_janus.bundle.manifest import Manifest, Variant
-from keras_janus.bundle.writing import Writer, updating
+from keras_janus.bundle.calibration import read_calibration, with_calibration
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.writing import updating
+from keras_janus.core.calibration import Calibration, level_within
 from keras_janus.core.defaults import least_cost, schedule_for_cost
 from keras_janus.core.heap import trim_heap
-from keras_janus.core.plan import Plan
+from keras_janus.core.network import Network, Origin
+from keras_janus.core.plan import Level, Plan
 from keras_janus.core.progress import track
-from keras_janus.core.quality import Level, Quality
-from keras_janus.core.schedule import Schedule
+from keras_janus.core.quality import Quality
 from keras_janus.datasets.data_set import DataSet
-from keras_janus.datasets.image_lists import Sample
-from keras_janus.export.bundles import load_model, store_stages
-from keras_janus.measuring.levels import measure_levels, quality_of, score
-from keras_janus.measuring.measure import Bench
-from keras_janus.runtime.registry import (
-    DEFAULT_RUNTIME,
-    RUNTIMES,
-    usable_runtimes,
-)
-from keras_janus.training.distill import start
-from keras_janus.training.features import training_fingerprints
+from keras_janus.datasets.entries import Entry
+from keras_janus.datasets.image_lists import Sample, class_indices, read_samples
+from keras_janus.datasets.selection import Selection
+from keras_janus.export.bundles import load_model, model_hash
+from keras_janus.export.networks import Model, network_of, with_networks
+from keras_janus.measuring.bench import Bench
+from keras_janus.measuring.levels import find_cascades, measured
+from keras_janus.training.photos import Photos
+from keras_janus.training.run import Run
 from keras_janus.training.students import train_students
 from keras_janus.training.trainer import require_tensorflow
-from keras_janus.vit.model import ViT
 
 logger = logging.getLogger("keras_janus")
 
-_WRITING = 300  # Writing the files takes as long as the model does for this many images.
+# Writing the files takes as long as the model does for this many images, and measuring the levels
+# that a bundle has by default this many times as long as the model does.
+WRITING, MEASURING = 300, 9
 
 
 @dataclass(frozen=True)
@@ -52,104 +48,128 @@ class Verdict:
 
 
 def distill_bundle(
-    bundle: Bundle,
+    bundle: BundleFolder,
     data: DataSet,
     costs: Sequence[float],
     minutes: float,
     started: float,
     milder: Sequence[float] = (),
-) -> tuple[Bundle, list[Verdict]]:
-    """Trains a level for each cost. Those that are kept replace the bundle's distilled levels.
+    *,
+    regardless: bool = False,
+) -> tuple[BundleFolder, list[Verdict]]:
+    """Trains a smaller copy of the model for each cost, and stores them as `store_if_better` does.
 
-    The costliest student is also tried with less merging, at each of the `milder` costs.
+    The costliest is also tried with less merging, at each of the `milder` costs.
     """
     require_tensorflow("distill")
     model, costs = load_model(str(bundle.folder)), sorted(set(costs), reverse=True)
-    with start(model, data, model.photo_record, costs, minutes, started) as begun:
-        run, photos, held = begun.run, begun.photos, begun.held_out
-        samples = [Sample("", pixels) for pixels in held.read(range(len(held)))[1]]
-        afterwards = _WRITING + len(samples) * (5 + 4 * sum([*costs, *milder]))
-        students = train_students(model, photos, costs, run, afterwards)
-        del model
-        _free_memory()
-        with updating(bundle) as (writer, manifest):
-            former = Bundle(bundle.folder, manifest)
-            trial = Bundle(bundle.folder, _with_students(writer, former, students))
-            wanted = [(student.schedule, _name(student)) for student in students]
-            first = wanted[0][1]
-            schedules = (variant_schedule(trial.manifest, first, cost) for cost in milder)
-            wanted = [*((schedule, first) for schedule in schedules if schedule), *wanted]
-            del students
-            levels = measure_levels(_bench(trial), samples, list(dict.fromkeys(wanted)), track)
-            verdicts = list(map(Verdict, levels, _rivals(former, samples, levels)))
-            if kept := [verdict.level for verdict in verdicts if verdict.kept]:
-                seen = training_fingerprints(photos)
-                bundle = writer.commit(_with_levels(writer, former, trial.manifest, kept, seen))
-        run.discard()
+    chosen = data.select("distilling", model.photo_record)
+    photos = Photos([x.path for x in chosen.photos], model.preprocessing, model.image_shape)
+    logger.info("%d images to train on, %d held out", len(photos), len(chosen.held_out))
+    ids = [chosen.ids[path] for path in photos.paths]
+    identity = ["distill", model_hash(model), model.schedule.get_config(), costs, ids]
+    with Run(identity, minutes, started) as run:
+        each = 4 * sum([*costs, *milder]) + (3 if regardless else MEASURING)
+        students = train_students(model, photos, costs, run, WRITING + each * len(chosen.held_out))
+        models: dict[Network, Model] = {}
+        levels = []
+        for student in students:
+            student.photo_record = chosen.record
+            name = "distilled-{}x{}".format(*student.image_shape[-3:-1])
+            known = next((x for x in models if x.name == name), None)
+            network = known or network_of(bundle.manifest, name, Origin.DISTILLED, student)
+            models.setdefault(network, student)
+            levels.append(Level.unmeasured(network, student.schedule))
+        del model, students, student
+        gentler = filter(None, (level_within(levels[0].network, cost) for cost in milder))
+        return store_if_better(bundle, models, [*gentler, *levels], chosen, run, regardless)
+
+
+def store_if_better(
+    bundle: BundleFolder,
+    models: dict[Network, Model],
+    levels: Sequence[Level],
+    chosen: Selection,
+    run: Run,
+    regardless: bool = False,
+) -> tuple[BundleFolder, list[Verdict]]:
+    """Measures `levels` of `models` on the held-out photos, and empties `models` to save memory.
+
+    Those that beat the bundle's best at their cost, or all if `regardless`, replace the networks
+    of their role. If none does, the bundle stays as it is, and `run` can be resumed.
+    """
+    role, levels = levels[0].network.role, list({x.key: x for x in levels}.values())
+    with updating(bundle) as (writer, manifest):
+        former = BundleFolder(bundle.folder, manifest)
+        before = read_calibration(former)
+        trial = BundleFolder(bundle.folder, with_networks(writer, manifest, models, chosen.record))
+        models.clear()
+        samples = _samples(chosen.held_out, trial)
+        rivals = _rivals(_bench(former), before, samples, levels)
+        staying = before.only(lambda network: network.role != role)
+        # A prior cannot be weighed against a measurement, so these photos settle the others too.
+        unknown = [x for x in staying.levels if not (x.quality.known or regardless)]
+        seconds = [x for x in staying.levels[1:] if levels[0].network.is_separate]
+        bench = _bench(trial)
+        others = list({x.key: x for x in (staying.levels[0], *unknown, *seconds)}.values())
+        scores = bench.scores(samples, [Plan(x) for x in (*others, *levels)], track)
+        verdicts = [Verdict(measured(bench, x, scores), rivals[x.key]) for x in levels]
+        kept = [verdict.level for verdict in verdicts if verdict.kept or regardless]
+        if not kept:
+            logger.info("The training stays in %s, so that more minutes go on with it", run.folder)
+            return former, verdicts
+        if lost := [x for x in before.levels if x.network.role == role]:
+            told = ", ".join(f"{x.network} at cost {x.cost:.2f}" for x in lost)
+            logger.info("The new levels replace the earlier ones: %s", told)
+        found = [measured(bench, level, scores) for level in others]
+        cascades = find_cascades(bench, [*found, *kept], scores)
+        settled = [x for x, old in zip(found, others, strict=True) if not old.quality.known]
+        new = {x.key for x in (*settled, *kept)}
+        after = staying.plus([*settled, *kept], (x for x in cascades if x.first.key in new))
+        used = {level.network for level in kept}
+        manifest = trial.manifest.without(lambda x: x.role == role and x not in used)
+        if role == "distilled":
+            after = replace(after, trained_on=frozenset())
+        bundle = writer.commit(with_calibration(writer, manifest, after))
+    run.discard()
     return bundle, verdicts
 
 
-def _name(student: ViT) -> str:
-    return "distilled-{}x{}".format(*student.image_shape[-3:-1])
+def _samples(entries: Sequence[Entry], bundle: BundleFolder) -> list[Sample]:
+    manifest = bundle.manifest
+    classes = class_indices(entries, manifest.labels, manifest.num_outputs)
+    return read_samples(entries, classes, manifest, len(entries))
 
 
-def _free_memory() -> None:
+def _bench(bundle: BundleFolder) -> Bench:
     """Models and engines are in cycles, and each holds a copy of the weights."""
     gc.collect()
     trim_heap()
+    return Bench.for_batches(bundle)
 
 
-def _bench(bundle: Bundle) -> Bench:
-    _free_memory()
-    return Bench.for_batches(bundle, DEFAULT_RUNTIME)
-
-
-def _with_students(writer: Writer, bundle: Bundle, students: Sequence[ViT]) -> Manifest:
-    """The manifest whose distilled variants are `students`, with a file for each runtime."""
-    manifest = bundle.manifest
-    models: dict[str | None, ViT] = {_name(student): student for student in students}
-    stale = {role for runtime in RUNTIMES.values() for role in runtime.distilled_roles}
-    files = {role: file for role, file in manifest.files.items() if role not in stale}
-    for name in usable_runtimes(bundle):
-        files |= store_stages(writer, name, models, manifest.quantize)
-    variants = {name: x for name, x in manifest.variants.items() if not x.distilled}
-    variants |= {_name(x): Variant(x.image_shape, x.geometry, True) for x in students}
-    return replace(manifest, files=files, variants=variants)
-
-
-def _with_levels(
-    writer: Writer, former: Bundle, manifest: Manifest, kept: Sequence[Level], seen: frozenset[int]
-) -> Manifest:
-    accuracy, replaced = read_accuracy(former), distilled_levels(former)
-    if replaced:
-        costs = ", ".join(f"{level.cost:.2f}" for level in replaced)
-        logger.info("The new levels replace the earlier distilled ones, of cost %s", costs)
-    own, *others = (level for level in accuracy.levels if level not in replaced)
-    levels = (own, *sorted([*others, *kept], key=lambda level: -level.cost))
-    used = {level.variant for level in kept}
-    variants = {k: x for k, x in manifest.variants.items() if k in used or not x.distilled}
-    manifest = replace(manifest, variants=variants)
-    return with_accuracy(writer, manifest, replace(accuracy, levels=levels, trained_on=seen))
-
-
-def _rivals(bundle: Bundle, samples: Sequence[Sample], levels: Sequence[Level]) -> list[Quality]:
-    """For each level, the best of the bundle's resolutions and distilled levels at its cost."""
-    bench, earlier = _bench(bundle), distilled_levels(bundle)
-    sizes = [None, *(name for name, x in bundle.manifest.variants.items() if not x.distilled)]
-    groups = [
-        [_untrained(bench, size, level.cost) for size in sizes]
-        + [bench.on_edge(x.schedule, x.variant) for x in earlier if x.cost < level.cost + 0.01]
+def _rivals(
+    bench: Bench, before: Calibration, samples: Sequence[Sample], levels: Sequence[Level]
+) -> dict[object, Quality]:
+    """By each level's key, the best of the bundle's resolutions and networks at its cost."""
+    sizes = [network for network in bench.manifest.networks if not network.has_own_weights]
+    trained = [level for level in before.levels if level.network.has_own_weights]
+    groups = {
+        level.key: [Plan(_nearest(size, level.cost)) for size in sizes]
+        + [Plan(x) for x in trained if x.cost < level.cost + 0.01]
         for level in levels
-    ]
-    plans = [plan for group in groups for plan in group]
-    rows = bench.map(lambda x: score(bench, x, plans), samples, track, "Measuring untrained levels")
-    scores = dict(zip(plans, zip(*rows, strict=True), strict=True))
-    qualities = ([quality_of(bench, scores[plan]) for plan in group] for group in groups)
-    return [group[np.argmin([quality.loss for quality in group])] for group in qualities]
+    }
+    plans = list({plan: None for group in groups.values() for plan in group})
+    scores = bench.scores(samples, plans, track, "Measuring what the bundle has")
+    return {
+        key: min((scores[x].quality(bench.manifest.task) for x in group), key=lambda x: x.loss)
+        for key, group in groups.items()
+    }
 
 
-def _untrained(bench: Bench, variant: str | None, cost: float) -> Plan:
-    geometry = bench.manifest.geometry_of(variant)
-    share = cost / bench.manifest.cost(Schedule([0] * geometry.num_layers), variant)
-    schedule = schedule_for_cost(geometry, min(max(share, least_cost(geometry)), 1))
-    return bench.on_edge(schedule, variant)
+def _nearest(network: Network, cost: float) -> Level:
+    """`network` at `cost`, or as cheap as it gets."""
+    geometry = network.geometry
+    assert geometry is not None
+    least = schedule_for_cost(geometry, least_cost(geometry))
+    return level_within(network, cost) or Level.unmeasured(network, least)

@@ -3,8 +3,8 @@
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +12,12 @@ import tensorflow as tf
 
 from keras_janus.core.activations import Activations
 from keras_janus.core.progress import track
-from keras_janus.core.quality import fingerprint
 from keras_janus.core.saved_work import Arrays
-from keras_janus.core.threads import resolve_threads
 from keras_janus.export.litert_writer import serialize
 from keras_janus.export.stages import stage_functions
 from keras_janus.runtime import litert
 from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.stages import NamedStages, embedding_stage
 from keras_janus.training.photos import Photos
 from keras_janus.training.run import Run
@@ -46,22 +45,18 @@ def extractor(model: ViT) -> Iterator[Extract]:
         path.write_bytes(
             serialize(stage_functions(backbone, {embedding_stage(None): backbone}), "int8")
         )
-        engines = [_engine(path, model) for _ in range(resolve_threads(None))]
+        pool = EnginePool.sharing(None, partial(_engine, path, model))
 
-        def run(engine: Engine, frames: np.ndarray) -> list[np.ndarray]:
-            return [engine.run(Activations(0, x), model.schedule).values.copy() for x in frames]
+        def run(frame: np.ndarray) -> np.ndarray:
+            with pool.borrowed() as engine:
+                return engine.run(Activations(0, frame), model.schedule).values
 
-        def extract(pixels: np.ndarray) -> np.ndarray:
-            shares = pool.map(run, engines, np.array_split(normalize(pixels), len(engines)))
-            return np.stack([row for share in shares for row in share])
-
-        with ThreadPoolExecutor(len(engines)) as pool:
-            yield extract
-        engines.clear()
+        yield lambda pixels: np.stack(pool.map(run, list(normalize(pixels))))
+        pool = EnginePool()  # Frees the engines, which `run` would keep.
 
 
-def _engine(path: Path, model: ViT) -> Engine:
-    stages = NamedStages(litert.open_file(path, 1, ()), model.geometry.num_special)
+def _engine(path: Path, model: ViT, threads: int) -> Engine:
+    stages = NamedStages(litert.open_file(path, threads, ()), model.geometry.num_special)
     return Engine("litert", {None: (stages, model.geometry)})
 
 
@@ -130,9 +125,3 @@ def _more_features(model: ViT, photos: Photos, wanted: range, run: Run, share: f
                 run.finish("features", state())
                 break
     return state()
-
-
-def training_fingerprints(photos: Photos) -> frozenset[int]:
-    """The fingerprint of each of `photos`."""
-    batches = np.array_split(np.arange(len(photos)), -(-len(photos) // _BATCH))
-    return frozenset(fingerprint(pixels) for batch in batches for pixels in photos.read(batch)[1])

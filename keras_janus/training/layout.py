@@ -5,15 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_janus.bundle.families import is_dinov2
 from keras_janus.core.checks import is_number
 from keras_janus.core.config import ViTConfig
 from keras_janus.core.defaults import least_cost, schedule_for_cost
 from keras_janus.core.geometry import Geometry
+from keras_janus.core.priors import family_of
 from keras_janus.core.schedule import Schedule, capped, relative_cost
-
-# Merging loses little down to this share of the work. A lower resolution saves the rest.
-_MERGED, _MERGED_IN_DINOV2 = 0.62, 0.9
 
 
 def check_cost(config: ViTConfig, cost: float) -> float:
@@ -31,7 +28,7 @@ def check_cost(config: ViTConfig, cost: float) -> float:
 def layout(config: ViTConfig, cost: float) -> tuple[tuple[int, int], Schedule]:
     """The input size and the schedule that cost at most `cost`."""
     whole, unpruned = config.geometry, Schedule([0] * config.num_layers)
-    merged = _MERGED_IN_DINOV2 if is_dinov2(config.to_json()) else _MERGED
+    merged = family_of(config.to_json()).merged
     # A shallow model has few blocks to merge in, and may need a lower resolution still.
     for zoom in np.linspace(min(math.sqrt(cost / merged), 1), 0, 50):
         height, width = (config.patch_size * max(round(zoom * n), 1) for n in config.grid)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_janus.core.outputs import scores
 from keras_janus.core.quality import share_interval
+from keras_janus.core.task import SOFTMAX
 
 _SMOOTHING = 0.02  # The share of held-out labels that a head must expect to be wrong.
 _TWO_SIDED_95 = 1.96
@@ -24,7 +24,7 @@ class Marks(NamedTuple):
 
 def marks(logits: np.ndarray, targets: np.ndarray) -> Marks:
     """The mean cross-entropy, and top-1."""
-    given = scores(logits, "softmax")[np.arange(len(targets)), targets]
+    given = SOFTMAX.scores(logits)[np.arange(len(targets)), targets]
     right = logits.argmax(axis=1) == targets
     return Marks(-np.log(given.clip(1e-12)).mean(), right.mean(), len(targets))
 
@@ -56,7 +56,7 @@ def fit_linear(
     prior, logits = np.log(counts.clip(1e-9) / counts.max()), held_features @ kernel + bias
 
     def loss(gain: float) -> float:
-        logs = np.log(scores(gain * logits + prior, "softmax").clip(1e-300))
+        logs = np.log(SOFTMAX.scores(gain * logits + prior).clip(1e-300))
         own = logs[np.arange(len(logs)), held_targets]
         return -((1 - _SMOOTHING) * own.mean() + _SMOOTHING * logs[:, counts > 0].mean())
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from keras_janus.core.checks import is_integer
 from keras_janus.core.config import FIELDS, ViTConfig, count_classes
-from keras_janus.core.outputs import OUTPUT_KINDS, OutputKind, default_kind
 from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.schedule import Schedule, capped
+from keras_janus.core.task import TASKS, OutputKind, default_kind
 from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.vit.ecosystem.conversion import convert
@@ -293,7 +293,7 @@ def arguments_of(model: ViT) -> dict[str, Any]:
 
 def _checked_kind(kind: OutputKind | None, num_classes: int | None) -> OutputKind:
     # Each kind needs one class fewer than the one before it.
-    possible = OUTPUT_KINDS[OUTPUT_KINDS.index(default_kind(num_classes)) :]
+    possible = tuple(TASKS)[tuple(TASKS).index(default_kind(num_classes)) :]
     if kind not in (None, *possible):
         raise ValueError(
             f"`output_kind` must be one of {possible} for a model of {num_classes or 'no'} "

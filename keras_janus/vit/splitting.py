@@ -5,13 +5,13 @@ from weakref import WeakKeyDictionary
 import keras
 
 from keras_janus.core.defaults import resolve_schedule
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
 from keras_janus.vit.model import ViT, arguments_of
 from keras_janus.vit.parts import State, parts_of
 
 # What each edge half was cut from. As an attribute, Keras would save the whole model with it.
-ORIGINS: WeakKeyDictionary[keras.Model, tuple[ViT, Plan]] = WeakKeyDictionary()
+ORIGINS: WeakKeyDictionary[keras.Model, tuple[ViT, Cut]] = WeakKeyDictionary()
 
 
 def prune(
@@ -74,7 +74,7 @@ def split(
     received = {name: keras.Input(x.shape[1:], dtype=x.dtype, name=name) for name, x in cut.items()}
     finished = parts.connect(received, schedule, point, model.geometry.edge_only)
     edge = keras.Model(images, _as_outputs(cut) if point == 0 else cut, name="edge")
-    ORIGINS[edge] = model, Plan(point, schedule)
+    ORIGINS[edge] = model, Cut(point, schedule)
     logits = (_as_outputs(finished) if finished is received else finished)["logits"]
     return edge, keras.Model(received, logits, name="cloud")
 

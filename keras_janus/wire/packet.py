@@ -11,7 +11,7 @@ from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS, TokenCoder
 from keras_janus.core.activations import Activations
 from keras_janus.core.errors import MismatchError, TablesMismatchError, WireError
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import METHODS, Schedule, capped, engine_token_counts
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.media.preprocessing import Preprocessing
@@ -62,7 +62,7 @@ class Packets:
         self._tables = bytes.fromhex(tables.sha256)[:8] if tables else _NO_TABLES
         self._transforms = tables.transforms if tables else {}
 
-    def write(self, plan: Plan, pixels: np.ndarray, cut: Activations) -> bytes:
+    def write(self, plan: Cut, pixels: np.ndarray, cut: Activations) -> bytes:
         """Packs `pixels` for a plan of point 0, and otherwise the tokens of `cut`."""
         codec, schedule = str(plan.codec), plan.schedule
         if plan.point == 0:
@@ -86,7 +86,7 @@ class Packets:
         body = b"".join([header, counts.tobytes(), places, payload])
         return body + struct.pack("<I", zlib.crc32(body))
 
-    def read(self, packet: bytes) -> tuple[Plan, Activations]:
+    def read(self, packet: bytes) -> tuple[Cut, Activations]:
         """Unpacks untrusted bytes. Whatever is wrong with them raises a `WireError`."""
         plan, sizes, payload = self._parse(packet)
         manifest, codec = self.manifest, str(plan.codec)
@@ -103,13 +103,13 @@ class Packets:
             raise WireError("The packet's tokens hold non-finite values")
         return plan, Activations(plan.point, tokens, sizes, positions)
 
-    def _coder(self, plan: Plan) -> TokenCoder:
+    def _coder(self, plan: Cut) -> TokenCoder:
         codec, transform = TOKEN_CODECS[str(plan.codec)], self._transforms.get(plan.point)
         if codec.fitted and transform is None:
             raise WireError(f"The codec {plan.codec!r} has no fitted tables for point {plan.point}")
         return codec.coder(self.manifest.geometry.num_special, transform if codec.fitted else None)
 
-    def _parse(self, packet: bytes) -> tuple[Plan, np.ndarray, bytes]:
+    def _parse(self, packet: bytes) -> tuple[Cut, np.ndarray, bytes]:
         if packet[:4] != MAGIC:
             raise WireError(f"Not a Janus packet: it starts with {packet[:4]!r}, not {MAGIC!r}")
         if len(packet) < _HEADER.size + 4:
@@ -148,11 +148,11 @@ class Packets:
             raise WireError(f"The packet is truncated: it has only {len(packet)} bytes")
         numbers = np.frombuffer(packet, "<u2", 2 * blocks + count, _HEADER.size)
         merge, drop, sizes = np.split(numbers, [blocks, 2 * blocks])
-        plan = Plan(point, Schedule(merge.tolist(), drop.tolist(), METHODS[method]), codec)
+        plan = Cut(point, Schedule(merge.tolist(), drop.tolist(), METHODS[method]), codec)
         self._check_counts(plan, sizes)
         return plan, sizes.astype(np.float32), packet[start:-4]
 
-    def _check_counts(self, plan: Plan, sizes: np.ndarray) -> None:
+    def _check_counts(self, plan: Cut, sizes: np.ndarray) -> None:
         geometry = self.manifest.geometry
         if capped(plan.schedule, geometry) != plan.schedule:
             raise WireError(f"Impossible schedule: it removes too many tokens. {plan.schedule}")

@@ -13,7 +13,7 @@ import keras_janus as kj
 from keras_janus.checkpoints.pretrained import describe
 from keras_janus.checkpoints.source import Checkpoint
 from keras_janus.core.config import ACTIVATIONS
-from keras_janus.core.outputs import scores
+from keras_janus.core.task import TASKS
 from tests.checkpoints.inputs import FIXTURES, TINY, noise, real_photo
 
 FAMILIES = ["vit", "deit", "dinov2", "timm", "videomae"]
@@ -174,7 +174,7 @@ def test_scores_are_the_pipelines(family):
     model, expected = kj.ViT.from_preset(TINY / family), np.load(TINY / family / "expected.npz")
     logits = keras.ops.convert_to_numpy(model(model.preprocess(expected["images"])))
     assert model.output_kind == "sigmoid"
-    assert_close(scores(logits, model.output_kind), expected["scores"])
+    assert_close(TASKS[model.output_kind].scores(logits), expected["scores"])
 
 
 def test_a_regression_gets_no_probabilities(edited):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.export import bundles
 from keras_janus.runtime.registry import open_engine
@@ -23,11 +23,11 @@ def run(*arguments):
 
 def test_a_bundle_is_copied_without_converting_again(tmp_path, monkeypatch):
     monkeypatch.delattr(bundles, "store_stages")
-    source = Bundle.open(RELEASED / "bundle")
+    source = BundleFolder.open(RELEASED / "bundle")
     run("export", source.folder, "--out", tmp_path / "full")
     run("export", tmp_path / "full", "--device-out", tmp_path / "device")
-    assert Bundle.open(tmp_path / "full").manifest == source.manifest
-    device = Bundle.open(tmp_path / "device")
+    assert BundleFolder.open(tmp_path / "full").manifest == source.manifest
+    device = BundleFolder.open(tmp_path / "device")
     assert device.manifest.files.keys() == {"edge", "calibration", "codec"}
     assert device.file("edge").read_bytes() == source.file("edge").read_bytes()
     with pytest.raises(ValueError, match="is a device copy"):
@@ -38,11 +38,11 @@ def test_a_bundle_is_copied_without_converting_again(tmp_path, monkeypatch):
 
 def test_a_runtime_is_added_to_a_released_bundle(tmp_path):
     folder = shutil.copytree(RELEASED / "bundle", tmp_path / "bundle")
-    before, stored = Bundle.open(folder).manifest, np.load(RELEASED / "expected.npz")
+    before, stored = BundleFolder.open(folder).manifest, np.load(RELEASED / "expected.npz")
     run("export", folder, "--runtime", "onnx")
-    bundle = Bundle.open(folder)
+    bundle = BundleFolder.open(folder)
     assert before.files.items() < bundle.manifest.files.items()
-    logits = open_engine(bundle, "onnx").run(before.frame(stored["picture"]), before.schedule)
+    logits = open_engine(bundle, "onnx").run(before.model.frame(stored["picture"]), before.schedule)
     np.testing.assert_allclose(logits.values, stored["logits"], atol=1e-4)
     profiles = map(json.loads, run("profile", folder, "--json", "--threads", 1).splitlines())
     assert [profile["engine"] for profile in profiles] == ["litert", "onnx"]

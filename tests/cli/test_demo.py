@@ -5,7 +5,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.core.schedule import token_counts
 from keras_janus.demo import steps
@@ -13,7 +13,7 @@ from keras_janus.demo.merge_picture import patch_groups
 
 
 def test_the_demo_cuts_asks_and_outlives_the_link(tiny_bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "cached_bundle", lambda _: Bundle.open(tiny_bundle))
+    monkeypatch.setattr(steps, "cached_bundle", lambda _: BundleFolder.open(tiny_bundle))
     monkeypatch.setattr(steps, "_FRAME_SECONDS", 0)
     picture = tmp_path / "merges.png"
     arguments = ["demo", "--picture", str(picture), "--frames", "2"]
@@ -27,7 +27,7 @@ def test_the_demo_cuts_asks_and_outlives_the_link(tiny_bundle, tmp_path, monkeyp
 
 
 def test_the_pictures_groups_are_the_tokens_of_keras(tiny_model, tiny_bundle, photo):
-    bundle, schedule = Bundle.open(tiny_bundle), kj.Schedule([6, 0, 5, 0], [0, 3, 2, 0])
+    bundle, schedule = BundleFolder.open(tiny_bundle), kj.Schedule([6, 0, 5, 0], [0, 3, 2, 0])
     groups = patch_groups(bundle, bundle.manifest.preprocessing.pixels(photo), schedule)[3]
     edge, _ = kj.split(tiny_model, 3, schedule=schedule)
     sizes = np.asarray(edge(tiny_model.preprocess([photo]))["sizes"])[0]

@@ -161,8 +161,8 @@ def test_a_cost_gives_the_pruned_models_answer(tiny_model, tiny_bundle, photo, c
 class ByTokens(kj.Client):
     """Plans as if time went with tokens. So tiny a model is in truth no faster when pruned."""
 
-    def _open_engine(self):
-        return super()._open_engine()[0], profile(0.1)
+    def _open_engine(self, alone):
+        return super()._open_engine(alone)[0], profile(0.1)
 
 
 def test_a_deadline_that_forces_an_unmeasured_level_is_said_once(tiny_bundle, photo, caplog):

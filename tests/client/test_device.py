@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from keras_janus.bundle.device import DEVICE_REQUIREMENTS, write_device_copy
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 
 NO_KERAS = """
 import sys, keras_janus as kj
@@ -30,17 +30,17 @@ def test_the_devices_requirements_are_the_packages_own():
 def test_the_device_copy_overwrites_nothing_of_the_users(tiny_bundle, tmp_path):
     other = shutil.copytree(tiny_bundle, tmp_path / "other")
     with pytest.raises(ValueError, match="full bundle"):
-        write_device_copy(Bundle.open(tiny_bundle), other)
-    assert Bundle.open(other).file("cloud").exists()
+        write_device_copy(BundleFolder.open(tiny_bundle), other)
+    assert BundleFolder.open(other).file("cloud").exists()
     for name in ("README.md", "keras_janus-0.1.0-py3-none-any.whl"):
         (tmp_path / name).write_text("mine")
     with pytest.raises(ValueError, match="README"):
-        write_device_copy(Bundle.open(tiny_bundle), tmp_path)
+        write_device_copy(BundleFolder.open(tiny_bundle), tmp_path)
 
 
 def test_the_device_copy_installs_and_talks_to_a_server(tiny_bundle, server, photo, tmp_path):
     device, tools = tmp_path / "device", tmp_path / "venv" / "bin"
-    write_device_copy(Bundle.open(tiny_bundle), device)
+    write_device_copy(BundleFolder.open(tiny_bundle), device)
     assert not list(device.glob("*.keras"))
     subprocess.run([sys.executable, "-m", "venv", tools.parent], check=True)
 

@@ -5,16 +5,17 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.demo.slowed import SlowedClient
 from keras_janus.runtime.profiles import edge_engine
+from keras_janus.runtime.stages import NamedStages
 from keras_janus.simulation.traces.trace import Trace
 
 
 def slowed_to(unpruned_ms, folder, url, **arguments):
-    bundle = Bundle.open(folder)
+    bundle = BundleFolder.open(folder)
     times = edge_engine(bundle)[1].cumulative_ms(bundle.manifest.schedule, bundle.manifest.geometry)
     return SlowedClient(folder, url, slowdown=unpruned_ms / times[-1], **arguments)
 
@@ -57,14 +58,17 @@ def test_no_frame_is_lost_when_the_server_stalls_dies_and_returns(tiny_bundle, p
             until("cloud", client, photo)
 
 
-def test_the_fallback_goes_on_from_the_cut(tiny_model, tiny_bundle, server, photo):
+def test_the_fallback_goes_on_from_the_cut(tiny_model, tiny_bundle, server, photo, monkeypatch):
+    blocks, attend = [], NamedStages.attend
     with (
         ThrottlingProxy(server.port, Trace.steady(100, 2)) as proxy,
         kj.Client(tiny_bundle, proxy.url, point=2, alpha=0.9, deadline_ms=300) as client,
     ):
         until("cloud", client, photo)
         proxy.play(Trace.steady(0, 2))
+        monkeypatch.setattr(NamedStages, "attend", lambda *x: blocks.append(x[2]) or attend(*x))
         result = client.classify(photo)
+    assert blocks == [1, 2, 3, 4]  # Starting again would give the same answer.
     expected = kj.prune(tiny_model, 0.9)(tiny_model.preprocess(photo))[0]
     assert result.answered_by == "edge"
     assert result.bytes_sent > 0

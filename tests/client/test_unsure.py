@@ -3,12 +3,15 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_accuracy, with_accuracy
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration, with_calibration
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
-from keras_janus.core.quality import EXACT, Accuracy, Level, Quality, Threshold
+from keras_janus.core.calibration import Calibration
+from keras_janus.core.plan import Cascade, Level, Plan, Route
+from keras_janus.core.quality import EXACT, Quality
 from tests.server.support import altered_bundle
 
 
@@ -32,13 +35,19 @@ def answers(tiny_model, paths):
 @pytest.fixture(scope="module")
 def bundle(tiny_model, tiny_bundle, answers, tmp_path_factory):
     """Its calibration says that 96% takes a second opinion on the less sure half of `paths`."""
-    opened = Bundle.open(shutil.copytree(tiny_bundle, tmp_path_factory.mktemp("unsure") / "b"))
-    schedule, before = kj.prune(tiny_model, cost=0.5).schedule, read_accuracy(opened)
-    half = Threshold(float(np.median(answers[2])), 0.5, {EXACT: 0.99, "jpeg95": 0.98})
-    level = Level(schedule, Quality(0.9, 0.1, 1000, 0.88), 0.5, thresholds=(half,))
+    opened = BundleFolder.open(
+        shutil.copytree(tiny_bundle, tmp_path_factory.mktemp("unsure") / "b")
+    )
+    schedule, before = kj.prune(tiny_model, cost=0.5).schedule, read_calibration(opened)
+    level = Level(opened.manifest.model, schedule, Quality(0.9, 0.1, 1000, 0.88))
+    whole, threshold = before.levels[0], float(np.median(answers[2]))
+    cascades = tuple(
+        Cascade(level, threshold, Plan(whole, route), 0.5, agreement, images=1000)
+        for route, agreement in ((None, 0.99), (Route(0, "jpeg95", EXACT), 0.98))
+    )
     with updating(opened) as (writer, manifest):
-        accuracy = Accuracy((before.levels[0], level), before.codecs)
-        return writer.commit(with_accuracy(writer, manifest, accuracy)).folder
+        calibration = Calibration((whole, level), before.routes, cascades)
+        return writer.commit(with_calibration(writer, manifest, calibration)).folder
 
 
 def test_only_unsure_frames_are_sent(bundle, server, paths, answers, caplog):
@@ -49,8 +58,12 @@ def test_only_unsure_frames_are_sent(bundle, server, paths, answers, caplog):
     assert [r.answered_by == "cloud" for r in results] == [r.bytes_sent > 0 for r in results]
     assert [r.bytes_sent > 0 for r in results] == unsure.tolist()
     expected = np.where(unsure[:, None], whole, first)
+    assert (np.abs(whole - first).max(axis=1) > 1e-3).all()  # So each answer shows who gave it.
     np.testing.assert_allclose([r.logits for r in results], expected, atol=1e-4)
-    assert all(r.sure and r.expected_agreement == 0.9 for r in results if not r.bytes_sent)
+    assert [r.expected_agreement for r in results] == np.where(unsure, 1.0, 0.9).tolist()
+    last = np.diff(np.sort(softmax(expected, axis=1))[:, -2:])[:, 0]
+    assert [r.sure for r in results] == (last >= np.median(margins)).tolist()
+    assert 0 < sum(r.sure for r in results) < len(results)
     assert not caplog.text
 
 
@@ -61,6 +74,7 @@ def test_alone_they_get_a_second_pass_if_there_is_time(bundle, paths, answers):
         results = [client.classify(path) for path in paths]
         hurried = [client.classify(path, deadline_ms=1e-3) for path in paths]
     expected = np.where(unsure[:, None], whole, first)
+    assert (np.abs(whole - first).max(axis=1) > 1e-3).all()  # So each answer shows who gave it.
     np.testing.assert_allclose([r.logits for r in results], expected, atol=1e-4)
     assert ["second_pass" in r.stages_ms for r in results] == unsure.tolist()
     np.testing.assert_allclose([r.logits for r in hurried], first, atol=1e-4)
@@ -87,3 +101,12 @@ def test_the_command(cli, bundle, server, photos, answers):
     rows, margins = list(map(json.loads, done.stdout.splitlines())), answers[2]
     sent = [row["codec"] == "jpeg95" for row in rows]
     assert sent == (margins < np.median(margins)).tolist()
+
+
+def test_a_close_call_of_the_whole_model_is_not_sure(tiny_bundle, paths, answers):
+    gaps = np.diff(np.sort(softmax(answers[1], axis=1))[:, -2:])[:, 0]
+    with kj.Client(tiny_bundle, offload="unsure", cost=1) as client:
+        results = [client.classify(path) for path in paths]
+    assert [r.sure for r in results] == (gaps >= 0.3).tolist()
+    assert not all(r.sure for r in results)
+    assert not any("second_pass" in r.stages_ms for r in results)

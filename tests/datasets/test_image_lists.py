@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.datasets.image_lists import Entry, class_indices, list_images, load_samples
 
 NAMES = ["tench, Tinca tinca", "great white shark", "cardigan", "Cardigan, corgi", "crane", "crane"]
@@ -163,8 +163,8 @@ def test_samples_are_spread_and_a_bad_image_is_skipped(tiny_bundle, photo, tmp_p
     shutil.copy(photo, tmp_path / "a.png")
     rows = ["a.png,CLASS_1", "a.png,2", "gone.png,3", "a.png,4", "a.png,5"]
     (tmp_path / "list.csv").write_text("\n".join(rows))
-    manifest = Bundle.open(tiny_bundle).manifest
+    manifest = BundleFolder.open(tiny_bundle).manifest
     samples = load_samples(tmp_path / "list.csv", manifest, 3)
     assert [(sample.name, sample.label) for sample in samples] == [("a.png", 1), ("a.png", 5)]
-    assert samples[0].pixels.shape == manifest.image_shape
+    assert samples[0].shot.pixels(manifest.model).shape == manifest.image_shape
     assert "gone.png" in caplog.text

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.activations import Activations
 from keras_janus.runtime.registry import open_engine
 
@@ -34,7 +34,7 @@ def assert_deploys(model, images, folder):
     assert_close(cloud(edge(images)), expected)
     pruned = kj.prune(model, alpha=1.0)
     assert np.abs(pruned(images) - expected).max() > 1e-3
-    bundle = Bundle.open(kj.export_bundle(model, folder, quantize=None))
+    bundle = BundleFolder.open(kj.export_bundle(model, folder, quantize=None))
     engine = open_engine(bundle)
     start = Activations(0, images[0])
     assert_close(engine.run(start, bundle.manifest.schedule).values, expected[0])

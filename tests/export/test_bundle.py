@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import default_accuracy, read_accuracy, with_accuracy
+from keras_janus.bundle.calibration import default_calibration, read_calibration, with_calibration
 from keras_janus.bundle.description import describe
-from keras_janus.bundle.folder import Bundle, checksum
+from keras_janus.bundle.folder import BundleFolder, checksum
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.bundle.writing import updating, writing
 from keras_janus.runtime.registry import open_engine
@@ -36,18 +36,18 @@ def contents(folder):
 
 
 def store_levels(bundle, count=2):
-    accuracy = default_accuracy(bundle.manifest.geometry)
+    accuracy = default_calibration(bundle.manifest.networks)
     with updating(bundle) as (writer, manifest):
         fewer = replace(accuracy, levels=accuracy.levels[:count])
-        return writer.commit(with_accuracy(writer, manifest, fewer))
+        return writer.commit(with_calibration(writer, manifest, fewer))
 
 
 def test_export_replaces_a_bundle_and_keeps_the_models_schedule(tiny_model, copy, photo):
-    before, pruned = Bundle.open(copy).manifest, kj.prune(tiny_model, alpha=1.0)
-    bundle = Bundle.open(kj.export_bundle(pruned, copy, quantize="int8"))
+    before, pruned = BundleFolder.open(copy).manifest, kj.prune(tiny_model, alpha=1.0)
+    bundle = BundleFolder.open(kj.export_bundle(pruned, copy, quantize="int8"))
     manifest = bundle.manifest
     assert (manifest.model_hash, manifest.schedule) == (before.model_hash, pruned.schedule)
-    frame = manifest.frame(manifest.preprocessing.pixels(photo))
+    frame = manifest.model.frame(manifest.preprocessing.pixels(photo))
     logits = open_engine(bundle).run(frame, manifest.schedule).values
     np.testing.assert_allclose(logits, pruned(pruned.preprocess(photo))[0], atol=0.1)
 
@@ -56,17 +56,17 @@ def test_export_deletes_the_former_bundle_and_nothing_else(small_model, copy):
     names = "cloud-202401011200.jpg", "edge-0123456789ab.tflite", ".partial-notes", "notes.txt"
     for name in names:
         (copy / name).write_text("mine")
-    store_levels(Bundle.open(copy))
-    bundle = Bundle.open(kj.export_bundle(small_model, copy))
+    store_levels(BundleFolder.open(copy))
+    bundle = BundleFolder.open(kj.export_bundle(small_model, copy))
     assert bundle.manifest.files.keys() == {"edge", "cloud"}
     ours = {path.name: path.read_bytes() for path in bundle.paths}
     assert contents(copy) == ours | dict.fromkeys(names, b"mine")
 
 
 def test_measurements_outlast_an_export_of_the_same_model(tiny_model, copy):
-    store_levels(Bundle.open(copy))
-    bundle = Bundle.open(kj.export_bundle(tiny_model, copy, quantize=None))
-    assert len(read_accuracy(bundle).levels) == 2
+    store_levels(BundleFolder.open(copy))
+    bundle = BundleFolder.open(kj.export_bundle(tiny_model, copy, quantize=None))
+    assert len(read_calibration(bundle).levels) == 2
 
 
 KILLED = """
@@ -88,7 +88,7 @@ def test_the_next_writer_clears_what_a_killed_one_left(copy):
 
 
 def test_a_writer_waits_for_another_and_keeps_its_work(copy):
-    bundle = Bundle.open(copy)
+    bundle = BundleFolder.open(copy)
     second = threading.Thread(target=store_levels, args=[bundle])
     with writing(copy) as writer:
         stored = writer.store("onnx", ".onnx", lambda path: path.write_text("first"))
@@ -97,12 +97,12 @@ def test_a_writer_waits_for_another_and_keeps_its_work(copy):
         assert second.is_alive()
         writer.commit(replace(bundle.manifest, files=bundle.manifest.files | {"onnx": stored}))
     second.join()
-    assert Bundle.open(copy).file("onnx").read_text() == "first"
-    assert len(read_accuracy(Bundle.open(copy)).levels) == 2
+    assert BundleFolder.open(copy).file("onnx").read_text() == "first"
+    assert len(read_calibration(BundleFolder.open(copy)).levels) == 2
 
 
 def test_a_long_job_stores_nothing_if_the_model_has_changed(small_model, copy):
-    started_on = Bundle.open(copy)
+    started_on = BundleFolder.open(copy)
     after = contents(kj.export_bundle(small_model, copy))
     with pytest.raises(BundleError, match="got another model"):
         store_levels(started_on)
@@ -119,7 +119,7 @@ def test_a_full_disk_leaves_the_former_bundle(copy, monkeypatch, good_writes):
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError, match="No space"):
-        store_levels(Bundle.open(copy))
+        store_levels(BundleFolder.open(copy))
     assert contents(copy) == before
 
 
@@ -134,7 +134,7 @@ def edit_manifest(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_manifest(version=3), "version 3.*Upgrade"),
+        (edit_manifest(version=4), "version 4.*Upgrade"),
         (edit_manifest(labels=["a"]), r"manifest\.json is damaged"),
         (lambda f: (f / "manifest.json").write_text("{"), r"manifest\.json is damaged"),
         (lambda f: (f / "manifest.json").unlink(), "not a bundle"),
@@ -145,7 +145,7 @@ def edit_manifest(**changes):
 def test_damage_is_refused_by_name(copy, damage, message):
     damage(copy)
     with pytest.raises(ValueError, match=message):
-        open_engine(Bundle.open(copy))
+        open_engine(BundleFolder.open(copy))
 
 
 def test_another_programs_manifest_is_not_overwritten(tiny_model, tmp_path):
@@ -186,7 +186,7 @@ def test_any_resealed_manifest_is_usable_or_refused(tiny_bundle, scratch_copy, p
         container[key] = value
     (scratch_copy / "manifest.json").write_text(json.dumps({**data, "checksum": checksum(data)}))
     try:
-        told = describe(Bundle.open(scratch_copy))
+        told = describe(BundleFolder.open(scratch_copy))
     except BundleError:
         return
     assert all(0 < level["cost"] <= 1 for level in told["levels"])

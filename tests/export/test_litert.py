@@ -6,7 +6,7 @@ from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.tools import flatbuffer_utils
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.runtime.litert import open_file
 
 
@@ -24,9 +24,9 @@ def dense_versions(path):
 
 def test_weights_by_channel_ask_for_a_runtime_that_knows_them(tiny_model, tiny_bundle, tmp_path):
     # TensorFlow's op_version.cc gives 12 for float inputs with per-channel int8 weights.
-    small = Bundle.open(kj.export_bundle(tiny_model, tmp_path))
+    small = BundleFolder.open(kj.export_bundle(tiny_model, tmp_path))
     assert dense_versions(small.file("edge")) == {(12, True)}
-    assert dense_versions(Bundle.open(tiny_bundle).file("edge")) == {(1, False)}
+    assert dense_versions(BundleFolder.open(tiny_bundle).file("edge")) == {(1, False)}
 
 
 def test_a_converted_file_does_too(tmp_path):
@@ -36,7 +36,7 @@ def test_a_converted_file_does_too(tmp_path):
 
 
 def test_our_runner_on_private_names_gives_what_the_public_one_does(tiny_bundle):
-    path, rng = Bundle.open(tiny_bundle).file("edge"), np.random.default_rng(0)
+    path, rng = BundleFolder.open(tiny_bundle).file("edge"), np.random.default_rng(0)
     ours, interpreter = open_file(path, 1, ()), Interpreter(model_path=str(path))
     for count in (9, 9, 37, 5):  # The same buffers again, then larger ones, then smaller ones.
         for stage in interpreter.get_signature_list():

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.keras_stages import keras_engine
 from keras_janus.core.activations import Activations
 from keras_janus.core.files import write_atomically
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut, Level
 from keras_janus.core.profile import Line, Profile
 from keras_janus.export.checks import relative_error
 from keras_janus.export.probes import probe_images
 from keras_janus.runtime import profiles
-from keras_janus.runtime.profiler import variant_lines
+from keras_janus.runtime.profiler import network_lines
 from keras_janus.runtime.registry import RUNTIMES, open_engine
 from keras_janus.vit.variants import resized
 from keras_janus.wire.packet import Packets
@@ -49,14 +49,14 @@ def build(name):
 def through_a_packet(bundle, edge, cloud, image, schedule, point):
     packets = Packets(bundle.manifest)
     cut = edge.run(Activations(0, image), schedule, point)
-    plan, state = packets.read(packets.write(Plan(point, schedule, "float32"), None, cut))
+    plan, state = packets.read(packets.write(Cut(point, schedule, "float32"), None, cut))
     return cloud.finish([state], plan.schedule)[0]
 
 
 @pytest.mark.parametrize("name", [*CHECKPOINTS, *BUILT])
 def test_each_family_is_pruned_and_cut_as_in_keras(name, tmp_path):
     model = build(name)
-    bundle = Bundle.open(kj.export_bundle(model, tmp_path, quantize=None, runtime="onnx"))
+    bundle = BundleFolder.open(kj.export_bundle(model, tmp_path, quantize=None, runtime="onnx"))
     assert bundle.manifest.preprocessing == model.preprocessing
     engines = [open_engine(bundle, runtime) for runtime in RUNTIMES]
     if model.geometry.rotary or model.pooling in ("attention", "flatten"):
@@ -75,7 +75,7 @@ def test_each_family_is_pruned_and_cut_as_in_keras(name, tmp_path):
 @pytest.fixture(scope="module")
 def both(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("both")
-    return Bundle.open(kj.export_bundle(tiny_model, folder, quantize=None, runtime="onnx"))
+    return BundleFolder.open(kj.export_bundle(tiny_model, folder, quantize=None, runtime="onnx"))
 
 
 def test_one_file_and_one_trace_serve_every_plan(tiny_model, both, tiny_expected):
@@ -97,12 +97,12 @@ def test_one_file_and_one_trace_serve_every_plan(tiny_model, both, tiny_expected
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_lower_resolution_is_the_resized_model(tiny_model, both, runtime):
-    name, variant = next(iter(both.manifest.variants.items()))
+    name = (variant := both.manifest.networks[1]).name
     smaller = kj.prune(
         resized(tiny_model, variant.image_shape[:2], share=True, sharpen=True), alpha=0.5
     )
     image = probe_images(variant.image_shape, 1)
-    got = open_engine(both, runtime).run(Activations(0, image[0]), smaller.schedule, variant=name)
+    got = open_engine(both, runtime).run(Activations(0, image[0]), smaller.schedule, network=name)
     np.testing.assert_allclose(got.values, smaller(image)[0], atol=1e-4)
 
 
@@ -117,7 +117,7 @@ def test_an_interrupted_run_leaves_the_frame_and_the_engine_usable(both, tiny_ex
 @pytest.mark.parametrize("name", ["siglip", "dinov2-swiglu"])
 def test_int8_stays_near_the_float_model(name, tmp_path):
     model = build(name)
-    bundle = Bundle.open(kj.export_bundle(model, tmp_path, runtime="onnx"))
+    bundle = BundleFolder.open(kj.export_bundle(model, tmp_path, runtime="onnx"))
     stored = np.load(DATA / "checkpoints" / name / "expected.npz")
     frames = [Activations(0, image) for image in stored["pixels"]]
     for runtime in RUNTIMES:
@@ -152,9 +152,8 @@ def test_a_profile_is_kept_apart_for_each_gpu(both, monkeypatch):
 def test_a_rough_profile_covers_the_variants_too(both, monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_JANUS_CACHE", str(tmp_path))
     profile, manifest = profiles.edge_engine(both, "litert", 1, rough=True)[1], both.manifest
-    assert manifest.variants
-    for name in (None, *manifest.variants):
-        assert profile.edge_only_ms(Plan(5, manifest.schedule, variant=name), manifest.geometry) > 0
+    assert manifest.networks[1:]
+    assert all(profile.level_ms(Level.unmeasured(x)) > 0 for x in manifest.networks)
     assert not list(tmp_path.iterdir())
 
 
@@ -162,12 +161,14 @@ def test_a_rough_profile_covers_the_variants_too(both, monkeypatch, tmp_path):
 def test_onnx_weights_lie_in_a_checked_file_that_copies_and_links_keep(link, tmp_path):
     model = kj.ViT((16, 16, 3), 4, 1, 2, 128, num_classes=3)
     kj.export_bundle(model, tmp_path / "full", None, device_out=tmp_path / "copy", runtime="onnx")
-    bundle, image = Bundle.open(tmp_path / "copy"), probe_images(model.image_shape, 1)
+    bundle, image = BundleFolder.open(tmp_path / "copy"), probe_images(model.image_shape, 1)
     weights = bundle.file("onnx-weights")
     assert weights.stat().st_size > 0.9 * 4 * model.count_params()
     logits = open_engine(bundle, "onnx").run(Activations(0, image[0]), model.schedule).values
     np.testing.assert_allclose(logits, model(image)[0], atol=1e-4)
-    linked = Bundle.open(shutil.copytree(bundle.folder, tmp_path / "linked", copy_function=link))
+    linked = BundleFolder.open(
+        shutil.copytree(bundle.folder, tmp_path / "linked", copy_function=link)
+    )
     engine = open_engine(linked, "onnx")
     assert np.array_equal(engine.run(Activations(0, image[0]), model.schedule).values, logits)
     weights.write_bytes(weights.read_bytes()[::-1])
@@ -177,14 +178,10 @@ def test_onnx_weights_lie_in_a_checked_file_that_copies_and_links_keep(link, tmp
 
 def test_one_slow_run_does_not_reorder_the_variants(both):
     manifest, stages = both.manifest, {"attend": Line(0, 1), "mlp": Line(0, 2)}
-    larger, smaller = manifest.variants
+    _, larger, smaller = manifest.networks
     unpruned, profile = manifest.schedule, Profile("", stages, {}, {})
-    ms = {
-        x: profile.cumulative_ms(unpruned, manifest.geometry_of(x))[-1] for x in (larger, smaller)
-    }
+    ms = {x: profile.cumulative_ms(unpruned, x.geometry)[-1] for x in (larger, smaller)}
     runs = [(x, unpruned, slower * ms[x]) for x, slower in [(larger, 2), (larger, 2), (smaller, 9)]]
-    lines = variant_lines(manifest, stages, runs)
-    for name in ms:
-        assert lines[f"variant {name}"](manifest.cost(unpruned, name)) == pytest.approx(
-            2 * ms[name]
-        )
+    lines = network_lines(manifest, stages, runs)
+    for network in ms:
+        assert lines[f"variant {network}"](network.cost(unpruned)) == pytest.approx(2 * ms[network])

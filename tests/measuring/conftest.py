@@ -3,27 +3,28 @@ import shutil
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.datasets.image_lists import load_samples
-from keras_janus.measuring.measure import Bench
+from keras_janus.measuring.bench import Bench
+from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
 
 
 @pytest.fixture(scope="package")
 def samples(tiny_bundle, photos):
-    return load_samples(photos, Bundle.open(tiny_bundle).manifest, 99)
+    return load_samples(photos, BundleFolder.open(tiny_bundle).manifest, 99)
 
 
 @pytest.fixture(scope="package")
 def bench(tiny_bundle):
-    bundle = Bundle.open(tiny_bundle)
-    return Bench(bundle.manifest, open_engine(bundle, threads=1))
+    bundle = BundleFolder.open(tiny_bundle)
+    return Bench(bundle.manifest, EnginePool(open_engine(bundle, threads=1)))
 
 
 @pytest.fixture
 def bundle(tiny_bundle, tmp_path):
     """A copy that a test may change."""
-    return Bundle.open(shutil.copytree(tiny_bundle, tmp_path / "bundle"))
+    return BundleFolder.open(shutil.copytree(tiny_bundle, tmp_path / "bundle"))
 
 
 @pytest.fixture(scope="package")
@@ -49,4 +50,4 @@ def calibrated(tiny_bundle, photos, tmp_path_factory, cli):
     done = cli("calibrate", folder, "--images", photos, *flags)
     assert "only 12 images" in done.stderr
     assert "flatter" in done.stdout
-    return Bundle.open(folder)
+    return BundleFolder.open(folder)

@@ -7,44 +7,44 @@ from PIL import Image
 from scipy.special import rel_entr, softmax
 
 import keras_janus as kj
-from keras_janus.bundle.families import family_levels
-from keras_janus.bundle.manifest import Variant
-from keras_janus.core.defaults import default_levels, level_for_cost
-from keras_janus.core.geometry import Geometry
-from keras_janus.core.plan import Plan
-from keras_janus.core.quality import EXACT, Level, Quality
-from keras_janus.measuring.levels import find_thresholds, image_plans, measure_levels
-from keras_janus.measuring.measure import Bench
+from keras_janus.bundle.shot import Shot
+from keras_janus.core.calibration import default_levels
+from keras_janus.core.plan import Level, Plan
+from keras_janus.core.quality import EXACT
+from keras_janus.datasets.image_lists import Sample
+from keras_janus.measuring.bench import Bench, Score, Scores
+from keras_janus.measuring.levels import find_cascades, image_plans, measured, sweep
 from keras_janus.measuring.resolutions import choose_resolutions
 
 HARD = kj.Schedule([17, 9, 4, 0], method="weighted")
 
 
 def test_shared_blocks_run_once_and_change_no_answer(bench, samples, monkeypatch):
-    variant, pixels = next(iter(bench.manifest.variants)), samples[0].pixels
-    plans = [
-        bench.exported,
-        bench.on_edge(kj.Schedule([0, 5, 0, 0])),
-        bench.on_edge(kj.Schedule([0, 5, 3, 0])),
-        bench.on_edge(kj.Schedule([0, 5, 3, 0], method="weighted")),
-        bench.on_edge(kj.Schedule([0, 5, 3, 0], [0, 0, 2, 0])),
-        bench.on_edge(bench.manifest.schedule, variant),
-        Plan(2, kj.Schedule([0, 5, 3, 0]), "lzw"),
+    (model, smaller, _), shot = bench.manifest.networks, samples[0].shot
+    schedules = [
+        kj.Schedule([0, 5, 0, 0]),
+        kj.Schedule([0, 5, 3, 0]),
+        kj.Schedule([0, 5, 3, 0], method="weighted"),
+        kj.Schedule([0, 5, 3, 0], [0, 0, 2, 0]),
     ]
+    plans = [bench.exported, *(Plan(Level.unmeasured(model, x)) for x in schedules)]
+    plans += [Plan(Level.unmeasured(smaller)), bench.sent(2, "lzw", schedules[1])]
     alone = [
-        bench.engine.run(bench.manifest.frame(pixels, p.variant), p.schedule, variant=p.variant)
-        for p in plans
+        bench.engine.run(shot.frame(x.level.network), x.schedule, network=x.variant) for x in plans
     ]
     stages, blocks = bench.engine.models[None][0], []
     attend = stages.attend
     monkeypatch.setattr(stages, "attend", lambda x, n: blocks.append(n) or attend(x, n))
-    found = bench.run(pixels, plans)
+    found = bench.run(shot, plans)
     np.testing.assert_allclose([x.logits for x in found], [x.values for x in alone], atol=1e-6)
     assert len(blocks) == 4 + 3 + 2 + 3 + 2 + 4
     assert [x.size > 0 for x in found] == [False] * 6 + [True]
+    # Each plan has an answer of its own, so taking another's blocks would show above.
+    gaps = np.abs([[x.logits - y.logits for x in found[:6]] for y in found[:6]]).max(axis=2)
+    assert (gaps + np.eye(6) > 1e-5).all()
 
 
-def test_a_level_and_its_thresholds_match_keras_and_pillow(bench, samples, tiny_model):
+def test_levels_and_their_cascades_match_keras_and_pillow(bench, tiny_model):
     def probabilities(model, pixels):
         return softmax(np.asarray(model(model.preprocessing.normalize(np.array(pixels)))), axis=1)
 
@@ -53,107 +53,87 @@ def test_a_level_and_its_thresholds_match_keras_and_pillow(bench, samples, tiny_
         return np.asarray(Image.open(buffer))
 
     rng = np.random.default_rng(0)  # Noise suffers from pruning and codecs, as the photos do not.
-    pixels = list(rng.integers(0, 256, (25, *samples[0].pixels.shape), np.uint8))
+    pixels = list(rng.integers(0, 256, (25, *tiny_model.image_shape), np.uint8))
+    model, mild = bench.manifest.model, kj.prune(tiny_model, cost=0.7)
     whole = probabilities(tiny_model, pixels)
     pruned = probabilities(kj.prune(tiny_model, schedule=HARD), pixels)
-    coded = probabilities(tiny_model, list(map(as_webp, pixels)))
     labels = [*whole.argmax(1)[:10].tolist(), *[None] * 15]
-    given = [replace(samples[0], pixels=x, label=y) for x, y in zip(pixels, labels, strict=True)]
-    first, level = measure_levels(bench, given, [(bench.manifest.schedule, None), (HARD, None)])
+    given = [Sample("", Shot(x, bench.manifest), y) for x, y in zip(pixels, labels, strict=True)]
+    levels = [bench.exported.level, *(Level.unmeasured(model, x) for x in (mild.schedule, HARD))]
+    scores = bench.scores(given, [*map(Plan, levels), bench.sent(0, "webp90")])
+    first, _, level = levels = [measured(bench, level, scores) for level in levels]
 
-    assert (first.quality, first.top1, first.thresholds) == (Quality(), 1, ())
-    same, same_coded = (x.argmax(1) == whole.argmax(1) for x in (pruned, coded))
+    assert (first.quality, first.top1) == (EXACT, 1)
+    same = pruned.argmax(1) == whole.argmax(1)
     assert 0 < same.mean() < 1
     assert (level.quality.agreement, level.quality.images) == (same.mean(), 25)
     assert level.quality.lower < level.quality.agreement
     assert level.quality.loss == pytest.approx(rel_entr(whole, pruned).sum(1).mean(), rel=1e-2)
     assert level.top1 == same[:10].mean()
-    assert [x.share for x in level.thresholds] == pytest.approx(np.arange(1, 13) / 25)
-    for threshold in level.thresholds:
-        unsure = np.diff(np.sort(pruned)[:, -2:])[:, 0] < threshold.margin
-        assert unsure.mean() == threshold.share
-        assert threshold.agreement[EXACT] == threshold.agreement["lzw"] == (same | unsure).mean()
-        assert threshold.agreement["webp90"] == np.where(unsure, same_coded, same).mean()
+
+    coded = probabilities(tiny_model, list(map(as_webp, pixels)))
+    seconds = {None: whole, "lzw": whole, "webp-exact": whole, "webp90": coded}
+    cascades = [x for x in find_cascades(bench, levels, scores) if x.first == level]
+    sent = [x.share for x in cascades if x.second.codec == "webp90"]
+    assert sent == pytest.approx(np.arange(1, 13) / 25)
+    assert {x.second.level for x in cascades} == set(levels[:2])
+    for x in cascades:
+        unsure = np.diff(np.sort(pruned)[:, -2:])[:, 0] < x.threshold
+        second = seconds[x.second.codec] if x.second.cost == 1 else probabilities(mild, pixels)
+        agreeing = np.where(unsure, second.argmax(1) == whole.argmax(1), same)
+        assert (x.share, x.agreement, x.top1) == (
+            unsure.mean(),
+            agreeing.mean(),
+            agreeing[:10].mean(),
+        )
 
 
-def test_a_codec_that_flips_unsure_frames_lowers_the_agreement_and_ties_stay_together():
-    margins = np.array([0.1, 0.2, 0.2, 0.2, 0.6, 0.7, 0.8, 0.9, 1.0, 1.0])
-    first, coarse = np.array([0, 1, 1, 1, 1, 1, 1, 1, 1, 0]), np.array([1, 0, 0, 0, *[1] * 6])
-    found = find_thresholds(margins, first, {"coarse": coarse})
-    assert [(x.share, x.agreement["coarse"]) for x in found] == [(0.1, 0.9), (0.4, 0.6), (0.5, 0.6)]
-    assert find_thresholds(np.ones(10), first, {"coarse": coarse}) == ()
+def test_a_codec_that_flips_unsure_frames_lowers_the_agreement_and_ties_stay_together(bench):
+    def cascades(margins):
+        first, coarse = [0, 1, 1, 1, 1, 1, 1, 1, 1, 0], [1, 0, 0, 0, *[1] * 6]
+        own, theirs = (
+            Scores([Score(x, 0, 0, y) for x, y in zip(each, margins, strict=True)])
+            for each in (first, coarse)
+        )
+        found = sweep(bench.exported.level, own, bench.exported, theirs, np.arange(1, 26) / 50)
+        return [(x.share, x.agreement) for x in found]
+
+    margins = [0.1, 0.2, 0.2, 0.2, 0.6, 0.7, 0.8, 0.9, 1.0, 1.0]
+    assert cascades(margins) == [(0.1, 0.9), (0.4, 0.6), (0.5, 0.6)]
+    assert cascades([1.0] * 10) == []
+
+
+def with_losses(bench, monkeypatch, losses):
+    def scores(_samples, plans):
+        return {plan: Scores([Score(1, loss) for loss in losses(plan)]) for plan in plans}
+
+    monkeypatch.setattr(bench, "scores", scores)
+    return choose_resolutions(bench, [], lambda items, _: items)
 
 
 @pytest.mark.parametrize("below", [0, 0.5])
-def test_a_lower_resolution_is_kept_only_where_it_loses_less(bench, samples, monkeypatch, below):
-    def logits(samples, plans):
-        errors = [
-            (1 - plan.cost) if not plan.variant else 0.01 + 9 * (plan.cost > below)
-            for plan in plans
-        ]
-        return np.array([[[error, 0.0]] * len(samples) for error in errors])
+def test_a_lower_resolution_is_kept_only_where_it_loses_less(bench, monkeypatch, below):
+    def losses(plan):
+        return [0.01 + 9 * (plan.cost > below) if plan.variant else 1 - plan.cost]
 
-    monkeypatch.setattr(bench, "logits", logits)
-    plans = choose_resolutions(bench, samples, lambda items, _: items)
-    defaults = default_levels(bench.geometry)[1:]
-    assert [bool(plan.variant) for plan in plans] == [level.cost <= below for level in defaults]
-    assert all(plan.cost <= level.cost for plan, level in zip(plans, defaults, strict=True))
-
-
-def test_one_image_does_not_decide_for_a_lower_resolution(bench, samples, monkeypatch):
-    def logits(samples, plans):
-        found = np.zeros((len(plans), len(samples), 2))
-        for errors, plan in zip(found[..., 0], plans, strict=True):
-            if plan.variant:
-                errors[:] = 0.4
-            elif plan != bench.exported:
-                errors[0] = 3
-        return found
-
-    monkeypatch.setattr(bench, "logits", logits)
-    plans = choose_resolutions(bench, samples, lambda items, _: items)
-    assert {plan.variant for plan in plans} == {None}
-
-
-def test_a_cost_takes_the_best_measured_level_or_else_its_own_schedule(bench):
-    geometry, levels = bench.geometry, default_levels(bench.geometry)
-    assert 0.72 < level_for_cost(levels, geometry, 0.75).cost <= 0.75
-    distilled = Level(HARD, Quality(0.95, 0.02, 100), 0.3, "small")
-    assert level_for_cost([*levels, distilled], geometry, 0.4) == distilled
-    assert level_for_cost([*levels, distilled], geometry, 1) == levels[0]
-    for cost in (0, 1.5, float("nan"), "0.5"):
-        with pytest.raises(ValueError, match="`cost` must be from"):
-            level_for_cost(levels, geometry, cost)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "variants"),
-    [
-        ({"patch_size": 14}, [None] * 4),
-        ({"patch_size": 14, "layer_scale": True}, [None, "196", "154", "154"]),
-        ({"patch_size": 14, "pooling": "attention"}, [None, None, None, "154"]),
-    ],
-)
-def test_a_family_that_minds_merging_defaults_to_a_lower_resolution(bench, architecture, variants):
-    sides = {
-        side: Geometry(12, 1 + (side // 14) ** 2, 1, 384, 1536, False) for side in (154, 196, 224)
-    }
-    manifest = replace(
-        bench.manifest,
-        architecture=architecture,
-        geometry=sides.pop(224),
-        schedule=kj.Schedule([0] * 12),
-        variants={str(side): Variant((side, side, 3), x) for side, x in sides.items()},
+    levels, defaults = (
+        with_losses(bench, monkeypatch, losses),
+        default_levels(bench.manifest.networks),
     )
-    levels, costs = family_levels(manifest), (0.7, 0.6, 0.5, 0.3)
-    chosen = [level_for_cost(levels, manifest.geometry, cost) for cost in costs]
-    assert [level.variant for level in chosen] == variants
-    for level, cost in zip(chosen, costs, strict=True):
-        assert cost - 0.04 < manifest.cost(level.schedule, level.variant) == level.cost <= cost
-    assert [x.cost for x in levels] == sorted({x.cost for x in levels}, reverse=True)
+    assert [bool(x.network.name) for x in levels] == [x.cost <= below for x in defaults[1:]]
+    assert all(x.cost <= y.cost for x, y in zip(levels, defaults[1:], strict=True))
+
+
+def test_one_image_does_not_decide_for_a_lower_resolution(bench, monkeypatch):
+    levels = with_losses(
+        bench, monkeypatch, lambda x: [0.02] * 12 if x.variant else [0.7, *[0] * 11]
+    )
+    assert {level.network.name for level in levels} == {None}
 
 
 def test_engines_side_by_side_answer_as_one_does_and_in_order(bundle, bench, samples):
-    plans = [bench.exported, *image_plans(bench)[:1]]
+    plans = [Plan(replace(bench.exported.level, schedule=HARD)), *image_plans(bench)[:1]]
     several = Bench.for_batches(bundle, "litert", threads=3)
-    np.testing.assert_array_equal(several.logits(samples, plans), bench.logits(samples, plans))
+    found, wanted = ([x.loss for x in y.scores(samples, plans).values()] for y in (several, bench))
+    assert len(set(wanted[0])) == len(samples)
+    np.testing.assert_array_equal(found, wanted)

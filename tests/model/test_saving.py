@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.export.bundles import model_hash
 from tests.checkpoints.inputs import FIXTURES, TINY, noise
 from tests.conftest import DATA
@@ -42,7 +42,7 @@ def test_a_newer_format_is_refused(tiny_model):
 
 
 def test_the_released_bundles_model_keeps_its_hash_and_its_config():
-    bundle = Bundle.open(DATA / "formats" / "v1" / "bundle")
+    bundle = BundleFolder.open(DATA / "formats" / "v1" / "bundle")
     model = kj.prune(keras.saving.load_model(bundle.file("cloud")))
     assert model_hash(model) == bundle.manifest.model_hash
     with zipfile.ZipFile(bundle.file("cloud")) as file:

@@ -2,13 +2,14 @@
 
 import functools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_janus.planning import events
 from keras_janus.planning.estimates import Exchange
 from keras_janus.planning.frame import FrameMachine, State
-from tests.planning.support import connected, strategy
+from tests.planning.support import WITH_SMALL, connected, strategy
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 plans_for = functools.cache(strategy)
@@ -19,8 +20,8 @@ RULES = st.sampled_from(
 FATES = st.tuples(st.sampled_from([events.Replied, events.Failed, None]), st.floats(0, 500))
 
 
-def play(planner, plans, start, deadline, fate, margin):
-    """Runs the edge exactly to its profile. Returns the answers and when the last one came."""
+def play(planner, plans, start, deadline, fate, margin, slowdown=1):
+    """Runs the ViT at `slowdown` times its profile. Returns the time of each answer."""
     frame, coming, answers = FrameMachine(planner, plans, start + deadline), {}, []
     coming[events.Ready] = start, events.Ready()
     while coming:
@@ -29,7 +30,8 @@ def play(planner, plans, start, deadline, fate, margin):
             match action:
                 case events.Run(choice):
                     done = events.Computed(round(choice.size), margin)
-                    coming[events.Computed] = now + choice.edge_ms, done
+                    slower = 1 if choice.plan.variant else slowdown
+                    coming[events.Computed] = now + choice.edge_ms * slower, done
                 case events.Send() if fate[0]:
                     exchange = Exchange(done.size, fate[1], choice.cloud_ms, choice.cloud_ms)
                     outcome = events.Failed() if fate[0] is events.Failed else fate[0](exchange)
@@ -53,6 +55,33 @@ def test_one_answer_a_frame_and_in_time_whenever_an_edge_plan_is(rules, slack, f
     for index, (fate, margin) in enumerate(frames):
         (end,) = play(planner, plans, 1000 * index, deadline, fate, margin)
         assert end <= 1000 * index + deadline
+
+
+@SEEDED
+@given(
+    RULES | st.sampled_from([{"cost": 0.5}, {"alpha": 0.2}, {"mean_cost": 0.125}, {"point": 3}]),
+    st.floats(15, 900),
+    st.lists(st.tuples(FATES, st.floats(0, 1), st.floats(0.8, 3.5)), max_size=12),
+)
+def test_with_a_small_network_no_slow_spell_and_no_link_makes_a_frame_late(rules, deadline, frames):
+    plans, planner = plans_for(calibration=WITH_SMALL, **rules), connected()
+    if not plans.rules.answers_first or plans.table.standby:
+        deadline = min(deadline, 3.9 * plans.usual.edge_ms)  # Beyond that, none stands by.
+    for index, (fate, margin, slowdown) in enumerate(frames):
+        fresh = planner if index % 2 else connected()
+        (end,) = play(fresh, plans, 1000 * index, deadline, fate, margin, slowdown)
+        assert end <= 1000 * index + deadline
+
+
+@pytest.mark.parametrize(
+    ("rtt_ms", "left_ms", "sent", "cost"),
+    [(20, None, True, 1), (20, 90, True, 1), (400, 300, False, 0.5), (400, 30, None, None)],
+)
+def test_the_second_opinion_is_the_better_one_in_the_time_left(rtt_ms, left_ms, sent, cost):
+    plans = plans_for(calibration=WITH_SMALL, mean_cost=0.125)
+    second = connected(rtt_ms, rtt_ms + 2).second_opinion(plans, plans.usual, left_ms)
+    found = (bool(second.plan.codec), round(second.plan.cost, 1)) if second else (None, None)
+    assert found == (sent, cost)
 
 
 @SEEDED

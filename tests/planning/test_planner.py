@@ -3,13 +3,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from keras_janus.bundle.calibration import default_accuracy
+from keras_janus.core.calibration import Calibration
+from keras_janus.core.plan import Cascade, Level, Plan, Route
 from keras_janus.core.profile import Line
-from keras_janus.core.quality import EXACT, Accuracy, Quality, Threshold
+from keras_janus.core.quality import EXACT, Quality
 from keras_janus.planning import spread
+from keras_janus.planning.cascades import least_agreement
 from keras_janus.planning.estimates import Exchange
 from keras_janus.planning.link import LinkEstimate
-from tests.planning.support import BASE, connected, strategy
+from tests.planning.support import DEFAULTS, SMALL, connected, strategy
 
 DEFAULT = strategy()
 
@@ -97,19 +99,20 @@ def test_a_slower_or_unsteady_edge_prunes_harder_and_recovers():
 
 def calibrated():
     """The half-cost level agrees on 94% of 1,000 images, and a second opinion helps as listed."""
-    levels, codecs, _ = vars(default_accuracy(BASE)).values()
-    thresholds = tuple(
-        Threshold(share, share, {EXACT: exact, "jpeg95": fine, "jpeg90": coarse})
-        for share, exact, fine, coarse in [
+    whole, half = DEFAULTS.levels[0], next(x for x in DEFAULTS.levels if x.cost <= 0.5)
+    half = replace(half, quality=Quality(0.94, 0.03, 1000, 0.926))
+    seconds = [Plan(whole), *(Plan(whole, Route(0, x, EXACT)) for x in ("jpeg95", "jpeg90"))]
+    cascades = tuple(
+        Cascade(half, share, second, share, agreement, images=1000)
+        for share, *agreements in [
             (0.05, 0.975, 0.965, 0.96),
             (0.10, 0.985, 0.975, 0.965),
             (0.14, 0.990, 0.980, 0.968),
             (0.30, 0.999, 0.985, 0.972),
         ]
+        for second, agreement in zip(seconds, agreements, strict=True)
     )
-    half = next(level for level in levels if level.cost <= 0.5)
-    half = replace(half, quality=Quality(0.94, 0.03, 1000, 0.926), thresholds=thresholds)
-    return Accuracy((levels[0], half), codecs)
+    return Calibration((whole, half), DEFAULTS.routes, cascades)
 
 
 @pytest.mark.parametrize(
@@ -117,33 +120,32 @@ def calibrated():
     [(None, "jpeg95", 0.1, 0.14), (0.94, "jpeg90", 0.05, 0.05), (0.99, "jpeg95", 0.3, 0.3)],
 )
 def test_the_threshold_with_the_fewest_bytes_that_reaches_the_target(target, codec, margin, alone):
-    plans = strategy(accuracy=calibrated(), offload="unsure", min_agreement=target)
+    plans = strategy(calibration=calibrated(), offload="unsure", min_agreement=target)
     assert plans.table.codecs == [codec]
-    assert (plans.margins.server.under, plans.margins.edge.under) == (margin, alone)
-    assert (plans.margins.server.agreement < plans.margins.target) == (target == 0.99)
+    asking, passing = plans.usual.cascades
+    assert (asking.threshold, passing.threshold) == (margin, alone)
+    assert (least_agreement(asking) < (target or 0.96)) == (target == 0.99)
 
 
 @pytest.mark.parametrize(("images", "codec"), [(48, "jpeg95"), (1000, "jpeg50")])
 def test_a_codec_that_was_lucky_on_few_images_is_not_trusted_with_unsure_frames(images, codec):
     accuracy, lucky = calibrated(), Quality(47 / 48, 0.05, images)
-    codecs = tuple(replace(x, quality=lucky) if x.codec == "jpeg50" else x for x in accuracy.codecs)
-    plans = strategy(accuracy=replace(accuracy, codecs=codecs), offload="unsure")
+    codecs = tuple(replace(x, quality=lucky) if x.codec == "jpeg50" else x for x in accuracy.routes)
+    plans = strategy(calibration=replace(accuracy, routes=codecs), offload="unsure")
     assert plans.table.codecs == [codec]
 
 
 def test_min_agreement_goes_by_the_lower_bound():
     def levels(floor):
-        return len(strategy(accuracy=calibrated(), min_agreement=floor).table.local)
+        return len(strategy(calibration=calibrated(), min_agreement=floor).table.local)
 
     assert (levels(0.92), levels(0.93)) == (2, 1)
 
 
 def test_a_cost_takes_the_most_accurate_level_within_it():
-    levels, codecs, _ = vars(calibrated()).values()
-    small = replace(levels[1], variant="small", cost=0.3, quality=Quality(0.95, 0.02, 100))
-    accuracy = Accuracy((*levels, small), codecs)
+    accuracy = calibrated().plus([Level(SMALL, SMALL.schedule, Quality(0.95, 0.02, 100))])
     for cost, point, variant in [(1, None, None), (0.6, None, "small"), (0.6, 2, None)]:
-        plans = strategy(accuracy=accuracy, cost=cost, point=point)
+        plans = strategy(calibration=accuracy, cost=cost, point=point)
         assert plans.table.remote.choices[0].plan.cost <= cost
         assert {choice.plan.variant for choice in plans.table.remote.choices} == {None}
         assert [x.plan.variant for x in plans.table.local.choices[:1]] == [variant] * (not point)

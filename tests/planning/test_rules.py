@@ -4,12 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from keras_janus.bundle.calibration import default_accuracy
 from keras_janus.core.schedule import capped, token_counts
 from keras_janus.planning import least_alpha, least_loss
 from keras_janus.planning.estimates import Conditions
 from keras_janus.planning.spread import Prior, Spread
-from tests.planning.support import BASE, JPEG_BYTES, TOKEN_BYTES, strategy
+from tests.planning.support import BASE, DEFAULTS, JPEG_BYTES, TOKEN_BYTES, strategy
 
 POINTS = [0, 1, 2, 3, 5, 7, 9, 12, 13]
 # Times that keep to their predictions.
@@ -54,9 +53,9 @@ def test_the_papers_rule_against_brute_force(allow_images):
 
 @pytest.mark.parametrize("floor", [None, 0.95])
 def test_with_exact_times_the_least_loss_is_the_best_plan_in_time(floor):
-    table, accuracy = strategy(min_agreement=floor).table, default_accuracy(BASE)
-    routes = [(13, None, 1.0, 0.0)]
-    routes += [(c.point, c.codec, c.quality.agreement, c.quality.loss) for c in accuracy.codecs]
+    table, accuracy = strategy(min_agreement=floor).table, DEFAULTS
+    routes, hopeless = [(13, None, 1.0, 0.0)], 0
+    routes += [(c.point, c.codec, c.quality.agreement, c.quality.loss) for c in accuracy.routes]
     for now, deadline in situations(60):
         plans = {
             (point, x.schedule, codec): (
@@ -75,8 +74,11 @@ def test_with_exact_times_the_least_loss_is_the_best_plan_in_time(floor):
         if in_time := [each[0] for each in plans.values() if each[1] <= 0.96 * deadline]:
             assert time <= deadline
             assert loss <= min(in_time) + 0.004  # What the price of 100 kB is worth.
-        elif min(each[1] for each in plans.values()) > 1.04 * deadline:
-            assert time <= min(each[1] for each in plans.values()) + 3 * deadline
+        elif (least := min(each[1] for each in plans.values())) > 1.04 * deadline:
+            hopeless += 1  # Every plan is late, so only the small prices are left to choose by.
+            fastest_edge = min(each[1] for key, each in plans.items() if key[0] == 13)
+            assert least <= time <= fastest_edge + 1e-6
+    assert hopeless > 3
 
 
 def test_the_expected_loss_is_what_sampled_frames_lose():

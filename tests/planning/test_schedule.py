@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from keras_janus import Schedule
-from keras_janus.core.defaults import default_levels
+from keras_janus.core.calibration import default_levels
 from keras_janus.core.schedule import alpha_grid, capped, relative_cost, token_counts
-from tests.planning.support import BASE
+from tests.planning.support import BASE, MODEL
 
 LARGE = replace(BASE, num_layers=24, num_tokens=577)
 
@@ -43,7 +43,10 @@ def test_wrong_depth():
 
 @pytest.mark.parametrize("geometry", [BASE, LARGE, replace(BASE, num_layers=4, num_tokens=37)])
 def test_the_default_levels_scales(geometry):
-    levels = default_levels(geometry)
+    unpruned = Schedule([0] * geometry.num_layers)
+    levels = default_levels(
+        [replace(MODEL, geometry=geometry, exported=geometry, schedule=unpruned)]
+    )
     costs = [relative_cost(level.schedule, geometry) for level in levels]
     assert costs == sorted(costs, reverse=True)
     assert costs[0] == 1

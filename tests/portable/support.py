@@ -5,7 +5,7 @@ import keras
 import numpy as np
 
 from keras_janus.cnn.loading import load_network
-from keras_janus.core.outputs import scores
+from keras_janus.core.task import TASKS
 
 
 def described(path):
@@ -16,7 +16,7 @@ def described(path):
 def keras_outputs(model, image):
     """What a whole model's portable file should give for one image."""
     logits = keras.ops.convert_to_numpy(model(model.preprocess(image)))[0]
-    return logits if model.output_kind == "embedding" else scores(logits, model.output_kind)
+    return logits if model.output_kind == "embedding" else TASKS[model.output_kind].scores(logits)
 
 
 def noise(model, seed=0):

@@ -13,7 +13,7 @@ from tensorflow.lite.python.convert import mlir_sparsify
 from typer.testing import CliRunner
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.export import checks
@@ -89,7 +89,10 @@ def test_an_edge_half_gives_what_keras_gives(name, point, alpha, export):
 
 @pytest.mark.parametrize("pruning", [{"alpha": 0}, {"alpha": 0.6}, {"cost": 0.7}])
 def test_an_edge_half_names_its_model_and_plan(tiny_model, tiny_bundle, export, pruning):
-    manifest, schedule = Bundle.open(tiny_bundle).manifest, kj.prune(tiny_model, **pruning).schedule
+    manifest, schedule = (
+        BundleFolder.open(tiny_bundle).manifest,
+        kj.prune(tiny_model, **pruning).schedule,
+    )
     found = described(export(kj.split(tiny_model, 1, **pruning)[0]))
     assert (found["model_hash"], found["point"]) == (manifest.model_hash, 1)
     assert kj.Schedule(**found["schedule"]) == schedule
@@ -182,7 +185,7 @@ def test_each_rule_is_checked_in_the_bytes(pruned, part, field, value, message):
 
 def test_a_bundles_file_is_not_portable(tiny_bundle):
     with pytest.raises(ValueError, match="subgraphs"):
-        rules.check_portable(Bundle.open(tiny_bundle).file("edge").read_bytes())
+        rules.check_portable(BundleFolder.open(tiny_bundle).file("edge").read_bytes())
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -226,7 +229,7 @@ def test_the_command(tiny_bundle, pruned, tmp_path):
     assert out.read_bytes() == pruned[1]["int8"].read_bytes()
     assert "blocks 1 to 1" in run("--out", out, "--point", 1, "--alpha", 0.6).stdout
     assert described(out)["point"] == 1
-    edge = Bundle.open(tiny_bundle).file("edge")
+    edge = BundleFolder.open(tiny_bundle).file("edge")
     assert "would overwrite" in str(run("--out", edge).exception)
     assert "point=9" in str(run("--out", out, "--point", 9).exception)
     assert "only one of" in str(run("--out", out, "--cost", 0.7, "--alpha", 0.1).exception)

@@ -11,8 +11,9 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.cloud.process import ServerProcess
-from keras_janus.core.outputs import margin, scores
+from keras_janus.core.task import TASKS
 from keras_janus.export.bundles import model_hash
+from keras_janus.export.portable.metadata import asking
 from keras_janus.export.whole_portable import export_whole_portable
 from tests.portable.browser import (
     NEEDS,
@@ -316,8 +317,8 @@ def test_margins_are_pythons(visit, site):
     page = visit(site)
     lead = "async ([scores, kind]) => (await import('./classify.js')).lead(scores, kind)"
     for logits, kind in [([1, 3, 2], "softmax"), ([4, -3, 2], "sigmoid"), ([-1], "sigmoid")]:
-        got = page.evaluate(lead, [scores(np.array(logits), kind).tolist(), kind])
-        assert got == pytest.approx(margin(np.array(logits), kind))
+        got = page.evaluate(lead, [TASKS[kind].scores(np.array(logits)).tolist(), kind])
+        assert got == pytest.approx(TASKS[kind].margin(np.array(logits)))
 
 
 def test_a_file_that_is_missing_or_not_portable_is_named(browser, photo, tmp_path):
@@ -334,10 +335,7 @@ def test_a_small_network_sends_the_pixels_of_the_servers_model(
     tiny_model, tiny_bundle, visit, photo, tmp_path
 ):
     small = small_network(labels=tiny_model.labels)
-    behind = {
-        "model_hash": model_hash(tiny_model),
-        "server_preprocessing": tiny_model.preprocessing,
-    }
+    behind = asking(model_hash(tiny_model), tiny_model.preprocessing)
     path = export_whole_portable(small, tmp_path / "small.tflite", None, **behind)
     with (
         page_server(path) as url,

@@ -9,6 +9,7 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.export.portable.comparison import runner
+from keras_janus.export.portable.metadata import asking
 from keras_janus.export.whole_portable import export_whole_portable
 from tests.portable.support import described, noise, small_network
 
@@ -38,7 +39,7 @@ def test_it_equals_keras_and_suits_the_gpu_delegate(
 
 def test_it_describes_itself_as_a_vit_does_and_names_the_servers_model(tiny_model, tmp_path):
     vit = described(kj.export_tflite(tiny_model, tmp_path / "vit.tflite", portable=True))
-    behind = {"model_hash": vit["model_hash"], "server_preprocessing": tiny_model.preprocessing}
+    behind = asking(vit["model_hash"], tiny_model.preprocessing)
     path = export_whole_portable(small_network(), tmp_path / "small.tflite", None, **behind)
     own = described(path)
     assert own.pop("server") == {"fit": vit["fit"], "channels": 3}

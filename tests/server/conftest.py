@@ -5,10 +5,10 @@ import pytest
 import tritonclient.http as triton
 
 import keras_janus as kj
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.activations import Activations
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.wire.packet import Packets
 from tests.server.support import RELEASED, gated_server, message
 
@@ -37,7 +37,7 @@ def gated(tiny_bundle):
 
 @pytest.fixture(scope="package")
 def packets(tiny_bundle):
-    return Packets(Bundle.open(tiny_bundle).manifest)
+    return Packets(BundleFolder.open(tiny_bundle).manifest)
 
 
 @pytest.fixture(scope="package")
@@ -50,7 +50,7 @@ def cut_frames(tiny_model, packets, photos):
     for point in (1, 2):
         cut = kj.split(tiny_model, point, schedule=schedule)[0](images)
         states = zip(np.asarray(cut["tokens"]), np.asarray(cut["sizes"]), strict=True)
-        plan = Plan(point, schedule, "float32")
+        plan = Cut(point, schedule, "float32")
         written = [packets.write(plan, None, Activations(point, *state)) for state in states]
         frames[point] = list(zip(written, logits, strict=True))
     return frames

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import writing
 from keras_janus.cloud import connections, server
 from keras_janus.cloud.app import create_app
@@ -202,7 +202,7 @@ def altered_bundle(source, folder, **changes):
     """A copy of a bundle, with these fields of its manifest changed."""
     shutil.copytree(source, folder, dirs_exist_ok=True)
     with writing(folder) as writer:
-        writer.commit(replace(Bundle.open(source).manifest, **changes))
+        writer.commit(replace(BundleFolder.open(source).manifest, **changes))
     return folder
 
 

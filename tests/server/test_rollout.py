@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.catalog import Catalog
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.cloud.settings import Settings
@@ -29,7 +29,7 @@ from tests.server.support import (
 )
 
 STORED = dict(np.load(RELEASED / "expected.npz"))
-OLD = Bundle.open(RELEASED / "bundle").manifest
+OLD = BundleFolder.open(RELEASED / "bundle").manifest
 OLD_REQUEST = message(STORED["packet 1 float32"].tobytes())
 
 
@@ -39,7 +39,7 @@ def assert_old(reply):
 
 def test_the_first_releases_packets_are_answered_as_it_reads_them(url):
     cloud = keras.saving.load_model(RELEASED / "cloud.keras")
-    whole = keras.saving.load_model(Bundle.open(RELEASED / "bundle").file("cloud"))
+    whole = keras.saving.load_model(BundleFolder.open(RELEASED / "bundle").file("cloud"))
     edge = keras.saving.load_model(RELEASED / "edge.keras")
     sizes = np.asarray(edge(whole.preprocess(STORED["picture"]))["sizes"])
     names = [key.removeprefix("packet ") for key in STORED if key.startswith("packet ")]

@@ -3,12 +3,13 @@ import json
 import numpy as np
 import pytest
 
-from keras_janus.bundle.calibration import default_accuracy
-from keras_janus.core.quality import Accuracy, CodecRecord, Quality
+from keras_janus.core.calibration import Calibration
+from keras_janus.core.plan import Route
+from keras_janus.core.quality import EXACT
 from keras_janus.simulation.policies import Policy
 from keras_janus.simulation.simulator import Simulator
 from keras_janus.simulation.traces.trace import Trace
-from tests.planning.support import BASE, JPEG_BYTES, strategy
+from tests.planning.support import DEFAULTS, JPEG_BYTES, strategy
 
 TIMES = 3000 + 250.0 * np.arange(60)
 
@@ -44,8 +45,7 @@ def test_an_outage_costs_no_deadline_only_with_the_fallback():
 @pytest.mark.parametrize("falls_back", [True, False])
 def test_a_link_faster_than_the_first_probe_shows_is_found(falls_back):
     """The image fits only at 25 Mbit/s or more."""
-    accuracy = Accuracy(default_accuracy(BASE).levels, (CodecRecord(0, "jpeg95", Quality(), 3e5),))
-    plans = strategy(accuracy=accuracy)
+    plans = strategy(calibration=Calibration(DEFAULTS.levels, (Route(0, "jpeg95", EXACT, 3e5),)))
     assert replay([500] * 6, falls_back, plans=plans)[-1].sent
     assert not any(frame.sent for frame in replay([8] * 6, falls_back, plans=plans))
 

@@ -6,10 +6,11 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
-from types import SimpleNamespace
 
 import numpy as np
 
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.core.network import Network, Origin
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import follow
 from keras_janus.media.preprocessing import Preprocessing
@@ -18,10 +19,11 @@ from keras_janus.media.preprocessing import Preprocessing
 def watched(source, read=np.mean, *, shape=(32, 48, 3), kind="softmax", resize=None, **options):
     """A stream whose logits are `read(pixels)`."""
     preprocessing = Preprocessing(shape[-3:-1], resize)
-    manifest = SimpleNamespace(image_shape=shape, preprocessing=preprocessing, output_kind=kind)
+    model = Network(None, Origin.EXPORTED, shape, preprocessing, None, None, None)
+    manifest = Manifest("", {}, (model,), None, 1, None, {}, kind)
 
-    def answer(pixels, _):
-        logits = np.atleast_1d(read(pixels)).astype(np.float64)
+    def answer(shot, _):
+        logits = np.atleast_1d(read(shot.pixels(model))).astype(np.float64)
         return Result(logits, None, "cloud", 50.0, bytes_sent=100)
 
     return follow(answer, manifest, source, threading.Event(), **options)

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.stream_scenes import CHANGES, filmed, pair
-from keras_janus.core.outputs import scores
+from keras_janus.core.task import TASKS
 from tests.streams.support import values, watched
 from tests.video.films import numbered
 
@@ -79,7 +79,7 @@ def test_smoothing_is_a_mean_weighted_by_age(kind):
     results = watched(frames, lambda _: next(answers), kind=kind, smooth_seconds=0.7)
 
     def shown(outputs):
-        return outputs if kind == "embedding" else scores(outputs, kind)
+        return outputs if kind == "embedding" else TASKS[kind].scores(outputs)
 
     for count, result in enumerate(results, 1):
         weights = np.exp((times[:count] - times[count - 1]) / 0.7)

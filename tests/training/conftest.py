@@ -8,7 +8,7 @@ from PIL import Image
 from keras_janus.training import adapters
 from keras_janus.training.photos import Photos
 
-TIMED = ("training.run", "training.distill", "training.finetune", "cli.distill", "cli.finetune")
+TIMED = ("training.run", "training.distill", "training.finetune", "workflow.bundle", "cli.finetune")
 
 
 class Killed(BaseException):

@@ -4,18 +4,25 @@ import shutil
 import keras
 import numpy as np
 import pytest
+from scipy.special import softmax
 from typer.testing import CliRunner
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import distilled_levels, read_accuracy
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.shot import Shot
 from keras_janus.cli.app import app
-from keras_janus.core.outputs import divergence
 from keras_janus.core.photo_record import photo_id
+from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import relative_cost
-from keras_janus.measuring.measure import Bench
-from keras_janus.runtime.registry import open_engine
+from keras_janus.core.task import EMBEDDING, SOFTMAX
+from keras_janus.export.portable.comparison import runner
+from keras_janus.measuring.bench import Bench
 from keras_janus.training.students import make_students
+
+
+def distilled_levels(bundle):
+    return [x for x in read_calibration(bundle).levels if x.network.has_own_weights]
 
 
 def small_model(**arguments):
@@ -51,14 +58,14 @@ def test_a_killed_run_goes_on_and_gives_an_ordinary_model(paint, clock, tmp_path
         each(each.preprocess(fresh)).numpy()
         for each in (model, loaded, *make_students(model, [0.4]))
     )
-    trained, untrained = (divergence(x, wanted, "embedding").mean() for x in found)
+    trained, untrained = (EMBEDDING.loss(x, wanted).mean() for x in found)
     assert trained < untrained / 2
 
 
 def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock, tmp_path, caplog):
     model = small_model(num_classes=5)
     folder = kj.export_bundle(model, tmp_path / "bundle", quantize=None, runtime="onnx")
-    before, photos = Bundle.open(folder), paint(tmp_path / "photos", 100)
+    before, photos = BundleFolder.open(folder), paint(tmp_path / "photos", 100)
 
     def distill(*options):
         command = ["distill", folder, "--images", photos, "--cost", 0.3, *options]
@@ -67,21 +74,23 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
     done = distill("--cost", 0.2, "--minutes", 6, "--device-out", tmp_path / "device")
     assert done.exit_code == 0, done.exception
     assert 180 < clock.seconds <= 360
-    after, device = Bundle.open(folder), Bundle.open(tmp_path / "device")
+    after, device = BundleFolder.open(folder), BundleFolder.open(tmp_path / "device")
     assert before.manifest.files.items() < after.manifest.files.items()
-    levels = [level for level in read_accuracy(device).levels if level.variant]
+    levels = distilled_levels(device)
     assert [level.cost for level in levels] == pytest.approx([0.3, 0.2], abs=0.01)
-    assert {level.quality.images for level in levels} == {10}
+    # The other levels are measured too, so that no student has to compete with a prior.
+    assert {level.quality.images for level in read_calibration(device).levels[1:]} == {10}
+    assert not [role for role in device.manifest.files if role.startswith("cloud")]
 
-    bench = Bench(device.manifest, open_engine(device))
-    plans = [bench.exported, *(bench.on_edge(x.schedule, x.variant) for x in levels)]
+    bench = Bench.for_batches(device, threads=1)
+    plans = [bench.exported, *map(Plan, levels)]
     fresh = sorted(paint(tmp_path / "fresh", 40, seed=1).iterdir())
-    rows = [bench.run(device.manifest.preprocessing.pixels(path), plans) for path in fresh]
+    rows = [bench.run(Shot(path, device.manifest), plans) for path in fresh]
     wanted, *found = np.swapaxes([[outcome.logits for outcome in row] for row in rows], 0, 1)
     untrained = make_students(model, [0.3, 0.2])
     for trained, rival in zip(found, untrained, strict=True):
         both = trained, rival(rival.preprocess(fresh)).numpy()
-        ours, theirs = (divergence(x, wanted, "softmax").mean() for x in both)
+        ours, theirs = (SOFTMAX.loss(x, wanted).mean() for x in both)
         assert ours < theirs / 2
 
     for cost, warned in ((1, False), (0.68, True)):
@@ -92,7 +101,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
     best = found[np.argmin([level.quality.loss for level in levels])]
     # A client that can run only one of the two models reads only that one's file.
     for cost, unread, expected in ((0.3, "edge", best[0]), (1, "distilled", wanted[0])):
-        copy = Bundle.open(shutil.copytree(device.folder, tmp_path / unread))
+        copy = BundleFolder.open(shutil.copytree(device.folder, tmp_path / unread))
         copy.file(unread).unlink()
         with kj.Client(copy.folder, cost=cost, runtime="litert") as client:
             for deadline_ms in (None, 1e-3, 1e4):
@@ -101,11 +110,25 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
 
     files = sorted(folder.iterdir())
     assert "so it is unchanged" in str(distill("--minutes", 0.01).exception)
-    assert (Bundle.open(folder).manifest, sorted(folder.iterdir())) == (after.manifest, files)
+    assert (BundleFolder.open(folder).manifest, sorted(folder.iterdir())) == (after.manifest, files)
+    assert len(list((tmp_path / "cache" / "training").iterdir())) == 1  # It can be resumed.
+
+    name = levels[0].network.name
+    portable = kj.Bundle(folder).write_tflite(tmp_path / "student.tflite", variant=name)
+    student = keras.saving.load_model(after.file(f"cloud-{name}"))
+    pixels = student.preprocessing.pixels(fresh[0])
+    wanted_scores = softmax(student(student.preprocess(fresh[0]))[0])
+    np.testing.assert_allclose(
+        runner(portable.read_bytes())(pixels)["scores"][0], wanted_scores, atol=1e-4
+    )
+    with kj.Client(
+        kj.Bundle(folder).export(tmp_path / "int8", quantize="int8"), cost=0.3
+    ) as client:
+        assert client.classify(fresh[0]).plan.variant.startswith("distilled")
 
     of_onnx = {"onnx", "onnx-weights", "distilled-onnx", "distilled-onnx-weights"}
     for runtime, lost in (("onnx", set()), ("litert", of_onnx)):
-        again = Bundle.open(kj.export_bundle(model, folder, quantize=None, runtime=runtime))
+        again = BundleFolder.open(kj.export_bundle(model, folder, quantize=None, runtime=runtime))
         assert after.manifest.files.keys() - again.manifest.files.keys() == lost
         with kj.Client(folder, cost=0.3, runtime=runtime) as client:
             np.testing.assert_allclose(client.classify(fresh[0]).logits, best[0], atol=1e-4)
@@ -116,8 +139,8 @@ def test_by_default_the_first_student_also_runs_with_less_merging(paint, clock, 
     folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
     command = ["distill", folder, "--images", paint(tmp_path / "photos", 60), "--minutes", 4]
     assert CliRunner().invoke(app, list(map(str, command))).exit_code == 0
-    *milder, first, _ = distilled_levels(Bundle.open(folder))
-    assert {level.variant for level in milder} == {first.variant}
+    *milder, first, _ = distilled_levels(BundleFolder.open(folder))
+    assert {level.network for level in milder} == {first.network}
     assert all(first.cost <= 0.3 < level.cost <= 0.5 for level in milder)
 
 
@@ -129,15 +152,17 @@ def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path
         arguments = [command, folder, "--images", images, *options]
         done = CliRunner().invoke(app, list(map(str, arguments)))
         assert done.exit_code == 0, done.exception
-        return distilled_levels(Bundle.open(folder))
+        return distilled_levels(BundleFolder.open(folder))
 
     held_out = levels_after("distill", photos, "--minutes", 4)
     for path in sorted(photos.iterdir()):
         path.rename(path.with_stem(f"renamed {path.stem}"))
     assert levels_after("calibrate", photos) == held_out
-    assert "trained on 54 of these 60 images" in caplog.text
+    assert "trained on 54 of these images" in caplog.text
     levels_after("calibrate", photos, "--max-images", 10)
-    assert {level.quality.images for level in read_accuracy(Bundle.open(folder)).levels[1:]} == {6}
+    assert {
+        level.quality.images for level in read_calibration(BundleFolder.open(folder)).levels[1:]
+    } == {6}
     fresh = levels_after("calibrate", paint(tmp_path / "fresh", 9, seed=1))
     assert {level.quality.images for level in fresh} == {9}
     assert levels_after("calibrate", photos) == fresh

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 from typer.testing import CliRunner
 
-from keras_janus.bundle.calibration import read_accuracy
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.cloud.process import ServerProcess
 from tests.pages import ADDRESS, ROOT, commands, outages
@@ -43,11 +43,11 @@ def test_from_photos_to_a_camera(paint, tmp_path, monkeypatch, caplog):
                 assert done.exit_code == 0, done.output
                 printed.setdefault(name, []).append(done.stdout)
 
-    device = Bundle.open("device")
+    device = BundleFolder.open("device")
     assert device.manifest.labels == ("cat", "dog")
-    levels = read_accuracy(device).levels
+    levels = read_calibration(device).levels
     assert all(level.quality.known for level in levels)
-    assert any(str(level.variant).startswith("distilled") for level in levels)
+    assert any(str(level.network).startswith("distilled") for level in levels)
     answers = re.findall(r"test-photos/(\w+)/\S+: (\w+)", "".join(printed["classify"]))
     assert len(answers) == 8
     assert sum(truth == label for truth, label in answers) >= 7

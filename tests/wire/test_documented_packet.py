@@ -11,12 +11,12 @@ import pytest
 import zstandard
 
 from keras_janus.bundle.calibration import read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.codecs.quantizer import Quantizer, Transform
 from keras_janus.wire.packet import Packets
 
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
-BUNDLE = Bundle.open(RELEASED / "bundle")
+BUNDLE = BundleFolder.open(RELEASED / "bundle")
 MANIFEST = json.loads((RELEASED / "bundle" / "manifest.json").read_text())
 Q = {"quant": 0.5, "pca-fine": 0.4, "pca-medium": 0.7, "pca-coarse": 1.2}
 

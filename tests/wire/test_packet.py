@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.codecs import compression
 from keras_janus.codecs.quantizer import Quantizer, Tables, Transform
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.errors import TooLargeError, WireError
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
 from keras_janus.wire.packet import Packets
 
@@ -27,7 +27,7 @@ ROUTES = [(2, codec) for codec in TOKEN_CODECS] + [(0, codec) for codec in IMAGE
 
 @pytest.fixture(scope="module")
 def packets(tiny_bundle):
-    return Packets(Bundle.open(tiny_bundle).manifest, Tables({2: TRANSFORM}, "ab" * 32))
+    return Packets(BundleFolder.open(tiny_bundle).manifest, Tables({2: TRANSFORM}, "ab" * 32))
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def write(packets, photo):
 
     def write(point=2, codec="quant", schedule=SCHEDULE, cut=CUT):
         return packets.write(
-            Plan(point, schedule, codec), pixels, cut if point else Activations(0, pixels)
+            Cut(point, schedule, codec), pixels, cut if point else Activations(0, pixels)
         )
 
     return write
@@ -49,7 +49,7 @@ def resealed(packet):
 @pytest.mark.parametrize(("point", "codec"), ROUTES)
 def test_round_trip(packets, write, photo, point, codec):
     plan, state = packets.read(write(point, codec))
-    assert plan == Plan(point, SCHEDULE, codec)
+    assert plan == Cut(point, SCHEDULE, codec)
     expected = CUT.values if point else packets.manifest.preprocessing.batch(photo)[0]
     error = np.sqrt(np.mean((state.values - expected) ** 2))
     assert (
@@ -139,11 +139,12 @@ def test_a_picture_of_another_size_or_format_is_refused(name):
 
 def test_only_a_rotary_model_writes_positions_and_version_2(packets, write):
     geometry = replace(packets.manifest.geometry, rotary=True)
-    rotary = Packets(replace(packets.manifest, geometry=geometry))
+    model = replace(packets.manifest.model, exported=geometry)
+    rotary = Packets(replace(packets.manifest, networks=(model,)))
     positions = RNG.uniform(-1, 1, (30, 2)).astype("<f4")
 
     def placed(positions):
-        return rotary.write(Plan(2, SCHEDULE, "quant"), None, replace(CUT, positions=positions))
+        return rotary.write(Cut(2, SCHEDULE, "quant"), None, replace(CUT, positions=positions))
 
     plain, packet, sizes_end = write(), placed(positions), 50 + 4 * 4 + 2 * 30
     assert (plain[4], packet[4]) == (1, 2)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from keras_janus.bundle.calibration import read_tables
-from keras_janus.bundle.folder import Bundle
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.tokens import remaining_schedule
 from keras_janus.core.errors import WireError
 from keras_janus.core.geometry import Geometry
@@ -24,7 +24,7 @@ from keras_janus.wire.packet import Packets
 from keras_janus.wire.tensors import write_tensor
 
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
-BUNDLE = Bundle.open(RELEASED / "bundle")
+BUNDLE = BundleFolder.open(RELEASED / "bundle")
 STORED = np.load(RELEASED / "expected.npz")
 PACKETS = [STORED[key].tobytes() for key in STORED if key.startswith("packet ")]
 quick = settings(max_examples=100, derandomize=True, database=None, deadline=None)

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from keras_janus.core.outputs import OutputKind, scores
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
+from keras_janus.core.task import TASKS, OutputKind
 from keras_janus.export import checks
 from keras_janus.export.portable import float16
 from keras_janus.export.portable.network import INPUT, LUMA
@@ -40,9 +40,9 @@ def half_runner(content: bytes, **options: object) -> Runner:
 def compare(
     content: bytes,
     model: ViT,
-    plan: Plan,
+    plan: Cut,
     quantize: str | None,
-    write: Callable[[Plan, str | None], bytes],
+    write: Callable[[Cut, str | None], bytes],
 ) -> None:
     """Raises if the file disagrees with Keras, and warns if it does so only in float16.
 
@@ -50,7 +50,7 @@ def compare(
     """
     shape, plain = (
         (*model.preprocessing.size, 3),
-        Plan(plan.point, Schedule([0] * model.num_layers)),
+        Cut(plan.point, Schedule([0] * model.num_layers)),
     )
 
     def on_cpu() -> None:
@@ -60,7 +60,7 @@ def compare(
         else:  # No float32 file can hold these weights.
             checks.verify(*_sides(content, model, plan), shape, quantize, limit=checks.LOOSE_LIMIT)
 
-    def in_half(content: bytes, plan: Plan) -> None:
+    def in_half(content: bytes, plan: Cut) -> None:
         checks.verify(
             *_sides(content, model, plan, half=True),
             shape,
@@ -84,7 +84,7 @@ def compare(
 
 
 def _sides(
-    content: bytes, model: ViT, plan: Plan, half: bool = False
+    content: bytes, model: ViT, plan: Cut, half: bool = False
 ) -> tuple[checks.Run, checks.Run]:
     """The file and Keras, as functions of a probe."""
     run, kind = (half_runner if half else runner)(content), model.output_kind
@@ -105,7 +105,9 @@ def in_keras(
         if "logits" not in outputs:
             return outputs
         logits = keras.ops.convert_to_numpy(outputs["logits"])
-        return {"embedding": logits} if kind == "embedding" else {"scores": scores(logits, kind)}
+        return (
+            {"embedding": logits} if kind == "embedding" else {"scores": TASKS[kind].scores(logits)}
+        )
 
     return run
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_janus.core.defaults import schedule_for_cost
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule, alpha_grid, capped, relative_cost
 from keras_janus.export.bundles import model_hash
 from keras_janus.export.portable.network import INPUT
@@ -31,7 +31,7 @@ _RGB = _FEATURES = _NORMALIZATION = _DESCRIPTIONS = b"\1"
 _IMAGE = _AXIS_LABELS = b"\2"
 
 
-def describe(model: ViT, plan: Plan, quantize: str | None) -> dict[str, Any]:
+def describe(model: ViT, plan: Cut, quantize: str | None) -> dict[str, Any]:
     """The contents of `keras_janus.json`."""
     geometry = model.geometry
     return {
@@ -48,6 +48,14 @@ def describe(model: ViT, plan: Plan, quantize: str | None) -> dict[str, Any]:
         "channels": model.image_shape[-1],
         "fit": fit_of(model.preprocessing),
         "labels": model.labels,
+    }
+
+
+def asking(model_hash: str, recipe: Preprocessing) -> dict[str, Any]:
+    """What to add to a description if a server with this other model gives the second opinion."""
+    return {
+        "model_hash": model_hash,
+        "server": {"fit": fit_of(recipe), "channels": len(recipe.mean)},
     }
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.export import graph, stages
 from keras_janus.export.graph import Function, Value
 from keras_janus.export.portable.merging import Tokens, drop_tokens, merge_tokens
@@ -13,7 +13,7 @@ INPUT = "pixels"
 LUMA = np.array([0.299, 0.587, 0.114])  # How Pillow turns RGB into grey.
 
 
-def network(model: ViT, plan: Plan) -> Function:
+def network(model: ViT, plan: Cut) -> Function:
     """Its outputs are `scores`, or `embedding`, or what `split`'s edge half gives."""
     parts, geometry, schedule = parts_of(model), model.geometry, plan.schedule
     whole, special = plan.point == geometry.edge_only, geometry.num_special

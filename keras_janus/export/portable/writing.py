@@ -7,7 +7,7 @@ from pathlib import Path
 import keras
 
 from keras_janus.core.files import write_atomically
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.export import checks
 from keras_janus.export.litert_writer import serialize
 from keras_janus.export.portable import comparison, metadata
@@ -23,8 +23,8 @@ logger = logging.getLogger("keras_janus")
 _WEIGHT_BYTES = {None: 4, "float16": 2, "int8": 1}
 
 
-def export_portable(model: keras.Model, path: Path, quantize: str | None) -> Path:
-    """`export_tflite` with `portable=True`."""
+def export_portable(model: keras.Model, path: Path, quantize: str | None, **told: object) -> Path:
+    """`export_tflite` with `portable=True`. What is `told` goes into the file's description."""
     if quantize not in _WEIGHT_BYTES:
         raise ValueError(
             f"`quantize` must be None, 'float16' or 'int8'. Received: quantize={quantize!r}"
@@ -38,22 +38,22 @@ def export_portable(model: keras.Model, path: Path, quantize: str | None) -> Pat
             f"{quantize or 'float32'} weights in {vit.name!r}"
         )
     logger.info("Writing the portable file, and checking it against Keras")
-    content = portable_content(vit, plan, quantize)
+    content = portable_content(vit, plan, quantize, **told)
     check_portable(content)
     comparison.compare(content, vit, plan, quantize, partial(portable_content, vit))
     write_atomically(path, content)
     return path
 
 
-def portable_content(model: ViT, plan: Plan, quantize: str | None) -> bytes:
+def portable_content(model: ViT, plan: Cut, quantize: str | None, **told: object) -> bytes:
     function = lowered(network(model, plan))
-    files = metadata.packed_files(metadata.describe(model, plan, quantize), function.outputs)
+    files = metadata.packed_files(metadata.describe(model, plan, quantize) | told, function.outputs)
     standard = metadata.tflite_metadata(model.name, function.outputs, files)
     content = serialize({"serving_default": function}, quantize, TFLITE_METADATA=standard)
     return metadata.with_files(content, files)
 
 
-def _plan_of(model: keras.Model) -> tuple[ViT, Plan]:
+def _plan_of(model: keras.Model) -> tuple[ViT, Cut]:
     if isinstance(model, keras.Model) and model in ORIGINS:
         vit, plan = ORIGINS[model]
     elif isinstance(getattr(model, "output", None), dict) and "tokens" in model.output:
@@ -63,7 +63,7 @@ def _plan_of(model: keras.Model) -> tuple[ViT, Plan]:
         )
     else:
         vit = as_vit(model)
-        plan = Plan(vit.geometry.edge_only, vit.schedule)
+        plan = Cut(vit.geometry.edge_only, vit.schedule)
     if len(vit.image_shape) != 3 or vit.image_shape[-1] != len(vit.preprocessing.mean):
         kind = "a video model" if len(vit.image_shape) == 4 else "a model"
         raise ValueError(

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class TimedFrame:
     """
 
     seconds: float
-    load: Callable[[], np.ndarray]
+    load: Callable[[], Any]
     live: bool = False
     arrived: float = field(default_factory=time.monotonic)
     dropped: int = 0
@@ -37,7 +38,7 @@ class TimedFrame:
         return True
 
 
-def held(pixels: np.ndarray) -> Callable[[], np.ndarray]:
+def held(pixels: object) -> Callable[[], Any]:
     return lambda: pixels
 
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_janus.core.config import PRE_LOGITS_ACTIVATIONS
-from keras_janus.core.outputs import OutputKind
+from keras_janus.core.task import OutputKind
 from keras_janus.vit.ecosystem import cv, hub, stock
 from keras_janus.vit.ecosystem.reading import (
     Block,

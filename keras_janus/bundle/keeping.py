@@ -1,0 +1,123 @@
+"""Replacing a bundle without losing what took minutes to train or to measure."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from keras_janus.bundle.calibration import (
+    MEASUREMENT_ROLES,
+    TABLES_ROLE,
+    read_calibration,
+    with_calibration,
+)
+from keras_janus.bundle.folder import MANIFEST, BundleFolder
+from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role
+from keras_janus.bundle.writing import Writer, writing
+from keras_janus.core.network import Network
+
+logger = logging.getLogger("keras_janus")
+
+_WORK_FILES = ("distilled-*", "network-*", "cloud-*-*", "measurements-*", "calibration-*")
+
+
+def copy_bundle(bundle: BundleFolder, folder: Path) -> BundleFolder:
+    """Makes `folder` hold the same bundle, and what it had itself that still holds."""
+    with suppress(BundleError):
+        if not bundle.has("cloud") and BundleFolder.open(folder).has("cloud"):
+            raise ValueError(f"{folder} holds a full bundle, and {bundle.folder} is a device copy")
+    with writing(folder) as writer:
+        files = {role: writer.copy(bundle, role) for role in bundle.manifest.files}
+        new = replace(bundle.manifest, files=files)
+        return writer.commit(with_survivors(writer, new, intact_part(folder)))
+
+
+def with_survivors(writer: Writer, new: Manifest, former: BundleFolder | None) -> Manifest:
+    """`new`, whose files are in the folder, plus what still holds of `former`, its `intact_part`.
+
+    Whatever is replaced or goes is named in the log.
+    """
+    folder = writer.folder
+    if former is None:
+        return new
+    old, calibrated = former.manifest, any(map(former.has, MEASUREMENT_ROLES))
+    own = [network for network in old.networks if network.has_own_weights]
+    if not old.same_model(new):
+        lost = [f"the network {x}" for x in own if not _is_in(x, old, new)]
+        if lost := lost + ["the calibration"] * calibrated:
+            logger.warning(
+                "%s held another model or precision, so it loses %s", folder, " and ".join(lost)
+            )
+        return new
+    taken = {network.role for network in new.networks}
+    kept = [x for x in own if x.role not in taken and former.has(x.role)]
+    for network in own:
+        if network not in kept and not _is_in(network, old, new):
+            logger.warning("%s loses its network %s", folder, network)
+    if former.has("onnx") and "onnx" not in new.files:
+        logger.warning("%s loses its files for onnx, which was not asked for", folder)
+    files = {
+        role: file
+        for network in kept
+        for role, file in old.files_of(network).items()
+        if "onnx" in new.files or not role.endswith(("-onnx", "-onnx-weights"))
+    }
+    merged = new.plus(kept, files)
+    return _with_measurements(writer, merged, former, kept) if calibrated else merged
+
+
+def intact_part(folder: Path) -> BundleFolder | None:
+    """The bundle in `folder`, if there is one, less each damaged file of trained work."""
+    try:
+        bundle = BundleFolder.open(folder)
+    except BundleError as error:
+        if found := sorted(path.name for each in _WORK_FILES for path in folder.glob(each)):
+            cause = error if (folder / MANIFEST).exists() else f"{folder} has no {MANIFEST}"
+            logger.warning("%s. These files stay, but are not used: %s", cause, ", ".join(found))
+        return None
+    manifest = bundle.manifest
+    work = [*filter(bundle.has, (*MEASUREMENT_ROLES, TABLES_ROLE))]
+    work += [role for x in manifest.networks if x.has_own_weights for role in manifest.files_of(x)]
+    files = dict(manifest.files)
+    for role in dict.fromkeys(work):
+        try:
+            bundle.file(role)
+        except BundleError as error:
+            logger.warning("%s, so that file goes", error)
+            for needing in (role, role.removesuffix("-weights"), f"{role}-weights"):
+                files.pop(needing, None)
+    return BundleFolder(folder, replace(manifest, files=files))
+
+
+def _is_in(network: Network, old: Manifest, new: Manifest) -> bool:
+    """Whether `new` has the same network, if only for another precision."""
+    roles = [role for role in old.files_of(network) if role == network.role or is_cloud_role(role)]
+    return network in new.networks and any(new.files.get(r) == old.files[r] for r in roles)
+
+
+def _with_measurements(
+    writer: Writer, new: Manifest, former: BundleFolder, kept: list[Network]
+) -> Manifest:
+    """The former calibration stays unless `new` brings one. Each network keeps its own figures."""
+    old = former.manifest
+    theirs = read_calibration(former).only(
+        lambda x: not x.has_own_weights or x in kept or _is_in(x, old, new)
+    )
+    ours = read_calibration(BundleFolder(writer.folder, new))
+    brought = any(role in new.files for role in MEASUREMENT_ROLES)
+    if brought and (TABLES_ROLE in new.files or not former.has(TABLES_ROLE)):
+        if not kept and theirs == ours:
+            return new
+        logger.info("The calibration of %s is replaced", writer.folder)
+        base, other, moved = ours, theirs, kept
+    else:
+        base, other = theirs, ours
+        moved = [x for x in new.networks if x.has_own_weights and x not in kept and brought]
+        if former.has(TABLES_ROLE):
+            new = new.plus((), {TABLES_ROLE: old.files[TABLES_ROLE]})
+        else:  # The fitted codecs cannot run without their tables.
+            base = replace(base, routes=tuple(x for x in base.routes if "pca" not in x.codec))
+    levels = [level for level in other.levels if level.network in moved]
+    cascades = [x for x in other.cascades if x.first.network in moved]
+    merged = base.only(lambda network: network not in moved).plus(levels, cascades)
+    return with_calibration(writer, new, merged)

@@ -1,0 +1,97 @@
+"""Storing the networks that have weights of their own: students, and those that were added."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import Manifest, StoredFile
+from keras_janus.bundle.photos import store_photos
+from keras_janus.bundle.writing import Writer
+from keras_janus.cnn.classifier import Classifier, load_keras_file, save_classifier
+from keras_janus.core.network import Network, Origin
+from keras_janus.core.photo_record import PhotoRecord
+from keras_janus.export.stage_files import store_stages
+from keras_janus.export.whole import serialize_whole
+from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES, is_installed
+from keras_janus.vit.model import ViT
+from keras_janus.vit.variants import resized
+
+logger = logging.getLogger("keras_janus")
+
+Model = ViT | Classifier
+
+
+def network_of(
+    manifest: Manifest, name: str, origin: Origin, model: Model, source: str | None = None
+) -> Network:
+    """The record of `model` as one of this bundle's networks."""
+    like = replace(manifest.model, name=name, origin=origin, image_shape=model.image_shape)
+    if isinstance(model, ViT):
+        like = replace(like, geometry=model.geometry, schedule=model.schedule)
+    else:
+        like = replace(like, geometry=None, schedule=like.unpruned)
+        like = replace(like, multiply_adds=model.multiply_adds)
+    if not like.is_separate:
+        return like
+    return replace(like, preprocessing=model.preprocessing, family=Network.family, source=source)
+
+
+def with_networks(
+    writer: Writer,
+    manifest: Manifest,
+    models: Mapping[Network, Model],
+    photos: PhotoRecord | None = None,
+) -> Manifest:
+    """Stores networks that share one file, in the place of any that had its role."""
+    first = next(iter(models))
+    files = _runtime_files(writer, manifest, models) | store_photos(writer, first, photos)
+    for network, model in models.items():
+        save = model.save if isinstance(model, ViT) else partial(save_classifier, model)
+        files[network.keras_role] = writer.store(network.keras_role, ".keras", save)
+    return manifest.without(lambda network: network.role == first.role).plus(models, files)
+
+
+def with_converted(writer: Writer, manifest: Manifest, source: BundleFolder) -> Manifest:
+    """`manifest` with the networks of `source`, a bundle of the same model, in its own precision
+    and on its runtimes. One without Keras weights is left out, and intact files are used again.
+    """
+    theirs, in_place = source.manifest, source.folder.resolve() == writer.folder.resolve()
+    own = [x for x in theirs.networks if x.has_own_weights and source.has(x.keras_role)]
+    for role in dict.fromkeys(network.role for network in own):
+        group = [network for network in own if network.role == role]
+        wanted = {RUNTIMES[name].role_of(group[0]) for name in _runtimes(manifest, group[0])}
+        if in_place and theirs.quantize == manifest.quantize and all(map(source.has, wanted)):
+            continue
+        files = _runtime_files(writer, manifest, {x: keras_model(source, x) for x in group})
+        for kept in filter(source.has, [group[0].photos_role, *(x.keras_role for x in group)]):
+            files[kept] = theirs.files[kept] if in_place else writer.copy(source, kept)
+        manifest = manifest.without(group.__contains__).plus(group, files)
+    return manifest
+
+
+def keras_model(bundle: BundleFolder, network: Network) -> Model:
+    model = load_keras_file(bundle.file(network.keras_role))
+    if network.origin is Origin.RESIZED and isinstance(model, ViT):
+        return resized(model, network.image_shape[-3:-1], share=True, sharpen=True)
+    return model
+
+
+def _runtimes(manifest: Manifest, network: Network) -> list[str]:
+    held = [name for name, x in RUNTIMES.items() if x.role in manifest.files and is_installed(name)]
+    return held if network.geometry else [DEFAULT_RUNTIME]
+
+
+def _runtime_files(
+    writer: Writer, manifest: Manifest, models: Mapping[Network, Model]
+) -> dict[str, StoredFile]:
+    first, model = next(iter(models.items()))
+    if isinstance(model, Classifier):
+        logger.info("Writing the file of %s, and checking it against Keras", first)
+        return writer.store_bytes(first.role, ".tflite", serialize_whole(model, manifest.quantize))
+    files: dict[str, StoredFile] = {}
+    vits = {network.name: x for network, x in models.items() if isinstance(x, ViT)}
+    for name in _runtimes(manifest, first):
+        files |= store_stages(writer, name, RUNTIMES[name].role_of(first), vits, manifest.quantize)
+    return files

@@ -1,0 +1,289 @@
+"""`Bundle`. Each method imports what it needs, so that a device opens one without Keras."""
+
+import importlib.util
+import logging
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_janus import __version__
+from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.description import describe, describe_level, describe_route
+from keras_janus.bundle.device import write_device_copy
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.photos import read_photos
+from keras_janus.core.checks import is_number, positive_integer, positive_number
+from keras_janus.core.progress import track
+
+if TYPE_CHECKING:
+    from keras_janus.cnn.loading import Source
+    from keras_janus.cnn.recipes import Recipe
+
+logger = logging.getLogger("keras_janus")
+
+PathLike = str | os.PathLike[str]
+Costs = float | Sequence[float] | None
+Row = dict[str, Any]
+
+_STUDENT_COSTS = (0.3, 0.25)
+_MILDER_COSTS = (0.5, 0.35)  # The first student, merging less, with no further training.
+
+
+class Bundle:
+    """The folder that `export_bundle` wrote. It serves wherever a path does.
+
+    `images` is always a folder or a list of images, whose columns `file_column` and
+    `label_column` may name. Each method reads the folder afresh.
+
+    >>> import keras_janus as kj
+    >>> bundle = kj.Bundle("bundle/")
+    >>> levels = bundle.calibrate("photos/")["levels"]
+    >>> [row["cost"] <= 0.5 for row in bundle.evaluate("photos/", cost=[1, 0.5])]
+    [False, True]
+    >>> kj.Client(bundle.write_device_copy("device/"), cost=0.5).classify("cat.jpg").answered_by
+    'edge'
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = BundleFolder.open(path).folder
+
+    def __fspath__(self) -> str:
+        return os.fspath(self._path)
+
+    def __repr__(self) -> str:
+        return f"Bundle({os.fspath(self)!r})"
+
+    def info(self) -> Row:
+        """What `keras-janus info --json` prints. Every file is checked."""
+        return {**describe(self._open()), "keras_janus": __version__}
+
+    def add(
+        self,
+        model: "Source",
+        *,
+        labels: Sequence[str] | PathLike | None = None,
+        preprocessing: "Recipe | None" = None,
+        images: PathLike | None = None,
+        file_column: str | None = None,
+        label_column: str | None = None,
+    ) -> Row:
+        """Adds a cheaper network with the same classes, as it is. Returns its level, as in `info`.
+
+        Args:
+            model: A hub id, a checkpoint folder, a `.keras` file or a Keras image classifier.
+            labels: The names of its outputs, or a text file with one a line, if it has none.
+            preprocessing: For a Keras model that does not rescale its pixels itself: "raw",
+                "unit", "tf", "torch", "caffe", or a dict such as `info` gives.
+            images: Up to 100 are classified, and a network that hardly ever agrees is refused.
+        """
+        from keras_janus.datasets.image_lists import labelled_entries
+
+        bundle, checked = self._open(), None
+        bundle.manifest.check_can_hold_others()
+        if images is not None:
+            columns = file_column, label_column
+            chosen, classes = labelled_entries(
+                Path(images), bundle.manifest, *columns, "calibrating"
+            )
+            checked = chosen.photos, classes
+        _require_keras("add")
+        from keras_janus.cnn.loading import load_network
+        from keras_janus.training.adding import add_network
+
+        loaded = load_network(model, labels=labels, preprocessing=preprocessing)
+        level = add_network(bundle, loaded, model, checked)[1]
+        if not checked:
+            logger.warning(
+                "The classes and preprocessing of %s have not been tried on images. `calibrate` "
+                "does that",
+                level.network,
+            )
+        return describe_level(level)
+
+    def distill(
+        self,
+        images: PathLike,
+        *,
+        cost: Costs = None,
+        minutes: float = 45,
+        file_column: str | None = None,
+    ) -> list[Row]:
+        """Trains cheap levels to imitate the model. Called again, a stopped run goes on.
+
+        Returns each level as in `info`, with the agreement that the bundle had `before` at its
+        cost, and whether it was `kept`. If none was, more `minutes` go on with the training.
+
+        Args:
+            cost: Each level's share of the work. By default 0.5, 0.35, 0.3 and 0.25.
+        """
+        started, minutes = time.monotonic(), positive_number("minutes", minutes)
+        from keras_janus.core.config import ViTConfig
+        from keras_janus.datasets.data_set import read_data_set
+        from keras_janus.training.layout import check_cost
+
+        bundle, asked = self._open(), _listed(cost)
+        config = ViTConfig(**bundle.manifest.architecture)
+        costs = [check_cost(config, each) for each in asked or _STUDENT_COSTS]
+        videos = bundle.manifest.takes_video
+        data = read_data_set(images, videos=videos, file_column=file_column, label_column="none")
+        bundle.require("cloud")
+        _require_keras("distill")
+        from keras_janus.training.bundles import distill_bundle
+
+        milder = () if asked else _MILDER_COSTS
+        verdicts = distill_bundle(bundle, data, costs, minutes, started, milder)[1]
+        return [
+            {**describe_level(x.level), "before": x.rival.agreement, "kept": x.kept}
+            for x in verdicts
+        ]
+
+    def calibrate(
+        self,
+        images: PathLike,
+        *,
+        max_images: int = 400,
+        minutes: float = 4.5,
+        file_column: str | None = None,
+        label_column: str | None = None,
+        runtime: str = "auto",
+        threads: int | None = None,
+    ) -> dict[str, list[Row]]:
+        """Measures each level, cascade and codec, and stores the figures. A stopped run goes on.
+
+        Returns the `levels`, as in `info`, and the `codecs`.
+
+        Args:
+            minutes: As many images are measured as fit in this time, and 200 at least.
+        """
+        from keras_janus.datasets.image_lists import labelled_entries
+        from keras_janus.measuring.calibrate import calibrate, calibration_samples
+
+        bundle, limit = self._open(), positive_integer("max_images", max_images)
+        if not (is_number(minutes) and minutes >= 0):
+            raise ValueError(f"`minutes` must be at least 0. Received: minutes={minutes!r}")
+        record, columns = read_photos(bundle, bundle.manifest.networks), (file_column, label_column)
+        chosen, classes = labelled_entries(
+            Path(images), bundle.manifest, *columns, "calibrating", record
+        )
+        samples, seen = calibration_samples(bundle, chosen.photos, classes, limit, track)
+        seen = seen or min(chosen.seen, len(samples))
+        done = read_calibration(calibrate(bundle, samples, minutes, threads, track, runtime, seen))
+        return {
+            "levels": list(map(describe_level, done.levels)),
+            "codecs": list(map(describe_route, done.routes)),
+        }
+
+    def evaluate(
+        self,
+        images: PathLike,
+        *,
+        cost: Costs = None,
+        mean_cost: Costs = None,
+        predictions: PathLike | None = None,
+        report: PathLike | None = None,
+        file_column: str | None = None,
+        label_column: str | None = None,
+        runtime: str = "auto",
+        providers: Sequence[str] = (),
+        threads: int | None = None,
+    ) -> list[Row]:
+        """Measures accuracy and time, and changes nothing. Returns what `evaluate --json` prints.
+
+        Args:
+            cost: The levels that `Client` takes for these costs.
+            mean_cost: The cascades that it runs for these. With neither, every level is measured.
+            predictions: A CSV file for each answer.
+            report: An HTML page to write.
+        """
+        from keras_janus.workflow.evaluating import evaluate_bundle
+
+        return evaluate_bundle(
+            self._open(),
+            Path(images),
+            _listed(cost),
+            _listed(mean_cost),
+            (Path(predictions) if predictions else None, Path(report) if report else None),
+            (file_column, label_column),
+            (runtime, threads, (providers,) if isinstance(providers, str) else providers),
+        )
+
+    def export(
+        self, out: PathLike | None = None, *, quantize: str | None = "same", runtime: str = "litert"
+    ) -> "Bundle":
+        """Copies the bundle to `out`, or changes it in place. It needs Keras only for a new file.
+
+        Args:
+            quantize: "int8" or None for float32. Another precision needs `out`, and calibrating.
+            runtime: "onnx" adds files for ONNX Runtime.
+        """
+        from keras_janus.bundle.keeping import copy_bundle
+        from keras_janus.runtime.registry import RUNTIMES, check_name
+
+        source, folder = self._open(), Path(out or self)
+        in_place, role = (
+            folder.resolve() == self._path.resolve(),
+            RUNTIMES[check_name(runtime)].role,
+        )
+        converts = quantize not in ("same", source.manifest.quantize)
+        if converts and in_place:
+            raise ValueError(
+                f"Another precision would discard what was measured for {folder}: "
+                "give --out another folder"
+            )
+        if not converts and source.has(role):
+            return self if in_place else Bundle(copy_bundle(source, folder).folder)
+        source.require("cloud")
+        _require_keras("export")
+        from keras_janus.export.bundles import add_runtime, load_model, write_bundle
+
+        if converts:
+            write_bundle(load_model(os.fspath(self)), folder, quantize, runtime, source)
+        else:
+            add_runtime(source if in_place else copy_bundle(source, folder), runtime)
+        return Bundle(folder)
+
+    def write_device_copy(self, folder: PathLike) -> "Bundle":
+        """Writes or refreshes a copy for a device without TensorFlow, with this package in it."""
+        write_device_copy(self._open(), Path(folder))
+        return Bundle(folder)
+
+    def write_tflite(
+        self,
+        path: PathLike,
+        *,
+        variant: str | None = None,
+        cost: float | None = None,
+        alpha: float | None = None,
+        point: int | None = None,
+        quantize: str | None = None,
+    ) -> Path:
+        """Writes one plan as a portable file, for phones and browsers.
+
+        Args:
+            variant: One of the bundle's other networks, by its name in `info`.
+            point: Only the exported model's blocks up to this one, as an edge half.
+            quantize: None for float32, "float16" or "int8".
+        """
+        from keras_janus.workflow.portable import write_portable
+
+        _require_keras("write_tflite")
+        return write_portable(self._open(), Path(path), variant, cost, alpha, point, quantize)
+
+    def _open(self) -> BundleFolder:
+        return BundleFolder.open(self._path)
+
+
+def _listed(costs: Costs) -> list[float]:
+    return [] if costs is None else np.atleast_1d(np.array(costs, object)).tolist()
+
+
+def _require_keras(method: str) -> None:
+    if not all(map(importlib.util.find_spec, ("keras", "tensorflow"))):
+        raise ImportError(
+            f"`{method}` needs Keras and TensorFlow. They come with the full keras-janus package, "
+            "and not with a device copy's"
+        )

@@ -1,0 +1,99 @@
+"""One of a bundle's networks, or any model, as a portable TFLite file."""
+
+import logging
+from pathlib import Path
+
+from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.core.calibration import level_for_cost
+from keras_janus.core.files import check_output_file
+from keras_janus.core.network import Network
+
+logger = logging.getLogger("keras_janus")
+
+
+def write_portable(
+    source: BundleFolder | str,
+    out: Path,
+    variant: str | None,
+    cost: float | None,
+    alpha: float | None,
+    point: int | None,
+    quantize: str | None,
+) -> Path:
+    """As `Bundle.write_tflite`. A `source` that is no bundle is what `load_model` takes."""
+    if cost is not None and alpha is not None:
+        raise ValueError(f"Give only one of --cost and --alpha. Received: {cost} and {alpha}")
+    if isinstance(source, str):
+        if variant:
+            raise ValueError(f"--variant names one of a bundle's networks. Received: {source}")
+        given = Path(source)
+        check_output_file(
+            "--out", out, [given, *given.glob("*.json"), *given.glob("*.safetensors")]
+        )
+    else:
+        check_output_file("--out", out, source.paths)
+        if (network := _network(source, variant or "exported")).name:
+            return _write_variant(source, network, out, cost, alpha, point, quantize)
+        if cost is not None:
+            _warn_of_better_level(source, cost)
+    from keras_janus.export.bundles import load_model
+    from keras_janus.export.portable.writing import export_portable
+    from keras_janus.vit.splitting import as_vit, split
+
+    vit = as_vit(load_model(source if isinstance(source, str) else str(source.folder)))
+    edge, _ = split(vit, vit.geometry.edge_only if point is None else point, alpha, cost=cost)
+    return export_portable(edge, out, quantize)
+
+
+def _network(bundle: BundleFolder, name: str) -> Network:
+    networks = {str(network): network for network in bundle.manifest.networks}
+    if name not in networks:
+        raise ValueError(f"`variant` must be in {list(networks)}. Received: variant={name!r}")
+    return networks[name]
+
+
+def _write_variant(
+    bundle: BundleFolder,
+    network: Network,
+    out: Path,
+    cost: float | None,
+    alpha: float | None,
+    point: int | None,
+    quantize: str | None,
+) -> Path:
+    if point is not None or alpha is not None:
+        raise ValueError(
+            f"Only the exported model can be cut or follow alpha. Received: variant={network}, "
+            f"point={point}, alpha={alpha}"
+        )
+    schedule = network.schedule
+    if cost is not None:
+        own = [x for x in read_calibration(bundle).levels if x.network == network]
+        best = min((x for x in own if x.cost <= cost), key=lambda x: x.quality.loss, default=None)
+        if not (found := best.schedule if best else network.schedule_for(cost)):
+            raise ValueError(f"{network} cannot be made that cheap. Received: cost={cost}")
+        schedule = found
+    bundle.require(network.keras_role)
+    from keras_janus.cnn.classifier import Classifier
+    from keras_janus.export.networks import keras_model
+    from keras_janus.export.portable.metadata import asking
+    from keras_janus.export.portable.writing import export_portable
+    from keras_janus.export.whole_portable import export_whole_portable
+    from keras_janus.vit.splitting import prune
+
+    manifest, model = bundle.manifest, keras_model(bundle, network)
+    told = asking(manifest.model_hash, manifest.preprocessing)
+    told |= {"cost": network.cost(schedule), "labels": manifest.labels or model.labels}
+    if isinstance(model, Classifier):
+        return export_whole_portable(model, out, quantize, **told)
+    return export_portable(prune(model, schedule=schedule), out, quantize, **told)
+
+
+def _warn_of_better_level(bundle: BundleFolder, cost: float) -> None:
+    if name := level_for_cost(read_calibration(bundle).levels, cost).network.name:
+        logger.warning(
+            "At cost %g the bundle runs %s, and this file only merges tokens, which loses more. "
+            "`--variant %s` writes that one",
+            *(cost, name, name),
+        )

@@ -1,0 +1,91 @@
+"""Nothing that was trained or measured goes unnamed, and what is intact and valid stays."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import keras_janus as kj
+from tests.workflow.support import RELEASED, colour_logits, names
+
+BEFORE = kj.Bundle(RELEASED / "bundle").info()
+STUDENTS = sorted({level["variant"] for level in BEFORE["levels"] if level["distilled"]})
+
+
+def roles(folder):
+    files = kj.Bundle(folder).info()["files"]
+    assert not any(file["problem"] for file in files)
+    return {file["role"]: file["name"] for file in files}
+
+
+@pytest.mark.parametrize(
+    ("damaged", "lost"),
+    [
+        ("edge", set()),
+        ("codec", {"codec"}),
+        ("measurements", {"measurements", "codec"}),
+        ("distilled-onnx-weights", {"distilled-onnx", "distilled-onnx-weights"}),
+        ("distilled", {"distilled", "distilled-onnx", "distilled-onnx-weights"}),
+    ],
+)
+def test_one_damaged_file_takes_no_other_work_with_it(tuned, trained, caplog, damaged, lost):
+    before = roles(trained)
+    (trained / before[damaged]).write_bytes(b"damaged")
+    after = kj.Bundle(kj.export_bundle(tuned, trained, None, runtime="onnx"))
+    assert before.keys() - roles(trained).keys() == lost
+    assert (before[damaged] in caplog.text) == bool(lost)
+    assert set(STUDENTS) <= names(after) or all(name in caplog.text for name in STUDENTS)
+    levels = after.info()["levels"]
+    if damaged == "measurements":
+        assert {level["variant"] for level in levels} > set(STUDENTS)
+    else:
+        assert levels == [
+            x for x in BEFORE["levels"] if damaged != "distilled" or not x["distilled"]
+        ]
+    kj.Client(after, cost=0.3).close()
+
+
+def test_a_plain_copy_of_the_same_model_leaves_the_work(plain, trained, caplog):
+    after = kj.Bundle(plain).export(trained)
+    assert after.info()["levels"] == BEFORE["levels"]
+    assert "codec" in roles(trained)
+    assert "loses its files for onnx" in caplog.text
+
+
+@pytest.mark.parametrize("as_device", [False, True])
+def test_another_model_names_what_it_displaces(tiny_bundle, trained, tmp_path, caplog, as_device):
+    if as_device:
+        device = kj.Bundle(trained).write_device_copy(tmp_path / "device")
+        after = kj.Bundle(tiny_bundle).write_device_copy(device)
+    else:
+        after = kj.Bundle(tiny_bundle).export(trained)
+    assert not names(after) & set(STUDENTS)
+    assert all(name in caplog.text for name in (*STUDENTS, "the calibration"))
+
+
+def test_a_damaged_manifest_leaves_the_files_and_names_them(tuned, trained, caplog):
+    student = roles(trained)["distilled"]
+    (trained / "manifest.json").write_text('{"format": "keras-janus-bundle"')
+    kj.export_bundle(tuned, trained, None)
+    assert student in caplog.text
+    assert (trained / student).exists()
+
+
+def test_a_device_keeps_its_own_calibration_beside_a_new_network(cascading, trained, tmp_path):
+    device = kj.Bundle(trained).write_device_copy(tmp_path / "device")
+    levels = cascading.write_device_copy(device).info()["levels"]
+    assert [x for x in levels if x["distilled"]] == [x for x in BEFORE["levels"] if x["distilled"]]
+    assert [x for x in levels if not x["distilled"]] == cascading.info()["levels"]
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_network_is_written_again_from_its_keras_weights(
+    tuned, cascading, paths, tmp_path, caplog, quantize
+):
+    folder = shutil.copytree(cascading, tmp_path / "bundle")
+    (folder / roles(folder)["network-colours"]).unlink()
+    after = kj.Bundle(kj.export_bundle(tuned, folder, quantize))
+    assert (after.info()["levels"] == cascading.info()["levels"]) == (quantize is None)
+    assert ("loses the calibration" in caplog.text) == (quantize is not None)
+    with kj.Client(after, cost=0.05) as client:
+        np.testing.assert_allclose(client.classify(paths[0]).logits, colour_logits(paths[0]), 1e-4)
