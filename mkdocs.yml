@@ -43,7 +43,7 @@ nav:
       - concepts.md
       - situations.md
   - Get a model: [models.md, fine-tuning.md, video.md]
-  - Make it cheaper: [splitting.md, distillation.md]
+  - Make it cheaper: [cascades.md, splitting.md, distillation.md]
   - Measure it: [calibration.md, simulation.md, performance.md]
   - Run it: [client.md, cameras.md, phones.md, server.md, scaling.md]
   - Train in little memory: [gradient-accumulation.md, mec.md]

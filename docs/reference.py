@@ -9,8 +9,8 @@ from mkdocs.structure.files import File
 
 import keras_janus
 
-# The types of what the public names return.
-RETURNED = ["edge.result.Result", "core.plan.Plan"]
+# Types that users get from the public names, and never import.
+RETURNED = ["core.plan.Plan"]
 
 
 def on_files(files, config):

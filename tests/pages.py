@@ -4,11 +4,20 @@ import re
 import shlex
 from pathlib import Path
 
+import keras
+import numpy as np
+from PIL import Image
+
+import keras_janus as kj
+
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "data" / "checkpoints"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = "127.0.0.1:8000"
+# `add` names a network after its file, so this one gets the name that the pages use.
+_MOBILENET = "mobilenetv3_large_100.ra_in1k.keras"
 _SMALLER = {
+    r"timm/mobilenetv3_large_100\.ra_in1k": _MOBILENET,
     "google/vit-base-patch16-224": str(CHECKPOINTS / "vit"),
     "facebook/dinov2-small": str(CHECKPOINTS / "dinov2"),
     "google/siglip-base-patch16-224": str(CHECKPOINTS / "siglip"),
@@ -28,6 +37,26 @@ def smaller(code):
     for large, small in _SMALLER.items():
         code = re.sub(large, small, code)
     return code
+
+
+def write_small_network(folder):
+    """Writes MobileNetV3's stand-in, fitted to ViT-B's on the photos in `folder`.
+
+    Calibration refuses a network that does not agree with the bundle's model.
+    """
+    paths = sorted(path for path in folder.glob("*photos/**/*") if path.is_file())
+    vit, layers = kj.ViT.from_preset(CHECKPOINTS / "vit"), keras.layers
+    logits = np.asarray(vit(vit.preprocess(paths)))
+    convolution = layers.Conv2D(12, 4, 4, kernel_initializer=keras.initializers.GlorotUniform(0))
+    body = [keras.Input((16, 16, 3)), layers.Rescaling(1 / 255), convolution, layers.Flatten()]
+    bilinear = Image.Resampling.BILINEAR
+    pixels = [Image.open(path).convert("RGB").resize((16, 16), bilinear) for path in paths]
+    features = np.asarray(keras.Sequential(body)(np.array(pixels, np.float32)))
+    centre, bias = features.mean(axis=0), logits.mean(axis=0)
+    kernel = np.linalg.lstsq(features - centre, logits - bias, rcond=0.01)[0]
+    model = keras.Sequential([*body, layers.Dense(logits.shape[1])])
+    model.layers[-1].set_weights([kernel, bias - centre @ kernel])
+    model.save(folder / _MOBILENET)
 
 
 def blocks(page, language="python"):

@@ -16,7 +16,16 @@ from keras_janus.bundle.device import write_device_copy
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.cloud.process import ServerProcess
-from tests.pages import ADDRESS, PAGES, ROOT, blocks, commands, outages, smaller
+from tests.pages import (
+    ADDRESS,
+    PAGES,
+    ROOT,
+    blocks,
+    commands,
+    outages,
+    smaller,
+    write_small_network,
+)
 from tests.video.films import write
 
 # tests/ecosystem covers this one, where KerasHub and KerasCV can be imported.
@@ -42,6 +51,9 @@ def files(tiny_bundle, photos, tmp_path_factory):
         (parent := folder / "photos" / ("cat", "dog")[index % 2]).mkdir(parents=True, exist_ok=True)
         shutil.copy(photo, parent)
     shutil.copy(photo, folder / "cat.jpg")
+    for name in ("more-photos", "test-photos"):
+        shutil.copytree(photos, folder / name)
+    write_small_network(folder)
     for name in ("a.mp4", "b.mov", "video.mp4"):
         write(folder / name, 20)
     return folder

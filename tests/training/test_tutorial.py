@@ -1,4 +1,4 @@
-"""Runs the commands of the tutorial, then of the situations, on a tiny model."""
+"""Runs the commands of the tutorial, then of the situations, on tiny models."""
 
 import re
 import shutil
@@ -6,11 +6,12 @@ from contextlib import ExitStack
 
 from typer.testing import CliRunner
 
+import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.cloud.process import ServerProcess
-from tests.pages import ADDRESS, ROOT, commands, outages
+from tests.pages import ADDRESS, ROOT, commands, outages, write_small_network
 from tests.video.films import write
 
 # A second is a batch of images here. With no more than this, `finetune` trains only the head.
@@ -26,6 +27,7 @@ def test_from_photos_to_a_camera(paint, tmp_path, monkeypatch, caplog):
         paint(tmp_path / name / "dog", count, (0, 0, 120), seed)
     shutil.copy("test-photos/cat/000.bmp", "cat.jpg")
     write(tmp_path / "video.mp4", 5)
+    write_small_network(tmp_path)
 
     printed, address = {}, None
     with ExitStack() as stack:
@@ -43,14 +45,15 @@ def test_from_photos_to_a_camera(paint, tmp_path, monkeypatch, caplog):
                 assert done.exit_code == 0, done.output
                 printed.setdefault(name, []).append(done.stdout)
 
-    device = BundleFolder.open("device")
-    assert device.manifest.labels == ("cat", "dog")
-    levels = read_calibration(device).levels
+    levels = read_calibration(BundleFolder.open("device")).levels
     assert all(level.quality.known for level in levels)
-    assert any(str(level.network).startswith("distilled") for level in levels)
-    answers = re.findall(r"test-photos/(\w+)/\S+: (\w+)", "".join(printed["classify"]))
-    assert len(answers) == 8
-    assert sum(truth == label for truth, label in answers) >= 7
-    assert all(re.match(r"0\.00 s: (cat|dog) ", lines) for lines in printed["watch"])
+    assert str(levels[-1].network) == "mobilenetv3_large_100_ra_in1k"
+    assert len(re.findall(r"test-photos/\S+: class_", "".join(printed["classify"]))) == 8
+    assert all(lines.startswith("0.00 s: class_") for lines in printed["watch"])
+
+    own = kj.Bundle("own")
+    assert own.info()["labels"] == ["cat", "dog"]
+    assert any(level["distilled"] for level in own.info()["levels"])
+    assert own.evaluate("test-photos", mean_cost=0.5)[0]["top1"] >= 7 / 8
     assert (tmp_path / "report.html").exists()
     assert outages(caplog.text) == []
