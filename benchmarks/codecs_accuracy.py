@@ -9,8 +9,6 @@ Tokens are compared with the same plan uncompressed, and images with the unprune
 import argparse
 from pathlib import Path
 
-import numpy as np
-
 from keras_janus.bundle.calibration import read_calibration, read_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.common import print_table
@@ -20,7 +18,8 @@ from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.image_lists import load_samples
 from keras_janus.measuring.bench import Bench
 from keras_janus.measuring.codec_trials import token_plans
-from keras_janus.measuring.levels import image_plans, score
+from keras_janus.measuring.levels import image_plans
+from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
 from keras_janus.wire.packet import Packets
 
@@ -37,16 +36,16 @@ def main():
     args = parser.parse_args()
     manifest, tables = args.bundle.manifest, read_tables(args.bundle)
     engine = open_engine(args.bundle, threads=args.threads, only=[None])
-    bench = Bench(manifest, engine, Packets(manifest, tables))
+    bench = Bench(manifest, EnginePool(engine), Packets(manifest, tables))
     samples = load_samples(args.images, manifest, args.max_images)
-    levels = [level for level in read_calibration(args.bundle).levels if not level.variant]
+    levels = [level for level in read_calibration(args.bundle).levels if not level.network.name]
     typical = min(levels, key=lambda level: abs(level.cost - 0.6)).schedule
     pruned = resolve_schedule(manifest.geometry, args.alpha, None, typical)
     plans = image_plans(bench) + token_plans(bench, pruned, [args.fitted_point] if tables else [])
     plans = [plan for plan in plans if not args.codecs or plan.codec in args.codecs]
-    means = np.mean([score(bench, sample, plans) for sample in track(samples, "Images")], axis=0)
     rows = []
-    for plan, (agreement, *_, size) in zip(plans, means, strict=True):
+    for plan, scores in bench.scores(samples, plans, track).items():
+        agreement, size = scores.agreement.mean(), scores.size.mean()
         tokens = engine_token_counts(pruned, manifest.geometry)[plan.point] if plan.point else 0
         each = f"{size / tokens:.0f}" if tokens else "-"
         rows.append([plan.codec, plan.point, tokens, f"{size:,.0f}", each, f"{agreement:.2%}"])

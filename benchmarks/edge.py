@@ -6,7 +6,7 @@
 
 `accuracy` takes about twenty minutes, may share the machine, and keeps each contender's answers
 under a key of all that they depend on. `time` then needs an idle machine for two to three minutes,
-and prints the table and draws the plot. Every contender starts from the same 224-pixel 8-bit image.
+and prints the table. Every contender starts from the same 224-pixel 8-bit image.
 """
 
 import argparse
@@ -19,15 +19,16 @@ from pathlib import Path
 
 import device
 import numpy as np
-from peers import FLOAT, INT8, Peers
+from peers import FLOAT, INT8, SIDE, Peers
+from PIL import Image
 
-from keras_janus.bundle.calibration import distilled_levels, read_calibration
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.progress import track
-from keras_janus.datasets.image_lists import load_samples
+from keras_janus.datasets.image_lists import list_images, load_samples
 from keras_janus.runtime.registry import RUNTIMES, open_engine, usable_runtimes
 
-SIDE, LOWER_SIDES = 224, (192, 160)
+LOWER_SIDES = 192, 160
 CALIBRATION_IMAGES = 100
 SPIN_SECONDS = 0.3  # ONNX Runtime's threads spin for a while after a run.
 CALLS = 3  # Timed in each round, after one that is not.
@@ -48,17 +49,12 @@ class Contender:
 
 
 def peers(args):
-    recipe = args.bundle.manifest.preprocessing
-    photos = load_samples(args.calibration, args.bundle.manifest, CALIBRATION_IMAGES)
-
-    def normalised(pixels, side):
-        return recipe.normalize_at(pixels, (side, side))
-
     def load(name, side):
         run = made.all()[name](side)
-        return lambda pixels: run(normalised(pixels, side))
+        return lambda pixels: run(made.prepare(Image.fromarray(pixels), side))[0]
 
-    made = Peers(args.threads, lambda side: [normalised(x.pixels, side) for x in photos])
+    photos = [entry.path for entry in list_images(args.calibration)][:CALIBRATION_IMAGES]
+    made = Peers("ViT-B", args.threads, photos)
     wanted = [(name, SIDE) for name in made.all()] + [(args.smaller, s) for s in LOWER_SIDES]
     for name, side in wanted:
         key = f"{made.folder.name} {name} {side}"
@@ -66,32 +62,28 @@ def peers(args):
 
 
 def ours(args):
-    """Every level on the chosen runtime. On another: unpruned, cost 0.5, and the distilled."""
-    bundle, levels = args.bundle, read_calibration(args.bundle).levels
-    manifest = bundle.manifest
+    """Each ViT-B level on the chosen runtime. On another: unpruned, cost 0.5 and distilled."""
+    bundle = args.bundle
+    levels = [x for x in read_calibration(bundle).levels if not x.network.is_separate]
     engine = functools.cache(lambda name: open_engine(bundle, name, args.threads))
 
     def load(name, level):
-        run = functools.partial(engine(name).run, schedule=level.schedule, variant=level.variant)
-        return lambda pixels: run(manifest.model.frame(pixels, level.variant)).values
+        network = level.network
+        run = functools.partial(engine(name).run, schedule=level.schedule, network=network.name)
+        return lambda pixels: run(network.frame(pixels)).values
 
-    half = min((x for x in levels if not x.variant), key=lambda level: abs(level.cost - 0.5))
+    half = min((x for x in levels if not x.network.name), key=lambda x: abs(x.cost - 0.5))
+    trained = [level for level in levels if level.network.has_own_weights]
     for name in usable_runtimes(bundle):
-        runtime = RUNTIMES[name]
-        for level in (
-            levels if name == args.runtime else (levels[0], half, *distilled_levels(bundle))
-        ):
-            variant = manifest.variants.get(level.variant)
-            trained = bool(variant and variant.distilled)
-            role = runtime.distilled_role if trained else runtime.role
-            stored = manifest.files.get(role) or manifest.files["distilled"]
-            key = f"{stored.sha256} {runtime.release()} {level.variant} {level.schedule}"
+        runtime, files = RUNTIMES[name], bundle.manifest.files
+        for level in levels if name == args.runtime else (levels[0], half, *trained):
+            stored = files.get(runtime.role_of(level.network)) or files[level.network.role]
             yield Contender(
-                DISTILLED if trained else UNTRAINED,
+                DISTILLED if level in trained else UNTRAINED,
                 name,
-                (variant or manifest).image_shape[0],
+                level.network.image_shape[0],
                 level.cost,
-                key,
+                f"{stored.sha256} {runtime.release()} {level.key}",
                 name,
                 functools.partial(load, name, level),
             )
@@ -141,36 +133,6 @@ def print_table(contenders, top1, agreement, times):
         print(f"| {' | '.join(map(str, row))} |")
 
 
-def plot(contenders, top1, medians, args):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
-    axes = figure.subplots()
-    (other,) = RUNTIMES.keys() - {args.runtime}
-    series = {
-        f"Ours on {args.runtime}, no training": (UNTRAINED, args.runtime, "o-", "#0072B2"),
-        f"Ours on {args.runtime}, distilled": (DISTILLED, args.runtime, "o-", "#D55E00"),
-        f"Ours on {other}, distilled": (DISTILLED, other, "o:", "#CC79A7"),
-        f"Ours on {other}, no training": (UNTRAINED, other, "o:", "#009E73"),
-        f"{args.smaller} at 224, 192 and 160 pixels": ("peer", args.smaller, "s--", "#555"),
-    }
-    others = [name for name in (*INT8, FLOAT) if name != args.smaller]
-    series |= {name: ("peer", name, m, "#555") for name, m in zip(others, "D^", strict=True)}
-    for label, (family, runtime, style, colour) in series.items():
-        rows = [i for i, c in enumerate(contenders) if (c.family, c.runtime) == (family, runtime)]
-        rows.sort(key=medians.__getitem__)
-        if rows:
-            axes.plot(medians[rows], 100 * top1[rows], style, color=colour, label=label, ms=5)
-    ticks = [t for t in (5, 10, 20, 30, 50, 100, 200, 500) if 0.8 * min(medians) < t < max(medians)]
-    axes.set(xscale="log", xlabel="Latency of one image (ms)", ylabel="ImageNet top-1 (%)")
-    axes.set_title(f"ViT-B/16 on {args.threads} threads of an {device.cpu_name()}", fontsize=10)
-    axes.set_xticks(ticks, map(str, ticks))
-    axes.minorticks_off()
-    axes.grid(alpha=0.25)
-    axes.legend(loc="lower right", frameon=False)
-    figure.savefig(args.plot, dpi=110)
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -183,11 +145,13 @@ def main():
     parser.add_argument("--smaller", choices=INT8, default=INT8[-1], help="the peer to shrink")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--plot", type=Path, default=Path("build/accuracy-latency.png"))
     args = parser.parse_args()
 
     samples = load_samples(args.images, args.bundle.manifest, 10_000)
-    images, labels = [x.pixels for x in samples], [x.label for x in samples]
+    images, labels = (
+        [x.shot.pixels(args.bundle.manifest.model) for x in samples],
+        [x.label for x in samples],
+    )
     fingerprint = hashlib.sha256(np.stack(images)).hexdigest()
     contenders = [*peers(args), *ours(args)]
     found = np.array([answers(contender, images, fingerprint) for contender in contenders])
@@ -199,9 +163,6 @@ def main():
     times = timings(contenders, images, args.rounds)
     print(f"{device.cpu_name()}, {args.threads} threads, {times.shape[1]} calls each")
     print_table(contenders, top1, agreement, times)
-    plot(contenders, top1, np.median(times, axis=1), args)
-    time.sleep(SPIN_SECONDS)
-    device.report(args.bundle, args.runtime, args.threads, images)
 
 
 if __name__ == "__main__":

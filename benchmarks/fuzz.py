@@ -140,7 +140,7 @@ def manifest(folder):
         (bundle / MANIFEST).write_bytes(data)
         with suppress(BundleError):
             opened = BundleFolder.open(bundle)
-            assert 0 < opened.manifest.cost(opened.manifest.schedule) < math.inf
+            assert 0 < opened.manifest.model.cost(opened.manifest.schedule) < math.inf
             read_calibration(opened)
 
     fields = json.loads((BUNDLE / MANIFEST).read_bytes())

@@ -16,7 +16,7 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration, read_tables
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut
 from keras_janus.demo.views import sample_photo
 from keras_janus.planning.estimates import Exchange
 from keras_janus.planning.events import Computed, Ready
@@ -38,10 +38,10 @@ def median_ms(function, *args):
 
 
 def decisions(bundle, profile):
-    geometry, accuracy = bundle.manifest.geometry, read_calibration(bundle)
+    calibration = read_calibration(bundle)
     edge, codecs = profile.slowed(8), [*profile.image_codecs, *profile.token_codecs]
     for policy in ("adaptive", "janus"):
-        strategy = Strategy.of(geometry, accuracy, Rules(policy), edge, profile, codecs)
+        strategy = Strategy.of(calibration, Rules(policy), edge, profile, codecs)
         planner, plans = Planner(), len(strategy.table.local) + len(strategy.table.remote)
         planner.probed(0, Exchange(0, 20), Exchange(8192, 30))
 
@@ -60,9 +60,9 @@ def coding(bundle, engine, pixels):
     manifest = bundle.manifest
     packets = Packets(manifest, read_tables(bundle))
     cut = engine.run(manifest.model.frame(pixels), manifest.schedule, 1)
-    for record in read_calibration(bundle).codecs:
+    for record in read_calibration(bundle).routes:
         if record.point <= 1:
-            plan = Plan(record.point, manifest.schedule, record.codec)
+            plan = Cut(record.point, manifest.schedule, record.codec)
             what = f"{len(cut.values)} tokens" if record.point else "the image"
             time_ms = median_ms(packets.write, plan, pixels, cut)
             print(f"Encoding {what} as {record.codec}: {time_ms:.2f} ms")

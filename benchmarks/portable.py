@@ -53,7 +53,7 @@ def keras_classes(args, samples):
     import keras_janus as kj
     from keras_janus.export.bundles import load_model
 
-    pixels = np.stack([sample.pixels for sample in samples])
+    pixels = np.stack([sample.shot.pixels(args.bundle.manifest.model) for sample in samples])
     key = hashlib.sha256(pixels.tobytes() + args.bundle.manifest.model_hash.encode()).hexdigest()
     path = args.folder / f"keras-{args.cost:g}-{key[:12]}.npy"
     if not path.exists():
@@ -78,7 +78,10 @@ def accuracy(args):
     ]:
         path = file_of(args, args.cost, quantize)
         run = start(path.read_bytes(), num_threads=args.threads)
-        got = [run(x.pixels)["scores"].argmax() for x in track(samples[:count], path.name)]
+        got = [
+            run(x.shot.pixels(args.bundle.manifest.model))["scores"].argmax()
+            for x in track(samples[:count], path.name)
+        ]
         top1, agreement = (np.mean(got == x[:count]) for x in (labels, wanted))
         name = path.name + " in float16 arithmetic" * (start is half_runner)
         print(f"{name}, {len(got)} images: top-1 {top1:.2%}, agreement {agreement:.2%}", flush=True)
@@ -97,10 +100,13 @@ def against_the_bundle(args):
             lambda pixels, schedule=schedule: engine.run(manifest.model.frame(pixels), schedule),
             lambda pixels, run=run: run(pixels=pixels[None].astype(np.float32)),
         ]
-        times = [[timed(function, x.pixels) for function in contenders] for x in samples]
+        times = [
+            [timed(function, x.shot.pixels(manifest.model)) for function in contenders]
+            for x in samples
+        ]
         bundle, portable = np.median(times[WARM_UP:], axis=0)
         rows.append([path.name, f"{bundle:.1f}", f"{portable:.1f}", f"{portable / bundle:.2f}"])
-    print_table(["File", "BundleFolder ms", "Portable ms", "Ratio"], rows)
+    print_table(["File", "Bundle ms", "Portable ms", "Ratio"], rows)
 
 
 def timed(function, pixels):

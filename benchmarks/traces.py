@@ -20,6 +20,7 @@ import numpy as np
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.shot import Shot
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import Sample, load_samples
 from keras_janus.runtime.profiles import edge_engine
@@ -47,7 +48,7 @@ SHAPES = {
 # The unpruned model's milliseconds on the edge and in the cloud.
 MACHINES = {"base": (250, 10), "large": (650, 32), "video": (1500, 75)}
 BASELINES = ("device-only", "cloud-only", "mixed")
-OURS = ("janus", "adaptive", "unsure")
+OURS = ("janus", "adaptive", "unsure", "cascade")
 COSTS = ("image_share", "cut_share", "edge_share", "bytes_per_frame", "server_ms_per_frame")
 
 
@@ -80,7 +81,8 @@ def base_table(args, traces):
     bundle = BundleFolder.open(args.bundle)
     samples = load_samples(args.data / "imagenet-val/eval.csv", bundle.manifest, args.max_images)
     speeds = assuming(bundle, *MACHINES["base"], args.threads)
-    comparison = Comparison(bundle, samples, Assumptions(*speeds, 800), args.threads)
+    assumptions = Assumptions(*speeds, 800, mean_cost=args.mean_cost)
+    comparison = Comparison(bundle, samples, assumptions, args.threads)
     cells, rows, leads = run("base", comparison, traces, args.deadlines), [], {}
     for key, cell in cells.items():
         best = max(m["correct_on_time"] for name, m in cell.items() if name not in OURS)
@@ -116,7 +118,10 @@ def latency_table(args, traces, name, deadline):
     shape, recipe = bundle.manifest.image_shape, bundle.manifest.preprocessing
     photos = sorted((args.data / "imagenet-val/eval").iterdir())[:20]
     # Frames are coded one by one, so a still repeated is as large as a real clip.
-    samples = [Sample(p.name, np.broadcast_to(recipe.pixels(p), shape).copy()) for p in photos]
+    samples = [
+        Sample(p.name, Shot(np.broadcast_to(recipe.pixels(p), shape).copy(), bundle.manifest))
+        for p in photos
+    ]
     speeds = assuming(bundle, *MACHINES[name], args.threads)
     comparison = Comparison(bundle, samples, Assumptions(*speeds, 400, True), args.threads)
     rows = []
@@ -136,6 +141,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--bundle", type=Path, required=True)
     parser.add_argument("--deadlines", type=float, nargs="+", default=[60, 130, 200])
+    parser.add_argument("--mean-cost", type=float, help="Also compare this cascade.")
     parser.add_argument("--only", choices=["base", *SHAPES])
     parser.add_argument("--max-images", type=int, default=400)
     parser.add_argument("--runs", choices=["odd", "even"], default="odd")

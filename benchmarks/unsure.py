@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.progress import track
@@ -39,8 +38,7 @@ def main():
     parser.add_argument("--images", type=Path, required=True)
     args = parser.parse_args()
     bundle, paths = args.bundle, [entry.path for entry in list_images(args.images)]
-    levels, variants = read_calibration(bundle).levels, bundle.manifest.variants
-    distilled = [x.cost for x in levels if x.variant and variants[x.variant].distilled]
+    distilled = [x["cost"] for x in kj.Bundle(bundle.folder).info()["levels"] if x["distilled"]]
     firsts = [(0.5, None), *([(max(distilled), 0.95)] if distilled else [])]
     reference = answers(bundle, paths)
     print("| Setting | Agreement | Sent | kB a frame | Edge's work | Codec |\n" + "|---" * 6 + "|")

@@ -8,7 +8,7 @@ import importlib
 import lazy_loader
 import wrapt
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The public names are listed in `__init__.pyi`.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

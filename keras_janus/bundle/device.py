@@ -104,7 +104,6 @@ def _wheel() -> bytes:
 
     root = Path(keras_janus.__file__).parent
     sources = [p for p in sorted(root.rglob("*")) if p.is_file() and "__pycache__" not in p.parts]
-    sources = [p for p in sources if not p.is_relative_to(root / "simulation" / "traces")]
     files = {path.relative_to(root.parent).as_posix(): path.read_bytes() for path in sources}
     info = f"keras_janus-{_version()}.dist-info"
     metadata = ["Metadata-Version: 2.1", "Name: keras-janus", f"Version: {_version()}"]

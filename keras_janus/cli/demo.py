@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,35 +14,45 @@ from keras_janus.core.terminal import say
 
 if TYPE_CHECKING:
     from keras_janus.bundle.folder import BundleFolder
+    from keras_janus.datasets.entries import Entry
     from keras_janus.edge.result import Result
     from keras_janus.measuring.evaluate import Evaluation
 
 logger = logging.getLogger("keras_janus")
 
+_MODEL, _SMALL = "google/vit-base-patch16-224", "timm/mobilenetv3_large_100.ra_in1k"
+
 
 def demo(
     model: Annotated[
         str, typer.Option(help="A hub id, a checkpoint folder or a .keras file.")
-    ] = "google/vit-base-patch16-224",
+    ] = _MODEL,
+    small: Annotated[
+        str | None,
+        typer.Option(
+            help="A network to answer first. Default: MobileNetV3, for the default model."
+        ),
+    ] = None,
     picture: Annotated[Path, typer.Option(help="Where to draw the merges.")] = Path("merges.png"),
     frames: Annotated[int, typer.Option(min=1, help="Frames on each of the four links.")] = 6,
 ) -> None:
-    """Show pruning, a cut, an unsure frame and an outage, on a sample photo."""
+    """Show a cascade, pruning, a cut, an unsure frame and an outage, on a sample photo."""
     from keras_janus.cloud.process import ServerProcess
     from keras_janus.demo.steps import cached_bundle, compare_levels
     from keras_janus.demo.views import write_views
 
     check_output_file("--picture", picture, [Path(model)])
-    bundle = cached_bundle(model)
+    bundle = cached_bundle(model, small or (_SMALL if model == _MODEL else None))
     if bundle.manifest.takes_video:
         raise ValueError(f"The demo has a photo and no video. Received a video model: {model}")
     usual = logger.level
     logger.setLevel(logging.ERROR)  # The text below says what the client would warn of.
     try:
         with tempfile.TemporaryDirectory() as folder:
-            print("\n1. Less work, and what it does to the answers\n")
-            found = compare_levels(bundle, write_views(Path(folder)))
-            _show_levels(found)
+            views = write_views(Path(folder))
+            _show_cascade(bundle, views)
+            print("\n2. Less work in the model itself, and what it does to the answers\n")
+            _show_levels(compare_levels(bundle, views))
             with ServerProcess(bundle.folder, "--engine", "litert") as server:
                 _show_cut(bundle, server.url, picture)
                 _show_unsure(bundle, server.url)
@@ -50,6 +61,25 @@ def demo(
         logger.setLevel(usual)
     print()
     say(f"Try your own photos: keras-janus evaluate {bundle.folder} --images PHOTOS")
+
+
+def _show_cascade(bundle: "BundleFolder", views: list["Entry"]) -> None:
+    from keras_janus.demo.steps import cascade_beside_whole
+
+    print("\n1. A small network first, and the model for what it cannot tell\n")
+    if not any(network.is_separate for network in bundle.manifest.networks):
+        print("Left out: --small names a cheaper network with this model's classes.")
+        return
+    pairs, rows = cascade_beside_whole(bundle, views), []
+    sure = [pair for pair in pairs if "second_pass" not in pair[0].stages_ms]
+    unsure = [pair for pair in pairs if "second_pass" in pair[0].stages_ms]
+    for name, some in (("Sure at once", sure), ("Asked again", unsure), ("All", pairs)):
+        if some:
+            ms, whole = (fmean(x.latency_ms for x in side) for side in zip(*some, strict=True))
+            same = sum(ours.index == theirs.index for ours, theirs in some)
+            rows.append([name, f"{ms:.1f}", f"{whole / ms:.1f}x", f"{same} of {len(some)}"])
+    print_table(["Frames", "ms", "Speed-up", "Same answer"], rows)
+    print("\nEach row is compared with the model alone. `calibrate` sets which frames are sure.")
 
 
 def _show_levels(found: "Evaluation") -> None:
@@ -79,7 +109,7 @@ def _show_cut(bundle: "BundleFolder", server: str, picture: Path) -> None:
     from keras_janus.demo.steps import classify_across_cut
     from keras_janus.demo.views import sample_photo
 
-    print("\n2. One model, cut between the device and a server\n")
+    print("\n3. One model, cut between the device and a server\n")
     manifest, result = bundle.manifest, classify_across_cut(bundle, server)
     plan, depth = result.plan, manifest.geometry.num_layers
     counts = [str(count) for count in token_counts(plan.schedule, manifest.geometry)[1:]]
@@ -98,7 +128,7 @@ def _show_cut(bundle: "BundleFolder", server: str, picture: Path) -> None:
 def _show_unsure(bundle: "BundleFolder", server: str) -> None:
     from keras_janus.demo.steps import ask_when_unsure
 
-    print("\n3. Answer on the device, and send only the frames that it is unsure of\n")
+    print("\n4. Answer on the device, and send only the frames that it is unsure of\n")
     if not bundle.manifest.task.has_classes:
         print("Left out: an embedding model has no classes to be unsure between.")
         return
@@ -114,7 +144,7 @@ def _show_links(bundle: "BundleFolder", port: int, frames: int) -> None:
     from keras_janus.demo.steps import SLOWDOWN, replay_links, tight_deadline_ms
 
     deadline = tight_deadline_ms(bundle)
-    print(f"\n4. A deadline of {deadline:.0f} ms, on a link that slows, dies and comes back\n")
+    print(f"\n5. A deadline of {deadline:.0f} ms, on a link that slows, dies and comes back\n")
     print(f"Simulated: the link, by a proxy, and a device {SLOWDOWN:g} times slower than this one.")
     row = "{:>6}  {:<16}  {:>9}  {:<6}  {:>4}  {:>6}  {}".format
     print(row("Mbit/s", "Plan", "ms", "Answer", "Work", "Bytes", "Label"))

@@ -25,27 +25,44 @@ from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.traces.trace import Trace
 
 SLOWDOWN = 6.0
+_MEAN_COST = 0.125
 _COSTS = (1.0, 0.7, 0.5, 0.4)
 _GOOD_LINK = Trace.steady(50, 10)
 _SLOW_LINK_BYTES = 48_000  # In the time of one deadline.
 _FRAME_SECONDS = 0.6
 
 
-def cached_bundle(model: str) -> BundleFolder:
-    """The model's int8 bundle, exported on first use, and again if a local model has changed."""
-    source = Path(model).resolve()
-    files = [path for path in (source, *sorted(source.glob("*"))) if path.is_file()]
-    key = [__version__, model, *((str(path), path.stat().st_mtime_ns) for path in files)]
+def cached_bundle(model: str, small: str | None = None) -> BundleFolder:
+    """The model's int8 bundle, with the `small` network, made anew if a file has changed."""
+    sources = [Path(name).resolve() for name in (model, small) if name]
+    files = [path for x in sources for path in (x, *sorted(x.glob("*"))) if path.is_file()]
+    key = [__version__, model, small, *((str(path), path.stat().st_mtime_ns) for path in files)]
     folder = cache_folder() / "demo" / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
     try:
         bundle = BundleFolder.open(folder)
         for role in bundle.manifest.files:
             bundle.file(role)
-        return bundle
     except BundleError:
         from keras_janus.export.bundles import export_bundle, load_model
 
-        return BundleFolder.open(export_bundle(load_model(model), folder))
+        bundle = BundleFolder.open(export_bundle(load_model(model), folder))
+    if small and not any(network.is_separate for network in bundle.manifest.networks):
+        from keras_janus.cnn.loading import load_network
+        from keras_janus.training.adding import add_network
+
+        bundle.manifest.check_can_hold_others()
+        bundle = add_network(bundle, load_network(small), small)[0]
+    return bundle
+
+
+def cascade_beside_whole(bundle: BundleFolder, views: list[Entry]) -> list[tuple[Result, Result]]:
+    """Each view's answer by the default cascade, and by the exported model."""
+    small = min(x.cost(x.schedule) for x in bundle.manifest.networks if x.is_separate)
+    answers = []
+    for mean_cost in (max(_MEAN_COST, small), None):
+        with Client(bundle.folder, mean_cost=mean_cost) as client:
+            answers.append([client.classify(view.path) for view in views])
+    return list(zip(*answers, strict=True))
 
 
 def level_near(bundle: BundleFolder, cost: float) -> Level:

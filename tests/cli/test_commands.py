@@ -34,6 +34,16 @@ def test_export_then_split_in_one_process(cli, tiny_model, photo, tmp_path):
     assert row["bytes_sent"] > 25 * 32 * 4
 
 
+def test_both_halves_in_one_process_send_an_image_whole_and_late(
+    cli, tiny_bundle, tiny_model, photo
+):
+    flags = "--point", 0, "--deadline-ms", 1e-3, "--json"
+    (row,) = records(cli("classify", tiny_bundle, photo, *flags))
+    odds = np.exp(tiny_model(tiny_model.preprocess(photo))[0])
+    assert row["top"][0]["probability"] == pytest.approx(odds.max() / odds.sum(), abs=1e-4)
+    assert (row["codec"], row["answered_by"], row["late"]) == ("lzw", "cloud", True)
+
+
 def test_profile(cli, tiny_bundle):
     (profile,) = records(cli("profile", tiny_bundle, "--json"))
     assert {"preprocess", "embed", "attend", "prune", "mlp", "head"} <= profile["stages"].keys()

@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import numpy as np
 from PIL import Image
@@ -13,11 +14,14 @@ from keras_janus.demo.merge_picture import patch_groups
 
 
 def test_the_demo_cuts_asks_and_outlives_the_link(tiny_bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "cached_bundle", lambda _: BundleFolder.open(tiny_bundle))
+    bundle = kj.Bundle(shutil.copytree(tiny_bundle, tmp_path / "bundle"))
+    bundle.add(kj.ViT((8, 8, 3), 4, 1, 1, 8, num_classes=7))
+    monkeypatch.setattr(steps, "cached_bundle", lambda *_: BundleFolder.open(bundle))
     monkeypatch.setattr(steps, "_FRAME_SECONDS", 0)
     picture = tmp_path / "merges.png"
     arguments = ["demo", "--picture", str(picture), "--frames", "2"]
     text = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    assert re.search(r"Asked again .* \d+ of 24", text)  # A new network is sure of nothing.
     assert re.search(r"100% +\S+ +1\.0x +24 of 24", text)
     assert re.search(r"\d \|cut\| \d", text)
     assert re.search(r"(?m)^ +\dx  unsure ", text)

@@ -1,4 +1,4 @@
-"""What release 7d42461 trained must open whole. Never regenerate those files."""
+"""What a release trained and added must open whole. Never regenerate those files."""
 
 import json
 import os
@@ -8,9 +8,19 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.photos import read_photos
 from tests.workflow.support import RELEASED
 
 STORED = np.load(RELEASED / "expected.npz")
+
+
+def within(old, new):
+    if isinstance(old, dict):
+        return all(within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return old == new
 
 
 @pytest.mark.parametrize("runtime", ["litert", "onnx"])
@@ -23,13 +33,6 @@ def test_each_cost_gives_the_released_answer(cost, runtime):
 
 
 def test_info_says_all_that_it_said(tuned):
-    def within(old, new):
-        if isinstance(old, dict):
-            return all(within(value, new[key]) for key, value in old.items())
-        if isinstance(old, list):
-            return len(old) == len(new) and all(map(within, old, new))
-        return old == new
-
     old = json.loads((RELEASED / "info.json").read_bytes())
     del old["keras_janus"]
     assert any(level["distilled"] for level in old["levels"])
@@ -59,3 +62,19 @@ def test_a_folder_whose_name_is_not_utf8(tuned, tmp_path, runtime):
     with kj.Client(folder, runtime=runtime) as client:
         logits = client.classify(STORED["picture"]).logits
     np.testing.assert_allclose(logits, STORED["logits 1"], atol=1e-4)
+
+
+def test_a_bundle_of_version_3(colours, tmp_path):
+    folder = RELEASED.with_name("networks-3")
+    stored, bundle = (
+        json.loads((folder / "expected.json").read_bytes()),
+        kj.Bundle(folder / "bundle"),
+    )
+    del stored["info"]["keras_janus"]
+    assert stored["info"]["format_version"] == 3
+    assert within(stored["info"], json.loads(json.dumps(bundle.info())))
+    (row,) = bundle.evaluate(colours, mean_cost=0.2)
+    assert {key: row[key] for key in stored["cascade"]} == pytest.approx(stored["cascade"])
+    opened = BundleFolder.open(bundle)
+    assert read_photos(opened, opened.manifest.networks).trained_on == {1, 2}
+    assert bundle.write_tflite(tmp_path / "small.tflite", variant="colours").stat().st_size

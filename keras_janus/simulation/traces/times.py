@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
-from dateutil import parser
 
 from keras_janus.datasets.tables import words
 from keras_janus.simulation.traces.readings import TIME_UNITS
@@ -119,6 +118,8 @@ def _moment(cell: str, line: int, day_first: bool) -> datetime:
         try:
             moment = datetime.fromisoformat(text)  # A hundred times as fast as the parser.
         except ValueError:
+            from dateutil import parser  # A device copy does not install it.
+
             moment = parser.parse(
                 text, default=_SOME_DAY, dayfirst=day_first, tzinfos=lambda _, offset: offset
             )
