@@ -13,12 +13,12 @@ from keras_janus.bundle.calibration import (
 )
 from keras_janus.bundle.folder import MANIFEST, BundleFolder
 from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role
-from keras_janus.bundle.writing import Writer, writing
+from keras_janus.bundle.writing import Writer, updating, writing
 from keras_janus.core.network import Network
 
 logger = logging.getLogger("keras_janus")
 
-_WORK_FILES = ("distilled-*", "network-*", "cloud-*-*", "measurements-*", "calibration-*")
+_WORK_FILES = ("distilled-*", "network-*", "keras-*.keras", "measurements-*", "calibration-*")
 
 
 def copy_bundle(bundle: BundleFolder, folder: Path) -> BundleFolder:
@@ -30,6 +30,20 @@ def copy_bundle(bundle: BundleFolder, folder: Path) -> BundleFolder:
         files = {role: writer.copy(bundle, role) for role in bundle.manifest.files}
         new = replace(bundle.manifest, files=files)
         return writer.commit(with_survivors(writer, new, intact_part(folder)))
+
+
+def remove_network(bundle: BundleFolder, name: str) -> None:
+    """Deletes a network that has its own weights, and what was measured of it."""
+    with updating(bundle) as (writer, manifest):
+        names = [str(network) for network in manifest.networks if network.has_own_weights]
+        if name not in names:
+            raise ValueError(
+                f"The networks that can be removed from {bundle.folder} are {names}. "
+                f"Received: variant={name!r}"
+            )
+        calibration = read_calibration(BundleFolder(bundle.folder, manifest))
+        rest = calibration.only(lambda network: network.name != name)
+        writer.commit(with_calibration(writer, manifest.without(lambda x: x.name == name), rest))
 
 
 def with_survivors(writer: Writer, new: Manifest, former: BundleFolder | None) -> Manifest:
@@ -52,7 +66,9 @@ def with_survivors(writer: Writer, new: Manifest, former: BundleFolder | None) -
     taken = {network.role for network in new.networks}
     kept = [x for x in own if x.role not in taken and former.has(x.role)]
     for network in own:
-        if network not in kept and not _is_in(network, old, new):
+        if network in kept:
+            logger.info("%s keeps its network %s", folder, network)
+        elif not _is_in(network, old, new):
             logger.warning("%s loses its network %s", folder, network)
     if former.has("onnx") and "onnx" not in new.files:
         logger.warning("%s loses its files for onnx, which was not asked for", folder)

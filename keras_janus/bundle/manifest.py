@@ -167,7 +167,7 @@ class Manifest:
 
 def is_cloud_role(role: str) -> bool:
     """Whether a file of this role holds Keras weights, which a device copy leaves out."""
-    return role.partition("-")[0] == "cloud"
+    return role.partition("-")[0] in ("cloud", "keras")
 
 
 @dataclass(frozen=True)

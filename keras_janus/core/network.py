@@ -76,7 +76,7 @@ class Network:
     @property
     def keras_role(self) -> str:
         """The role of its float32 Keras model, which stays on the server's side."""
-        return f"cloud-{self.name}" if self.has_own_weights else "cloud"
+        return f"keras-{self.name}" if self.has_own_weights else "cloud"
 
     @property
     def photos_role(self) -> str:

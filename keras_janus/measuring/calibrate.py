@@ -112,6 +112,10 @@ def calibrate(
         samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
         fitting = samples[: min(len(samples) // 2, _FITTING_IMAGES)]
         with single_blas_thread():
+            if added := [level for level in own if level.network.origin is Origin.ADDED]:
+                early = bench.scores(samples[:_FITTING_IMAGES], [bench.exported, *map(Plan, added)])
+                for level in added:  # A wrong one is refused before the long work.
+                    measured(bench, level, early)
             levels = [bench.exported.level, *_resolutions(bench, fitting, work, track), *own]
             plain = [level for level in levels if level.network == manifest.model]
             typical = min(plain, key=lambda level: abs(level.cost - _CODEC_TRIAL_COST)).schedule

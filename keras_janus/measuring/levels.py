@@ -96,5 +96,5 @@ def _refuse_stranger(level: Level, answers: np.ndarray, wanted: np.ndarray) -> N
             f"The network {level.network} gives the model's answer for only {agreement:.0%} of "
             f"{len(answers)} images, where chance would give {chance:.0%}. Its classes may be in "
             "another order, or its preprocessing wrong: add it again with `labels` or "
-            "`preprocessing`"
+            "`preprocessing`, or take it out with `remove`"
         )

@@ -15,6 +15,7 @@ from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.description import describe, describe_level, describe_route
 from keras_janus.bundle.device import write_device_copy
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.keeping import copy_bundle, remove_network
 from keras_janus.bundle.photos import read_photos
 from keras_janus.core.checks import is_number, positive_integer, positive_number
 from keras_janus.core.progress import track
@@ -103,6 +104,10 @@ class Bundle:
                 level.network,
             )
         return describe_level(level)
+
+    def remove(self, variant: str) -> None:
+        """Deletes a network that `add` or `distill` stored, by its name in `info`."""
+        remove_network(self._open(), variant)
 
     def distill(
         self,
@@ -220,7 +225,6 @@ class Bundle:
             quantize: "int8" or None for float32. Another precision needs `out`, and calibrating.
             runtime: "onnx" adds files for ONNX Runtime.
         """
-        from keras_janus.bundle.keeping import copy_bundle
         from keras_janus.runtime.registry import RUNTIMES, check_name
 
         source, folder = self._open(), Path(out or self)

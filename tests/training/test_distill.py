@@ -80,7 +80,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
     assert [level.cost for level in levels] == pytest.approx([0.3, 0.2], abs=0.01)
     # The other levels are measured too, so that no student has to compete with a prior.
     assert {level.quality.images for level in read_calibration(device).levels[1:]} == {10}
-    assert not [role for role in device.manifest.files if role.startswith("cloud")]
+    assert not [role for role in device.manifest.files if role.startswith(("cloud", "keras"))]
 
     bench = Bench.for_batches(device, threads=1)
     plans = [bench.exported, *map(Plan, levels)]
@@ -115,7 +115,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
 
     name = levels[0].network.name
     portable = kj.Bundle(folder).write_tflite(tmp_path / "student.tflite", variant=name)
-    student = keras.saving.load_model(after.file(f"cloud-{name}"))
+    student = keras.saving.load_model(after.file(f"keras-{name}"))
     pixels = student.preprocessing.pixels(fresh[0])
     wanted_scores = softmax(student(student.preprocess(fresh[0]))[0])
     np.testing.assert_allclose(

@@ -88,6 +88,22 @@ def test_a_phone_gets_another_network_and_asks_the_bundles_server(
         cascading.write_tflite(path, variant="big")
 
 
+def test_removing_it_leaves_a_bundle_that_older_devices_open(cascading, plain, cli, tmp_path):
+    bundle = cascading.export(tmp_path / "bundle")
+    assert len(list((tmp_path / "bundle").glob("cloud-*.keras"))) == 1
+    assert (
+        "['colours']. Received: variant='24x24'"
+        in cli("remove", tmp_path / "bundle", "24x24", status=1).stderr
+    )
+    device = bundle.write_device_copy(tmp_path / "device")
+    cli("remove", tmp_path / "bundle", "colours", "--device-out", tmp_path / "device")
+    assert names(device) == names(bundle)
+    info = bundle.info()
+    assert (info["format_version"], names(bundle)) == (1, names(kj.Bundle(plain)))
+    assert info["levels"] == [x for x in cascading.info()["levels"] if x["variant"] != "colours"]
+    assert not list((tmp_path / "bundle").glob("*colours*"))
+
+
 def test_what_cannot_go_first_is_named(bundle, tuned, tiny_model):
     for model, arguments, message in [
         (colour_network(), {"labels": ["red", "green", "pink"], "preprocessing": "unit"}, "'pink'"),

@@ -1,0 +1,23 @@
+"""`keras-janus remove`."""
+
+from typing import Annotated
+
+import typer
+
+from keras_janus.cli.common import BundleArgument, DeviceOut, updated
+from keras_janus.core.terminal import say
+
+
+def remove(
+    bundle: BundleArgument,
+    variant: Annotated[str, typer.Argument(help="A student or added network, as `info` names it.")],
+    device_out: DeviceOut = None,
+) -> None:
+    """Delete a network that `add` or `distill` stored, with its figures."""
+    from keras_janus.workflow.bundle import Bundle
+
+    with updated(bundle, device_out) as opened:
+        opened.remove(variant)
+    if device_out and any(x["variant"] == variant for x in Bundle(device_out).info()["networks"]):
+        Bundle(device_out).remove(variant)  # Refreshing a copy keeps what the bundle lacks.
+    say(f"Removed {variant} from {bundle}.")
