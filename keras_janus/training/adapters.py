@@ -22,6 +22,8 @@ from keras_janus.vit.parts import Parts, named_weights, parts_of
 from keras_janus.vit.shapes import Tensor
 
 RANK = 16
+_USUAL_SPREAD = 0.08  # ViT-B's kernels have it. Smaller ones get smaller steps.
+_BYTES_A_CHANNEL = 170  # What a step keeps for each channel of each token in each block.
 
 
 class AdaptedDense(keras.layers.Layer):
@@ -74,9 +76,7 @@ class Adapted:
     """Trainable twins of `models`, which share their blocks and their head.
 
     The twins share likewise. Adapters, biases, norms, positions and a classifier are trained. With
-    `features`, the twins give what the classifier reads, and it stays as it is. `channels` counts
-    the values of one image's tokens, over all blocks, and `kernel_spread` is a typical
-    kernel's standard deviation.
+    `features`, the twins give what the classifier reads, and it stays as it is.
     """
 
     def __init__(self, models: Sequence[ViT], *, features: bool = False) -> None:
@@ -105,9 +105,9 @@ class Adapted:
                 if name.endswith(("/kernel", "/scale")) and "/classifier/" not in name:
                     weight.trainable = False
         counts = (token_counts(model.schedule, model.geometry)[:-1] for model in models)
-        self.channels = max(map(sum, counts)) * models[0].hidden_dim
+        self.image_bytes = _BYTES_A_CHANNEL * max(map(sum, counts)) * models[0].hidden_dim
         kernels = [ops.std(mlp.expansion.kernel) for mlp in first.mlps]
-        self.kernel_spread = float(np.median(kernels))
+        self.pace = min(float(np.median(kernels)) / _USUAL_SPREAD, 1)
         self.variables = [w for twin in self._twins.values() for w in twin.trainable_weights]
 
     def fold(self) -> None:

@@ -2,12 +2,16 @@
 
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
 
 from keras_janus.bundle.calibration import read_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
+from keras_janus.cnn.loading import Source
 from keras_janus.core.calibration import Calibration, level_within
 from keras_janus.core.defaults import least_cost, schedule_for_cost
 from keras_janus.core.heap import trim_heap
@@ -16,17 +20,20 @@ from keras_janus.core.plan import Level, Plan
 from keras_janus.core.progress import track
 from keras_janus.core.quality import Quality
 from keras_janus.datasets.data_set import DataSet
-from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.image_lists import Sample, class_indices, read_samples
 from keras_janus.datasets.selection import Selection
 from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.export.networks import Model, network_of, with_networks
-from keras_janus.measuring.bench import Bench
-from keras_janus.measuring.levels import find_cascades, measured
+from keras_janus.measuring.bench import Bench, Scores
+from keras_janus.measuring.levels import _refuse_stranger, find_cascades, measured
+from keras_janus.training.adding import separate_network
+from keras_janus.training.backbones import under_new_head
 from keras_janus.training.photos import Photos
 from keras_janus.training.run import Run
+from keras_janus.training.separate import fingerprint, lessons_of, train_separate
 from keras_janus.training.students import train_students
 from keras_janus.training.trainer import require_tensorflow
+from keras_janus.vit.model import ViT
 
 logger = logging.getLogger("keras_janus")
 
@@ -37,14 +44,18 @@ WRITING, MEASURING = 300, 9
 
 @dataclass(frozen=True)
 class Verdict:
-    """A trained level, and the best that the bundle could do at its cost, on the same images."""
+    """A trained level, and the best that the bundle could do at its cost, on the same images.
+
+    A `stranger` gives the model's answer hardly more often than chance would.
+    """
 
     level: Level
     rival: Quality
+    stranger: bool = False
 
     @property
     def kept(self) -> bool:
-        return self.level.quality.loss < self.rival.loss
+        return self.level.quality.loss < self.rival.loss and not self.stranger
 
 
 def distill_bundle(
@@ -61,11 +72,7 @@ def distill_bundle(
 
     The costliest is also tried with less merging, at each of the `milder` costs.
     """
-    require_tensorflow("distill")
-    model, costs = load_model(str(bundle.folder)), sorted(set(costs), reverse=True)
-    chosen = data.select("distilling", model.photo_record)
-    photos = Photos([x.path for x in chosen.photos], model.preprocessing, model.image_shape)
-    logger.info("%d images to train on, %d held out", len(photos), len(chosen.held_out))
+    (model, chosen, photos), costs = _teacher(bundle, data), sorted(set(costs), reverse=True)
     ids = [chosen.ids[path] for path in photos.paths]
     identity = ["distill", model_hash(model), model.schedule.get_config(), costs, ids]
     with Run(identity, minutes, started) as run:
@@ -85,6 +92,41 @@ def distill_bundle(
         return store_if_better(bundle, models, [*gentler, *levels], chosen, run, regardless)
 
 
+def distill_student(
+    bundle: BundleFolder,
+    data: DataSet,
+    student: Model,
+    source: Source,
+    minutes: float,
+    started: float,
+) -> tuple[BundleFolder, list[Verdict]]:
+    """Trains a copy of `student`, which `source` gave, and stores it as `store_if_better` does."""
+    require_tensorflow("distill")
+    manifest, usable = bundle.manifest, [x for x in data.photos if x.split not in ("test", "other")]
+    try:
+        indices = class_indices(usable, manifest.labels, manifest.num_outputs)
+    except ValueError as error:
+        raise ValueError(f"{data.source}: {error}. `--label-column none` ignores labels") from error
+    classes = {x.path: index for x, index in zip(usable, indices, strict=True)}
+    student = under_new_head(student, manifest)
+    network = separate_network(manifest, Origin.STUDENT, student, source)
+    model, chosen, photos = _teacher(bundle, data)
+    labels = [classes[path] for path in photos.paths]
+    ids = [chosen.ids[path] for path in photos.paths]
+    taught_by = [model_hash(model), model.schedule.get_config()]
+    with Run(["student", taught_by, fingerprint(student), ids, labels], minutes, started) as run:
+        lessons = lessons_of(model, photos, labels, run)
+        del model
+        _free_memory()
+        afterwards = (WRITING + MEASURING * len(chosen.held_out)) * lessons.seconds
+        train_separate(student, photos, lessons, run, afterwards)
+        if isinstance(student, ViT):
+            student.photo_record = chosen.record
+        models, levels = {network: student}, [Level.unmeasured(network)]
+        del student, lessons
+        return store_if_better(bundle, models, levels, chosen, run, classes=classes)
+
+
 def store_if_better(
     bundle: BundleFolder,
     models: dict[Network, Model],
@@ -92,11 +134,13 @@ def store_if_better(
     chosen: Selection,
     run: Run,
     regardless: bool = False,
+    classes: Mapping[Path, int | None] | None = None,
 ) -> tuple[BundleFolder, list[Verdict]]:
     """Measures `levels` of `models` on the held-out photos, and empties `models` to save memory.
 
     Those that beat the bundle's best at their cost, or all if `regardless`, replace the networks
-    of their role. If none does, the bundle stays as it is, and `run` can be resumed.
+    of their role. If none does, the bundle stays as it is, and `run` can be resumed. `classes`
+    holds the true class of the photos that have one.
     """
     role, levels = levels[0].network.role, list({x.key: x for x in levels}.values())
     with updating(bundle) as (writer, manifest):
@@ -104,7 +148,8 @@ def store_if_better(
         before = read_calibration(former)
         trial = BundleFolder(bundle.folder, with_networks(writer, manifest, models, chosen.record))
         models.clear()
-        samples = _samples(chosen.held_out, trial)
+        truths = [(classes or {}).get(entry.path) for entry in chosen.held_out]
+        samples = read_samples(chosen.held_out, truths, trial.manifest, len(truths))
         rivals = _rivals(_bench(former), before, samples, levels)
         staying = before.only(lambda network: network.role != role)
         # A prior cannot be weighed against a measurement, so these photos settle the others too.
@@ -113,7 +158,10 @@ def store_if_better(
         bench = _bench(trial)
         others = list({x.key: x for x in (staying.levels[0], *unknown, *seconds)}.values())
         scores = bench.scores(samples, [Plan(x) for x in (*others, *levels)], track)
-        verdicts = [Verdict(measured(bench, x, scores), rivals[x.key]) for x in levels]
+        verdicts = [
+            Verdict(measured(bench, x, scores), rivals[x.key], _is_stranger(bench, x, scores))
+            for x in levels
+        ]
         kept = [verdict.level for verdict in verdicts if verdict.kept or regardless]
         if not kept:
             logger.info("The training stays in %s, so that more minutes go on with it", run.folder)
@@ -135,16 +183,37 @@ def store_if_better(
     return bundle, verdicts
 
 
-def _samples(entries: Sequence[Entry], bundle: BundleFolder) -> list[Sample]:
-    manifest = bundle.manifest
-    classes = class_indices(entries, manifest.labels, manifest.num_outputs)
-    return read_samples(entries, classes, manifest, len(entries))
+def _teacher(bundle: BundleFolder, data: DataSet) -> tuple[ViT, Selection, Photos]:
+    """The bundle's model, the photos to train on and to hold out, and the first as it sees them."""
+    require_tensorflow("distill")
+    model = load_model(str(bundle.folder))
+    chosen = data.select("distilling", model.photo_record)
+    photos = Photos([x.path for x in chosen.photos], model.preprocessing, model.image_shape)
+    logger.info("%d images to train on, %d held out", len(photos), len(chosen.held_out))
+    return model, chosen, photos
 
 
-def _bench(bundle: BundleFolder) -> Bench:
+def _is_stranger(bench: Bench, level: Level, scores: Mapping[Plan, Scores]) -> bool:
+    """A separate network may be so cheap that it beats its rivals without having learned."""
+    if not level.network.is_separate:
+        return False
+    both, single = (scores[Plan(level)], scores[bench.exported]), bench.manifest.num_outputs == 1
+    answers = (np.rint(x.probability).astype(int) if single else x.answer for x in both)
+    try:
+        _refuse_stranger(level, *answers)
+    except ValueError:
+        return True
+    return False
+
+
+def _free_memory() -> None:
     """Models and engines are in cycles, and each holds a copy of the weights."""
     gc.collect()
     trim_heap()
+
+
+def _bench(bundle: BundleFolder) -> Bench:
+    _free_memory()
     return Bench.for_batches(bundle)
 
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
 from keras_janus.core.checks import positive_number
@@ -16,6 +15,7 @@ from keras_janus.datasets.data_set import DataSet
 from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.export.precision import in_float32
 from keras_janus.training.adapters import Adapted
+from keras_janus.training.augmenting import augmentation
 from keras_janus.training.classes import Examples, divide, read_labelled
 from keras_janus.training.features import all_features, cached_features
 from keras_janus.training.linear import Marks, fit_linear, marks
@@ -195,7 +195,7 @@ def _train_backbone(
         if holds and found.loss < Marks(*run.load("best")["marks"]).loss:
             run.save("best", trainer.state(optimizer=False) | {"marks": np.array(found)})
 
-    augment, batches = _augmentation(), trainer.micro_batches(len(photos))
+    augment, batches = augmentation(), trainer.micro_batches(len(photos))
     until, checked = 0.98 * run.seconds - check_seconds, run.spent
     pause = max(_BETWEEN_CHECKS * check_seconds, (until - run.spent) / 10)
     for share_of_time in run.steps("training", "Training", until, trainer.state):
@@ -221,19 +221,6 @@ def _train_backbone(
     logger.info("Kept the best weights: %s", Marks(*best["marks"]))
     trainer.restore(best)
     adapted.fold()
-
-
-def _augmentation() -> Callable[[np.ndarray], np.ndarray]:
-    common = {"dtype": "float32", "seed": 0}
-    layers = keras.layers.Pipeline(
-        [
-            keras.layers.RandomRotation(0.05, **common),
-            keras.layers.RandomContrast(0.3, **common),
-            keras.layers.RandomBrightness(0.15, **common),
-        ]
-    )
-    augment = tf.function(lambda pixels: layers(pixels, training=True), autograph=False)
-    return lambda pixels: augment(pixels.astype(np.float32)).numpy()
 
 
 def _cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:

@@ -62,3 +62,13 @@ def fit_linear(
 
     gain = min(np.geomspace(0.1, 100, 60) / max(logits.std(axis=1).mean(), 1e-12), key=loss)
     return (gain * kernel).astype(np.float32), (gain * bias + prior).astype(np.float32)
+
+
+def fit_ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel and the bias of ridge regression."""
+    centre, mean = features.mean(axis=0), targets.mean(axis=0)
+    residuals = features - centre
+    gram = (residuals.T @ residuals).astype(np.float64)
+    gram += np.eye(len(centre)) * (len(centre) * float(residuals.var(axis=0).mean()) + 1e-12)
+    kernel = np.linalg.solve(gram, residuals.T @ (targets - mean)).astype(np.float32)
+    return kernel, mean - centre @ kernel

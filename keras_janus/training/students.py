@@ -52,14 +52,18 @@ def train_students(
             inputs = student_inputs(model, student, pixels)
             trainer.step(twin, inputs, targets[batch[found]].astype(np.float32), done)
     logger.info("Trained on %d images, drawn from %d crops", trainer.images, len(numbers))
+    warn_if_hurried(trainer, photos)
+    adapted.fold()
+    return students
+
+
+def warn_if_hurried(trainer: Trainer, photos: Photos) -> None:
     if trainer.images < min(len(photos), _FEW_IMAGES):
         logger.warning(
             "There was time to train on only %d of the %d images. More minutes bring more",
             trainer.images,
             len(photos),
         )
-    adapted.fold()
-    return students
 
 
 def make_students(model: ViT, costs: Sequence[float]) -> list[ViT]:

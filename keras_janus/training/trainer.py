@@ -1,6 +1,7 @@
-"""Steps of `AccumAdam` on adapted models, at a learning rate that follows the clock."""
+"""Steps of `AccumAdam` on some variables, at a learning rate that follows the clock."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import keras
 import numpy as np
@@ -8,7 +9,6 @@ import tensorflow as tf
 
 from keras_janus.core.saved_work import Arrays
 from keras_janus.optimizers.accumulation import AccumAdam
-from keras_janus.training.adapters import Adapted
 from keras_janus.vit.shapes import Tensor
 
 # From the targets and the outputs of a micro-batch to one number.
@@ -16,18 +16,29 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 _BATCH = 16
 _WARM_UP, _LEAST_WARM_UP_UPDATES = 0.08, 10
-_USUAL_SPREAD = 0.08  # ViT-B's kernels have it. Smaller ones get smaller steps.
-# A step keeps about 170 bytes for each channel of each token in each block: this is 1.2 GB.
-_MOST_CHANNELS = 7_000_000
+_MOST_BYTES = 1_190_000_000
+
+
+class Trainable(Protocol):
+    """`pace` scales the learning rate, and a step keeps `image_bytes` for each image."""
+
+    variables: list[keras.Variable]
+    pace: float
+    image_bytes: int
 
 
 class Trainer:
-    """Trains `adapted`. The rate rises to `peak`, and falls to 0 as the time runs out."""
+    """Trains `trainable` and any `extra` variables.
 
-    def __init__(self, adapted: Adapted, loss: Loss, peak: float) -> None:
-        self._peak = peak * min(adapted.kernel_spread / _USUAL_SPREAD, 1)
-        self._variables = adapted.variables
-        fitting = max(_MOST_CHANNELS // adapted.channels, 1)
+    The rate rises to `peak`, and falls to 0 as the time runs out.
+    """
+
+    def __init__(
+        self, trainable: Trainable, loss: Loss, peak: float, extra: Sequence[keras.Variable] = ()
+    ) -> None:
+        self._peak = peak * trainable.pace
+        self._variables = [*trainable.variables, *extra]
+        fitting = max(_MOST_BYTES // trainable.image_bytes, 1)
         self._micro_batch = min(2 ** int(np.log2(fitting)), _BATCH)
         self._optimizer = optimizer = AccumAdam(
             peak, beta_2=0.99, global_clipnorm=1.0, grad_accum_steps=_BATCH // self._micro_batch
@@ -35,9 +46,10 @@ class Trainer:
         optimizer.build(self._variables)
 
         def gradients(model: keras.Model, inputs: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-            with tf.GradientTape() as tape:
-                value = loss(targets, model(inputs, training=True))
             sources = [variable.value for variable in self._variables]
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(sources)
+                value = loss(targets, model(inputs, training=True))
             return value, tape.gradient(value, sources, unconnected_gradients="zero")
 
         # On a CPU, XLA takes a minute to compile a step that is then no faster than oneDNN's.
@@ -51,7 +63,7 @@ class Trainer:
         return _BATCH * int(self._optimizer.iterations.numpy())
 
     def step(
-        self, model: keras.Model, inputs: np.ndarray, targets: np.ndarray, done: float
+        self, model: Callable[..., Tensor], inputs: np.ndarray, targets: Tensor, done: float
     ) -> float:
         """Adds a micro-batch once the share `done` of the time has passed, and gives its loss."""
         # Tracing the first step may use up the time meant for warming up, so updates count too.

@@ -114,8 +114,11 @@ class Bundle:
         images: PathLike,
         *,
         cost: Costs = None,
+        student: "Source | None" = None,
+        preprocessing: "Recipe | None" = None,
         minutes: float = 45,
         file_column: str | None = None,
+        label_column: str | None = None,
     ) -> list[Row]:
         """Trains cheap levels to imitate the model. Called again, a stopped run goes on.
 
@@ -124,6 +127,9 @@ class Bundle:
 
         Args:
             cost: Each level's share of the work. By default 0.5, 0.35, 0.3 and 0.25.
+            student: A cheaper pretrained network, as for `add`, to train under a new head in the
+                place of smaller copies of the model. It learns from labels too, if there are any.
+            preprocessing: The student's, as for `add`.
         """
         started, minutes = time.monotonic(), positive_number("minutes", minutes)
         from keras_janus.core.config import ViTConfig
@@ -131,16 +137,35 @@ class Bundle:
         from keras_janus.training.layout import check_cost
 
         bundle, asked = self._open(), _listed(cost)
-        config = ViTConfig(**bundle.manifest.architecture)
-        costs = [check_cost(config, each) for each in asked or _STUDENT_COSTS]
+        if student is None:
+            if preprocessing is not None or label_column not in (None, "none"):
+                raise ValueError(
+                    "`preprocessing` and `label_column` are for a `student`. "
+                    f"Received: preprocessing={preprocessing!r}, label_column={label_column!r}"
+                )
+            config, label_column = ViTConfig(**bundle.manifest.architecture), "none"
+            costs = [check_cost(config, each) for each in asked or _STUDENT_COSTS]
+        elif asked:
+            raise ValueError(
+                f"A `student` has its own cost, so give only one of the two. Received: cost={asked}"
+            )
+        else:
+            bundle.manifest.check_can_hold_others()
         videos = bundle.manifest.takes_video
-        data = read_data_set(images, videos=videos, file_column=file_column, label_column="none")
+        data = read_data_set(
+            images, videos=videos, file_column=file_column, label_column=label_column
+        )
         bundle.require("cloud")
         _require_keras("distill")
-        from keras_janus.training.bundles import distill_bundle
+        from keras_janus.cnn.loading import load_network
+        from keras_janus.training.bundles import distill_bundle, distill_student
 
-        milder = () if asked else _MILDER_COSTS
-        verdicts = distill_bundle(bundle, data, costs, minutes, started, milder)[1]
+        if student is None:
+            milder = () if asked else _MILDER_COSTS
+            verdicts = distill_bundle(bundle, data, costs, minutes, started, milder)[1]
+        else:
+            loaded = load_network(student, preprocessing=preprocessing)
+            verdicts = distill_student(bundle, data, loaded, student, minutes, started)[1]
         return [
             {**describe_level(x.level), "before": x.rival.agreement, "kept": x.kept}
             for x in verdicts

@@ -1,0 +1,214 @@
+import logging
+import os
+import shutil
+from collections import defaultdict
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from typer.testing import CliRunner
+
+import keras_janus as kj
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.cli.app import app
+from keras_janus.cnn.loading import load_network
+from keras_janus.core.quality import Quality
+from keras_janus.core.task import SOFTMAX
+from keras_janus.export.networks import keras_model
+from keras_janus.training import bundles
+from keras_janus.training.backbones import under_new_head
+from keras_janus.training.heads import Heads, Lessons, fit_heads
+from keras_janus.training.unfrozen import Unfrozen
+from keras_janus.vit.parts import parts_of
+
+TINTS = {"red": (150, 0, 0), "green": (0, 150, 0), "blue": (0, 0, 150)}
+
+
+def tinted(paint, folder, count, seed=0):
+    for name, tint in TINTS.items():
+        paint(folder / name, count, tint, seed)
+    return folder
+
+
+def bundle_for_tints(paint, folder, kind):
+    """Its head is fitted by least squares, so that it tells the three tints apart."""
+    keras.utils.set_random_seed(0)
+    shape = (32, 32, 3), 4, 1, 2, 16, 16
+    model = kj.ViT(*shape, pooling="mean", labels=list(TINTS), output_kind=kind)
+    head, photos = parts_of(model).head.classifier, tinted(paint, folder / "fitted", 20, seed=9)
+    pixels = model.preprocess([x for name in TINTS for x in (photos / name).iterdir()])
+    columns = []
+    for picked in np.split(np.eye(16, 18), 6, axis=1):
+        head.set_weights([picked, np.zeros(3)])
+        columns.append(model(pixels).numpy())
+    features = np.hstack([*columns, np.ones((60, 1))])
+    fitted = np.linalg.lstsq(features, 8 * np.eye(3).repeat(20, axis=0) - 5, rcond=0.02)[0]
+    head.set_weights([fitted[:16], fitted[-1]])
+    return kj.export_bundle(model, folder / "bundle", quantize=None)
+
+
+@pytest.fixture(scope="module")
+def exported(paint, tmp_path_factory):
+    return bundle_for_tints(paint, tmp_path_factory.mktemp("tints"), "softmax")
+
+
+@pytest.fixture
+def bundle(exported, tmp_path):
+    return kj.Bundle(shutil.copytree(exported, tmp_path / "bundle"))
+
+
+def small_cnn(classes=7, scale=1 / 255):
+    keras.utils.set_random_seed(1)
+    return keras.Sequential(
+        [
+            keras.Input((12, 12, 3)),
+            layers.Rescaling(scale),
+            layers.Conv2D(8, 3, strides=3),
+            layers.BatchNormalization(),
+            layers.ReLU(),
+            layers.GlobalAveragePooling2D(),
+            layers.Dense(12, activation="tanh"),
+            layers.Dense(classes, activation="softmax"),
+        ],
+        name="small",
+    )
+
+
+def logits_by_tint(bundle, photos):
+    """The stored student's, from Keras, with the shape (tints, photos, classes)."""
+    folder = BundleFolder.open(bundle)
+    student = keras_model(folder, folder.manifest.networks[-1])
+    run = getattr(student, "model", student)
+    return np.array([run(student.preprocessing.batch((photos / x).iterdir())) for x in TINTS])
+
+
+def share_answered(logits, answers):
+    return np.mean(logits.argmax(axis=-1) == np.array(answers)[:, None])
+
+
+def test_a_killed_command_goes_on_and_needs_no_labels(bundle, paint, clock, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "keras_janus")
+    small_cnn().save(tmp_path / "small.keras")
+    photos, fresh = tinted(paint, tmp_path / "photos", 30), tinted(paint, tmp_path / "new", 10, 1)
+    (photos / "red" / "000.bmp").write_bytes(b"BM, and no more")
+    command = [
+        "distill",
+        os.fspath(bundle),
+        "--images",
+        photos,
+        "--student",
+        tmp_path / "small.keras",
+    ]
+    command += ["--minutes", 3, "--label-column", "none", "--device-out", tmp_path / "device"]
+    command = list(map(str, command))
+    clock.kill_at = 100
+    with pytest.raises(clock.Killed):
+        CliRunner().invoke(app, command)
+    done = CliRunner().invoke(app, command)
+
+    assert done.exit_code == 0, done.exception
+    assert "Resuming after" in caplog.text
+    assert "0 of 8" in caplog.text
+    assert 100 < clock.seconds < 180 + 31
+    assert not list((tmp_path / "cache" / "training").iterdir())
+    logits = logits_by_tint(bundle, fresh)
+    assert share_answered(logits, [0, 1, 2]) > 0.9
+    with kj.Client(tmp_path / "device", mean_cost=0.5) as client:
+        results = [client.classify(path) for path in (fresh / "blue").iterdir()]
+    assert "student_small" in {result.plan.variant for result in results}
+    assert sum(result.label == "blue" for result in results) >= 9
+
+
+def test_labels_outweigh_the_model_and_a_stranger_is_not_kept(
+    bundle, paint, tmp_path, caplog, monkeypatch
+):
+    # A real model is useless at a student's cost, but this tiny one is not.
+    useless = Quality.of(np.zeros(9), np.full(9, 99), SOFTMAX)
+    monkeypatch.setattr(bundles, "_rivals", lambda *_: defaultdict(lambda: useless))
+    caplog.set_level(logging.INFO, "keras_janus")
+    photos, before, student = tmp_path / "photos", bundle.info(), small_cnn()
+    weights = student.get_weights()
+    for name, tint in zip(("green", "blue", "red"), TINTS.values(), strict=True):
+        paint(photos / name, 40, tint)
+
+    (row,) = bundle.distill(photos, student=student, minutes=2)
+    assert (row["kept"], bundle.info()) == (False, before)
+    assert row["top1"] > 0.8 > 0.2 > row["agreement"]
+    assert all(map(np.array_equal, student.get_weights(), weights))
+    assert len(list((tmp_path / "cache" / "training").iterdir())) == 1
+
+    (row,) = bundle.distill(photos, student=student, minutes=1, label_column="none")
+    assert "Resuming" not in caplog.text
+    assert (row["kept"], row["top1"]) == (True, None)
+
+
+def test_a_vit_learns_a_sigmoid_models_scores(paint, tmp_path):
+    bundle = kj.Bundle(bundle_for_tints(paint, tmp_path, "sigmoid"))
+    student = kj.ViT((8, 8, 3), 4, 1, 2, 12, 12, pooling="mean")
+    weights, photos = student.get_weights(), tinted(paint, tmp_path / "photos", 30)
+    (row,) = bundle.distill(photos, student=student, minutes=2, label_column="none")
+    assert row["kept"]
+    assert all(map(np.array_equal, student.get_weights(), weights))
+    logits = logits_by_tint(bundle, tinted(paint, tmp_path / "new", 10, 1))
+    assert np.mean((logits > 0) == np.eye(3, dtype=bool)[:, None]) > 0.9
+
+
+def test_a_student_with_the_bundles_classes_starts_from_its_own_head(exported):
+    manifest, model = BundleFolder.open(exported).manifest, small_cnn(3)
+    kernel = model.layers[-1].get_weights()[0]
+    same, other = (
+        under_new_head(load_network(model, labels=labels), manifest).head.get_weights()
+        for labels in (["blue", "red", "green"], ["cat", "dog", "red"])
+    )
+    np.testing.assert_array_equal(same[0], kernel[:, [1, 2, 0]])
+    assert not other[0].any()
+
+    # Four photos cannot show twelve features' weights, so only its own head can be right.
+    features = np.random.default_rng(0).normal(size=(24, 12)).astype(np.float32)
+    lessons = Lessons(np.arange(4), features[:4], np.full(4, -1), 2 * same[0], same[1], 1)
+    first = fit_heads(features[:4], lessons, np.arange(4), *same)
+    found, bias = Heads(first).classifier()
+    np.testing.assert_allclose(features @ found + bias, features @ lessons.kernel, atol=1e-4)
+
+
+def test_folded_norms_give_the_outputs_and_gradients_of_keras():
+    pixels = keras.Input((9, 9, 3))
+    x = layers.BatchNormalization()(layers.Conv2D(4, 3, strides=2, padding="same")(pixels))
+    x = layers.DepthwiseConv2D(3, depth_multiplier=2, use_bias=False)(x)
+    x = layers.Conv2D(8, 1, groups=2)(layers.BatchNormalization(scale=False)(x))
+    x = layers.Conv2D(4, 1, activation="tanh")(x + layers.BatchNormalization()(x))
+    model = keras.Model(pixels, layers.Dropout(0.5)(layers.BatchNormalization()(x)))
+    random = np.random.default_rng(0)
+    model.set_weights([random.uniform(0.05, 0.3, x.shape) for x in model.weights])
+    images, weights = (
+        tf.constant(random.normal(size=(2, 9, 9, 3)), "float32"),
+        model.trainable_weights,
+    )
+    unfrozen = Unfrozen(model)
+    assert 0 < len(unfrozen.variables) < len(weights)
+
+    def outputs_and_gradients(run):
+        with tf.GradientTape() as tape:
+            outputs = run(images)
+        return [outputs, *tape.gradient(outputs, [x.value for x in weights])]
+
+    found = outputs_and_gradients(lambda x: unfrozen(x, training=True))
+    for ours, wanted in zip(found, outputs_and_gradients(model), strict=True):
+        np.testing.assert_allclose(ours, wanted, rtol=1e-3, atol=1e-4)
+
+
+def test_mistakes_are_named_before_any_photo_is_read(bundle, paint, clock, tmp_path):
+    photos, listed = paint(tmp_path / "photos", 10), tmp_path / "list.csv"
+    listed.write_text("file,label\n" + "".join(f"{x},mauve\n" for x in photos.iterdir()))
+    for images, arguments, message in (
+        (photos, {"student": small_cnn(), "cost": 0.3}, r"cost=\[0.3\]"),
+        (photos, {"preprocessing": "tf"}, "are for a `student`"),
+        (photos, {"student": small_cnn(scale=1)}, "give `preprocessing`"),
+        (photos, {"student": kj.ViT((32, 32, 3), 4, 2, 2, 16, 16)}, "do less work"),
+        (listed, {"student": small_cnn()}, "line 2.*'mauve'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            bundle.distill(images, **arguments)
+    assert clock.seconds == 0
