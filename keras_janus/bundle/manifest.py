@@ -1,5 +1,6 @@
 """What a bundle says about itself."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -67,6 +68,15 @@ class Manifest:
     @property
     def image_shape(self) -> tuple[int, ...]:
         return self.model.image_shape
+
+    @functools.cached_property
+    def recipes(self) -> frozenset[Preprocessing]:
+        return frozenset(network.preprocessing for network in self.networks)
+
+    @functools.cached_property
+    def min_side(self) -> int:
+        """The smallest size at which a large JPEG may be decoded for every network."""
+        return max(recipe.min_side for recipe in self.recipes)
 
     @property
     def takes_video(self) -> bool:

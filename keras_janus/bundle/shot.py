@@ -14,14 +14,13 @@ class Shot:
     """Raises at once if `source` cannot be read."""
 
     def __init__(self, source: InputSource, manifest: Manifest) -> None:
-        self._recipes = {network.preprocessing for network in manifest.networks}
+        self._recipes = manifest.recipes
         self._pixels: dict[Preprocessing, np.ndarray] = {}
         if len(self._recipes) == 1:  # There is nothing to put off, and a clip is read resized.
             recipe = manifest.preprocessing
             self._pixels[recipe] = input_pixels(source, recipe, manifest.image_shape)
         else:
-            side = max(recipe.min_side for recipe in self._recipes)
-            self._image = load_image(source, min_side=side)  # type: ignore[arg-type]
+            self._image = load_image(source, min_side=manifest.min_side)  # type: ignore[arg-type]
 
     def pixels(self, network: Network) -> np.ndarray:
         """The 8-bit pixels that the network's preprocessing gives."""

@@ -24,8 +24,9 @@ class Task:
 
     def margin(self, logits: np.ndarray) -> np.ndarray:
         """How far the answer is from another: 0 for a tie, and at most 1."""
-        best = np.partition(self.scores(logits), -2, axis=-1)
-        return best[..., -1] - best[..., -2]
+        ranked = np.sort(logits, axis=-1)
+        odds = np.exp(ranked - ranked[..., -1:], dtype=np.float64)
+        return (1 - odds[..., -2]) / odds.sum(axis=-1)
 
     def agreement(self, logits: np.ndarray, reference: np.ndarray) -> np.ndarray:
         """For each frame, 1 where the answers are the same and else 0."""

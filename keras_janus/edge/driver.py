@@ -37,6 +37,7 @@ class Driver:
         self._started_ms = self._lap_ms = started_ms
         self._stages_ms: dict[str, float] = {}
         self._outputs: dict[Plan, np.ndarray] = {}
+        self._margins: dict[Plan, float] = {}
         self._run: events.Run | None = None
         self._call: Call | None = None
         self._cut = Activations(0, np.empty(0))
@@ -63,7 +64,7 @@ class Driver:
         logits, latency_ms = self._outputs[final], now_ms() - self._started_ms
         stood_in = answer.sure_from is None and final != first
         replaced = final.codec is None and (self._bytes_sent > 0 or stood_in)
-        sure = None if answer.sure_from is None else self._margin(logits) >= answer.sure_from
+        sure = None if answer.sure_from is None else self._margin(final) >= answer.sure_from
         return Result(
             logits,
             first if sure is None else final,
@@ -143,7 +144,7 @@ class Driver:
             self._lap("encode")
             return events.Computed(size=len(self._packet))
         self._outputs[plan] = end.values
-        return events.Computed(margin=self._margin(end.values)) if run.judged else events.Computed()
+        return events.Computed(margin=self._margin(plan)) if run.judged else events.Computed()
 
     def _has_reply(self) -> bool:
         return bool(self._call and self._call.future.done() and not self._call.future.exception())
@@ -151,8 +152,10 @@ class Driver:
     def _overtaken(self) -> bool:
         return self._has_reply() or now_ms() >= self._timer_ms
 
-    def _margin(self, logits: np.ndarray) -> float:
-        return float(self._manifest.task.margin(logits))
+    def _margin(self, plan: Plan) -> float:
+        if plan not in self._margins:
+            self._margins[plan] = float(self._manifest.task.margin(self._outputs[plan]))
+        return self._margins[plan]
 
     def _lap(self, stage: str) -> float:
         earlier, self._lap_ms = self._lap_ms, now_ms()

@@ -43,8 +43,7 @@ def follow(
         )
     preprocessing, shape = manifest.preprocessing, manifest.image_shape
     clips = len(shape) == 4
-    side = max(network.preprocessing.min_side for network in manifest.networks)
-    read = reader_of(source, Options(fps, live, side, every_frame=clips))
+    read = reader_of(source, Options(fps, live, manifest.min_side, every_frame=clips))
 
     def inputs() -> Generator[TimedFrame, None, None]:
         with closing(read(stop)) as frames:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ class Engine:
             if interrupt and interrupt():
                 return frames
         try:
-            with single_blas_thread():
+            with single_blas_thread() if schedule.prunes else nullcontext():  # NumPy only merges.
                 state = stages.load(frames)
                 for kind, tokens, stage, arguments in _steps(
                     stages, geometry, schedule, start, stop, network
