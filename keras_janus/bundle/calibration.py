@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from keras_janus.core.network import Network
 from keras_janus.core.plan import Cascade, Level, Plan, Route
 from keras_janus.core.quality import EXACT, Quality, share_interval
 from keras_janus.core.schedule import Schedule
+
+logger = logging.getLogger("keras_janus")
 
 VERSION = 2
 # Version 2 has a role of its own, so that a reader of version 1 passes it over and still answers.
@@ -45,6 +48,18 @@ def read_calibration(bundle: BundleFolder) -> Calibration:
     others = [x for x in manifest.networks if x.has_own_weights and x not in listed]
     levels = found.plus(map(Level.unmeasured, others)).levels if others else found.levels
     return replace(found, levels=below_measured(levels))
+
+
+def recover_calibration(bundle: BundleFolder) -> Calibration:
+    """For a command that writes it anew, to which a damaged file is no obstacle."""
+    for role in filter(bundle.has, MEASUREMENT_ROLES):
+        try:
+            bundle.file(role)
+        except BundleError as error:
+            logger.warning("%s, so its figures go", error)
+            files = {k: x for k, x in bundle.manifest.files.items() if k not in MEASUREMENT_ROLES}
+            return read_calibration(replace(bundle, manifest=replace(bundle.manifest, files=files)))
+    return read_calibration(bundle)
 
 
 def default_calibration(networks: tuple[Network, ...]) -> Calibration:

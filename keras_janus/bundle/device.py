@@ -76,6 +76,7 @@ def write_device_copy(bundle: BundleFolder, folder: Path) -> None:
     check_device_folder(bundle.folder, folder)
     manifest, requirements = bundle.manifest, folder / "requirements.txt"
     with writing(folder) as writer:
+        earlier = intact_part(folder)
         files = {x: writer.copy(bundle, x) for x in manifest.files if not is_cloud_role(x)}
         former = requirements.exists() and _REQUIREMENTS.fullmatch(requirements.read_bytes())
         writer.write(_wheel_name(_version()), _wheel())
@@ -85,7 +86,10 @@ def write_device_copy(bundle: BundleFolder, folder: Path) -> None:
         text = f"--find-links .\nkeras-janus{extra}=={_version()}\n"
         writer.write(requirements.name, text.encode())
         writer.write("README.md", _INSTRUCTIONS.encode())
-        writer.commit(with_survivors(writer, replace(manifest, files=files), intact_part(folder)))
+        # It mirrors its bundle, so that a network that was removed stops answering.
+        writer.commit(
+            with_survivors(writer, replace(manifest, files=files), earlier, networks=False)
+        )
         if former and former[1].decode() != _version():
             (folder / _wheel_name(former[1].decode())).unlink(missing_ok=True)
 

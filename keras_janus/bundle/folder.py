@@ -13,6 +13,10 @@ from keras_janus.core.files import sha256_of
 MANIFEST = "manifest.json"
 
 
+class VersionError(BundleError):
+    """A bundle of a later release."""
+
+
 @dataclass(frozen=True)
 class BundleFolder:
     """An opened bundle."""
@@ -26,7 +30,7 @@ class BundleFolder:
         data = _read_manifest(folder)
         version = data.get("version")
         if version not in range(1, VERSION + 1):
-            raise BundleError(
+            raise VersionError(
                 f"The bundle {folder} has format version {version!r}, and this keras_janus reads "
                 f"up to version {VERSION}. Upgrade keras_janus."
             )
@@ -56,7 +60,7 @@ class BundleFolder:
         if not self.has(role):
             remedy = "A device copy lacks the cloud's weights: use the full bundle."
             if self.has("cloud"):
-                remedy = "Version 0.2 kept no student's Keras weights: distil again."
+                remedy = "Add or distil that network again: version 0.2 kept no such weights."
             raise BundleError(f"The bundle {self.folder} has no {role} file. {remedy}")
 
     def file(self, role: str) -> Path:

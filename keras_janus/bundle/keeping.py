@@ -8,13 +8,16 @@ from pathlib import Path
 from keras_janus.bundle.calibration import (
     MEASUREMENT_ROLES,
     TABLES_ROLE,
+    default_calibration,
     read_calibration,
+    recover_calibration,
     with_calibration,
 )
 from keras_janus.bundle.folder import MANIFEST, BundleFolder
 from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role
 from keras_janus.bundle.writing import Writer, updating, writing
 from keras_janus.core.network import Network
+from keras_janus.core.plan import Level
 
 logger = logging.getLogger("keras_janus")
 
@@ -27,9 +30,20 @@ def copy_bundle(bundle: BundleFolder, folder: Path) -> BundleFolder:
         if not bundle.has("cloud") and BundleFolder.open(folder).has("cloud"):
             raise ValueError(f"{folder} holds a full bundle, and {bundle.folder} is a device copy")
     with writing(folder) as writer:
-        files = {role: writer.copy(bundle, role) for role in bundle.manifest.files}
-        new = replace(bundle.manifest, files=files)
-        return writer.commit(with_survivors(writer, new, intact_part(folder)))
+        former = intact_part(folder)
+        new = replace(
+            bundle.manifest, files={x: writer.copy(bundle, x) for x in bundle.manifest.files}
+        )
+        if former and _has_same_stages(former, new) and "onnx" not in new.files:
+            with suppress(BundleError):
+                roles = [x for x in ("onnx", "onnx-weights") if former.has(x) and former.file(x)]
+                new = new.plus((), {role: former.manifest.files[role] for role in roles})
+        return writer.commit(with_survivors(writer, new, former))
+
+
+def _has_same_stages(former: BundleFolder, new: Manifest) -> bool:
+    sizes = ({x.name for x in y.networks if not x.has_own_weights} for y in (former.manifest, new))
+    return former.manifest.same_model(new) and next(sizes) == next(sizes)
 
 
 def remove_network(bundle: BundleFolder, name: str) -> None:
@@ -41,15 +55,17 @@ def remove_network(bundle: BundleFolder, name: str) -> None:
                 f"The networks that can be removed from {bundle.folder} are {names}. "
                 f"Received: variant={name!r}"
             )
-        calibration = read_calibration(BundleFolder(bundle.folder, manifest))
+        calibration = recover_calibration(BundleFolder(bundle.folder, manifest))
         rest = calibration.only(lambda network: network.name != name)
         writer.commit(with_calibration(writer, manifest.without(lambda x: x.name == name), rest))
 
 
-def with_survivors(writer: Writer, new: Manifest, former: BundleFolder | None) -> Manifest:
+def with_survivors(
+    writer: Writer, new: Manifest, former: BundleFolder | None, *, networks: bool = True
+) -> Manifest:
     """`new`, whose files are in the folder, plus what still holds of `former`, its `intact_part`.
 
-    Whatever is replaced or goes is named in the log.
+    Without `networks`, only measurements stay. A warning names whatever is replaced or goes.
     """
     folder = writer.folder
     if former is None:
@@ -64,7 +80,7 @@ def with_survivors(writer: Writer, new: Manifest, former: BundleFolder | None) -
             )
         return new
     taken = {network.role for network in new.networks}
-    kept = [x for x in own if x.role not in taken and former.has(x.role)]
+    kept = [x for x in own if networks and x.role not in taken and former.has(x.role)]
     for network in own:
         if network in kept:
             logger.info("%s keeps its network %s", folder, network)
@@ -82,6 +98,17 @@ def with_survivors(writer: Writer, new: Manifest, former: BundleFolder | None) -
     return _with_measurements(writer, merged, former, kept) if calibrated else merged
 
 
+def with_borrowed_figures(writer: Writer, new: Manifest, source: BundleFolder) -> Manifest:
+    """For another precision: the levels of `source` rank as they did, but count as unmeasured."""
+    levels = recover_calibration(source).only(new.networks.__contains__).levels
+    if not any(level.network.has_own_weights and level.quality.images for level in levels):
+        return new
+    own, *others = levels
+    borrowed = (Level(x.network, x.schedule, replace(x.quality, borrowed=True)) for x in others)
+    found = replace(default_calibration(new.networks), levels=(replace(own, top1=None), *borrowed))
+    return with_calibration(writer, new, found)
+
+
 def intact_part(folder: Path) -> BundleFolder | None:
     """The bundle in `folder`, if there is one, less each damaged file of trained work."""
     try:
@@ -89,7 +116,7 @@ def intact_part(folder: Path) -> BundleFolder | None:
     except BundleError as error:
         if found := sorted(path.name for each in _WORK_FILES for path in folder.glob(each)):
             cause = error if (folder / MANIFEST).exists() else f"{folder} has no {MANIFEST}"
-            logger.warning("%s. These files stay, but are not used: %s", cause, ", ".join(found))
+            logger.warning("%s. These files are no longer used: %s", cause, ", ".join(found))
         return None
     manifest = bundle.manifest
     work = [*filter(bundle.has, (*MEASUREMENT_ROLES, TABLES_ROLE))]
@@ -122,9 +149,11 @@ def _with_measurements(
     ours = read_calibration(BundleFolder(writer.folder, new))
     brought = any(role in new.files for role in MEASUREMENT_ROLES)
     if brought and (TABLES_ROLE in new.files or not former.has(TABLES_ROLE)):
-        if not kept and theirs == ours:
+        if not kept:
+            if theirs.routes != ours.routes and former.has(TABLES_ROLE):
+                logger.warning("The former calibration of %s is replaced", writer.folder)
             return new
-        logger.info("The calibration of %s is replaced", writer.folder)
+        logger.warning("The former calibration of %s is replaced", writer.folder)
         base, other, moved = ours, theirs, kept
     else:
         base, other = theirs, ours

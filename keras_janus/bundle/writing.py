@@ -15,7 +15,7 @@ from pathlib import Path
 
 import filelock
 
-from keras_janus.bundle.folder import MANIFEST, BundleFolder, checksum
+from keras_janus.bundle.folder import MANIFEST, BundleFolder, VersionError, checksum
 from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
 from keras_janus.core.files import publish, scratch_name, sha256_of
 
@@ -31,6 +31,12 @@ def check_destination(folder: Path) -> None:
         raise BundleError(f"A bundle is a folder, but {folder} is a file")
     if (folder / MANIFEST).exists() and not BundleFolder.is_at(folder):
         raise BundleError(f"{folder} holds a {MANIFEST} that is not a bundle's: choose another")
+    try:
+        BundleFolder.open(folder)
+    except VersionError:  # What it holds cannot be told, so nothing of it may be replaced.
+        raise
+    except BundleError:
+        pass
 
 
 @contextmanager

@@ -14,10 +14,6 @@ def remove(
     device_out: DeviceOut = None,
 ) -> None:
     """Delete a network that `add` or `distill` stored, with its figures."""
-    from keras_janus.workflow.bundle import Bundle
-
     with updated(bundle, device_out) as opened:
         opened.remove(variant)
-    if device_out and any(x["variant"] == variant for x in Bundle(device_out).info()["networks"]):
-        Bundle(device_out).remove(variant)  # Refreshing a copy keeps what the bundle lacks.
     say(f"Removed {variant} from {bundle}.")

@@ -24,7 +24,9 @@ class InProcessClient(Client):
 
     def _link(self) -> Link:
         if self._model.rules.answers_first:
-            raise ValueError("With a point, offload='unsure' needs a server. Received none")
+            raise ValueError(
+                "With a point, `mean_cost` and offload='unsure' need a server. Received none"
+            )
         self._manifest.geometry.check_point(self._model.rules.point or 0)
         self._bundle.require("cloud")
         return lambda _strategy_for: _KerasUplink(self._bundle)

@@ -80,7 +80,7 @@ def below_measured(levels: Sequence[Level]) -> tuple[Level, ...]:
 
     def lowered(level: Level) -> Level:
         rivals = [x for x in levels if x.quality.known and x.cost > level.cost - _SAME_COST]
-        if level.quality.known or not rivals:
+        if level.quality.known or level.quality.images or not rivals:
             return level
         prior = level.network.prior(level.schedule)
         loss = prior.loss + max(x.quality.loss for x in rivals)
@@ -105,4 +105,9 @@ def level_for_cost(levels: Sequence[Level], cost: float) -> Level:
         pruned = filter(None, (level_within(network, cost) for network in networks))
         if not best and (further := next(pruned, None)):
             return further
+        if not best and len(networks) > 1:
+            raise ValueError(
+                f"No network of this bundle can be made that cheap. Its cheapest level costs "
+                f"{min(level.cost for level in levels):.3g}. Received: cost={cost!r}"
+            )
     return Level.unmeasured(model, schedule_for_cost(model.exported, cost))

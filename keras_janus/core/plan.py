@@ -1,7 +1,7 @@
 """What is done with one frame."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from keras_janus.core.network import Network
 from keras_janus.core.quality import EXACT, Quality
@@ -55,7 +55,16 @@ class Cut:
     codec: str | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
+class FlatPlan(Cut):
+    """A plan as a result shows it. `Plan` describes each field."""
+
+    alpha: float | None = field(default=None, compare=False)
+    variant: str | None = None
+    cost: float = field(default=1.0, compare=False)
+
+
+@dataclass(frozen=True, eq=False)
 class Plan:
     """A level, on the edge or by a `route`. Plans are equal if they compute the same.
 
@@ -90,9 +99,9 @@ class Plan:
     def cost(self) -> float:
         return self.level.cost
 
-    @property
-    def cut(self) -> Cut:
-        return Cut(self.point, self.schedule, self.codec)
+    @functools.cached_property
+    def flat(self) -> FlatPlan:
+        return FlatPlan(self.point, self.schedule, self.codec, self.alpha, self.variant, self.cost)
 
     @property
     def quality(self) -> Quality:
@@ -106,10 +115,6 @@ class Plan:
 
     def __hash__(self) -> int:
         return hash(self._key)
-
-    def __repr__(self) -> str:
-        names = "point", "schedule", "codec", "alpha", "variant", "cost"
-        return f"Plan({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
     @functools.cached_property
     def _key(self) -> tuple[object, ...]:

@@ -67,13 +67,13 @@ class Driver:
         sure = None if answer.sure_from is None else self._margin(final) >= answer.sure_from
         return Result(
             logits,
-            first if sure is None else final,
+            (first if sure is None else final).flat,
             "edge" if final.codec is None else "cloud",
             latency_ms,
             deadline_ms is not None and latency_ms > deadline_ms,
             self._bytes_sent,
             self._stages_ms,
-            final if replaced else None,
+            final.flat if replaced else None,
             self._manifest.labels,
             output_kind=self._manifest.output_kind,
             expected_agreement=quality.agreement if quality.known else None,
@@ -140,7 +140,7 @@ class Driver:
             return None
         if plan.codec:
             self._sent, self._cut = plan, end
-            self._packet = self._packets.write(plan.cut, pixels, end)
+            self._packet = self._packets.write(plan.flat, pixels, end)
             self._lap("encode")
             return events.Computed(size=len(self._packet))
         self._outputs[plan] = end.values

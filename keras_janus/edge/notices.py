@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 
 from keras_janus.core.calibration import Calibration
-from keras_janus.core.plan import Cascade, Level, Plan
+from keras_janus.core.plan import Level, Plan
 from keras_janus.planning.cascades import agreement_target, least_agreement
-from keras_janus.planning.options import RUINOUS_AGREEMENT, Rules
+from keras_janus.planning.options import RUINOUS_AGREEMENT
 from keras_janus.planning.planner import Strategy
 
 logger = logging.getLogger("keras_janus")
@@ -19,7 +19,7 @@ def warn_of_setup(folder: Path, calibration: Calibration, strategy: Strategy) ->
     if rules.cost is not None:
         _warn_of_level(usual.plan.level, min(level.cost for level in levels))
     if usual.cascades:
-        warn_of_cascade(folder, usual.cascades[0], rules)
+        warn_of_cascade(folder, calibration, strategy)
     elif rules.min_agreement is not None and not all(level.quality.known for level in levels):
         logger.warning(
             "%s is not calibrated, so `min_agreement` goes by ViT-B's figures on ImageNet. "
@@ -28,7 +28,14 @@ def warn_of_setup(folder: Path, calibration: Calibration, strategy: Strategy) ->
         )
 
 
-def warn_of_cascade(folder: Path, cascade: Cascade, rules: Rules) -> None:
+def warn_of_cascade(folder: Path, calibration: Calibration, strategy: Strategy) -> None:
+    cascade, rules = strategy.usual.cascades[0], strategy.rules
+    tried = {cascade.first.network, *(x.first.network for x in calibration.cascades)}
+    small = [x.network for x in calibration.levels if x.network.is_separate]
+    if rules.mean_cost and (untried := [str(x) for x in small if x not in tried]):
+        logger.warning(
+            "No cascade starts with %s until `keras-janus calibrate` has run", untried[0]
+        )
     least, target = least_agreement(cascade), agreement_target(rules)
     if least is None:
         logger.warning(

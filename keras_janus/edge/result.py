@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import FlatPlan
 from keras_janus.core.task import TASKS, OutputKind
 
 
@@ -35,13 +35,13 @@ class Result:
     """
 
     logits: np.ndarray = field(repr=False)
-    plan: Plan
+    plan: FlatPlan
     answered_by: str
     latency_ms: float
     late: bool = False
     bytes_sent: int = 0
     stages_ms: dict[str, float] = field(default_factory=dict)
-    fallback: Plan | None = None
+    fallback: FlatPlan | None = None
     _labels: tuple[str, ...] | None = field(default=None, repr=False)
     _: KW_ONLY
     output_kind: OutputKind = "softmax"

@@ -10,9 +10,10 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from keras_janus.bundle.calibration import MEASUREMENT_ROLES
 from keras_janus.bundle.device import check_device_folder, write_device_copy
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.keeping import intact_part, with_survivors
+from keras_janus.bundle.keeping import intact_part, with_borrowed_figures, with_survivors
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.photos import store_photos
 from keras_janus.bundle.writing import check_destination, updating, writing
@@ -117,10 +118,17 @@ def write_bundle(
         sizes = (network_of(manifest, str(k), Origin.RESIZED, x) for k, x in smaller.items())
         manifest = manifest.plus((replace(x, schedule=x.unpruned) for x in sizes), {})
         former = intact_part(folder)
-        for other in filter(None, (former, source)):
-            if replace(other.manifest, quantize=quantize).same_model(manifest):
-                manifest = with_converted(writer, manifest, other)
-        return writer.commit(with_survivors(writer, manifest, former))
+        alike = [
+            other
+            for other in filter(None, (former, source))
+            if replace(other.manifest, quantize=quantize).same_model(manifest)
+        ]
+        for other in alike:
+            manifest = with_converted(writer, manifest, other)
+        manifest = with_survivors(writer, manifest, former)
+        if alike and not any(role in manifest.files for role in MEASUREMENT_ROLES):
+            manifest = with_borrowed_figures(writer, manifest, alike[-1])
+        return writer.commit(manifest)
 
 
 def add_runtime(bundle: BundleFolder, runtime: str) -> BundleFolder:

@@ -50,7 +50,7 @@ def with_networks(
     for network, model in models.items():
         save = model.save if isinstance(model, ViT) else partial(save_classifier, model)
         files[network.keras_role] = writer.store(network.keras_role, ".keras", save)
-    return manifest.without(lambda network: network.role == first.role).plus(models, files)
+    return _in_place_of_role(manifest, list(models), files)
 
 
 def with_converted(writer: Writer, manifest: Manifest, source: BundleFolder) -> Manifest:
@@ -67,7 +67,7 @@ def with_converted(writer: Writer, manifest: Manifest, source: BundleFolder) -> 
         files = _runtime_files(writer, manifest, {x: keras_model(source, x) for x in group})
         for kept in filter(source.has, [group[0].photos_role, *(x.keras_role for x in group)]):
             files[kept] = theirs.files[kept] if in_place else writer.copy(source, kept)
-        manifest = manifest.without(group.__contains__).plus(group, files)
+        manifest = _in_place_of_role(manifest, group, files)
     return manifest
 
 
@@ -76,6 +76,12 @@ def keras_model(bundle: BundleFolder, network: Network) -> Model:
     if network.origin is Origin.RESIZED and isinstance(model, ViT):
         return resized(model, network.image_shape[-3:-1], share=True, sharpen=True)
     return model
+
+
+def _in_place_of_role(
+    manifest: Manifest, networks: list[Network], files: dict[str, StoredFile]
+) -> Manifest:
+    return manifest.without(lambda x: x.role == networks[0].role).plus(networks, files)
 
 
 def _runtimes(manifest: Manifest, network: Network) -> list[str]:

@@ -138,7 +138,7 @@ class Bench:
             return state
 
         if plan.codec:
-            packet = self.packets.write(plan.cut, shot.pixels(network), advance(plan.point))
+            packet = self.packets.write(plan.flat, shot.pixels(network), advance(plan.point))
             if not codec_at(plan.point, plan.codec).lossless:
                 received = self.packets.read(packet)[1]
                 return Outcome(engine.run(received, plan.schedule).values, len(packet))

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from keras_janus import __version__
-from keras_janus.bundle.calibration import read_calibration, with_calibration, with_tables
+from keras_janus.bundle.calibration import recover_calibration, with_calibration, with_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
 from keras_janus.codecs.quantizer import Tables
@@ -57,7 +57,7 @@ def calibration_samples(
 
     That version knew a photo by its pixels alone. Such photos are passed over if others remain.
     """
-    manifest, trained_on = bundle.manifest, read_calibration(bundle).trained_on
+    manifest, trained_on = bundle.manifest, recover_calibration(bundle).trained_on
     if not (trained_on and bundle.has("distilled")):
         return read_samples(entries, classes, manifest, limit, track), 0
 
@@ -98,7 +98,7 @@ def calibrate(
     names = usable_runtimes(bundle, runtime)
     runtime = edge_engine(bundle, runtime, threads, only=[None])[0].name if names[1:] else names[0]
     bench = Bench.for_batches(bundle, runtime, threads)
-    before = read_calibration(bundle)
+    before = recover_calibration(bundle)
     own = [level for level in before.levels if level.network.has_own_weights]
     spared = {x.network for x in own if seen and x.network.origin is not Origin.ADDED}
     if spared:
@@ -134,7 +134,7 @@ def calibrate(
         )
         with updating(bundle) as (writer, manifest):
             # Networks that were spared, or added meanwhile, keep what is known of them.
-            now = read_calibration(BundleFolder(bundle.folder, manifest))
+            now = recover_calibration(BundleFolder(bundle.folder, manifest))
             tried = {level.network for level in own}
             rest = [x for x in now.levels if x.network.has_own_weights and x.network not in tried]
             kept = [x for x in now.cascades if x.first.key in {level.key for level in rest}]

@@ -95,7 +95,7 @@ def cascade_for_cost(calibration: Calibration, mean_cost: float, cost: float | N
     tried = {x.first.network for x in measured}
     untried = [x for x in firsts if x.network.is_separate and x.network not in tried]
     within = [x for x in measured if x.first.cost <= most and x.mean_cost <= mean_cost]
-    if firsts[0] is levels[0] or (not untried and any(x.network in tried for x in firsts)):
+    if firsts[0] is levels[0] or any(x.network in tried for x in firsts):
         within += [Cascade.alone(x, Plan(levels[0])) for x in firsts if x.quality.known]
         if within:
             return max(within, key=lambda x: (x.agreement, x.first.quality == EXACT, -x.mean_cost))

@@ -75,7 +75,8 @@ def late_on_edge(ways: Columns, now: Conditions, budget_ms: float) -> np.ndarray
 def _staying(ways: Columns, now: Conditions, budget_ms: float, scale_ms: float) -> np.ndarray:
     time = ways.edge_ms * (now.edge_slowdown * _TIME_PRICE / scale_ms)
     late = late_on_edge(ways, now, budget_ms)
-    return ways.error + late * np.maximum(now.late_loss - ways.error, 0) + time
+    if_late = np.where(ways.stoppable | (ways.error >= now.late_loss), now.late_loss, 1.0)
+    return ways.error + late * np.maximum(if_late - ways.error, 0) + time
 
 
 def _sending(

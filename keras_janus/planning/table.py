@@ -49,6 +49,10 @@ class Columns:
         rows = [(c.edge_ms, c.cloud_ms, c.size, c.error, c.plan.alpha or 0.0) for c in choices]
         columns = np.array(rows).reshape(-1, 5).T.copy()
         self.edge_ms, self.cloud_ms, self.size, self.error, self.alpha = columns
+        # A network without tokens is one step, which nothing can interrupt.
+        self.stoppable = np.array(
+            [x.plan.level.network.geometry is not None for x in choices], bool
+        )
         self.relaxed = np.array([choice.plan.relaxed for choice in choices], bool)
 
     def __len__(self) -> int:

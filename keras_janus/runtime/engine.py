@@ -18,13 +18,13 @@ OnStage = Callable[[str, int], None]
 
 
 class Engine:
-    """Runs networks by name, and the exported model as None. Threads take turns, if they must."""
+    """Runs networks by name, and the exported model as None. Threads take turns on one file."""
 
     def __init__(
         self, name: str, models: Mapping[str | None, tuple[Stages[Any], Geometry | None]]
     ) -> None:
         self.name, self.models = name, dict(models)
-        self._turn = threading.Lock()
+        self._turns = {id(stages): threading.Lock() for stages, _ in self.models.values()}
 
     def run(
         self,
@@ -65,7 +65,7 @@ class Engine:
         start, stop = frames[0].point, end if stop is None else stop
         if stop <= start:
             return frames
-        turn = threading.Lock() if stages.shared else self._turn
+        turn = threading.Lock() if stages.shared else self._turns[id(stages)]
         while not turn.acquire(timeout=_TURN_POLL_SECONDS if interrupt else -1):
             if interrupt and interrupt():
                 return frames

@@ -44,7 +44,7 @@ class Outcomes:
             if plan.point:
                 self._run(image, [plan])
             else:
-                packet = self._bench.packets.write(plan.cut, pixels, Activations(0, pixels))
+                packet = self._bench.packets.write(plan.flat, pixels, Activations(0, pixels))
                 self._sizes[image, plan] = len(packet)
         return self._sizes[image, plan]
 

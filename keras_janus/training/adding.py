@@ -9,7 +9,7 @@ from pathlib import Path
 
 import keras
 
-from keras_janus.bundle.calibration import read_calibration, with_calibration
+from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.writing import updating
@@ -46,8 +46,8 @@ def add_network(
     level = Level.unmeasured(network)
     with updating(bundle) as (writer, manifest):
         if replaced := next((x for x in manifest.networks if x.role == network.role), None):
-            logger.info("This replaces the bundle's network %s", replaced)
-        before = read_calibration(BundleFolder(bundle.folder, manifest))
+            logger.warning("This replaces the bundle's network %s, and its figures", replaced)
+        before = recover_calibration(BundleFolder(bundle.folder, manifest))
         photos = getattr(model, "photo_record", None)
         manifest = with_networks(writer, manifest, {network: model}, photos)
         if images:

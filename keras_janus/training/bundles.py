@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_janus.bundle.calibration import read_calibration, with_calibration
+from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
 from keras_janus.cnn.loading import Source
@@ -145,7 +145,7 @@ def store_if_better(
     role, levels = levels[0].network.role, list({x.key: x for x in levels}.values())
     with updating(bundle) as (writer, manifest):
         former = BundleFolder(bundle.folder, manifest)
-        before = read_calibration(former)
+        before = recover_calibration(former)
         trial = BundleFolder(bundle.folder, with_networks(writer, manifest, models, chosen.record))
         models.clear()
         truths = [(classes or {}).get(entry.path) for entry in chosen.held_out]
@@ -168,7 +168,7 @@ def store_if_better(
             return former, verdicts
         if lost := [x for x in before.levels if x.network.role == role]:
             told = ", ".join(f"{x.network} at cost {x.cost:.2f}" for x in lost)
-            logger.info("The new levels replace the earlier ones: %s", told)
+            logger.warning("The new levels replace the earlier ones: %s", told)
         found = [measured(bench, level, scores) for level in others]
         cascades = find_cascades(bench, [*found, *kept], scores)
         settled = [x for x, old in zip(found, others, strict=True) if not old.quality.known]

@@ -59,9 +59,8 @@ def evaluate_bundle(
 
     engine, profile = edge_engine(bundle, *engine_options, rough=True)
     devices = {cost: Device(model, engine, profile, None) for cost, model in models.items()}
-    for device in devices.values():
-        strategy = device.strategy
-        notices.warn_of_cascade(bundle.folder, strategy.usual.cascades[0], strategy.rules)
+    for cost, device in devices.items():
+        notices.warn_of_cascade(bundle.folder, models[cost].calibration, device.strategy)
     bench = Bench(manifest, EnginePool(engine))
     found = evaluate(bench, levels, chosen.photos, truths, track, devices)
     if predictions:

@@ -42,7 +42,7 @@ def test_the_levels_descend_count_every_image_and_reach_the_device(calibrated):
 def test_every_image_codec_is_recorded_with_its_packets_size(calibrated, bench, samples):
     records = {x.codec: x for x in read_calibration(calibrated).routes if x.point == 0}
     assert records.keys() == IMAGE_CODECS.keys() >= {"webp90", "avif90"}
-    cut, model, write = bench.sent(0, "webp90").cut, bench.manifest.model, bench.packets.write
+    cut, model, write = bench.sent(0, "webp90").flat, bench.manifest.model, bench.packets.write
     sizes = [len(write(cut, x.shot.pixels(model), x.shot.frame(model))) for x in samples]
     assert records["webp90"].size == pytest.approx(np.mean(sizes))
     assert records["jpeg50"].quality.loss > records["jpeg95"].quality.loss > 0

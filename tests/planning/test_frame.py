@@ -1,15 +1,21 @@
 """The state machine's promises, over random links, faults and orders of events."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keras_janus.core.plan import Level
+from keras_janus.core.profile import Line
+from keras_janus.core.quality import Quality
 from keras_janus.planning import events
 from keras_janus.planning.estimates import Exchange
 from keras_janus.planning.frame import FrameMachine, State
-from tests.planning.support import WITH_SMALL, connected, strategy
+from keras_janus.planning.options import Rules
+from keras_janus.planning.planner import Strategy
+from tests.planning.support import SMALL, WITH_SMALL, connected, profile, strategy
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 plans_for = functools.cache(strategy)
@@ -71,6 +77,16 @@ def test_with_a_small_network_no_slow_spell_and_no_link_makes_a_frame_late(rules
         fresh = planner if index % 2 else connected()
         (end,) = play(fresh, plans, 1000 * index, deadline, fate, margin, slowdown)
         assert end <= 1000 * index + deadline
+
+
+@pytest.mark.parametrize(("left_ms", "variant"), [(45, "small"), (80, "medium")])
+def test_a_network_that_cannot_be_stopped_starts_only_if_it_will_end_in_time(left_ms, variant):
+    medium = replace(SMALL, name="medium", multiply_adds=4_000_000_000)
+    levels = WITH_SMALL.plus([Level(medium, medium.schedule, Quality(0.9, 0.2, 400))])
+    edge = profile(0.1)
+    edge = replace(edge, stages=edge.stages | {"variant medium": Line(47)})
+    plans = Strategy.of(levels, Rules(), edge, edge, None)
+    assert connected().choose(plans, left_ms, plans.table.standby).plan.variant == variant
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import json
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.planning.cascades import cascade_for_cost
+from keras_janus.runtime.stages import NamedStages
 from keras_janus.vit.variants import resized
 from tests.workflow.support import colour_logits, colour_network
 
@@ -115,3 +118,33 @@ def test_a_stream_cascades_too(cascading, by_hand):
     with kj.Client(cascading, mean_cost=MEAN_COST) as client:
         logits = [x.logits for x in client.stream(paths, skip_unchanged=True)]
     np.testing.assert_allclose(logits, np.where(unsure[:, None], second, first), atol=1e-3)
+
+
+def test_an_untried_network_does_not_displace_a_measured_cascade(
+    cascading, paths, tmp_path, caplog
+):
+    bundle = cascading.export(tmp_path / "bundle")
+    bundle.add(colour_network("untried"), labels=["red", "green", "blue"], preprocessing="unit")
+    with kj.Client(bundle, mean_cost=MEAN_COST) as client:
+        variants = {client.classify(path).plan.variant for path in paths}
+    assert "colours" in variants
+    assert "untried" not in variants
+    assert "No cascade starts with untried" in caplog.text
+
+
+def test_a_sure_frame_does_not_wait_for_another_threads_model(cascading, paths, monkeypatch):
+    inside, done, head = threading.Event(), threading.Event(), NamedStages.head
+
+    def held_up(*arguments):
+        inside.set()
+        assert done.wait(30)
+        return head(*arguments)
+
+    with kj.Client(cascading) as client, ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(NamedStages, "head", held_up)
+        slow = pool.submit(client.classify, paths[0])
+        assert inside.wait(30)
+        hurried = client.classify(paths[0], deadline_ms=1e-3)
+        done.set()
+        assert (hurried.fallback or hurried.plan).variant == "colours"
+        assert slow.result().plan.variant is None

@@ -1,5 +1,6 @@
 """Nothing that was trained or measured goes unnamed, and what is intact and valid stays."""
 
+import json
 import shutil
 
 import numpy as np
@@ -48,8 +49,8 @@ def test_one_damaged_file_takes_no_other_work_with_it(tuned, trained, caplog, da
 def test_a_plain_copy_of_the_same_model_leaves_the_work(plain, trained, caplog):
     after = kj.Bundle(plain).export(trained)
     assert after.info()["levels"] == BEFORE["levels"]
-    assert "codec" in roles(trained)
-    assert "loses its files for onnx" in caplog.text
+    assert roles(trained).keys() == roles(RELEASED / "bundle").keys()
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("as_device", [False, True])
@@ -71,11 +72,35 @@ def test_a_damaged_manifest_leaves_the_files_and_names_them(tuned, trained, capl
     assert (trained / student).exists()
 
 
-def test_a_device_keeps_its_own_calibration_beside_a_new_network(cascading, trained, tmp_path):
-    device = kj.Bundle(trained).write_device_copy(tmp_path / "device")
-    levels = cascading.write_device_copy(device).info()["levels"]
+def test_a_new_network_joins_the_work_of_a_bundle(cascading, trained):
+    levels = cascading.export(trained).info()["levels"]
     assert [x for x in levels if x["distilled"]] == [x for x in BEFORE["levels"] if x["distilled"]]
     assert [x for x in levels if not x["distilled"]] == cascading.info()["levels"]
+
+
+def test_a_device_copy_mirrors_the_networks_and_keeps_its_calibration(
+    plain, trained, tmp_path, caplog
+):
+    device = kj.Bundle(trained).write_device_copy(tmp_path / "device")
+    assert not caplog.text
+    levels = kj.Bundle(plain).write_device_copy(device).info()["levels"]
+    assert levels == [level for level in BEFORE["levels"] if not level["distilled"]]
+    assert all(name in caplog.text for name in STUDENTS)
+
+
+def test_a_bundle_of_a_later_release_is_not_replaced(plain, trained):
+    manifest = json.loads((trained / "manifest.json").read_bytes())
+    (trained / "manifest.json").write_text(json.dumps(manifest | {"version": 99}))
+    with pytest.raises(ValueError, match="Upgrade"):
+        kj.Bundle(plain).export(trained)
+
+
+def test_calibrating_mends_damaged_measurements(trained, colours, caplog):
+    (trained / roles(trained)["measurements"]).write_text("{")
+    levels = kj.Bundle(trained).calibrate(colours, max_images=4, runtime="litert")["levels"]
+    assert {level["variant"] for level in levels} > set(STUDENTS)
+    assert "its figures go" in caplog.text
+    assert "measurements" in roles(trained)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -86,6 +111,10 @@ def test_a_network_is_written_again_from_its_keras_weights(
     (folder / roles(folder)["network-colours"]).unlink()
     after = kj.Bundle(kj.export_bundle(tuned, folder, quantize))
     assert (after.info()["levels"] == cascading.info()["levels"]) == (quantize is None)
+    assert [x["cost"] for x in after.info()["levels"]] == [
+        x["cost"] for x in cascading.info()["levels"]
+    ]
+    assert any(x["images"] for x in after.info()["levels"]) == (quantize is None)
     assert ("loses the calibration" in caplog.text) == (quantize is not None)
     with kj.Client(after, cost=0.05) as client:
         np.testing.assert_allclose(client.classify(paths[0]).logits, colour_logits(paths[0]), 1e-4)

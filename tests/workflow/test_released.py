@@ -1,5 +1,6 @@
 """What a release trained and added must open whole. Never regenerate those files."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -32,6 +33,13 @@ def test_each_cost_gives_the_released_answer(cost, runtime):
     np.testing.assert_allclose(result.logits, STORED[f"logits {cost}"], atol=1e-4)
 
 
+def test_a_result_is_still_plain_data():
+    with kj.Client(RELEASED / "bundle", cost=0.3) as client:
+        plan = client.classify(STORED["picture"]).plan
+    fields = json.loads(json.dumps(dataclasses.asdict(dataclasses.replace(plan, alpha=0.5))))
+    assert list(fields) == ["point", "schedule", "codec", "alpha", "variant", "cost"]
+
+
 def test_info_says_all_that_it_said(tuned):
     old = json.loads((RELEASED / "info.json").read_bytes())
     del old["keras_janus"]
@@ -48,7 +56,7 @@ def test_its_thresholds_serve_a_mean_cost(caplog):
 
 
 def test_its_student_cannot_go_to_a_phone(tmp_path):
-    with pytest.raises(ValueError, match="distil again"):
+    with pytest.raises(ValueError, match="distil that network again"):
         kj.Bundle(RELEASED / "bundle").write_tflite(
             tmp_path / "a", variant=str(STORED["variant 0.3"])
         )
