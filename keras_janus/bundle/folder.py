@@ -30,7 +30,8 @@ class BundleFolder:
         data = _read_manifest(folder)
         version = data.get("version")
         if version not in range(1, VERSION + 1):
-            raise VersionError(
+            later = isinstance(version, int) and version > VERSION
+            raise (VersionError if later else BundleError)(
                 f"The bundle {folder} has format version {version!r}, and this keras_janus reads "
                 f"up to version {VERSION}. Upgrade keras_janus."
             )
