@@ -1,5 +1,7 @@
 """`keras-janus tflite`."""
 
+import json
+import zipfile
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -42,5 +44,10 @@ def tflite(
     source = BundleFolder.open(model) if BundleFolder.is_at(model) else model
     precision = None if quantize is Weights.NONE else quantize.value
     size = write_portable(source, out, variant, cost, alpha, point, precision).stat().st_size
-    part = variant or ("the whole model" if point is None else f"the model up to point {point}")
+    from keras_janus.export.portable.metadata import DESCRIPTION_FILE
+
+    told = json.loads(zipfile.Path(out, DESCRIPTION_FILE).read_bytes())
+    part = variant or (
+        f"blocks 1 to {point}" if told["point"] <= told["num_layers"] else "the whole model"
+    )
     say(f"Wrote {out}: {part}, with {precision or 'float32'} weights, in {size / 1e6:.1f} MB.")

@@ -18,9 +18,6 @@ from keras_janus.datasets.selection import Purpose, Selection
 
 logger = logging.getLogger("keras_janus")
 
-# Few photos promise little, but those that a model has learned from promise too much.
-_LEAST_UNSEEN = 8
-
 
 @dataclass(frozen=True)
 class Sample:
@@ -90,7 +87,7 @@ def labelled_entries(
     data = read_data_set(
         source, videos=manifest.takes_video, file_column=file_column, label_column=label_column
     )
-    chosen = data.select(purpose, record, least=_LEAST_UNSEEN)
+    chosen = data.select(purpose, record)
     try:
         return chosen, class_indices(chosen.photos, manifest.labels, manifest.num_outputs)
     except ValueError as error:

@@ -21,7 +21,7 @@ def test_the_demo_cuts_asks_and_outlives_the_link(tiny_bundle, tmp_path, monkeyp
     picture = tmp_path / "merges.png"
     arguments = ["demo", "--picture", str(picture), "--frames", "2"]
     text = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
-    assert re.search(r"Asked again .* \d+ of 24", text)  # A new network is sure of nothing.
+    assert re.search(r"(?m)^All +\S+ +\S+x +\d+ of 24$", text)
     assert re.search(r"100% +\S+ +1\.0x +24 of 24", text)
     assert re.search(r"\d \|cut\| \d", text)
     assert re.search(r"(?m)^ +\dx  unsure ", text)

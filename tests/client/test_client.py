@@ -232,7 +232,9 @@ def test_a_reply_does_not_wait_for_the_engines_turn(tiny_bundle, server, photo):
         ThrottlingProxy(server.port, Trace.steady(100, 400)) as proxy,
         kj.Client(tiny_bundle, proxy.url, point=0) as client,
         ThreadPoolExecutor(1) as pool,
-        client._device._engine._turn,  # As a long frame of another thread's would hold it.
+        next(
+            iter(client._device._engine._turns.values())
+        ),  # As a long frame of another thread's would hold it.
     ):
         result = pool.submit(client.classify, photo, deadline_ms=300).result(timeout=30)
     assert result.answered_by == "cloud"

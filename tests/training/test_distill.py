@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.photos import read_photos
 from keras_janus.bundle.shot import Shot
 from keras_janus.cli.app import app
 from keras_janus.core.photo_record import photo_id
@@ -157,15 +158,17 @@ def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path
     held_out = levels_after("distill", photos, "--minutes", 4)
     for path in sorted(photos.iterdir()):
         path.rename(path.with_stem(f"renamed {path.stem}"))
-    assert levels_after("calibrate", photos) == held_out
-    assert "trained on 54 of these images" in caplog.text
-    levels_after("calibrate", photos, "--max-images", 10)
-    assert {
-        level.quality.images for level in read_calibration(BundleFolder.open(folder)).levels[1:]
-    } == {6}
+    levels_after("calibrate", photos)
+    counts = {x.quality.images for x in read_calibration(BundleFolder.open(folder)).levels[1:]}
+    assert counts == {level.quality.images for level in held_out} == {6}
     fresh = levels_after("calibrate", paint(tmp_path / "fresh", 9, seed=1))
     assert {level.quality.images for level in fresh} == {9}
+    bundle = BundleFolder.open(folder)
+    unseen = read_photos(bundle, bundle.manifest.networks).held_out
+    for path in [path for path in photos.iterdir() if photo_id(path) in unseen]:
+        path.unlink()
     assert levels_after("calibrate", photos) == fresh
+    assert "trained on 54 of these images" in caplog.text
 
 
 def test_bad_arguments_are_named(paint, tmp_path):
