@@ -105,7 +105,9 @@ class Device:
             with self._lock:
                 return frame.handle(now_ms(), event)
 
-        answer = driver.drive(frame.opening, handle)
+        with self._lock:
+            opening = frame.open(now_ms())
+        answer = driver.drive(opening, handle)
         if deadline_ms is not None and not self._warned:
             self._warned = notices.warn_of_deadline(deadline_ms, answer.final, self.strategy)
         return driver.result(answer, deadline_ms)

@@ -56,7 +56,10 @@ class Conditions:
 
 
 class Estimates:
-    """Turns observed times into `Conditions`. The caller supplies the clock."""
+    """Turns observed times into `Conditions`. The caller supplies the clock.
+
+    `resize_ms` is what resizing the last frame took.
+    """
 
     def __init__(self) -> None:
         self.link, self.link_up = LinkEstimate(), False
@@ -64,7 +67,7 @@ class Estimates:
         self._edge_slowdown = 1.0
         self._cloud_slowdowns: deque[float] = deque([1.0], maxlen=5)
         self._size_factors: dict[str | None, float] = {}
-        self._queue_ms = 0.0
+        self._queue_ms = self.resize_ms = 0.0
 
     def conditions(self, standby: Choice | None = None) -> Conditions:
         return Conditions(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
+from keras_janus.core.network import Network
 from keras_janus.planning.cascades import DEFAULT_THRESHOLD
 from keras_janus.planning.events import (
     Action,
@@ -29,6 +30,7 @@ class State(Enum):
     STANDBY = auto()  # A small network runs before the frame is planned.
     FINISHING = auto()  # The edge runs to the end, and nothing else is under way.
     CUTTING = auto()  # The edge runs to the cut, and packs.
+    COVERING = auto()  # The server has the image, and a small network runs meanwhile.
     WAITING = auto()  # The server has the frame, and the timer is the fallback's start.
     RACING = auto()  # The fallback runs while the server still has the frame.
     FIRST_PASS = auto()
@@ -48,10 +50,20 @@ class FrameMachine:
 
     def __init__(self, planner: Planner, strategy: Strategy, due_ms: float | None) -> None:
         self._planner, self._strategy, self._due_ms = planner, strategy, due_ms
-        self.state, self.opening = State.NEW, strategy.opening(due_ms is not None)
+        self.state, self._opening = State.NEW, strategy.usual.plan.level.network
+        self._sends_first = self._failed = False
         self._held: Choice | None = None
         self._sure_from: float | None = None
-        self._resize_ms = 0.0  # What the first network with other pixels than `opening` will add.
+        self._resize_ms = 0.0  # What the first network with other pixels than its own will add.
+
+    def open(self, now_ms: float) -> Network:
+        """The network that is likely to need its pixels first. `Ready` says that it has them."""
+        planner, strategy = self._planner, self._strategy
+        left_ms = None if self._due_ms is None else self._due_ms - now_ms
+        if left_ms is not None and (standby := planner.standby(strategy, left_ms)):
+            first = planner.image_first(strategy, left_ms - planner.estimates.resize_ms)
+            self._opening, self._sends_first = (first or standby).plan.level.network, bool(first)
+        return self._opening
 
     def handle(self, now_ms: float, event: Event) -> list[Action]:
         """An event that the table lacks for this state has been overtaken, and is ignored."""
@@ -69,9 +81,15 @@ class FrameMachine:
         return None if self._due_ms is None else self._due_ms - self._now_ms - self._resize_ms
 
     def _start(self, ready: Ready) -> Step:
-        self._resize_ms = ready.resize_ms * self.opening.is_separate
-        if standby := self._planner.standby(self._strategy, self._left_ms):
-            judged = self._strategy.rules.answers_first
+        planner, strategy = self._planner, self._strategy
+        planner.estimates.resize_ms, left_ms = ready.resize_ms, self._left_ms
+        self._resize_ms = ready.resize_ms * (self._opening.is_separate or self._sends_first)
+        if self._sends_first and (first := planner.image_first(strategy, left_ms or 0.0)):
+            self._first, self._budget_ms = first, left_ms
+            return State.CUTTING, self._run(first, "edge")
+        self._sends_first = False
+        if standby := planner.standby(strategy, left_ms):
+            judged = strategy.rules.answers_first
             return State.STANDBY, self._run(standby, "standby", judged=judged)
         return self._plan(Computed())
 
@@ -92,18 +110,36 @@ class FrameMachine:
         return state, [*probe, *self._run(choice, "edge", judged=bool(choice.cascades))]
 
     def _send(self, packed: Computed) -> Step:
-        planner, now_ms, left_ms = self._planner, self._now_ms, self._left_ms
-        self._sent, self._sent_ms = self._running, now_ms
-        self._reply_ms = planner.estimates.conditions().reply_ms(packed.size, self._sent.cloud_ms)
-        wait_ms = planner.wait_ms(self._strategy, self._sent, left_ms, self._reply_ms)
-        if self._held and left_ms is not None:
-            if (last_ms := planner.last_moment_ms(None, left_ms)) <= 0:  # Packing took the rest.
-                return self._answer(self._held)
-            wait_ms = min(wait_ms, last_ms)
+        self._sent, self._sent_ms = self._running, self._now_ms
+        conditions, standby = self._planner.estimates.conditions(), self._strategy.table.standby
+        self._reply_ms = conditions.reply_ms(packed.size, self._sent.cloud_ms)
+        if self._sends_first and standby:
+            return State.COVERING, [Send(self._budget_ms or 0.0), *self._run(standby, "standby")]
+        if (wait_ms := self._wait_ms()) is None:  # Packing took the time that was left.
+            return self._take_held()
         slowest_ms = float(self._strategy.table.fallback_ms[self._sent.row, -1])
-        send = Send(max(wait_ms + 2 * slowest_ms, left_ms or 0.0))
+        send = Send(max(wait_ms + 2 * slowest_ms, self._left_ms or 0.0))
         state = State.ASKING if self._first.cascades else State.WAITING
-        return state, [send, SetTimer(now_ms + wait_ms)]
+        return state, [send, SetTimer(self._now_ms + wait_ms)]
+
+    def _wait_ms(self) -> float | None:
+        """How much longer to wait for the server. None if the answer at hand is due already."""
+        left_ms, reply_ms = self._left_ms, self._reply_ms - (self._now_ms - self._sent_ms)
+        wait_ms = self._planner.wait_ms(self._strategy, self._sent, left_ms, max(reply_ms, 1e-3))
+        if self._held is None or left_ms is None:
+            return wait_ms
+        last_ms = self._planner.last_moment_ms(None, left_ms)
+        return min(wait_ms, last_ms) if last_ms > 0 else None
+
+    def _note_failure(self, _: Failed) -> Step:
+        self._failed = True
+        return self.state, []
+
+    def _covered(self, _: Computed) -> Step:
+        self._held = self._running
+        if self._failed or (wait_ms := self._wait_ms()) is None:
+            return self._fall_back(Failed())
+        return State.WAITING, [SetTimer(self._now_ms + wait_ms)]
 
     def _race(self, _: TimeUp) -> Step:
         if run := self._fallback():
@@ -180,7 +216,7 @@ class FrameMachine:
         self, choice: Choice, stage: str, from_cut: bool = False, judged: bool = False
     ) -> list[Action]:
         resize_ms = 0.0
-        if choice.plan.level.network != self.opening:
+        if choice.plan.level.network != self._opening:
             resize_ms, self._resize_ms = self._resize_ms, 0.0
         self._running, self._since_ms = choice, self._now_ms + resize_ms
         run, left_ms = Run(choice, stage, from_cut, judged, resize_ms), self._left_ms
@@ -207,6 +243,9 @@ _TABLE: dict[tuple[State, type], Callable[[FrameMachine, Any], Step]] = {
     (State.FINISHING, TimeUp): FrameMachine._stop_running,
     (State.CUTTING, Computed): FrameMachine._send,
     (State.CUTTING, TimeUp): FrameMachine._stop_running,
+    (State.COVERING, Replied): FrameMachine._take_reply,
+    (State.COVERING, Failed): FrameMachine._note_failure,
+    (State.COVERING, Computed): FrameMachine._covered,
     (State.WAITING, Replied): FrameMachine._take_reply,
     (State.WAITING, Failed): FrameMachine._fall_back,
     (State.WAITING, TimeUp): FrameMachine._race,

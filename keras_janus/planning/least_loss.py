@@ -75,7 +75,10 @@ def late_on_edge(ways: Columns, now: Conditions, budget_ms: float) -> np.ndarray
 def _staying(ways: Columns, now: Conditions, budget_ms: float, scale_ms: float) -> np.ndarray:
     time = ways.edge_ms * (now.edge_slowdown * _TIME_PRICE / scale_ms)
     late = late_on_edge(ways, now, budget_ms)
-    if_late = np.where(ways.stoppable | (ways.error >= now.late_loss), now.late_loss, 1.0)
+    # With an answer at hand a run may be risked, if it can be stopped and more likely need not be.
+    if_late = np.where(
+        (ways.stoppable & (late < 0.5)) | (ways.error >= now.late_loss), now.late_loss, 1.0
+    )
     return ways.error + late * np.maximum(if_late - ways.error, 0) + time
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from keras_janus.core.calibration import Calibration
-from keras_janus.core.network import Network
 from keras_janus.core.profile import Profile
 from keras_janus.planning import least_alpha, least_loss
 from keras_janus.planning.cascades import cascade_plans
@@ -24,6 +23,8 @@ _PAPER_LATE_CHANCE = 0.1
 _AMPLE = 4.0
 # A run can be stopped only between two stages, of which the last take this share of it at most.
 _STAGE_SHARE = 1 / 12
+# An image goes before the standby only if this many times the time of that is then left.
+_COVER = 1.5
 _BYTE_PRICE = 1e-7
 
 
@@ -60,10 +61,6 @@ class Strategy:
         """What the edge runs when time is no concern."""
         return (self.table.local.choices or self.table.restarts)[0]
 
-    def opening(self, has_deadline: bool) -> Network:
-        """The network that a frame most likely runs first."""
-        return ((has_deadline and self.table.standby) or self.usual).plan.level.network
-
 
 class Planner:
     """Decides by a `Strategy` and what has been observed. Times left are None without a deadline.
@@ -80,6 +77,24 @@ class Planner:
             return None
         usual_ms = strategy.usual.edge_ms * self.estimates.conditions().edge_slowdown
         return strategy.table.standby if left_ms < _AMPLE * usual_ms else None
+
+    def image_first(self, strategy: Strategy, left_ms: float) -> Choice | None:
+        """The frame's plan, if that sends the image and the standby can safely run after it.
+
+        The two then overlap, which leaves the server more of the time.
+        """
+        table, estimates = strategy.table, self.estimates
+        if strategy.rules.answers_first or not (
+            table.standby and table.remote and estimates.link_up
+        ):
+            return None
+        choice, now = self.choose(strategy, left_ms, table.standby), estimates.conditions()
+        room_ms = left_ms - choice.edge_ms * now.edge_slowdown - estimates.resize_ms
+        return (
+            choice
+            if choice.plan.point == 0 and _is_safe(table.standby, now, room_ms / _COVER)
+            else None
+        )
 
     def choose(
         self, strategy: Strategy, left_ms: float | None, held: Choice | None = None

@@ -124,6 +124,7 @@ class _Client:
             self._news[1]()
             self._news = None
         frame = FrameMachine(self._planner, setup.policy.strategy, start_ms + setup.deadline_ms)
+        frame.open(start_ms)
         ready = now, events.Ready(setup.preprocess_ms)
         coming: dict[type, tuple[float, events.Event]] = {events.Ready: ready}
         running: Choice | None = None

@@ -29,6 +29,7 @@ FATES = st.tuples(st.sampled_from([events.Replied, events.Failed, None]), st.flo
 def play(planner, plans, start, deadline, fate, margin, slowdown=1):
     """Runs the ViT at `slowdown` times its profile. Returns the time of each answer."""
     frame, coming, answers = FrameMachine(planner, plans, start + deadline), {}, []
+    frame.open(start)
     coming[events.Ready] = start, events.Ready()
     while coming:
         now, event = coming.pop(min(coming, key=lambda kind: coming[kind][0]))
@@ -38,7 +39,7 @@ def play(planner, plans, start, deadline, fate, margin, slowdown=1):
                     done = events.Computed(round(choice.size), margin)
                     slower = 1 if choice.plan.variant else slowdown
                     coming[events.Computed] = now + choice.edge_ms * slower, done
-                case events.Send() if fate[0]:
+                case events.Send() if fate[0]:  # The last run was the one that packed.
                     exchange = Exchange(done.size, fate[1], choice.cloud_ms, choice.cloud_ms)
                     outcome = events.Failed() if fate[0] is events.Failed else fate[0](exchange)
                     coming[fate[0]] = now + fate[1] + choice.cloud_ms, outcome
@@ -77,6 +78,18 @@ def test_with_a_small_network_no_slow_spell_and_no_link_makes_a_frame_late(rules
         fresh = planner if index % 2 else connected()
         (end,) = play(fresh, plans, 1000 * index, deadline, fate, margin, slowdown)
         assert end <= 1000 * index + deadline
+
+
+@pytest.mark.parametrize(("deadline", "first"), [(80, "edge"), (14, "standby")])
+def test_with_time_for_both_the_image_goes_before_the_standby_runs(deadline, first):
+    frame = FrameMachine(connected(), plans_for(calibration=WITH_SMALL), deadline)
+    assert frame.open(0).name == (None if first == "edge" else "small")
+    assert frame.handle(0, events.Ready())[-1].stage == first
+    if first == "edge":
+        send, run = frame.handle(1, events.Computed(9000))
+        assert (type(send), run.stage) == (events.Send, "standby")
+        assert frame.handle(5, events.Failed()) == []
+        assert frame.handle(11, events.Computed())[-1].final.variant == "small"
 
 
 @pytest.mark.parametrize(("left_ms", "variant"), [(45, "small"), (80, "medium")])
