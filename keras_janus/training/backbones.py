@@ -1,21 +1,25 @@
 """Any pretrained network as a backbone to train, and under a new head afterwards."""
 
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.cnn.classifier import Classifier
+from keras_janus.cnn.classifier import Classifier, save_classifier
 from keras_janus.datasets.labels import class_order
 from keras_janus.export.networks import Model
 from keras_janus.export.precision import in_float32
+from keras_janus.export.whole import serialize_whole
 from keras_janus.training.adapters import Adapted
 from keras_janus.training.trainer import Trainable
 from keras_janus.training.unfrozen import Unfrozen
+from keras_janus.vit.ecosystem.tracing import sublayers
 from keras_janus.vit.model import ViT
 from keras_janus.vit.parts import parts_of
 from keras_janus.vit.shapes import Tensor
@@ -54,9 +58,7 @@ def under_new_head(source: Model, manifest: Manifest) -> Model:
         model = altered(in_float32(source), num_classes=count, **task)
         own = _head(source).get_weights() if source.num_classes else []
     else:
-        copy = keras.models.clone_model(source.model)
-        copy.set_weights(source.model.get_weights())
-        copy.trainable = True
+        copy = _cloned(source.model)
         head = replace(source, model=copy).head
         if source.output_kind == "embedding" or not head or not _is_linear(head):
             features, own = copy.outputs[0], [np.eye(source.num_outputs)]
@@ -72,6 +74,24 @@ def under_new_head(source: Model, manifest: Manifest) -> Model:
             weights[: len(own)] = [weight[..., order] for weight in own]
     _head(model).set_weights(weights)
     return model
+
+
+def check_storable(model: Model) -> None:
+    """Raises what storing it would, so that no training is spent on it."""
+    if isinstance(model, Classifier):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            save_classifier(model, Path(folder, "student.keras"))
+        serialize_whole(model, None)
+
+
+def _cloned(model: keras.Model) -> keras.Model:
+    copy = keras.models.clone_model(model)
+    copy.set_weights(model.get_weights())
+    copy.trainable = True
+    for layer in sublayers(copy):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()  # It computes with copies of its weights.
+    return copy
 
 
 def _head(model: Model) -> keras.layers.Dense:

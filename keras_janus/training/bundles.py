@@ -27,7 +27,7 @@ from keras_janus.export.networks import Model, network_of, with_networks
 from keras_janus.measuring.bench import Bench, Scores
 from keras_janus.measuring.levels import _refuse_stranger, find_cascades, measured
 from keras_janus.training.adding import separate_network
-from keras_janus.training.backbones import under_new_head
+from keras_janus.training.backbones import check_storable, under_new_head
 from keras_janus.training.photos import Photos
 from keras_janus.training.run import Run
 from keras_janus.training.separate import fingerprint, lessons_of, train_separate
@@ -108,8 +108,9 @@ def distill_student(
     except ValueError as error:
         raise ValueError(f"{data.source}: {error}. `--label-column none` ignores labels") from error
     classes = {x.path: index for x, index in zip(usable, indices, strict=True)}
-    student = under_new_head(student, manifest)
+    given, student = student, under_new_head(student, manifest)
     network = separate_network(manifest, Origin.STUDENT, student, source)
+    check_storable(given)
     model, chosen, photos = _teacher(bundle, data)
     labels = [classes[path] for path in photos.paths]
     ids = [chosen.ids[path] for path in photos.paths]

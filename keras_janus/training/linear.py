@@ -65,10 +65,12 @@ def fit_linear(
 
 
 def fit_ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel and the bias of ridge regression."""
+    """Ridge regression's kernel and bias. Its penalty is the features' total variance."""
     centre, mean = features.mean(axis=0), targets.mean(axis=0)
-    residuals = features - centre
-    gram = (residuals.T @ residuals).astype(np.float64)
-    gram += np.eye(len(centre)) * (len(centre) * float(residuals.var(axis=0).mean()) + 1e-12)
-    kernel = np.linalg.solve(gram, residuals.T @ (targets - mean)).astype(np.float32)
+    residuals, wanted = features - centre, targets - mean
+    wide = len(centre) > len(features)  # Then the smaller system is that of the images.
+    gram = (residuals @ residuals.T if wide else residuals.T @ residuals).astype(np.float64)
+    gram += np.eye(len(gram)) * (float(residuals.var(axis=0).sum()) + 1e-12)
+    solved = np.linalg.solve(gram, wanted if wide else residuals.T @ wanted).astype(np.float32)
+    kernel = residuals.T @ solved if wide else solved
     return kernel, mean - centre @ kernel

@@ -20,6 +20,7 @@ from keras_janus.export.networks import keras_model
 from keras_janus.training import bundles
 from keras_janus.training.backbones import under_new_head
 from keras_janus.training.heads import Heads, Lessons, fit_heads
+from keras_janus.training.linear import fit_ridge
 from keras_janus.training.unfrozen import Unfrozen
 from keras_janus.vit.parts import parts_of
 
@@ -173,6 +174,25 @@ def test_a_student_with_the_bundles_classes_starts_from_its_own_head(exported):
     np.testing.assert_allclose(features @ found + bias, features @ lessons.kernel, atol=1e-4)
 
 
+def test_a_new_head_reads_the_features_of_the_network_as_it_was(exported):
+    normalization = layers.Normalization()
+    body = [normalization, layers.Flatten(), layers.Dense(5, activation="relu")]
+    model = keras.Sequential([keras.Input((4, 4, 3)), *body])
+    pixels = np.random.default_rng(0).uniform(0, 255, (6, 4, 4, 3)).astype(np.float32)
+    normalization.adapt(pixels)
+    student = under_new_head(load_network(model), BundleFolder.open(exported).manifest)
+    np.testing.assert_allclose(student.backbone(pixels), model(pixels), atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [4, 30])
+def test_ridge_regression_is_least_squares_with_a_penalty(width):
+    features, targets = np.split(np.random.default_rng(0).normal(3, 2, (12, width + 2)), [width], 1)
+    penalty = np.sqrt(features.var(axis=0).sum()) * np.eye(width, width + 1)
+    rows = np.vstack([np.hstack([features, np.ones((12, 1))]), penalty])
+    wanted = np.linalg.lstsq(rows, np.vstack([targets, np.zeros((width, 2))]), rcond=None)[0]
+    np.testing.assert_allclose(np.vstack(fit_ridge(features, targets)), wanted, atol=1e-5)
+
+
 def test_folded_norms_give_the_outputs_and_gradients_of_keras():
     pixels = keras.Input((9, 9, 3))
     x = layers.BatchNormalization()(layers.Conv2D(4, 3, strides=2, padding="same")(pixels))
@@ -199,10 +219,17 @@ def test_folded_norms_give_the_outputs_and_gradients_of_keras():
         np.testing.assert_allclose(ours, wanted, rtol=1e-3, atol=1e-4)
 
 
+class Unregistered(keras.Layer):
+    def call(self, x):
+        return x
+
+
 def test_mistakes_are_named_before_any_photo_is_read(bundle, paint, clock, tmp_path):
     photos, listed = paint(tmp_path / "photos", 10), tmp_path / "list.csv"
     listed.write_text("file,label\n" + "".join(f"{x},mauve\n" for x in photos.iterdir()))
+    unsaved = keras.Sequential([keras.Input((12, 12, 3)), Unregistered(), small_cnn()])
     for images, arguments, message in (
+        (photos, {"student": unsaved}, "able to load"),
         (photos, {"student": small_cnn(), "cost": 0.3}, r"cost=\[0.3\]"),
         (photos, {"preprocessing": "tf"}, "are for a `student`"),
         (photos, {"student": small_cnn(scale=1)}, "give `preprocessing`"),
