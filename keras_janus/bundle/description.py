@@ -6,7 +6,7 @@ from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.core.network import Network, Origin
-from keras_janus.core.plan import Level, Route
+from keras_janus.core.plan import Cascade, Level, Route
 from keras_janus.core.quality import Quality
 
 
@@ -48,6 +48,19 @@ def describe_level(level: Level) -> dict[str, Any]:
         "schedule": level.schedule.get_config(),
         **_figures(quality),
         "top1": level.top1,
+    }
+
+
+def describe_cascade(cascade: Cascade) -> dict[str, Any]:
+    return {
+        "cost": cascade.mean_cost,
+        "variant": cascade.first.network.name,
+        "first_cost": cascade.first.cost,
+        "threshold": cascade.threshold,
+        "second_cost": cascade.second.cost,
+        "second_share": cascade.share,
+        "agreement": cascade.agreement,
+        "top1": cascade.top1,
     }
 
 

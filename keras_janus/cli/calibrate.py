@@ -50,7 +50,31 @@ def calibrate(
             for x in found["levels"]
         ),
     )
-    print()
+    if found["cascades"]:
+        print("\nCascades, each the best of many on these images, and so a little flattered.\n")
+        shares = "second_share", "agreement", "top1"
+        print_table(
+            [
+                "--mean-cost",
+                "First",
+                "Its cost",
+                "Second's",
+                "Second passes",
+                task.heading,
+                "Top-1",
+            ],
+            (
+                [
+                    f"{x['mean_cost']:g}",
+                    x["variant"] or "exported",
+                    *(cost_text(x[key]) for key in ("first_cost", "second_cost")),
+                    *(task.figure(x[key]) for key in shares),
+                ]
+                for x in found["cascades"]
+            ),
+            text=2,
+        )
+    print("\nCodecs, for sending frames to a server.\n")
     print_table(
         ["Codec", "Point", "Bytes a token or image", *headings],
         ([x["codec"], str(x["point"]), f"{x['bytes']:.0f}", *figures(x)] for x in found["codecs"]),

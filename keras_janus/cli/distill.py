@@ -17,7 +17,8 @@ def distill(
     cost: Annotated[
         list[float] | None,
         typer.Option(
-            help="A level's share of the work. Repeatable. Default: 0.5, 0.35, 0.3, 0.25."
+            help="A level's share of the work, without --student. Repeatable. "
+            "Default: 0.5, 0.35, 0.3, 0.25."
         ),
     ] = None,
     student: Annotated[

@@ -85,12 +85,12 @@ def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[l
     """The headings and cells in which the terminal and the report show an evaluation's rows."""
     shares = {"agreement": task.heading, "top1": "Top-1", "top5": "Top-5"}
     shares |= {"calibrated_agreement": "Calibrated", "second_share": "Second passes"}
-    times = {"mean_ms": "Mean ms from file", "p95_ms": "p95"}
-    shown = {k: x for k, x in (shares | times).items() if any(r.get(k) is not None for r in rows)}
+    numbers = {"mean_ms": "Mean ms from file", "p95_ms": "p95", "mean_cost": "--mean-cost"}
+    shown = {k: x for k, x in (shares | numbers).items() if any(r.get(k) is not None for r in rows)}
 
     def cell(row: dict[str, Any], key: str) -> str:
-        if key in times:
-            return f"{row[key]:.1f}" if key in row else "-"
+        if key in numbers:
+            return format(row[key], ".1f" if "ms" in key else "g") if key in row else "-"
         low, high = row.get(f"{key}_interval") or (0, 0)
         value, least, most = map(task.figure, (row.get(key), low, high))
         return value + f" ({least} to {most})".replace("%", "") * (low < high)

@@ -38,7 +38,9 @@ _FEW_IMAGES = 2000
 _NOISE = 0.01
 _CHECK = 3  # Keras takes this many times as long as the int8 engine, for a held-out image.
 _BETWEEN_CHECKS = 8  # Training goes on for this many times as long as a check takes.
-_NO_TIME = "Too little time was left to train the backbone. More minutes may give a better model"
+_NO_TIME = (
+    "The head is trained, but there was too little time for the backbone. More minutes may help"
+)
 
 
 def finetune(

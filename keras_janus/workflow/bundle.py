@@ -12,7 +12,12 @@ import numpy as np
 
 from keras_janus import __version__
 from keras_janus.bundle.calibration import read_calibration
-from keras_janus.bundle.description import describe, describe_level, describe_route
+from keras_janus.bundle.description import (
+    describe,
+    describe_cascade,
+    describe_level,
+    describe_route,
+)
 from keras_janus.bundle.device import write_device_copy
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.keeping import copy_bundle, remove_network
@@ -30,6 +35,7 @@ PathLike = str | os.PathLike[str]
 Costs = float | Sequence[float] | None
 Row = dict[str, Any]
 
+_SHOWN_MEAN_COSTS = (0.05, 0.08, 0.125, 0.25, 0.4, 0.6)
 _STUDENT_COSTS = (0.3, 0.25)
 _MILDER_COSTS = (0.5, 0.35)  # The first student, merging less, with no further training.
 
@@ -184,13 +190,14 @@ class Bundle:
     ) -> dict[str, list[Row]]:
         """Measures each level, cascade and codec, and stores the figures. A stopped run goes on.
 
-        Returns the `levels`, as in `info`, and the `codecs`.
+        Returns the `levels`, as in `info`, the `cascades` for a few mean costs, and the `codecs`.
 
         Args:
             minutes: As many images are measured as fit in this time, and 200 at least.
         """
         from keras_janus.datasets.image_lists import labelled_entries
         from keras_janus.measuring.calibrate import calibrate, calibration_samples
+        from keras_janus.planning.cascades import cascade_for_cost
 
         bundle, limit = self._open(), positive_integer("max_images", max_images)
         if not (is_number(minutes) and minutes >= 0):
@@ -202,7 +209,10 @@ class Bundle:
         samples, seen = calibration_samples(bundle, chosen.photos, classes, limit, track)
         seen = seen or min(chosen.seen, len(samples))
         done = read_calibration(calibrate(bundle, samples, minutes, threads, track, runtime, seen))
+        least = min(level.cost for level in done.levels) if done.cascades else 1
+        best = {x: cascade_for_cost(done, x, None) for x in _SHOWN_MEAN_COSTS if x >= least}
         return {
+            "cascades": [{"mean_cost": x, **describe_cascade(y)} for x, y in best.items()],
             "levels": list(map(describe_level, done.levels)),
             "codecs": list(map(describe_route, done.routes)),
         }

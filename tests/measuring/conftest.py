@@ -50,4 +50,5 @@ def calibrated(tiny_bundle, photos, tmp_path_factory, cli):
     done = cli("calibrate", folder, "--images", photos, *flags)
     assert "only 12 images" in done.stderr
     assert "flatter" in done.stdout
+    assert "\n0.4 " in done.stdout.partition("--mean-cost")[2]
     return BundleFolder.open(folder)

@@ -106,7 +106,7 @@ def test_tuning_again_names_what_is_lost_and_remembers_the_photos(backbone, albu
     assert "To train on: blue 9, red 9" in caplog.text
     warnings = "".join(x.message for x in caplog.records if x.levelno == logging.WARNING)
     assert "drops 1 of the 3 that it had: 'green'" in warnings
-    assert "Too little time was left to train the backbone" in warnings
+    assert "too little time for the backbone" in warnings
     share = float(re.findall(r"accuracy ([\d.]+)%", caplog.text)[0]) / 100
     low, high = binomtest(round(2 * share), 2).proportion_ci(method="wilson")
     assert f"({low:.1%} to {high:.1%} at 95%, from 2 images)" in caplog.text
