@@ -35,8 +35,13 @@ def measured(bench: Bench, level: Level, scores: Mapping[Plan, Scores]) -> Level
     own = scores[Plan(level)]
     if Plan(level) == bench.exported:
         return replace(bench.exported.level, top1=own.top1)
-    if level.network.origin is Origin.ADDED:
-        _refuse_stranger(level, own.answer, scores[bench.exported].answer)
+    if level.network.origin is Origin.ADDED and hardly_agrees(bench, level, scores):
+        raise ValueError(
+            f"The network {level.network} gives the model's answer for only "
+            f"{own.agreement.mean():.0%} of {len(own.agreement)} images, hardly more than chance "
+            "would. Its classes may be in another order, or its preprocessing wrong: add it again "
+            "with `labels` or `preprocessing`, or take it out with `remove`"
+        )
     return replace(level, quality=own.quality(bench.manifest.task), top1=own.top1)
 
 
@@ -87,14 +92,14 @@ def sweep(
             yield Cascade(first, threshold, second, share, agreement, top1, len(ranked))
 
 
-def _refuse_stranger(level: Level, answers: np.ndarray, wanted: np.ndarray) -> None:
-    agreement, classes = float(np.mean(answers == wanted)), max(*answers, *wanted) + 1
+def hardly_agrees(bench: Bench, level: Level, scores: Mapping[Plan, Scores]) -> bool:
+    """Whether a separate network's answers are little closer to the model's than chance is."""
+    if not level.network.is_separate:
+        return False
+    both, single = (scores[Plan(level)], scores[bench.exported]), bench.manifest.num_outputs == 1
+    answers, wanted = (np.rint(x.probability).astype(int) if single else x.answer for x in both)
+    classes = max(*answers, *wanted) + 1
     ours, theirs = (np.bincount(x, minlength=classes) / len(x) for x in (answers, wanted))
     chance = float(ours @ theirs)
-    if agreement <= min(_POOR_AGREEMENT, chance + _POOR_KAPPA * (1 - chance)):
-        raise ValueError(
-            f"The network {level.network} gives the model's answer for only {agreement:.0%} of "
-            f"{len(answers)} images, where chance would give {chance:.0%}. Its classes may be in "
-            "another order, or its preprocessing wrong: add it again with `labels` or "
-            "`preprocessing`, or take it out with `remove`"
-        )
+    poor = min(_POOR_AGREEMENT, chance + _POOR_KAPPA * (1 - chance))
+    return bool(np.mean(answers == wanted) <= poor)

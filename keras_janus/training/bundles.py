@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
@@ -24,8 +22,8 @@ from keras_janus.datasets.image_lists import Sample, class_indices, read_samples
 from keras_janus.datasets.selection import Selection
 from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.export.networks import Model, network_of, with_networks
-from keras_janus.measuring.bench import Bench, Scores
-from keras_janus.measuring.levels import _refuse_stranger, find_cascades, measured
+from keras_janus.measuring.bench import Bench
+from keras_janus.measuring.levels import find_cascades, hardly_agrees, measured
 from keras_janus.training.adding import separate_network
 from keras_janus.training.backbones import check_storable, under_new_head
 from keras_janus.training.photos import Photos
@@ -160,7 +158,7 @@ def store_if_better(
         others = list({x.key: x for x in (staying.levels[0], *unknown, *seconds)}.values())
         scores = bench.scores(samples, [Plan(x) for x in (*others, *levels)], track)
         verdicts = [
-            Verdict(measured(bench, x, scores), rivals[x.key], _is_stranger(bench, x, scores))
+            Verdict(measured(bench, x, scores), rivals[x.key], hardly_agrees(bench, x, scores))
             for x in levels
         ]
         kept = [verdict.level for verdict in verdicts if verdict.kept or regardless]
@@ -192,19 +190,6 @@ def _teacher(bundle: BundleFolder, data: DataSet) -> tuple[ViT, Selection, Photo
     photos = Photos([x.path for x in chosen.photos], model.preprocessing, model.image_shape)
     logger.info("%d images to train on, %d held out", len(photos), len(chosen.held_out))
     return model, chosen, photos
-
-
-def _is_stranger(bench: Bench, level: Level, scores: Mapping[Plan, Scores]) -> bool:
-    """A separate network may be so cheap that it beats its rivals without having learned."""
-    if not level.network.is_separate:
-        return False
-    both, single = (scores[Plan(level)], scores[bench.exported]), bench.manifest.num_outputs == 1
-    answers = (np.rint(x.probability).astype(int) if single else x.answer for x in both)
-    try:
-        _refuse_stranger(level, *answers)
-    except ValueError:
-        return True
-    return False
 
 
 def _free_memory() -> None:
