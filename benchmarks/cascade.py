@@ -215,15 +215,17 @@ def plot(args):
         figure.subplots(1, len(args.names), squeeze=False)[0], args.names, strict=True
     ):
         rows = json.loads(Path("build", f"cascade-{name}.json").read_text())
-        ours = sorted((x["mean_ms"], 100 * x["top1"]) for x in rows if x["model"] == "Ours")
-        axes.plot(*zip(*ours, strict=True), "o-", color="#0072B2", label="keras_janus", ms=5)
+        own = {x["how"]: (x["mean_ms"], 100 * x["top1"]) for x in rows if x["model"] == "Ours"}
+        axes.plot(*own.pop("cost 0.5"), "o", color="#0072B2", mfc="w", label="Pruning alone", ms=5)
+        ours = sorted(own.values())
+        axes.plot(*zip(*ours, strict=True), "o-", color="#0072B2", label="Our cascades", ms=5)
         for row in (row for row in rows if row["model"] not in ("Ours", "Bare")):
             place = row["mean_ms"], 100 * row["top1"]
             axes.plot(*place, "s", color="#555", ms=5)
             axes.annotate(
                 row["model"], place, (0, -12), textcoords="offset points", ha="center", size=8
             )
-        axes.plot([], [], "s", color="#555", ms=5, label="Stock, on its fastest runtime")
+        axes.plot([], [], "s", color="#555", ms=5, label="Stock models")
         axes.set(xscale="log", xlabel="Mean ms from the file to the answer", ylabel="Top-1 (%)")
         ticks = [
             x
