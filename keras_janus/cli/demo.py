@@ -80,6 +80,7 @@ def _show_cascade(bundle: "BundleFolder", views: list["Entry"]) -> None:
             rows.append([name, f"{ms:.1f}", f"{whole / ms:.1f}x", f"{same} of {len(some)}"])
     print_table(["Frames", "ms", "Speed-up", "Same answer"], rows)
     print("\nEach row is compared with the model alone. `calibrate` sets which frames are sure.")
+    print("The gain depends on how many are: a portrait fits several classes, so few of these are.")
 
 
 def _show_levels(found: "Evaluation") -> None:
