@@ -16,6 +16,7 @@ from keras_janus.bundle.calibration import (
 from keras_janus.bundle.folder import MANIFEST, BundleFolder
 from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role
 from keras_janus.bundle.writing import Writer, updating, writing
+from keras_janus.codecs.registry import TOKEN_CODECS
 from keras_janus.core.network import Network
 from keras_janus.core.plan import Level
 
@@ -161,7 +162,8 @@ def _with_measurements(
         if former.has(TABLES_ROLE):
             new = new.plus((), {TABLES_ROLE: old.files[TABLES_ROLE]})
         else:  # The fitted codecs cannot run without their tables.
-            base = replace(base, routes=tuple(x for x in base.routes if "pca" not in x.codec))
+            fitted = {name for name, codec in TOKEN_CODECS.items() if codec.fitted}
+            base = replace(base, routes=tuple(x for x in base.routes if x.codec not in fitted))
     levels = [level for level in other.levels if level.network in moved]
     cascades = [x for x in other.cascades if x.first.network in moved]
     merged = base.only(lambda network: network not in moved).plus(levels, cascades)

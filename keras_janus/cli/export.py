@@ -61,8 +61,9 @@ def export(
         bundle = Bundle(model).export(out, quantize=precision, runtime=runtime)
     else:
         bundle = Bundle(_convert(model, prompts, out, precision, runtime))
-    if not source or source.manifest != BundleFolder.open(out).manifest or not out.samefile(model):
-        files = BundleFolder.open(out).manifest.files
+    written = BundleFolder.open(out).manifest
+    if not source or source.manifest != written or not out.samefile(model):
+        files = written.files
         size = sum(
             (out / files[x].name).stat().st_size for x in files.keys() & {role, weights_role(role)}
         )
