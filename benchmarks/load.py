@@ -56,7 +56,7 @@ def client_class(bundle: BundleFolder) -> type[Client]:
     shared = edge_engine(bundle, "litert")
 
     class SharingClient(Client):
-        def _open_engine(self, alone):
+        def _open_engine(self, model, alone):
             return shared
 
     return SharingClient

@@ -87,7 +87,7 @@ def main() -> None:
     setups, trials = {}, {}
     for name, (engines, batch) in bare_setups(bundle, args.engine).items():
         for engine in set(engines):  # This also warms them.
-            expected = engine.finish([frame], plan.schedule)[0]
+            expected = engine.finish([frame], plan.schedule)[0].values
         calls = [functools.partial(e.finish, [frame] * batch, plan.schedule) for e in engines]
         setups[name] = functools.partial(rate, calls, batch)
         trials[name] = setups[name](args.frames // 3)

@@ -88,7 +88,9 @@ def write_device_copy(bundle: BundleFolder, folder: Path) -> None:
         writer.write("README.md", _INSTRUCTIONS.encode())
         # It mirrors its bundle, so that a network that was removed stops answering.
         writer.commit(
-            with_survivors(writer, replace(manifest, files=files), earlier, networks=False)
+            with_survivors(
+                writer, replace(manifest, files=files), earlier, copied=True, networks=False
+            )
         )
         if former and former[1].decode() != _version():
             (folder / _wheel_name(former[1].decode())).unlink(missing_ok=True)

@@ -19,10 +19,11 @@ class VersionError(BundleError):
 
 @dataclass(frozen=True)
 class BundleFolder:
-    """An opened bundle."""
+    """An opened bundle. Its `revision` rises with each change that running clients follow."""
 
     folder: Path
     manifest: Manifest
+    revision: int = 0
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "BundleFolder":
@@ -38,8 +39,8 @@ class BundleFolder:
         if data.pop("checksum", None) != checksum(data):
             raise BundleError(f"{folder / MANIFEST} is damaged or was edited: its checksum differs")
         try:
-            return cls(folder, Manifest.from_json(data))
-        except ValueError as error:
+            return cls(folder, Manifest.from_json(data), int(data.get("revision", 0)))
+        except (ValueError, TypeError) as error:
             raise BundleError(f"{folder / MANIFEST} is damaged: {error}") from error
 
     @staticmethod

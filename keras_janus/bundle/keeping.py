@@ -14,7 +14,8 @@ from keras_janus.bundle.calibration import (
     with_calibration,
 )
 from keras_janus.bundle.folder import MANIFEST, BundleFolder
-from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role
+from keras_janus.bundle.lessons import TAUGHT, with_lessons_of
+from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role, kind_of_role
 from keras_janus.bundle.writing import Writer, updating, writing
 from keras_janus.codecs.registry import TOKEN_CODECS
 from keras_janus.core.network import Network
@@ -22,7 +23,15 @@ from keras_janus.core.plan import Level
 
 logger = logging.getLogger("keras_janus")
 
-_WORK_FILES = ("distilled-*", "network-*", "keras-*.keras", "measurements-*", "calibration-*")
+_WORK_FILES = (
+    "distilled-*",
+    "network-*",
+    "keras-*.keras",
+    "measurements-*",
+    "calibration-*",
+    "lessons-*",
+    "pictures-*",
+)
 
 
 def copy_bundle(bundle: BundleFolder, folder: Path) -> BundleFolder:
@@ -39,7 +48,7 @@ def copy_bundle(bundle: BundleFolder, folder: Path) -> BundleFolder:
             with suppress(BundleError):
                 roles = [x for x in ("onnx", "onnx-weights") if former.has(x) and former.file(x)]
                 new = new.plus((), {role: former.manifest.files[role] for role in roles})
-        return writer.commit(with_survivors(writer, new, former))
+        return writer.commit(with_survivors(writer, new, former, copied=True))
 
 
 def _has_same_stages(former: BundleFolder, new: Manifest) -> bool:
@@ -62,19 +71,27 @@ def remove_network(bundle: BundleFolder, name: str) -> None:
 
 
 def with_survivors(
-    writer: Writer, new: Manifest, former: BundleFolder | None, *, networks: bool = True
+    writer: Writer,
+    new: Manifest,
+    former: BundleFolder | None,
+    *,
+    copied: bool,
+    networks: bool = True,
 ) -> Manifest:
     """`new`, whose files are in the folder, plus what still holds of `former`, its `intact_part`.
 
-    Without `networks`, only measurements stay. A warning names whatever is replaced or goes.
+    `copied` says that `new` is another bundle's. Without `networks`, only lessons and measurements
+    stay. A warning names whatever is replaced or goes.
     """
-    folder = writer.folder
+    folder, new = writer.folder, with_lessons_of(writer, new, former, mirror=copied)
     if former is None:
         return new
     old, calibrated = former.manifest, any(map(former.has, MEASUREMENT_ROLES))
     own = [network for network in old.networks if network.has_own_weights]
     if not old.same_model(new):
         lost = [f"the network {x}" for x in own if not _is_in(x, old, new)]
+        if former.has(classes := old.model.classes_role) and classes not in new.files:
+            lost.append("the features of its classes")
         if lost := lost + ["the calibration"] * calibrated:
             logger.warning(
                 "%s held another model or precision, so it loses %s", folder, " and ".join(lost)
@@ -95,6 +112,8 @@ def with_survivors(
         for role, file in old.files_of(network).items()
         if "onnx" in new.files or not role.endswith(("-onnx", "-onnx-weights"))
     }
+    if former.has(classes := old.model.classes_role) and classes not in new.files:
+        files[classes] = old.files[classes]
     merged = new.plus(kept, files)
     return _with_measurements(writer, merged, former, kept) if calibrated else merged
 
@@ -122,6 +141,7 @@ def intact_part(folder: Path) -> BundleFolder | None:
     manifest = bundle.manifest
     work = [*filter(bundle.has, (*MEASUREMENT_ROLES, TABLES_ROLE))]
     work += [role for x in manifest.networks if x.has_own_weights for role in manifest.files_of(x)]
+    work += [role for role in manifest.files if kind_of_role(role) in (*TAUGHT, "classes")]
     files = dict(manifest.files)
     for role in dict.fromkeys(work):
         try:

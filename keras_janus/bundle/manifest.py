@@ -16,7 +16,8 @@ from keras_janus.media.preprocessing import Preprocessing
 
 FORMAT = "keras-janus-bundle"
 VERSION = 3
-_SEPARATE_NETWORKS_VERSION = 3
+LESSONS_ROLE = "lessons"
+_NETWORKS_AND_LESSONS_VERSION = 3
 _MAX_COUNT = 2**20
 
 
@@ -88,9 +89,23 @@ class Manifest:
 
     @property
     def version(self) -> int:
-        """The oldest that holds the bundle, so that no old device passes over a network."""
-        separate = any(network.is_separate for network in self.networks)
-        return _SEPARATE_NETWORKS_VERSION if separate else self.model_version
+        """The oldest that holds the bundle, so that no old device misses a network or a lesson."""
+        newer = LESSONS_ROLE in self.files or any(x.is_separate for x in self.networks)
+        return _NETWORKS_AND_LESSONS_VERSION if newer else self.model_version
+
+    @property
+    def taught_kind(self) -> OutputKind:
+        """What a client's answers are: lessons make a classifier of an embedding model."""
+        return (
+            "softmax"
+            if LESSONS_ROLE in self.files and not self.task.has_classes
+            else self.output_kind
+        )
+
+    def can_learn(self, network: Network) -> bool:
+        """Whether a lesson can be weighed against the classes that the network has already."""
+        roles = self.model.classes_role, network.classes_role
+        return not self.task.has_classes or all(role in self.files for role in roles)
 
     def same_model(self, other: "Manifest") -> bool:
         """Whether what was measured or trained for one holds for the other."""
@@ -108,7 +123,7 @@ class Manifest:
     def files_of(self, network: Network) -> dict[str, StoredFile]:
         """All that is stored for a network with its own weights, by role."""
         runtimes = network.role, f"{network.role}-onnx", f"{network.role}-onnx-weights"
-        roles = *runtimes, network.keras_role, network.photos_role
+        roles = *runtimes, network.keras_role, network.photos_role, network.classes_role
         return {role: self.files[role] for role in roles if role in self.files}
 
     def without(self, unwanted: Callable[[Network], bool]) -> "Manifest":
@@ -175,9 +190,13 @@ class Manifest:
         )
 
 
+def kind_of_role(role: str) -> str:
+    return role.partition("-")[0]
+
+
 def is_cloud_role(role: str) -> bool:
     """Whether a file of this role holds Keras weights, which a device copy leaves out."""
-    return role.partition("-")[0] in ("cloud", "keras")
+    return kind_of_role(role) in ("cloud", "keras")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -101,14 +102,18 @@ class Writer:
         scratch.write_bytes(data)
         publish(scratch, self.folder / name)
 
-    def commit(self, manifest: Manifest) -> BundleFolder:
-        """Makes `manifest` the folder's. The files that only the former one listed then go."""
+    def commit(self, manifest: Manifest, *, moves_clients: bool = False) -> BundleFolder:
+        """Makes `manifest` the folder's. The files that only the former one listed then go.
+
+        With `moves_clients`, running clients take it up at their next frame.
+        """
         for name in _listed(self.folder):
             self._record(name)
-        data = manifest.to_json()
+        revision = _former(self.folder).get("revision", 0) + moves_clients
+        data = manifest.to_json() | ({"revision": revision} if revision else {})
         text = json.dumps({**data, "checksum": checksum(data)}, indent=1, ensure_ascii=False)
         self.write(MANIFEST, f"{text}\n".encode())
-        return BundleFolder(self.folder, manifest)
+        return BundleFolder(self.folder, manifest, revision)
 
     def _record(self, name: str) -> Path:
         with (self.folder / _RECORD).open("a", encoding="utf-8") as record:
@@ -118,12 +123,18 @@ class Writer:
         return self.folder / name
 
 
-def _listed(folder: Path) -> set[str]:
-    """The files of the folder's manifest, of whichever version, if its checksum holds."""
+def _former(folder: Path) -> dict[str, Any]:
+    """The folder's manifest, of whichever version, if its checksum holds."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         data = json.loads((folder / MANIFEST).read_bytes())
         if data.pop("checksum") == checksum(data):
-            return {Path(entry["name"]).name for entry in data["files"].values()}
+            return data
+    return {}
+
+
+def _listed(folder: Path) -> set[str]:
+    with suppress(KeyError, TypeError, AttributeError):
+        return {Path(entry["name"]).name for entry in _former(folder)["files"].values()}
     return set()
 
 

@@ -28,6 +28,7 @@ def classify(
     mean_cost: options.MeanCost = None,
     offload: options.Offload = "auto",
     min_agreement: options.MinAgreement = None,
+    known_share: options.KnownShare = None,
     point: Annotated[
         int | None,
         typer.Option(help="Force the split point. With no server, both halves run here."),
@@ -61,7 +62,16 @@ def classify(
     if both_halves:  # The cut is then lossless by default.
         rules = replace(rules, codec=(codec or "float32") if point else "lzw")
     with options.open_client(
-        bundle, server, rules, deadline_ms, ca_file, threads, runtime, providers, both_halves
+        bundle,
+        server,
+        rules,
+        deadline_ms,
+        ca_file,
+        threads,
+        runtime,
+        providers,
+        both_halves,
+        known_share=known_share,
     ) as client:
         for item in FileClassifier(client.classify, manifest, clips, fps).items(inputs):
             failed |= item.result is None

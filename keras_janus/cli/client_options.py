@@ -33,6 +33,10 @@ AllowImages = Annotated[
     bool, typer.Option("--allow-images/--no-images", help="Whether pixels may be sent.")
 ]
 Codec = Annotated[str | None, typer.Option(help="Force quant, float32 or lzw.")]
+KnownShare = Annotated[
+    float | None,
+    typer.Option(help="The share of known photos that are not called unknown. Default: 0.95."),
+]
 CaFile = Annotated[Path | None, typer.Option(help="The authority of an https server.")]
 
 
@@ -46,6 +50,7 @@ def open_client(
     runtime: str,
     providers: list[str] | None,
     in_process: bool = False,
+    **options: Any,
 ) -> "Client":
     """With `in_process`, the bundle's Keras model stands in for the server."""
     from keras_janus.cloud.in_process import InProcessClient
@@ -60,6 +65,7 @@ def open_client(
         runtime=runtime,
         providers=providers or (),
         **vars(rules),
+        **options,
     )
 
 
@@ -71,7 +77,8 @@ def summary(result: "Result") -> str:
     route += ", unsure" * (result.sure is False)
     if result.embedding is not None:
         return f"a vector of {len(result.embedding)} values, which --json prints ({route})"
-    return f"{result.label} {result.top(1)[0]['probability']:.1%} ({route})"
+    likeliest = f"{result.label} {result.top(1)[0]['probability']:.1%}"
+    return f"unknown, nearest {likeliest} ({route})" if result.unknown else f"{likeliest} ({route})"
 
 
 def record(result: "Result") -> dict[str, Any]:
@@ -91,6 +98,8 @@ def record(result: "Result") -> dict[str, Any]:
         "fell_back": result.fallback is not None,
         "expected_agreement": result.expected_agreement,
         "sure": result.sure,
+        "unknown": result.unknown,
+        "model": result.model,
         "bytes_sent": result.bytes_sent,
         "latency_ms": round(result.latency_ms, 2),
         "late": result.late,

@@ -49,6 +49,7 @@ def watch(
     mean_cost: options.MeanCost = None,
     offload: options.Offload = "auto",
     min_agreement: options.MinAgreement = None,
+    known_share: options.KnownShare = None,
     point: Annotated[int | None, typer.Option(help="Force the split point.")] = None,
     alpha: options.Alpha = None,
     policy: options.Policy = "adaptive",
@@ -68,10 +69,19 @@ def watch(
     rules = Rules(
         policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload, mean_cost
     )
-    if changes and not BundleFolder.open(bundle).manifest.task.has_classes:
+    if changes and BundleFolder.open(bundle).manifest.taught_kind == "embedding":
         raise ValueError(f"{bundle} holds an embedding model, which has no label for --changes")
     with options.open_client(
-        bundle, server, rules, deadline_ms, ca_file, threads, runtime, providers
+        bundle,
+        server,
+        rules,
+        deadline_ms,
+        ca_file,
+        threads,
+        runtime,
+        providers,
+        known_share=known_share,
+        allow_other_model=True,
     ) as client:
         results = client.stream(
             source, fps=fps, skip_unchanged=skip_unchanged, smooth_seconds=smooth_seconds, live=live
@@ -89,7 +99,8 @@ def watch(
 
 def _answer(result: "Result") -> tuple[int | None, list[bool]]:
     """A sigmoid model's answer also changes when an output crosses one half."""
-    return result.index, (result.logits > 0).tolist() if result.output_kind == "sigmoid" else []
+    sides = (result.logits > 0).tolist() if result.output_kind == "sigmoid" else []
+    return -1 if result.unknown else result.index, sides
 
 
 @contextmanager

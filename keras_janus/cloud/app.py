@@ -122,13 +122,11 @@ class _Routes:
         )
         manifest = model.manifest
         frames = frames_of(call, manifest, model.packets, self._memory)
-        wanted = wanted_outputs(call, manifest)
+        wanted = wanted_outputs(call, model)
         answers = self._service.submit(model, frames, given.timeout and given.timeout / 1e3)
         finished = await _unless_client_leaves(request, answers)
-        logits = np.stack([frame.logits for frame in finished])
-        outputs = {
-            name: output(name, classes, logits, manifest) for name, classes in wanted.items()
-        }
+        ends = [frame.outputs for frame in finished]
+        outputs = {name: output(name, classes, ends, manifest) for name, classes in wanted.items()}
         server_ms = now_ms() - arrived
         self._service.metrics.latency.observe(server_ms / 1e3)
         told = {

@@ -21,6 +21,7 @@ from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, WireError
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.schedule import Schedule
+from keras_janus.runtime.profiler import feature_width
 from keras_janus.wire.packet import Packets, hashes_of
 
 logger = logging.getLogger("keras_janus")
@@ -35,7 +36,10 @@ class UnknownModelError(WireError):
 
 
 class Model:
-    """One bundle, ready to run. `slowdown` is its engine's recent time over the predicted time."""
+    """One bundle, ready to run. `slowdown` is its engine's recent time over the predicted time.
+
+    `num_features` is 0 for an embedding model, and on the edge file of an earlier release.
+    """
 
     def __init__(self, bundle: BundleFolder, settings: Settings) -> None:
         engine_names(bundle, settings.engine, settings.provider)  # Its errors name this folder.
@@ -45,6 +49,7 @@ class Model:
                 copy, settings.engine, settings.threads, settings.workers, settings.provider
             )
         self.manifest, self.slowdown = bundle.manifest, 1.0
+        self.num_features = feature_width(self.engine.workers[0], self.manifest.model)
         self._cumulative_ms = functools.lru_cache(maxsize=256)(self.engine.profile.cumulative_ms)
 
     def __str__(self) -> str:

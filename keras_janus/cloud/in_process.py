@@ -11,6 +11,7 @@ from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.client import Client
 from keras_janus.edge.device import Link
+from keras_janus.edge.model import Model
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import Call, Probed, Uplink
 from keras_janus.planning.estimates import Exchange
@@ -22,19 +23,18 @@ T = TypeVar("T")
 class InProcessClient(Client):
     """For a forced point. The real packet crosses the cut, and a deadline only marks it late."""
 
-    def _link(self) -> Link:
-        if self._model.rules.answers_first:
+    def _link(self, model: Model) -> Link:
+        if model.rules.answers_first:
             raise ValueError(
                 "With a point, `mean_cost` and offload='unsure' need a server. Received none"
             )
-        self._manifest.geometry.check_point(self._model.rules.point or 0)
-        self._bundle.require("cloud")
-        return lambda _strategy_for: _KerasUplink(self._bundle)
+        model.manifest.geometry.check_point(model.rules.point or 0)
+        model.bundle.require("cloud")
+        return lambda _strategy_for: _KerasUplink(model.bundle)
 
     def _answer(self, shot: Shot, started_ms: float, deadline_ms: float | None = None) -> Result:
-        assert self._device is not None
         result, limit = (
-            self._device.answer(shot, started_ms, None),
+            self._current().answer(shot, started_ms, None),
             deadline_ms or self._deadline_ms,
         )
         return replace(result, late=limit is not None and result.latency_ms > limit)
@@ -56,9 +56,9 @@ class _KerasUplink(Uplink):
 
     def send(self, packet: bytes, timeout_ms: float) -> Call:
         started_ms, (cut, state) = now_ms(), self._packets.read(packet)
-        logits = self._engine.finish([state], cut.schedule)[0]
+        outputs = self._engine.finish([state], cut.schedule)[0]
         took_ms = now_ms() - started_ms
-        return Call(_done((logits, Exchange(len(packet), 0.0, took_ms, took_ms))), lambda: None)
+        return Call(_done((outputs, Exchange(len(packet), 0.0, took_ms, took_ms))), lambda: None)
 
     def close(self) -> None:
         pass

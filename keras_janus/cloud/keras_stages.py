@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -28,6 +28,11 @@ def keras_engine(bundle: BundleFolder) -> Engine:
     model = keras.saving.load_model(bundle.file("cloud"), compile=False)
     name = "keras-gpu" if tf.config.list_logical_devices("GPU") else "keras"
     return Engine(name, {None: (KerasStages(model), model.geometry)})
+
+
+class _Outputs(NamedTuple):
+    logits: Any
+    features: Any = None
 
 
 class KerasStages:
@@ -68,10 +73,14 @@ class KerasStages:
         def mlp(layer: Any, given: Any) -> Any:
             return joined(layer(bare(given)), rotary and given[:, :, width:])
 
+        def head(given: Any, sizes: Any) -> Any:
+            features = parts.head.features(bare(given), sizes)
+            return (parts.head.classifier(features), features) if model.num_classes else (features,)
+
         self._embed = _trace(embed, tf.TensorSpec((None, *model.image_shape)))
         self._attend = [_trace(partial(attend, layer), tokens, sizes) for layer in attentions]
         self._mlp = [_trace(partial(mlp, layer), tokens) for layer in parts.mlps]
-        self._head = _trace(lambda given, sizes: parts.head(bare(given), sizes), tokens, sizes)
+        self._head = _trace(head, tokens, sizes)
         self._drop = _trace(partial(drop_tokens, special=special), state, count)
         self._merge = {
             method: _trace(partial(merge_tokens, special=special, method=method), state, count)
@@ -103,12 +112,17 @@ class KerasStages:
     def mlp(self, state: Tokens, block: int) -> Tokens:
         return state._replace(values=self._mlp[block - 1](state.values))
 
-    def head(self, state: Tokens) -> Tokens:
-        return state._replace(values=self._head(state.values, state.sizes))
+    def head(self, state: Tokens) -> _Outputs:
+        return _Outputs(*self._head(state.values, state.sizes))
 
-    def unload(self, state: Tokens, point: int) -> list[Activations]:
+    def unload(self, state: Tokens | _Outputs, point: int) -> list[Activations]:
+        if isinstance(state, _Outputs):
+            logits = state.logits.numpy()
+            features = [None] * len(logits) if state.features is None else state.features.numpy()
+            pairs = zip(logits, features, strict=True)
+            return [Activations(point, x, features=read) for x, read in pairs]
         rows = zip(state.values.numpy(), state.sizes.numpy(), strict=True)
-        if self._rotary and len(state.values.shape) == 3:
+        if self._rotary:
             width = self._width
             return [Activations(point, x[:, :width], sizes, x[:, width:]) for x, sizes in rows]
         return [Activations(point, values, sizes) for values, sizes in rows]

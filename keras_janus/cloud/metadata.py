@@ -37,8 +37,8 @@ def model_metadata(name: str, model: Model, versions: int, queue_ms: float) -> d
             for n, spec in inputs_of(manifest).items()
         ],
         "outputs": [
-            {"name": n, "datatype": "FP32", "shape": [-1, manifest.num_outputs]}
-            for n in outputs_of(manifest)
+            {"name": n, "datatype": "FP32", "shape": [-1, length]}
+            for n, length in outputs_of(model).items()
         ],
         "parameters": {**info(name, model, queue_ms), "output_kind": manifest.output_kind},
     }
@@ -66,8 +66,8 @@ def model_config(name: str, model: Model) -> dict[str, Any]:
             for n, spec in inputs_of(manifest).items()
         ],
         "output": [
-            {"name": n, "data_type": "TYPE_FP32", "dims": [manifest.num_outputs]}
-            for n in outputs_of(manifest)
+            {"name": n, "data_type": "TYPE_FP32", "dims": [length]}
+            for n, length in outputs_of(model).items()
         ],
         "parameters": {key: {"string_value": value} for key, value in told.items()},
     }
@@ -80,4 +80,5 @@ def _identity(name: str, model: Model) -> dict[str, Any]:
         "tables_hash": model.packets.tables_hash,
         "packet_version": packet.version_for(model.manifest.geometry),
         "codecs": list(dict.fromkeys([*IMAGE_CODECS, *TOKEN_CODECS])),
+        "num_features": model.num_features,
     }

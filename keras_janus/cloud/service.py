@@ -34,7 +34,7 @@ class ExpiredError(WireError):
 class Finished:
     """`compute_ms` is decoding and the engine, without the time in the queue."""
 
-    logits: np.ndarray
+    outputs: Activations
     compute_ms: float
 
 
@@ -193,7 +193,7 @@ class Service:
         model, started = batch[0].model, now_ms()
         try:
             states = [job.state for job in batch]
-            logits = model.engine.workers[worker].finish(states, batch[0].schedule)
+            outputs = model.engine.workers[worker].finish(states, batch[0].schedule)
         except Exception as error:  # Not the sender's fault, even if it is a `ValueError`.
             for job in batch:
                 job.answer.set_exception(RuntimeError(f"The engine failed: {error!r}"))
@@ -204,8 +204,8 @@ class Service:
         with self._changed:
             slowdown = elapsed / max(sum(job.profiled_ms for job in batch), 1e-3)
             model.slowdown += 0.1 * (min(slowdown, 4 * model.slowdown) - model.slowdown)
-        for job, row in zip(batch, logits, strict=True):
-            if np.isfinite(row).all():
+        for job, row in zip(batch, outputs, strict=True):
+            if np.isfinite(row.values).all():
                 job.answer.set_result(Finished(row, job.decode_ms + elapsed))
             else:
                 job.answer.set_exception(WireError("The input leads to non-finite logits"))

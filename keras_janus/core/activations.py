@@ -11,10 +11,12 @@ class Activations:
 
     `values` is the normalised image at point 0, the logits at the last point, and otherwise the
     tokens, each standing for `sizes` patches. With rotary positions, `positions` has each token's
-    (row, column), from -1 to 1.
+    (row, column), from -1 to 1. Beside the logits are the `features` that the classifier read,
+    unless the network's file is older than they are.
     """
 
     point: int
     values: np.ndarray
     sizes: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
     positions: np.ndarray | None = None
+    features: np.ndarray | None = None

@@ -30,6 +30,12 @@ def publish(scratch: Path, path: Path) -> None:
     with scratch.open("rb+") as file:
         os.fsync(file.fileno())
     scratch.replace(path)
+    if os.name == "posix":  # Or a power cut could undo this rename, and keep a later deletion.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -84,6 +84,11 @@ class Network:
         return f"photos-{self.role}"
 
     @property
+    def classes_role(self) -> str:
+        """The role of its features for photos of the model's own classes."""
+        return f"classes-{self.role}"
+
+    @property
     def unpruned(self) -> Schedule:
         return Schedule([0] * len(self.schedule.merge))
 

@@ -13,12 +13,17 @@ DEFAULT_IMAGE_CODEC = "jpeg90"
 
 @dataclass(frozen=True)
 class Level:
-    """One way to answer: a network under a capped schedule. `top1` is measured on labels."""
+    """One way to answer: a network under a capped schedule. `top1` is measured on labels.
+
+    `known` is how much farther from their classes fresh photos lie at this level than the bundle's
+    own examples do, at each share that a discriminant keeps a limit for.
+    """
 
     network: Network
     schedule: Schedule
     quality: Quality
     top1: float | None = None
+    known: tuple[float, ...] = ()
 
     @classmethod
     def unmeasured(cls, network: Network, schedule: Schedule | None = None) -> "Level":

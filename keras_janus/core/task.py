@@ -24,6 +24,8 @@ class Task:
 
     def margin(self, logits: np.ndarray) -> np.ndarray:
         """How far the answer is from another: 0 for a tie, and at most 1."""
+        if logits.shape[-1] == 1:  # The first class that an embedding model is taught.
+            return np.ones(logits.shape[:-1])
         ranked = np.sort(logits, axis=-1)
         odds = np.exp(ranked - ranked[..., -1:], dtype=np.float64)
         return (1 - odds[..., -2]) / odds.sum(axis=-1)

@@ -8,6 +8,7 @@ from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.core.profile import Profile
 from keras_janus.edge.client import Client
+from keras_janus.edge.model import Model
 from keras_janus.runtime.engine import Engine
 
 
@@ -18,8 +19,8 @@ class SlowedClient(Client):
         self._slowdown = slowdown
         super().__init__(*args, **kwargs)
 
-    def _open_engine(self, alone: bool) -> tuple[Engine, Profile]:
-        engine, profile = super()._open_engine(alone)
+    def _open_engine(self, model: Model, alone: bool) -> tuple[Engine, Profile]:
+        engine, profile = super()._open_engine(model, alone)
         slowed = replace(profile, stages=profile.slowed(self._slowdown).stages)
         return _SlowedEngine(engine, slowed), slowed
 

@@ -10,23 +10,30 @@ from collections.abc import Generator, Sequence
 from typing import Self
 
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.revisions import Revisions
 from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import check_deadline, now_ms
 from keras_janus.core.heap import trim_heap
+from keras_janus.core.network import Network
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.edge import notices
 from keras_janus.edge.connection import Connections
-from keras_janus.edge.device import Device, Link, Model
+from keras_janus.edge.device import Device, Link
+from keras_janus.edge.model import Model
 from keras_janus.edge.remote import Remote
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import follow
 from keras_janus.edge.uplink import Uplink
 from keras_janus.media.images import ImageSource
+from keras_janus.media.regions import check_region
 from keras_janus.media.streams.sources import StreamSource
 from keras_janus.planning.options import Rules
 from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
+from keras_janus.teaching import teacher
+from keras_janus.teaching.learning import open_pool
 from keras_janus.wire.protocol import TOKEN_VARIABLE
 
 logger = logging.getLogger("keras_janus")
@@ -36,7 +43,8 @@ class Client:
     """Classifies on this device, with a server's help where that is better. Needs no TensorFlow.
 
     It is safe across threads and forks. A server that is down, slow or overloaded never raises. A
-    wrong token or certificate raises a `ValueError`, as does a wrong model at the start.
+    wrong token or certificate raises a `ValueError`, as does a wrong model at the start. After
+    `teach` or `update` on its folder, its next frame is answered by what the folder then holds.
 
     Args:
         bundle: The folder of a bundle, or of its device copy.
@@ -63,6 +71,9 @@ class Client:
             images, is at most this share of the unpruned model's. It implies "unsure".
         runtime: "litert", "onnx", or "auto" for the faster of those that are installed.
         providers: ONNX Runtime's execution providers, the preferred first.
+        known_share: The share of photos of the classes that are not called `unknown`, by default
+            0.95. With 1, none is.
+        allow_other_model: If the server has another model, warns and answers alone.
 
     >>> import tempfile
     >>> import keras_janus as kj, numpy as np
@@ -95,6 +106,8 @@ class Client:
         runtime: str = "auto",
         providers: Sequence[str] = (),
         mean_cost: float | None = None,
+        known_share: float | None = None,
+        allow_other_model: bool = False,
     ) -> None:
         self._deadline_ms, self._threads = check_deadline(deadline_ms), resolve_threads(threads)
         rules = Rules(
@@ -109,8 +122,6 @@ class Client:
             offload,
             mean_cost,
         )
-        self._bundle = BundleFolder.open(bundle)
-        self._manifest = self._bundle.manifest
         token = token or os.environ.get(TOKEN_VARIABLE)
         authority = None if ca_file is None else os.fspath(ca_file)
         self._connections = server is not None and functools.partial(
@@ -118,28 +129,74 @@ class Client:
         )
         self._runtime = runtime
         self._providers = (providers,) if isinstance(providers, str) else tuple(providers)
-        self._model, self._closed = Model(self._bundle, rules), False
+        self._model, self._closed = Model(BundleFolder.open(bundle), rules, known_share), False
+        self._revisions = Revisions(self._model.bundle)
         self._opening = threading.Lock()
         self._streams: weakref.WeakSet[threading.Event] = weakref.WeakSet()
-        self._device: Device | None = self._open(first=True)
-        notices.warn_of_setup(self._bundle.folder, self._model.calibration, self._device.strategy)
+        self._device: Device | None = self._open(self._model, strict=not allow_other_model)
+        point, geometry = rules.point, self._model.manifest.geometry
+        if not self._device.has_link and point not in (None, geometry.edge_only):
+            logger.warning("There is no server, so point=%s runs wholly on the edge", point)
+        self._warn_of_setup(self._device)
         _clients.add(self)
 
-    def classify(self, image: ImageSource, *, deadline_ms: float | None = None) -> Result:
+    def classify(
+        self,
+        image: ImageSource,
+        *,
+        deadline_ms: float | None = None,
+        region: Sequence[float] | None = None,
+    ) -> Result:
         """Answers one frame.
 
         Args:
             image: A path, encoded bytes, a PIL image or a uint8 RGB array. A video model takes
                 one clip: an array of frames, or a video, whose middle clip is used.
             deadline_ms: The deadline of this frame alone.
+            region: The part to look at: left, top, right and bottom, as shares of the picture. It
+                is stretched to the network's input, so that all of it is seen.
         """
-        return self._classify(image, deadline_ms, now_ms())
+        return self._classify(image, region, deadline_ms, now_ms())
 
     async def classify_async(
-        self, image: ImageSource, *, deadline_ms: float | None = None
+        self,
+        image: ImageSource,
+        *,
+        deadline_ms: float | None = None,
+        region: Sequence[float] | None = None,
     ) -> Result:
         """`classify`, in a worker thread, so that the event loop goes on meanwhile."""
-        return await asyncio.to_thread(self._classify, image, deadline_ms, now_ms())
+        return await asyncio.to_thread(self._classify, image, region, deadline_ms, now_ms())
+
+    def teach(
+        self, image: ImageSource, label: str, *, region: Sequence[float] | None = None
+    ) -> None:
+        """Stores a lesson in the bundle's folder, with a copy of the picture, and uses it at once.
+
+        A new `label` adds a class after the others, and a known one corrects the answer for this
+        picture and ones like it. `Bundle.teach` takes many photos, and `Bundle.forget` deletes.
+
+        >>> import tempfile
+        >>> import keras_janus as kj, numpy as np
+        >>> dark, light = (np.full((32, 32, 3), value, np.uint8) for value in (0, 255))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with Client(kj.export_bundle(kj.ViT((32, 32, 3), 8, 1, 2, 16), folder)) as client:
+        ...         client.teach(dark, "night")
+        ...         client.teach(light, "day")
+        ...         client.classify(dark).label
+        'night'
+        """
+        device = self._current()
+
+        def pool(bundle: BundleFolder, networks: Sequence[Network]) -> EnginePool:
+            loaded = {network.name for network in networks} <= device.engine.models.keys()
+            if loaded and device.model.has_networks_of(bundle):
+                return EnginePool(device.engine)
+            return open_pool(bundle, networks, self._threads)
+
+        photo = teacher.Photo(image, label, None if region is None else check_region(region))
+        teacher.teach(self._revisions.folder, [photo], pool)
+        self._current()
 
     def stream(
         self,
@@ -174,13 +231,14 @@ class Client:
         self._streams.add(stop := threading.Event())
         return follow(
             self._answer,
-            self._manifest,
+            self._model.manifest,
             source,
             stop,
             fps=fps,
             skip_unchanged=skip_unchanged,
             smooth_seconds=smooth_seconds,
             live=live,
+            model_id=lambda: self._current().model.heads.model_id,
         )
 
     def close(self) -> None:
@@ -200,41 +258,72 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _classify(self, image: ImageSource, deadline_ms: float | None, started_ms: float) -> Result:
+    def _classify(
+        self,
+        image: ImageSource,
+        region: Sequence[float] | None,
+        deadline_ms: float | None,
+        started_ms: float,
+    ) -> Result:
         deadline_ms = check_deadline(deadline_ms)
-        return self._answer(Shot(image, self._manifest), started_ms, deadline_ms)
+        part = None if region is None else check_region(region)
+        return self._answer(Shot(image, self._model.manifest, part), started_ms, deadline_ms)
 
     def _answer(self, shot: Shot, started_ms: float, deadline_ms: float | None = None) -> Result:
+        return self._current().answer(shot, started_ms, deadline_ms or self._deadline_ms)
+
+    def _current(self) -> Device:
+        """The device for the next frame. One that was replaced still finishes those that it has."""
         with self._opening:
             if self._closed:
                 raise ValueError("This client is closed")
-            device = self._device = self._device or self._open(first=False)
-        return device.answer(shot, started_ms, deadline_ms or self._deadline_ms)
+            try:
+                if bundle := self._revisions.after(self._model.bundle.revision):
+                    self._move_to(self._model.moved_to(bundle))
+            except (ValueError, OSError, ImportError) as error:
+                logger.warning("The former model goes on answering. %s", error)
+            self._device = self._device or self._open(self._model, strict=False)
+            return self._device
 
-    def _open(self, first: bool) -> Device:
-        link, point, geometry = self._link(), self._model.rules.point, self._manifest.geometry
-        if first and not link and point not in (None, geometry.edge_only):
-            geometry.check_point(point)
-            logger.warning("There is no server, so point=%s runs wholly on the edge", point)
-        device = Device(self._model, *self._open_engine(alone=not link), link)
+    def _move_to(self, model: Model) -> None:
+        former, theirs, ours = self._device, model.manifest, self._model.manifest
+        inputs = {(x.image_shape, x.preprocessing) for x in (ours, theirs)}
+        if len(inputs) > 1 and (ours.takes_video or theirs.takes_video):  # Clips are read resized.
+            raise ValueError(f"The new one in {model.bundle.folder} takes other clips: restart")
+        if not (former and former.take_lessons(model)):
+            self._device = self._open(model, strict=False)
+            if former:
+                former.close()
+            logger.info("The model %s answers from now on", model.heads.model_id)
+            self._warn_of_setup(self._device)
+        self._model = model
+
+    def _warn_of_setup(self, device: Device) -> None:
+        model = device.model
+        notices.warn_of_setup(model.bundle.folder, model.calibration, device.strategy)
+        notices.warn_of_lessons(model.bundle.folder, model.heads)
+
+    def _open(self, model: Model, *, strict: bool) -> Device:
+        link = self._link(model)
+        device = Device(model, *self._open_engine(model, alone=not link), link)
         try:
-            device.connect(strict=first)
+            device.connect(strict=strict)
         except BaseException:
             device.close()
             raise
         return device
 
-    def _link(self) -> Link | None:
+    def _link(self, model: Model) -> Link | None:
         if not self._connections:
             return None
-        return functools.partial(Uplink, Remote(self._connections(), self._manifest))
+        return functools.partial(Uplink, Remote(self._connections(), model.manifest))
 
-    def _open_engine(self, alone: bool) -> tuple[Engine, Profile]:
+    def _open_engine(self, model: Model, alone: bool) -> tuple[Engine, Profile]:
         # With nothing to plan, a rough profile does for a frame that brings its own deadline.
         rough = alone and self._deadline_ms is None
-        only = self._model.networks_alone() if alone else None
+        only = model.networks_alone() if alone else None
         return edge_engine(
-            self._bundle, self._runtime, self._threads, self._providers, rough=rough, only=only
+            model.bundle, self._runtime, self._threads, self._providers, rough=rough, only=only
         )
 
 

@@ -1,86 +1,56 @@
 """What a client holds in one process: its engine, its planner and its link to the server."""
 
-import functools
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-from keras_janus.bundle.calibration import read_calibration, read_tables
-from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.shot import Shot
-from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.clock import now_ms
 from keras_janus.core.profile import Profile
 from keras_janus.edge import notices
 from keras_janus.edge.connection import OtherModelError
 from keras_janus.edge.driver import Driver
+from keras_janus.edge.model import Model
 from keras_janus.edge.remote import ServerInfo
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import ProbeFailed, Uplink
-from keras_janus.planning.cascades import cascade_plans
-from keras_janus.planning.events import Action, Event
+from keras_janus.planning.events import Action, Observation
 from keras_janus.planning.frame import FrameMachine
-from keras_janus.planning.options import Rules, allowed_plans
 from keras_janus.planning.planner import Planner, Strategy
 from keras_janus.planning.probing import LEAST_PADDING
 from keras_janus.runtime.engine import Engine
-from keras_janus.wire.packet import Packets
 
 # Opens the way to the server, given what makes a strategy once the server is known.
 Link = Callable[[Callable[[ServerInfo], Strategy]], Uplink]
-
-
-class Model:
-    """A bundle's description, read once, since calibrating the folder replaces its files."""
-
-    def __init__(self, bundle: BundleFolder, rules: Rules) -> None:
-        if rules.answers_first and not bundle.manifest.task.has_classes:
-            raise ValueError(
-                f"{bundle.folder} holds an embedding model, which has no margin to be unsure by. "
-                f"Received: offload={rules.offload!r}, mean_cost={rules.mean_cost}"
-            )
-        self.manifest: Manifest = bundle.manifest
-        self.calibration = read_calibration(bundle)
-        self.packets, self.rules = Packets(bundle.manifest, read_tables(bundle)), rules
-
-    def strategy(self, edge: Profile, cloud: Profile, codecs: Collection[str] | None) -> Strategy:
-        return Strategy.of(self.calibration, self.rules, edge, cloud, codecs)
-
-    def networks_alone(self) -> set[str | None]:
-        """The names of those that a device without a server can come to run."""
-        if self.rules.answers_first:
-            allowed = cascade_plans(self.calibration, self.rules)[0]
-        else:
-            allowed = allowed_plans(self.calibration, self.rules, None)
-        return {plan.variant for plan in (*allowed.local, *allowed.fallbacks)}
-
-    def strategy_for(self, edge: Profile, server: ServerInfo | None) -> Strategy:
-        """Until the server is known, the edge's profile and the oldest codecs stand in."""
-        codecs = {name for name, codec in TOKEN_CODECS.items() if not codec.fitted}
-        if server is None:
-            codecs |= {name for name, codec in IMAGE_CODECS.items() if codec.usual}
-            return self.strategy(edge, edge, codecs)
-        if self.packets.tables_hash == server.tables_hash:
-            codecs |= set(TOKEN_CODECS)
-        else:
-            notices.warn_of_other_tables(self.packets.tables_hash, server.tables_hash)
-        codecs |= set(IMAGE_CODECS)
-        return self.strategy(edge, server.profile, codecs & set(server.codecs or codecs))
 
 
 class Device:
     """Safe across threads. The lock guards the planner, and is never held while working."""
 
     def __init__(self, model: Model, engine: Engine, profile: Profile, link: Link | None) -> None:
-        self._model, self._engine = model, engine
+        self.model, self.engine, self._profile = model, engine, profile
         self._lock, self._planner = threading.Lock(), Planner()
-        self._uplink: Uplink | None = None
+        self._server: ServerInfo | None = None
         self._warned = False
-        if link is None:
-            self.strategy = model.strategy(profile, profile, None)
-            return
-        self.strategy = model.strategy_for(profile, None)
-        self._uplink = link(functools.partial(model.strategy_for, profile))
+        self._uplink: Uplink | None = link(self._strategy_for) if link else None
+        self.strategy = self._strategy_for(None)
+
+    @property
+    def has_link(self) -> bool:
+        return self._uplink is not None
+
+    def take_lessons(self, model: Model) -> bool:
+        """Goes on with `model`, with the link as it is, if this engine can run it."""
+        former = self.model
+        if not former.has_networks_of(model.bundle):
+            return False
+        if former.heads.taught == model.heads.taught:
+            self.model = model
+            return True
+        if not model.networks_alone() <= self.engine.models.keys():
+            return False
+        self.model = model
+        self.strategy = self._strategy_for(self._server)
+        return True
 
     def connect(self, *, strict: bool) -> None:
         """Meets the server, if it can be reached. With `strict`, another model there raises."""
@@ -92,14 +62,13 @@ class Device:
             self._take_news(self._uplink)
 
     def answer(self, shot: Shot, started_ms: float, deadline_ms: float | None) -> Result:
-        model = self._model
-        driver = Driver(model.manifest, self._engine, model.packets, self._uplink, shot, started_ms)
+        driver = Driver(self.model, self.engine, self._uplink, shot, started_ms)
         if self._uplink:
             self._take_news(self._uplink)
         due_ms = None if deadline_ms is None else started_ms + deadline_ms
         frame = FrameMachine(self._planner, self.strategy, due_ms)
 
-        def handle(event: Event) -> list[Action]:
+        def handle(event: Observation) -> list[Action]:
             if self._uplink:  # So that a probe's news never overrides this frame's later outcome.
                 self._take_news(self._uplink)
             with self._lock:
@@ -115,6 +84,12 @@ class Device:
     def close(self) -> None:
         if self._uplink:
             self._uplink.close()
+
+    def _strategy_for(self, server: ServerInfo | None) -> Strategy:
+        if self._uplink is None:
+            return self.model.strategy(self._profile, self._profile, None)
+        self._server = server
+        return self.model.strategy_for(self._profile, server)
 
     def _take_news(self, uplink: Uplink) -> None:
         """Raises if a probe was refused. The next probe finds that again if it still holds."""

@@ -6,18 +6,18 @@ from concurrent.futures import wait
 
 import numpy as np
 
-from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.shot import Shot
 from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.core.network import Network
 from keras_janus.core.plan import Plan
+from keras_janus.edge.model import Model
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import Call, Uplink
 from keras_janus.planning import events
-from keras_janus.planning.events import Action, Answer, Event
+from keras_janus.planning.events import Action, Answer, Observation
 from keras_janus.runtime.engine import Engine
-from keras_janus.wire.packet import Packets
+from keras_janus.teaching.heads import Reading
 
 
 class Driver:
@@ -25,25 +25,23 @@ class Driver:
 
     def __init__(
         self,
-        manifest: Manifest,
+        model: Model,
         engine: Engine,
-        packets: Packets,
         uplink: Uplink | None,
         shot: Shot,
         started_ms: float,
     ) -> None:
-        self._manifest, self._engine, self._packets = manifest, engine, packets
+        self._model, self._engine = model, engine
         self._uplink, self._shot = uplink, shot
         self._started_ms = self._lap_ms = started_ms
         self._stages_ms: dict[str, float] = {}
-        self._outputs: dict[Plan, np.ndarray] = {}
-        self._margins: dict[Plan, float] = {}
+        self._readings: dict[Plan, Reading] = {}
         self._run: events.Run | None = None
         self._call: Call | None = None
         self._cut = Activations(0, np.empty(0))
         self._timer_ms, self._packet, self._bytes_sent = math.inf, b"", 0
 
-    def drive(self, opening: Network, handle: Callable[[Event], list[Action]]) -> Answer:
+    def drive(self, opening: Network, handle: Callable[[Observation], list[Action]]) -> Answer:
         try:
             self._lap("preprocess")
             self._shot.pixels(opening)
@@ -61,12 +59,13 @@ class Driver:
 
     def result(self, answer: Answer, deadline_ms: float | None) -> Result:
         first, final, quality = answer.first, answer.final, answer.final.quality
-        logits, latency_ms = self._outputs[final], now_ms() - self._started_ms
+        reading, latency_ms = self._readings[final], now_ms() - self._started_ms
+        heads = self._model.heads
         stood_in = answer.sure_from is None and final != first
         replaced = final.codec is None and (self._bytes_sent > 0 or stood_in)
-        sure = None if answer.sure_from is None else self._margin(final) >= answer.sure_from
+        sure = None if answer.sure_from is None else reading.margin >= answer.sure_from
         return Result(
-            logits,
+            reading.logits,
             (first if sure is None else final).flat,
             "edge" if final.codec is None else "cloud",
             latency_ms,
@@ -74,10 +73,13 @@ class Driver:
             self._bytes_sent,
             self._stages_ms,
             final.flat if replaced else None,
-            self._manifest.labels,
-            output_kind=self._manifest.output_kind,
+            heads.manifest.labels,
+            output_kind=heads.manifest.output_kind,
             expected_agreement=quality.agreement if quality.known else None,
             sure=sure,
+            unknown=reading.unknown,
+            features=reading.features,
+            model=heads.model_id,
         )
 
     def _do(self, action: Action) -> None:
@@ -98,7 +100,7 @@ class Driver:
                     call.cancel()
                     self._uplink.report_failure(error or "too slow")
 
-    def _next_event(self) -> Event:
+    def _next_event(self) -> Observation:
         if self._run:
             if computed := self._compute(self._run):
                 self._run = None
@@ -115,7 +117,11 @@ class Driver:
             self._uplink.report_failure(error)
             self._lap("wait")
             return events.Failed()
-        self._outputs[self._sent], exchange = future.result()
+        outputs, exchange = future.result()
+        if outputs.features is None and self._model.needs_features:  # An older server took over.
+            self._uplink.report_failure("it gives no features")
+            return events.Failed()
+        self._readings[self._sent] = self._model.read(self._sent.level, outputs)
         self._stages_ms |= {"network": exchange.network_ms, "cloud": exchange.server_ms}
         self._uplink.report_answer()
         return events.Replied(exchange)
@@ -135,27 +141,26 @@ class Driver:
             end = self._engine.run(
                 start, plan.schedule, stop, network=network.name, interrupt=interrupt
             )
-        self._lap(run.stage)
         if (plan.point and end is start) or self._has_reply():
+            self._lap(run.stage)
             return None
+        if not plan.codec:
+            self._readings[plan] = self._model.read(plan.level, end)
+        self._lap(run.stage)
         if plan.codec:
             self._sent, self._cut = plan, end
-            self._packet = self._packets.write(plan.flat, pixels, end)
+            self._packet = self._model.packets.write(plan.flat, pixels, end)
             self._lap("encode")
             return events.Computed(size=len(self._packet))
-        self._outputs[plan] = end.values
-        return events.Computed(margin=self._margin(plan)) if run.judged else events.Computed()
+        return (
+            events.Computed(margin=self._readings[plan].margin) if run.judged else events.Computed()
+        )
 
     def _has_reply(self) -> bool:
         return bool(self._call and self._call.future.done() and not self._call.future.exception())
 
     def _overtaken(self) -> bool:
         return self._has_reply() or now_ms() >= self._timer_ms
-
-    def _margin(self, plan: Plan) -> float:
-        if plan not in self._margins:
-            self._margins[plan] = float(self._manifest.task.margin(self._outputs[plan]))
-        return self._margins[plan]
 
     def _lap(self, stage: str) -> float:
         earlier, self._lap_ms = self._lap_ms, now_ms()

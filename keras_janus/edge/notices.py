@@ -3,11 +3,14 @@
 import logging
 from pathlib import Path
 
+from keras_janus.bundle.manifest import LESSONS_ROLE
 from keras_janus.core.calibration import Calibration
 from keras_janus.core.plan import Level, Plan
 from keras_janus.planning.cascades import agreement_target, least_agreement
 from keras_janus.planning.options import RUINOUS_AGREEMENT
 from keras_janus.planning.planner import Strategy
+from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.learning import REMEDY
 
 logger = logging.getLogger("keras_janus")
 
@@ -94,3 +97,22 @@ def warn_of_other_tables(ours: str | None, theirs: str | None) -> None:
         ours,
         theirs,
     )
+
+
+def warn_of_no_features() -> None:
+    logger.warning(
+        "The server gives no features, so lessons would not hold there, and this device answers "
+        "alone. Upgrade the server, and serve the bundle that this one is a copy of."
+    )
+
+
+def warn_of_lessons(folder: Path, heads: Heads) -> None:
+    manifest = heads.manifest
+    if LESSONS_ROLE in manifest.files and not heads.taught:
+        logger.warning("The lessons of %s are not used. %s", folder, REMEDY)
+    elif heads.taught and (left := [x for x in manifest.networks if x.role not in heads.by_role]):
+        logger.warning(
+            "The network %s has not learned the lessons, so it is never sure. `keras-janus "
+            "calibrate` gives it what it needs",
+            left[0],
+        )

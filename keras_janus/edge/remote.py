@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
+from keras_janus.core.activations import Activations
 from keras_janus.core.profile import Profile
 from keras_janus.edge.connection import (
     Cancellation,
@@ -37,6 +38,7 @@ class ServerInfo:
     tables_hash: str | None
     profile: Profile
     codecs: tuple[str, ...] | None = None
+    num_features: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class _Status(msgspec.Struct):
@@ -73,26 +75,30 @@ class Remote:
 
     def infer(
         self, packet: bytes, timeout_ms: float, cancellation: Cancellation
-    ) -> tuple[np.ndarray, Exchange]:
+    ) -> tuple[Activations, Exchange]:
         info = self.info or self._introduce(cancellation)
-        request = protocol.InferRequest("packet", packet, timeout_ms, id=uuid.uuid4().hex[:16])
+        sizes, name = (self._manifest.num_outputs, info.num_features), uuid.uuid4().hex[:16]
+        request = protocol.InferRequest("packet", packet, timeout_ms, True, name, sizes[1] > 0)
         body, headers = protocol.write_request(request)
         route = f"/v2/models/{quote(info.name)}/infer"
         # The caller cancels when it has another answer, so this timeout is only a backstop.
         reply = self.connections.request(route, body, headers, timeout_ms + 30_000, cancellation)
         try:
             response = protocol.read_response(
-                reply.body, reply.headers[protocol.HEADER_LENGTH], self._manifest.num_outputs
+                reply.body, reply.headers[protocol.HEADER_LENGTH], *sizes
             )
             told = msgspec.convert(response.parameters, _Times)
         except ValueError as error:
             raise OSError(f"The server's reply is malformed: {error}") from error
         if response.id != request.id:
             raise OSError(f"The reply is to request {response.id!r:.40}, not {request.id!r}")
-        if not np.isfinite(response.logits).all():
+        if not all(x is None or np.isfinite(x).all() for x in (response.logits, response.features)):
             raise OSError("The server's reply holds values that are not finite")
         network_ms = max(reply.elapsed_ms - told.server_ms, 0.0)
-        return response.logits, Exchange(len(packet), network_ms, **msgspec.structs.asdict(told))
+        outputs = Activations(
+            self._manifest.geometry.edge_only, response.logits, features=response.features
+        )
+        return outputs, Exchange(len(packet), network_ms, **msgspec.structs.asdict(told))
 
     def _briefly(self, route: str, body: bytes | None, cancellation: Cancellation) -> Reply:
         """A socket's timeout starts again with each byte, so a timer bounds the whole request."""

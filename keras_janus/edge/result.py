@@ -23,6 +23,11 @@ class Result:
         expected_agreement: The share of calibration's images on which the plan that answered
             agreed with the exported model, or None if that has not been measured.
         sure: In a cascade, whether the answer's margin reaches the threshold.
+        unknown: Whether the frame is like none of the classes, or None if the bundle cannot tell.
+            `label` is the likeliest class even so.
+        features: What the answering network's classifier read, or None if its file or server is
+            of a release that gave none.
+        model: A short hash of all that decides answers, lessons too.
         seconds: In a stream, the frame's time.
         reused: In a stream, whether the scene was still and the last answer stands in.
         dropped: In a live stream, the frames passed over since the last result.
@@ -47,6 +52,9 @@ class Result:
     output_kind: OutputKind = "softmax"
     expected_agreement: float | None = None
     sure: bool | None = None
+    unknown: bool | None = None
+    features: np.ndarray | None = field(default=None, repr=False)
+    model: str = ""
     seconds: float | None = None
     reused: bool = False
     dropped: int = 0

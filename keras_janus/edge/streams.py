@@ -11,6 +11,7 @@ from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.shot import Shot
 from keras_janus.core.checks import is_number, positive_number
 from keras_janus.core.clock import now_ms
+from keras_janus.core.task import TASKS
 from keras_janus.edge.result import Result
 from keras_janus.edge.smoothing import Smoother
 from keras_janus.edge.stillness import LastAnswer
@@ -32,8 +33,12 @@ def follow(
     skip_unchanged: bool = False,
     smooth_seconds: float = 0,
     live: bool | None = None,
+    model_id: Callable[[], str] = str,
 ) -> Generator[Result, None, None]:
-    """As `Client.stream`. Setting `stop` ends the stream and releases its source."""
+    """As `Client.stream`. Setting `stop` ends the stream and releases its source.
+
+    Once `model_id` changes, nothing that the former model said is reused or averaged.
+    """
     if fps is not None:
         positive_number("fps", fps)
     if not is_number(smooth_seconds) or not 0 <= smooth_seconds < math.inf:
@@ -60,11 +65,15 @@ def follow(
         return replace(frame, load=load if frame.live else held(load()))
 
     def results() -> Generator[Result, None, None]:
-        last = LastAnswer() if skip_unchanged else None
-        smoother = Smoother(smooth_seconds, manifest.task) if smooth_seconds else None
+        last, smoother, answering = None, None, None
         with closing(read_ahead(inputs(), stop)) as frames:
             for frame in frames:
+                if skip_unchanged and model_id() != answering:
+                    last = LastAnswer()
                 result = _result(frame, answer, last, manifest)
+                if smooth_seconds and result.model != answering:
+                    smoother = Smoother(smooth_seconds, TASKS[result.output_kind])
+                answering = result.model
                 logits = smoother.add(result.logits, frame.seconds) if smoother else result.logits
                 yield replace(
                     result,

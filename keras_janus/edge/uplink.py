@@ -9,8 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
-
+from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.connection import Cancellation, ConfigurationError, OtherModelError
 from keras_janus.edge.remote import Remote, ServerInfo
@@ -42,7 +41,7 @@ class ProbeFailed:
 class Call:
     """A frame that is on its way."""
 
-    future: Future[tuple[np.ndarray, Exchange]]
+    future: Future[tuple[Activations, Exchange]]
     cancel: Callable[[], None]
 
 

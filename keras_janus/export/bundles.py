@@ -125,7 +125,7 @@ def write_bundle(
         ]
         for other in alike:
             manifest = with_converted(writer, manifest, other)
-        manifest = with_survivors(writer, manifest, former)
+        manifest = with_survivors(writer, manifest, former, copied=False)
         if alike and not any(role in manifest.files for role in MEASUREMENT_ROLES):
             manifest = with_borrowed_figures(writer, manifest, alike[-1])
         return writer.commit(manifest)

@@ -65,7 +65,10 @@ def with_converted(writer: Writer, manifest: Manifest, source: BundleFolder) -> 
         if in_place and theirs.quantize == manifest.quantize and all(map(source.has, wanted)):
             continue
         files = _runtime_files(writer, manifest, {x: keras_model(source, x) for x in group})
-        for kept in filter(source.has, [group[0].photos_role, *(x.keras_role for x in group)]):
+        for kept in filter(
+            source.has,
+            [group[0].photos_role, group[0].classes_role, *(x.keras_role for x in group)],
+        ):
             files[kept] = theirs.files[kept] if in_place else writer.copy(source, kept)
         manifest = _in_place_of_role(manifest, group, files)
     return manifest

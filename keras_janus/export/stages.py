@@ -39,7 +39,7 @@ def stage_functions(model: ViT, embeddings: Mapping[str, ViT]) -> dict[str, Func
         outputs = attend(attention, tokens, sizes, queries, **placed)
         stages[f"attend_{block}"] = Function(both | placed, outputs)
         stages[f"mlp_{block}"] = Function({"tokens": tokens}, {"tokens": mlp(layer, tokens)})
-    return stages | {"head": Function(both, {"logits": head(parts.head, tokens, sizes)})}
+    return stages | {"head": Function(both, head(parts.head, tokens, sizes))}
 
 
 def embed(layer: PatchEmbedding, images: Value) -> Value:
@@ -129,8 +129,8 @@ def mlp(layer: FeedForward, tokens: Value) -> Value:
     return tokens + branch * _scale(layer)
 
 
-def head(layer: ClassifierHead, tokens: Value, sizes: Value) -> Value:
-    """The logits, as a vector."""
+def head(layer: ClassifierHead, tokens: Value, sizes: Value) -> dict[str, Value]:
+    """The `logits` and, if a classifier reads them, the `features`, as vectors."""
 
     def normed(x: Value, where: str) -> Value:
         return _whole_norm(layer.norm, x) if layer.head_norm == where else x
@@ -153,7 +153,10 @@ def head(layer: ClassifierHead, tokens: Value, sizes: Value) -> Value:
         features = _activate(layer.pre_logits_activation, _dense(hidden, features))
     if layer.normalize:
         features *= ((features * features).reduce("sum", 1) + 1e-12).apply("rsqrt")
-    return (_dense(layer.classifier, features) if layer.num_classes else features).reshape(-1)
+    if not layer.num_classes:
+        return {"logits": features.reshape(-1)}
+    logits = _dense(layer.classifier, features)
+    return {"logits": logits.reshape(-1), "features": features.reshape(-1)}
 
 
 def _probe(layer: AttentionPooling, tokens: Value, sizes: Value) -> Value:

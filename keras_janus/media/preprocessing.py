@@ -78,11 +78,12 @@ class Preprocessing:
             return source.copy()  # A camera's library may fill its buffer again.
         return self.fit(load_image(source, min_side=self.min_side, max_pixels=max_pixels))
 
-    def fit(self, image: Image.Image) -> np.ndarray:
-        """As `pixels`, for what `load_image` gave."""
+    def fit(self, image: Image.Image, *, stretch: bool = False) -> np.ndarray:
+        """As `pixels`, for what `load_image` gave. With `stretch`, nothing is cropped."""
+        recipe = replace(self, resize=None) if stretch and self.resize else self
         if len(self.mean) == 1:
             image = image.convert("L")
-        return np.asarray(self._fit(image)).reshape(*self.size, -1)
+        return np.asarray(recipe._fit(image)).reshape(*self.size, -1)
 
     def normalize(self, pixels: np.ndarray) -> np.ndarray:
         """Turns uint8 pixels, with any leading axes, into the model's float32 input."""

@@ -90,5 +90,5 @@ class Answer:
     sure_from: float | None = None
 
 
-Event = Ready | Computed | Replied | Failed | TimeUp
+Observation = Ready | Computed | Replied | Failed | TimeUp
 Action = Run | Send | SetTimer | Cancel | Probe | Answer

@@ -11,8 +11,8 @@ from keras_janus.planning.events import (
     Answer,
     Cancel,
     Computed,
-    Event,
     Failed,
+    Observation,
     Probe,
     Ready,
     Replied,
@@ -65,7 +65,7 @@ class FrameMachine:
             self._opening, self._sends_first = (first or standby).plan.level.network, bool(first)
         return self._opening
 
-    def handle(self, now_ms: float, event: Event) -> list[Action]:
+    def handle(self, now_ms: float, event: Observation) -> list[Action]:
         """An event that the table lacks for this state has been overtaken, and is ignored."""
         step = _TABLE.get((self.state, type(event)))
         if step is None:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
 from keras_janus.core.activations import Activations
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.schedule import Schedule, engine_token_counts
@@ -46,10 +44,10 @@ class Engine:
         """
         return self._advance([state], schedule, stop, network, interrupt, on_stage)[0]
 
-    def finish(self, states: Sequence[Activations], schedule: Schedule) -> np.ndarray:
-        """The logits of frames that were cut at one point under one capped schedule."""
+    def finish(self, states: Sequence[Activations], schedule: Schedule) -> list[Activations]:
+        """The outputs of frames that were cut at one point under one capped schedule."""
         batches = [states] if self.models[None][0].shared else [[state] for state in states]
-        return np.stack([x.values for batch in batches for x in self._advance(batch, schedule)])
+        return [x for batch in batches for x in self._advance(batch, schedule)]
 
     def _advance(
         self,

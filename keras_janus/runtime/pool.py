@@ -47,11 +47,18 @@ class EnginePool:
         description: str = "",
     ) -> list[T]:
         """The results of `work`, which borrows an engine, in the items' order."""
+        return list(self.each(work, items, track, description))
+
+    def each(
+        self, work: Callable[[Item], T], items: Sequence[Item], track: Track, description: str
+    ) -> Iterator[T]:
+        """As `map`, with each result as soon as it and all before it are there."""
         if len(self.engines) == 1:
-            return [work(item) for item in track(items, description)]
+            yield from map(work, track(items, description))
+            return
         with ThreadPoolExecutor(len(self.engines)) as pool:
             results = pool.map(work, items)
             try:
-                return [next(results) for _ in track(items, description)]
+                yield from (next(results) for _ in track(items, description))
             finally:
                 pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for all the rest.

@@ -38,6 +38,13 @@ def warm_up(engine: Engine, manifest: Manifest) -> None:
         warm.append(stages)
 
 
+def feature_width(engine: Engine, network: Network) -> int:
+    """How many features the network gives beside its logits, found by running it once."""
+    blank = network.frame(np.zeros(_pixels_shape(network), np.uint8))
+    features = engine.run(blank, network.schedule, network=network.name).features
+    return 0 if features is None else len(features)
+
+
 def sketch(engine: Engine, manifest: Manifest) -> Profile:
     """A rough profile of a warm engine, from two runs of each shape, and without the codecs."""
     timer, loaded = _Timer(engine, manifest), _loaded(engine, manifest)

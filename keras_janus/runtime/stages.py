@@ -43,6 +43,7 @@ class StageState:
     sizes: np.ndarray
     positions: np.ndarray | None = None
     evidence: Evidence | None = None
+    features: np.ndarray | None = None
 
 
 def embedding_stage(network: str | None) -> str:
@@ -98,16 +99,17 @@ class NamedStages:
         return StageState(tokens, state.sizes, state.positions)
 
     def head(self, state: StageState) -> StageState:
-        logits = self.run("head", {"tokens": state.values, "sizes": state.sizes})["logits"]
-        return StageState(logits, state.sizes[:0])
+        found = self.run("head", {"tokens": state.values, "sizes": state.sizes})
+        return StageState(found["logits"], state.sizes[:0], features=found.get("features"))
 
     def whole(self, state: StageState) -> StageState:
-        logits = self.run("whole", {"pixels": state.values[None]})["logits"]
-        return StageState(logits.reshape(-1), state.sizes)
+        found = self.run("whole", {"pixels": state.values[None]})
+        return StageState(found["logits"].reshape(-1), state.sizes, features=found.get("features"))
 
     def unload(self, state: StageState, point: int) -> list[Activations]:
         positions = None if state.positions is None else state.positions.copy()
-        return [Activations(point, state.values.copy(), state.sizes, positions)]
+        features = None if state.features is None else state.features.flatten()
+        return [Activations(point, state.values.copy(), state.sizes, positions, features)]
 
     def wait(self) -> None:
         pass

@@ -126,7 +126,7 @@ class _Client:
         frame = FrameMachine(self._planner, setup.policy.strategy, start_ms + setup.deadline_ms)
         frame.open(start_ms)
         ready = now, events.Ready(setup.preprocess_ms)
-        coming: dict[type, tuple[float, events.Event]] = {events.Ready: ready}
+        coming: dict[type, tuple[float, events.Observation]] = {events.Ready: ready}
         running: Choice | None = None
         sent, size, server_ms = None, 0, 0.0
         while True:

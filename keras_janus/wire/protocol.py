@@ -26,13 +26,17 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class InferRequest:
-    """One frame. `timeout_ms` runs from its arrival. `binary` asks for the logits as raw bytes."""
+    """One frame. `timeout_ms` runs from its arrival. `binary` asks for the outputs as raw bytes.
+
+    With `features`, those follow the logits.
+    """
 
     input_name: str
     data: bytes
     timeout_ms: float | None = None
     binary: bool = True
     id: str | None = None
+    features: bool = False
 
 
 class InferResponse(NamedTuple):
@@ -41,6 +45,7 @@ class InferResponse(NamedTuple):
     logits: np.ndarray
     parameters: dict[str, Any]
     id: str | None
+    features: np.ndarray | None = None
 
 
 class _Response(msgspec.Struct):
@@ -57,15 +62,19 @@ def write_request(request: InferRequest) -> tuple[bytes, dict[str, str]]:
     entry = {"name": request.input_name, "shape": [1], "datatype": "BYTES"}
     inputs = [{**entry, "parameters": {"binary_data_size": len(tensor)}}]
     identity = {} if request.id is None else {"id": request.id}
-    return join({**identity, "inputs": inputs, "parameters": parameters}, tensor)
+    outputs = {"outputs": [{"name": "logits"}, {"name": "features"}]} if request.features else {}
+    return join({**identity, "inputs": inputs, **outputs, "parameters": parameters}, tensor)
 
 
-def read_response(body: bytes, header_length: str | None, num_outputs: int) -> InferResponse:
+def read_response(
+    body: bytes, header_length: str | None, num_outputs: int, num_features: int = 0
+) -> InferResponse:
     """Parses the binary response to one frame. Whatever is wrong with it raises a `WireError`."""
     header, tail = divide(body, header_length, _Response)
-    if len(tail) != 4 * num_outputs:
-        raise WireError(f"The reply has {len(tail)} bytes of logits, not {4 * num_outputs}")
-    return InferResponse(np.frombuffer(tail, "<f4").copy(), header.parameters, header.id)
+    if len(tail) != (wanted := 4 * (num_outputs + num_features)):
+        raise WireError(f"The reply has {len(tail)} bytes of outputs, not {wanted}")
+    logits, features = np.split(np.frombuffer(tail, "<f4").copy(), [num_outputs])
+    return InferResponse(logits, header.parameters, header.id, features if num_features else None)
 
 
 def join(header: dict[str, Any], tensors: bytes) -> tuple[bytes, dict[str, str]]:

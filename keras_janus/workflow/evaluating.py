@@ -12,7 +12,8 @@ from keras_janus.core.files import check_output_file
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import labelled_entries
 from keras_janus.edge import notices
-from keras_janus.edge.device import Device, Model
+from keras_janus.edge.device import Device
+from keras_janus.edge.model import Model
 from keras_janus.measuring.bench import Bench
 from keras_janus.measuring.evaluate import evaluate
 from keras_janus.measuring.predictions import write_predictions

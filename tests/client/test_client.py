@@ -161,8 +161,8 @@ def test_a_cost_gives_the_pruned_models_answer(tiny_model, tiny_bundle, photo, c
 class ByTokens(kj.Client):
     """Plans as if time went with tokens. So tiny a model is in truth no faster when pruned."""
 
-    def _open_engine(self, alone):
-        return super()._open_engine(alone)[0], profile(0.1)
+    def _open_engine(self, model, alone):
+        return super()._open_engine(model, alone)[0], profile(0.1)
 
 
 def test_a_deadline_that_forces_an_unmeasured_level_is_said_once(tiny_bundle, photo, caplog):
@@ -183,7 +183,7 @@ def test_a_frame_with_its_own_deadline_does_not_profile(tiny_bundle, photo, tmp_
 def test_closing_frees_the_engine(tiny_bundle, server, photo):
     client = kj.Client(tiny_bundle, server.url, point=2)
     client.classify(photo)
-    stages = weakref.ref(client._device._engine.models[None][0])
+    stages = weakref.ref(client._device.engine.models[None][0])
     gc.disable()
     try:
         client.close()
@@ -233,7 +233,7 @@ def test_a_reply_does_not_wait_for_the_engines_turn(tiny_bundle, server, photo):
         kj.Client(tiny_bundle, proxy.url, point=0) as client,
         ThreadPoolExecutor(1) as pool,
         next(
-            iter(client._device._engine._turns.values())
+            iter(client._device.engine._turns.values())
         ),  # As a long frame of another thread's would hold it.
     ):
         result = pool.submit(client.classify, photo, deadline_ms=300).result(timeout=30)

@@ -51,7 +51,7 @@ def through_a_packet(bundle, edge, cloud, image, schedule, point):
     packets = Packets(bundle.manifest)
     cut = edge.run(Activations(0, image), schedule, point)
     plan, state = packets.read(packets.write(Cut(point, schedule, "float32"), None, cut))
-    return cloud.finish([state], plan.schedule)[0]
+    return cloud.finish([state], plan.schedule)[0].values
 
 
 @pytest.mark.parametrize("name", [*CHECKPOINTS, *BUILT])
@@ -93,7 +93,9 @@ def test_one_file_and_one_trace_serve_every_plan(tiny_model, both, tiny_expected
             edge = edges[point % 2]
             cuts = [edge.run(Activations(0, image), schedule, point) for image in images]
             for engine in engines:
-                np.testing.assert_allclose(engine.finish(cuts, schedule), expected, atol=1e-4)
+                np.testing.assert_allclose(
+                    [x.values for x in engine.finish(cuts, schedule)], expected, atol=1e-4
+                )
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
@@ -122,7 +124,9 @@ def test_int8_stays_near_the_float_model(name, tmp_path):
     stored = np.load(DATA / "checkpoints" / name / "expected.npz")
     frames = [Activations(0, image) for image in stored["pixels"]]
     for runtime in RUNTIMES:
-        logits = open_engine(bundle, runtime).finish(frames, model.schedule)
+        logits = np.stack(
+            [x.values for x in open_engine(bundle, runtime).finish(frames, model.schedule)]
+        )
         assert 1e-5 < relative_error(logits, stored["logits"]) < 0.1
 
 

@@ -24,7 +24,7 @@ def watched(source, read=np.mean, *, shape=(32, 48, 3), kind="softmax", resize=N
 
     def answer(shot, _):
         logits = np.atleast_1d(read(shot.pixels(model))).astype(np.float64)
-        return Result(logits, None, "cloud", 50.0, bytes_sent=100)
+        return Result(logits, None, "cloud", 50.0, bytes_sent=100, output_kind=kind)
 
     return follow(answer, manifest, source, threading.Event(), **options)
 

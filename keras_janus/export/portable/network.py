@@ -42,7 +42,7 @@ def network(model: ViT, plan: Cut) -> Function:
         carried["tokens"] = stages.mlp(parts.mlps[block], carried["tokens"])
     if not whole:
         return Function({INPUT: pixels}, _cut(carried, sizes))
-    logits = stages.head(parts.head, carried["tokens"], sizes.reshape(-1)).reshape(1, -1)
+    logits = stages.head(parts.head, carried["tokens"], sizes.reshape(-1))["logits"].reshape(1, -1)
     if model.output_kind == "embedding":
         return Function({INPUT: pixels}, {"embedding": logits})
     return Function({INPUT: pixels}, {"scores": logits.apply(model.output_kind)})

@@ -1,0 +1,97 @@
+"""A bundle as a client holds it. It is read once, since calibrating replaces the folder's files."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import replace
+
+from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.lessons import TAUGHT
+from keras_janus.bundle.manifest import kind_of_role
+from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.core.activations import Activations
+from keras_janus.core.plan import Level
+from keras_janus.core.profile import Profile
+from keras_janus.edge import notices
+from keras_janus.edge.remote import ServerInfo
+from keras_janus.planning.cascades import cascade_plans
+from keras_janus.planning.options import Rules, allowed_plans
+from keras_janus.planning.planner import Strategy
+from keras_janus.teaching.heads import DEFAULT_KNOWN_SHARE, Heads, Reading, check_known_share
+from keras_janus.teaching.learning import learned
+from keras_janus.wire.packet import Packets
+
+
+class Model:
+    """`manifest` describes the networks, and `heads.manifest` the answers that lessons give."""
+
+    def __init__(
+        self, bundle: BundleFolder, rules: Rules, known_share: float | None = None
+    ) -> None:
+        self.known_share = (
+            DEFAULT_KNOWN_SHARE if known_share is None else check_known_share(known_share)
+        )
+        self.bundle = bundle = learned(bundle)
+        self.manifest, self.heads, self.rules = bundle.manifest, Heads.read(bundle), rules
+        if rules.answers_first and not self.heads.manifest.task.has_classes:
+            raise ValueError(
+                f"{bundle.folder} holds an embedding model, which has no margin to be unsure by. "
+                f"Received: offload={rules.offload!r}, mean_cost={rules.mean_cost}"
+            )
+        self.calibration = read_calibration(bundle)
+        self.packets = Packets(bundle.manifest, read_tables(bundle))
+
+    @property
+    def needs_features(self) -> bool:
+        """Whether a server's logits alone would miss a lesson."""
+        return self.heads.taught and self.manifest.task.has_classes
+
+    def read(self, level: Level, outputs: Activations) -> Reading:
+        return self.heads.answer(level, outputs, self.known_share)
+
+    def moved_to(self, bundle: BundleFolder) -> "Model":
+        """The model of a later revision. Where only lessons have changed, the rest is shared."""
+        bundle = learned(bundle)
+        if not (
+            self.has_networks_of(bundle)
+            and bundle.manifest.taught_kind == self.manifest.taught_kind
+        ):
+            return Model(bundle, self.rules, self.known_share)
+        moved = copy.copy(self)
+        moved.bundle, moved.manifest, moved.heads = bundle, bundle.manifest, Heads.read(bundle)
+        return moved
+
+    def has_networks_of(self, bundle: BundleFolder) -> bool:
+        """Whether the two differ in nothing but lessons."""
+        ours, theirs = (
+            replace(x, files={k: v for k, v in x.files.items() if kind_of_role(k) not in TAUGHT})
+            for x in (self.manifest, bundle.manifest)
+        )
+        return ours == theirs
+
+    def strategy(self, edge: Profile, cloud: Profile, codecs: Collection[str] | None) -> Strategy:
+        return Strategy.of(self.calibration, self.rules, edge, cloud, codecs)
+
+    def networks_alone(self) -> set[str | None]:
+        """The names of those that a device without a server can come to run."""
+        if self.rules.answers_first:
+            allowed = cascade_plans(self.calibration, self.rules)[0]
+        else:
+            allowed = allowed_plans(self.calibration, self.rules, None)
+        return {plan.variant for plan in (*allowed.local, *allowed.fallbacks)}
+
+    def strategy_for(self, edge: Profile, server: ServerInfo | None) -> Strategy:
+        """Until the server is known, the edge's profile and the oldest codecs stand in."""
+        codecs = {name for name, codec in TOKEN_CODECS.items() if not codec.fitted}
+        if server is None:
+            codecs |= {name for name, codec in IMAGE_CODECS.items() if codec.usual}
+            return self.strategy(edge, edge, codecs)
+        if self.needs_features and not server.num_features:
+            notices.warn_of_no_features()
+            return self.strategy(edge, edge, None)
+        if self.packets.tables_hash == server.tables_hash:
+            codecs |= set(TOKEN_CODECS)
+        else:
+            notices.warn_of_other_tables(self.packets.tables_hash, server.tables_hash)
+        codecs |= set(IMAGE_CODECS)
+        return self.strategy(edge, server.profile, codecs & set(server.codecs or codecs))

@@ -1,0 +1,1 @@
+"""Lessons on a device: a discriminant on each network's features, in NumPy alone."""
