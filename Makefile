@@ -29,7 +29,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.ready-dev: $(VENV)/.ready
-	$(BIN)/python -m pip install -c constraints.txt -e ".[heic,onnx,text,video]" --group dev
+	$(BIN)/python -m pip install -c constraints.txt -e ".[heic,mqtt,onnx,text,video]" --group dev
 	touch $@
 
 $(VENV)/.ready-docs: $(VENV)/.ready

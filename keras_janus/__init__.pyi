@@ -1,5 +1,6 @@
 from .core.schedule import Schedule as Schedule
 from .edge.client import Client as Client
+from .edge.events import Event as Event
 from .edge.result import Result as Result
 from .export.bundles import export_bundle as export_bundle
 from .export.tflite import export_tflite as export_tflite

@@ -22,13 +22,19 @@ DEVICE_REQUIREMENTS = (
     "numpy>=2",
     "pillow>=11.3",
     "platformdirs>=4",
+    "prometheus-client>=0.21",
     "rich>=13",
     "threadpoolctl>=3.5",
     "typer>=0.28",
     "wrapt>=1.16",
     "zstandard>=0.23",
 )
-_EXTRAS = {"heic": "pillow-heif>=1.0", "onnx": "onnxruntime>=1.22", "video": "av>=18"}
+_EXTRAS = {
+    "heic": "pillow-heif>=1.0",
+    "mqtt": "paho-mqtt>=2.1",
+    "onnx": "onnxruntime>=1.22",
+    "video": "av>=18",
+}
 _INSTRUCTIONS = """\
 # Device copy
 

@@ -38,6 +38,13 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def non_negative_number(name: str, value: Any) -> float:
+    """Returns `value` as a float, or raises unless it is finite and at least 0."""
+    if not is_number(value) or not 0 <= value < math.inf:
+        raise ValueError(f"`{name}` must be a number of at least 0. Received: {name}={value!r}")
+    return float(value)
+
+
 def positive_integer(name: str, value: Any, most: int | None = None) -> int:
     """Returns `value` as an int, or raises unless it is from 1 to `most`."""
     if not is_integer(value) or not 0 < value <= (most or math.inf):

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Self
 
 from keras_janus.bundle.folder import BundleFolder
@@ -20,19 +20,21 @@ from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.edge import notices
 from keras_janus.edge.connection import Connections
 from keras_janus.edge.device import Device, Link
+from keras_janus.edge.events import HOLD_SECONDS, Event, EventFinder
 from keras_janus.edge.model import Model
 from keras_janus.edge.remote import Remote
 from keras_janus.edge.result import Result
-from keras_janus.edge.streams import follow
+from keras_janus.edge.streams import Silence, follow, only_results
 from keras_janus.edge.uplink import Uplink
 from keras_janus.media.images import ImageSource
-from keras_janus.media.regions import check_region
+from keras_janus.media.regions import Regions, check_region, check_regions
 from keras_janus.media.streams.sources import StreamSource
 from keras_janus.planning.options import Rules
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.teaching import teacher
+from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.learning import open_pool
 from keras_janus.wire.protocol import TOKEN_VARIABLE
 
@@ -206,6 +208,8 @@ class Client:
         skip_unchanged: bool = False,
         smooth_seconds: float = 0,
         live: bool | None = None,
+        region: Sequence[float] | None = None,
+        regions: Mapping[str, Sequence[float]] | None = None,
     ) -> Generator[Result, None, None]:
         """Yields a result a frame. Leaving the loop, or closing the client, releases the source.
 
@@ -217,6 +221,8 @@ class Client:
             smooth_seconds: Averages the scores over about this long.
             live: Whether to take only the newest frame, and drop the rest. By default cameras
                 are live, and recordings and iterables are not.
+            region: The part to look at, as in `classify`.
+            regions: Several parts, by name. Each frame then gives a result for each, in order.
 
         >>> import tempfile
         >>> import keras_janus as kj, numpy as np
@@ -228,25 +234,42 @@ class Client:
         >>> [(result.seconds, result.reused) for result in results]
         [(0.0, False), (0.5, True), (1.0, True)]
         """
-        self._streams.add(stop := threading.Event())
-        return follow(
-            self._answer,
-            self._model.manifest,
-            source,
-            stop,
-            fps=fps,
-            skip_unchanged=skip_unchanged,
-            smooth_seconds=smooth_seconds,
-            live=live,
-            model_id=lambda: self._current().model.heads.model_id,
-        )
+        parts = check_regions(regions, region)
+        return only_results(self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live))
+
+    def events(
+        self,
+        source: StreamSource,
+        *,
+        regions: Mapping[str, Sequence[float]] | None = None,
+        hold_seconds: float = HOLD_SECONDS,
+        ignore: Iterable[str] = (),
+        fps: float | None = None,
+        skip_unchanged: bool = False,
+        smooth_seconds: float = 0,
+        live: bool | None = None,
+        on_result: Callable[[Result], object] | None = None,
+    ) -> Generator[Event, None, None]:
+        """Yields a start and an end for each item, as `Event` shows. The rest is as in `stream`.
+
+        A camera's outage ends what is open, as do the stream's end and closing the client.
+
+        Args:
+            hold_seconds: How long a label must hold to start an event, and be gone to end it.
+            ignore: Labels that give no event, such as that of the empty scene.
+            on_result: Is called with each result that `stream` would yield.
+        """
+        finder = EventFinder(self._heads, hold_seconds, ignore)
+        parts = check_regions(regions)
+        news = self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live)
+        return finder.events(news, on_result)
 
     def close(self) -> None:
         """Frees the engine and the connections. Frames under way are finished on the edge."""
-        with self._opening:
-            self._closed, device, self._device = True, self._device, None
         for stop in list(self._streams):
             stop.set()
+        with self._opening:
+            self._closed, device, self._device = True, self._device, None
         if device:
             device.close()
             del device
@@ -268,6 +291,31 @@ class Client:
         deadline_ms = check_deadline(deadline_ms)
         part = None if region is None else check_region(region)
         return self._answer(Shot(image, self._model.manifest, part), started_ms, deadline_ms)
+
+    def _follow(
+        self,
+        source: StreamSource,
+        regions: Regions,
+        fps: float | None,
+        skip_unchanged: bool,
+        smooth_seconds: float,
+        live: bool | None,
+    ) -> Generator[Result | Silence, None, None]:
+        self._streams.add(stop := threading.Event())
+        return follow(
+            self._answer,
+            self._heads,
+            source,
+            stop,
+            regions,
+            fps=fps,
+            skip_unchanged=skip_unchanged,
+            smooth_seconds=smooth_seconds,
+            live=live,
+        )
+
+    def _heads(self) -> Heads:
+        return self._current().model.heads
 
     def _answer(self, shot: Shot, started_ms: float, deadline_ms: float | None = None) -> Result:
         return self._current().answer(shot, started_ms, deadline_ms or self._deadline_ms)

@@ -28,6 +28,7 @@ class Result:
         features: What the answering network's classifier read, or None if its file or server is
             of a release that gave none.
         model: A short hash of all that decides answers, lessons too.
+        region: In a stream with `regions`, the name of the one that this answers.
         seconds: In a stream, the frame's time.
         reused: In a stream, whether the scene was still and the last answer stands in.
         dropped: In a live stream, the frames passed over since the last result.
@@ -55,6 +56,7 @@ class Result:
     unknown: bool | None = None
     features: np.ndarray | None = field(default=None, repr=False)
     model: str = ""
+    region: str | None = None
     seconds: float | None = None
     reused: bool = False
     dropped: int = 0

@@ -1,6 +1,7 @@
 """A part of a picture, as shares of its width and height."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image
@@ -9,6 +10,8 @@ from keras_janus.core.checks import frozen, is_number
 
 Region = tuple[float, float, float, float]  # Left, top, right, bottom.
 WHOLE: Region = (0.0, 0.0, 1.0, 1.0)
+# By name. The region None is the whole picture, as a network's own preprocessing takes it.
+Regions = Mapping[str | None, Region | None]
 
 
 def check_region(region: Any) -> Region:
@@ -21,6 +24,20 @@ def check_region(region: Any) -> Region:
         "A region is (left, top, right, bottom), as shares of the picture from 0 to 1, with left "
         f"under right and top under bottom. Received: region={region!r:.100}"
     )
+
+
+def check_regions(regions: Any, region: Any = None) -> Regions:
+    """What a stream looks at: the named `regions`, or else one view with no name."""
+    if regions is None or (isinstance(regions, Mapping) and not regions):
+        return {None: None if region is None else check_region(region)}
+    if region is not None:
+        raise ValueError("Give `region` or `regions`. Received both")
+    if not isinstance(regions, Mapping) or not all(isinstance(x, str) and x for x in regions):
+        raise ValueError(
+            '`regions` maps names to regions, as in {"plate": (0, 0, 0.5, 1)}. '
+            f"Received: regions={regions!r:.100}"
+        )
+    return {name: check_region(sides) for name, sides in regions.items()}
 
 
 def pixel_box(region: Region, size: tuple[int, int]) -> tuple[int, int, int, int]:

@@ -12,8 +12,10 @@ import numpy as np
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.network import Network, Origin
 from keras_janus.edge.result import Result
-from keras_janus.edge.streams import follow
+from keras_janus.edge.streams import follow, only_results
 from keras_janus.media.preprocessing import Preprocessing
+from keras_janus.media.regions import check_regions
+from keras_janus.teaching.heads import Heads
 
 
 def watched(source, read=np.mean, *, shape=(32, 48, 3), kind="softmax", resize=None, **options):
@@ -26,7 +28,9 @@ def watched(source, read=np.mean, *, shape=(32, 48, 3), kind="softmax", resize=N
         logits = np.atleast_1d(read(shot.pixels(model))).astype(np.float64)
         return Result(logits, None, "cloud", 50.0, bytes_sent=100, output_kind=kind)
 
-    return follow(answer, manifest, source, threading.Event(), **options)
+    heads, regions = Heads(manifest), check_regions(options.pop("regions", None))
+    stop = threading.Event()
+    return only_results(follow(answer, lambda: heads, source, stop, regions, **options))
 
 
 def slowly(read, seconds):

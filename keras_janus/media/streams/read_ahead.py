@@ -23,11 +23,14 @@ class Item(Protocol):
 T = TypeVar("T", bound=Item)
 
 
-def read_ahead(items: Generator[T, None, None], stop: threading.Event) -> Generator[T, None, None]:
+def read_ahead(
+    items: Generator[T, None, None], stop: threading.Event, idle: T | None = None
+) -> Generator[T, None, None]:
     """Yields what `items` yields, and then raises what it raised.
 
     An item that is not live waits for the one before it to be taken. A live one never waits, and
     may replace all that are waiting. Setting `stop` closes `items`, and leaving early sets it.
+    While none comes, `idle` is yielded ten times a second.
     """
     waiting: deque[T] = deque()
     errors: list[BaseException] = []
@@ -59,7 +62,8 @@ def read_ahead(items: Generator[T, None, None], stop: threading.Event) -> Genera
     def take() -> T | None:
         with changed:
             while not (waiting or ended.is_set() or stop.is_set()):
-                changed.wait(_POLL_SECONDS)
+                if not changed.wait(_POLL_SECONDS) and idle and not waiting:
+                    return idle
             changed.notify_all()
             return waiting.popleft() if waiting and not stop.is_set() else None
 

@@ -32,11 +32,14 @@ Reader = Callable[[threading.Event], Generator[TimedFrame, None, None]]
 
 @dataclass(frozen=True)
 class Options:
-    """As in `Client.stream`. With `every_frame`, `fps` only times an iterable's bare frames."""
+    """As in `Client.stream`. With `every_frame`, `fps` only times an iterable's bare frames.
+
+    `min_side` is asked before each JPEG is decoded, since the model may have changed.
+    """
 
     fps: float | None = None
     live: bool | None = None
-    min_side: int | None = None
+    min_side: Callable[[], int | None] = lambda: None
     every_frame: bool = False
 
     @property
@@ -142,7 +145,7 @@ def _given_frames(
             else:
                 seconds = index / options.fps if options.fps and not options.live else now - start
             try:  # This copies, since a camera's library may fill one buffer again and again.
-                pixels = np.asarray(load_image(item, min_side=options.min_side))
+                pixels = np.asarray(load_image(item, min_side=options.min_side()))
             except ImageError as error:
                 if not isinstance(item, ENCODED):
                     raise

@@ -1,0 +1,1 @@
+"""Getting events to a receiver that may be slow or away."""
