@@ -4,6 +4,7 @@ from typing import Any
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.history import read_history
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.plan import Cascade, Level, Route
@@ -32,6 +33,7 @@ def describe(bundle: BundleFolder) -> dict[str, Any]:
         "labels": manifest.labels and list(manifest.labels),
         "quantize": manifest.quantize,
         "device_copy": not bundle.has("cloud"),
+        "former_model_hash": (x := read_history(bundle.folder).former) and x.model_hash,
         "networks": [_network(network) for network in manifest.networks],
         "levels": [describe_level(level) for level in levels],
         "files": files,

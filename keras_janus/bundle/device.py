@@ -8,6 +8,7 @@ from pathlib import Path
 
 import keras_janus
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.history import source_id
 from keras_janus.bundle.keeping import intact_part, with_survivors
 from keras_janus.bundle.manifest import BundleError, is_cloud_role
 from keras_janus.bundle.writing import check_destination, writing
@@ -93,11 +94,9 @@ def write_device_copy(bundle: BundleFolder, folder: Path) -> None:
         writer.write(requirements.name, text.encode())
         writer.write("README.md", _INSTRUCTIONS.encode())
         # It mirrors its bundle, so that a network that was removed stops answering.
-        writer.commit(
-            with_survivors(
-                writer, replace(manifest, files=files), earlier, copied=True, networks=False
-            )
-        )
+        copy = replace(manifest, files=files)
+        merged = with_survivors(writer, copy, earlier, copied=True, networks=False)
+        writer.commit(merged, history=replace(writer.history, source=source_id(copy)))
         if former and former[1].decode() != _version():
             (folder / _wheel_name(former[1].decode())).unlink(missing_ok=True)
 

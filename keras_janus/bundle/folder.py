@@ -28,20 +28,12 @@ class BundleFolder:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "BundleFolder":
         folder = Path(folder)
-        data = _read_manifest(folder)
-        version = data.get("version")
-        if version not in range(1, VERSION + 1):
-            later = isinstance(version, int) and version > VERSION
-            raise (VersionError if later else BundleError)(
-                f"The bundle {folder} has format version {version!r}, and this keras_janus reads "
-                f"up to version {VERSION}. Upgrade keras_janus."
+        if not (folder / MANIFEST).is_file():
+            cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            raise BundleError(
+                f"{folder} is not a bundle: {cause}. Make one with `keras-janus export`."
             )
-        if data.pop("checksum", None) != checksum(data):
-            raise BundleError(f"{folder / MANIFEST} is damaged or was edited: its checksum differs")
-        try:
-            return cls(folder, Manifest.from_json(data), int(data.get("revision", 0)))
-        except (ValueError, TypeError) as error:
-            raise BundleError(f"{folder / MANIFEST} is damaged: {error}") from error
+        return cls(folder, *parse_manifest((folder / MANIFEST).read_bytes(), str(folder)))
 
     @staticmethod
     def is_at(folder: str | os.PathLike[str]) -> bool:
@@ -83,15 +75,25 @@ def checksum(data: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    if not path.is_file():
-        cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
-        raise BundleError(f"{folder} is not a bundle: {cause}. Make one with `keras-janus export`.")
+def parse_manifest(content: bytes, place: str) -> tuple[Manifest, int]:
+    """The manifest of the bundle at `place`, a folder or a URL, and its revision."""
+    path = f"{place}/{MANIFEST}"
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise BundleError(f"{path} is damaged: {error}") from error
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise BundleError(f"{path} is not the manifest of a keras_janus bundle")
-    return data
+    version = data.get("version")
+    if version not in range(1, VERSION + 1):
+        later = isinstance(version, int) and version > VERSION
+        raise (VersionError if later else BundleError)(
+            f"The bundle {place} has format version {version!r}, and this keras_janus reads "
+            f"up to version {VERSION}. Upgrade keras_janus."
+        )
+    if data.pop("checksum", None) != checksum(data):
+        raise BundleError(f"{path} is damaged or was edited: its checksum differs")
+    try:
+        return Manifest.from_json(data), int(data.get("revision", 0))
+    except (ValueError, TypeError) as error:
+        raise BundleError(f"{path} is damaged: {error}") from error

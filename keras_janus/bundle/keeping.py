@@ -83,6 +83,7 @@ def with_survivors(
     `copied` says that `new` is another bundle's. Without `networks`, only lessons and measurements
     stay. A warning names whatever is replaced or goes.
     """
+    writer.history = replace(writer.history, source=None)
     folder, new = writer.folder, with_lessons_of(writer, new, former, mirror=copied)
     if former is None:
         return new
@@ -138,6 +139,11 @@ def intact_part(folder: Path) -> BundleFolder | None:
             cause = error if (folder / MANIFEST).exists() else f"{folder} has no {MANIFEST}"
             logger.warning("%s. These files are no longer used: %s", cause, ", ".join(found))
         return None
+    return without_damaged(bundle)
+
+
+def without_damaged(bundle: BundleFolder) -> BundleFolder:
+    """`bundle`, less each damaged file of trained work."""
     manifest = bundle.manifest
     work = [*filter(bundle.has, (*MEASUREMENT_ROLES, TABLES_ROLE))]
     work += [role for x in manifest.networks if x.has_own_weights for role in manifest.files_of(x)]
@@ -150,7 +156,7 @@ def intact_part(folder: Path) -> BundleFolder | None:
             logger.warning("%s, so that file goes", error)
             for needing in (role, role.removesuffix("-weights"), f"{role}-weights"):
                 files.pop(needing, None)
-    return BundleFolder(folder, replace(manifest, files=files))
+    return BundleFolder(bundle.folder, replace(manifest, files=files))
 
 
 def _is_in(network: Network, old: Manifest, new: Manifest) -> bool:

@@ -8,15 +8,17 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from keras_janus.bundle.folder import MANIFEST, BundleFolder, VersionError, checksum
+from keras_janus.bundle.history import History, listed_names, read_history, stored_manifest
 from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
 from keras_janus.core.files import publish, scratch_name, sha256_of
 
@@ -75,10 +77,10 @@ def updating(started_on: BundleFolder) -> Iterator[tuple["Writer", Manifest]]:
 
 
 class Writer:
-    """Adds files to a folder. They join the bundle once `commit` lists them."""
+    """Adds files to a folder. They join the bundle once `commit` lists them beside `history`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.history = folder, read_history(folder)
 
     def store(self, role: str, suffix: str, write: Callable[[Path], object]) -> StoredFile:
         """Has `write` fill a scratch file, and gives that its lasting name."""
@@ -102,40 +104,46 @@ class Writer:
         scratch.write_bytes(data)
         publish(scratch, self.folder / name)
 
-    def commit(self, manifest: Manifest, *, moves_clients: bool = False) -> BundleFolder:
-        """Makes `manifest` the folder's. The files that only the former one listed then go.
+    def take(self, path: Path) -> None:
+        """Moves in a finished file from the same disk, under the name that it has."""
+        publish(path, self._record(path.name))
 
-        With `moves_clients`, running clients take it up at their next frame.
+    def commit(
+        self, manifest: Manifest, *, moves_clients: bool = False, history: History | None = None
+    ) -> BundleFolder:
+        """Makes `manifest` the folder's. The files that only the one before it listed then go.
+
+        With `moves_clients`, running clients take it up at their next frame. Unless an update gives
+        another `history`, the former model stays, less any lessons that this commit forgets.
         """
-        for name in _listed(self.folder):
-            self._record(name)
-        revision = _former(self.folder).get("revision", 0) + moves_clients
-        data = manifest.to_json() | ({"revision": revision} if revision else {})
+        if history is None:
+            history = self.history
+            if moves_clients and history.former:
+                from keras_janus.bundle.former import without_forgotten  # It builds on this file.
+
+                history = replace(history, former=without_forgotten(self, history.former, manifest))
+        before = stored_manifest(self.folder)
+        self._note(listed_names(before))
+        revision = before.get("revision", 0) + moves_clients
+        if (
+            moves_clients and not before
+        ):  # A client may hold any count of the manifest that is lost.
+            revision = time.time_ns() // 10**6
+        data = manifest.to_json() | history.to_json() | ({"revision": revision} if revision else {})
         text = json.dumps({**data, "checksum": checksum(data)}, indent=1, ensure_ascii=False)
         self.write(MANIFEST, f"{text}\n".encode())
+        self.history = history
         return BundleFolder(self.folder, manifest, revision)
 
     def _record(self, name: str) -> Path:
-        with (self.folder / _RECORD).open("a", encoding="utf-8") as record:
-            record.write(f"{name}\n")
-            record.flush()
-            os.fsync(record.fileno())
+        self._note([name])
         return self.folder / name
 
-
-def _former(folder: Path) -> dict[str, Any]:
-    """The folder's manifest, of whichever version, if its checksum holds."""
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        data = json.loads((folder / MANIFEST).read_bytes())
-        if data.pop("checksum") == checksum(data):
-            return data
-    return {}
-
-
-def _listed(folder: Path) -> set[str]:
-    with suppress(KeyError, TypeError, AttributeError):
-        return {Path(entry["name"]).name for entry in _former(folder)["files"].values()}
-    return set()
+    def _note(self, names: Iterable[str]) -> None:
+        with (self.folder / _RECORD).open("a", encoding="utf-8") as record:
+            record.write("".join(f"{each}\n" for each in names))
+            record.flush()
+            os.fsync(record.fileno())
 
 
 def _clear(folder: Path) -> None:
@@ -144,7 +152,7 @@ def _clear(folder: Path) -> None:
     if record.exists():
         # A last line without its end was cut short, and so names no file of ours.
         names = record.read_text("utf-8").split("\n")[:-1]
-        for name in {Path(name).name for name in names} - _listed(folder):
+        for name in {Path(name).name for name in names} - listed_names(stored_manifest(folder)):
             with suppress(OSError):
                 (folder / name).unlink()
         record.unlink()

@@ -24,6 +24,7 @@ from keras_janus.cli import (
     serve,
     simulate,
     tflite,
+    update,
     watch,
 )
 from keras_janus.core.terminal import printable
@@ -45,6 +46,7 @@ for command in (
     info.info,
     classify.classify,
     watch.watch,
+    update.update,
     serve.serve,
     profile.profile,
     calibrate.calibrate,

@@ -328,7 +328,7 @@ class Client:
             try:
                 if bundle := self._revisions.after(self._model.bundle.revision):
                     self._move_to(self._model.moved_to(bundle))
-            except (ValueError, OSError, ImportError) as error:
+            except Exception as error:  # Each runtime refuses a file with errors of its own.
                 logger.warning("The former model goes on answering. %s", error)
             self._device = self._device or self._open(self._model, strict=False)
             return self._device
@@ -338,13 +338,16 @@ class Client:
         inputs = {(x.image_shape, x.preprocessing) for x in (ours, theirs)}
         if len(inputs) > 1 and (ours.takes_video or theirs.takes_video):  # Clips are read resized.
             raise ValueError(f"The new one in {model.bundle.folder} takes other clips: restart")
-        if not (former and former.take_lessons(model)):
-            self._device = self._open(model, strict=False)
-            if former:
-                former.close()
-            logger.info("The model %s answers from now on", model.heads.model_id)
-            self._warn_of_setup(self._device)
-        self._model = model
+        if former and former.take_lessons(model):
+            self._model = model
+            return
+        self._device, self._model = self._open(model, strict=False), model
+        if former:
+            former.close()
+            del former
+            trim_heap()
+        logger.info("The model %s answers from now on", model.heads.model_id)
+        self._warn_of_setup(self._device)
 
     def _warn_of_setup(self, device: Device) -> None:
         model = device.model

@@ -290,6 +290,34 @@ class Bundle:
         write_device_copy(self._open(), Path(folder))
         return Bundle(folder)
 
+    def update(self, source: PathLike, *, ca_file: PathLike | None = None) -> Row:
+        """Gives this device copy the model of `source`, and keeps its lessons and former model.
+
+        Returns the `model` as results name it, whether it has `changed`, and the `files` and
+        `bytes` that were fetched.
+
+        Args:
+            source: A bundle or device copy, as a folder or its URL on a static web server.
+            ca_file: The authority to trust for https, in place of the system's.
+
+        >>> import keras_janus as kj
+        >>> device = kj.Bundle("device/")
+        >>> newer = kj.export_bundle(kj.ViT((32, 32, 3), 8, 1, 2, 16, num_classes=2), "newer/")
+        >>> device.update(newer)["model"] == kj.Client(device).classify("cat.jpg").model
+        True
+        >>> device.rollback()["model"] == kj.Client("bundle/").classify("cat.jpg").model
+        True
+        """
+        from keras_janus.workflow.updating import update_device
+
+        return update_device(self._path, source, ca_file)
+
+    def rollback(self) -> Row:
+        """Undoes the last `update`, and keeps the lessons taught since. Returns as it does."""
+        from keras_janus.workflow.updating import roll_back
+
+        return roll_back(self._path)
+
     def write_tflite(
         self,
         path: PathLike,

@@ -1,0 +1,184 @@
+"""Lessons and running clients, through updates and rollbacks."""
+
+import io
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import keras_janus as kj
+from keras_janus.cloud.process import ServerProcess
+from keras_janus.teaching.teacher import forget
+from keras_janus.workflow.updating import roll_back, update_device
+from tests.updates.support import (
+    COLOURS,
+    NEW,
+    OLD,
+    THIRD,
+    contents,
+    device_files,
+    file_of,
+    picture,
+    site,
+)
+from tests.video.films import write
+
+
+def teach(folder, *colours, shade=0):
+    with kj.Client(folder, threads=1) as client:
+        for colour in colours:
+            client.teach(picture(colour, shade), colour)
+
+
+def classes(folder):
+    """In their order, after checking that each colour is told."""
+    with kj.Client(folder, threads=1) as client:
+        top = client.classify(picture("red")).top(10)
+        labels = [x["label"] for x in sorted(top, key=lambda x: x["index"])]
+        assert [client.classify(picture(x)).label for x in labels] == labels
+    return labels
+
+
+def colours_on_disk(folder):
+    found = set()
+    for pack in map(zipfile.ZipFile, folder.rglob("*.zip")):
+        for name in pack.namelist():
+            pixel = np.array(Image.open(io.BytesIO(pack.read(name))), int)[0, 0]
+            found |= {k for k, x in COLOURS.items() if np.abs(pixel - x).max() < 20}
+    return found
+
+
+@pytest.fixture
+def shop(embedders, tmp_path):
+    update_device(tmp_path / "shop", embedders[0])
+    return tmp_path / "shop"
+
+
+def test_a_running_client_follows_with_its_lessons(shop, embedders, keras_models):
+    def model_of(client, keras_model):
+        result = client.classify(picture("green"))
+        expected = keras_model(keras_model.preprocess(picture("green")))[0]
+        np.testing.assert_allclose(result.features, expected, atol=1e-4)
+        assert result.label == "green"
+        return result.model
+
+    teach(shop, "red", "green")
+    with kj.Client(shop) as client:
+        first = model_of(client, keras_models[0])
+        assert update_device(shop, embedders[1])["model"] == model_of(client, keras_models[1])
+        assert first != model_of(client, keras_models[1])
+        assert roll_back(shop)["model"] == first == model_of(client, keras_models[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_unchanged": True, "smooth_seconds": 100}])
+def test_a_stream_moves_between_two_frames(device, options):
+    stored = np.load(NEW.parent / "expected.npz")
+    with kj.Client(device, runtime="litert") as client:
+        results = client.stream([stored["picture"]] * 3, fps=10, **options)
+        before = next(results), next(results)
+        model = update_device(device, NEW)["model"]
+        (after,) = results
+    assert before[0].model == before[1].model != after.model == model
+    np.testing.assert_allclose(np.diff(after.logits), np.diff(stored["logits"]), atol=1e-4)
+
+
+def test_lessons_taught_since_survive_a_rollback_and_forgotten_ones_leave(shop, embedders):
+    teach(shop, "red", "green", "blue")
+    before = {path.name for path in shop.glob("features-*")}
+    update_device(shop, embedders[1])
+    teach(shop, "white")
+    assert before < contents(shop).keys()
+    forget(shop, "green")
+    assert colours_on_disk(shop) == {"red", "blue", "white"}
+    assert not before & contents(shop).keys()
+    roll_back(shop)
+    assert classes(shop) == ["red", "blue", "white"]
+    assert contents(shop).keys() == {"manifest.json", *device_files(shop)}
+
+
+def test_the_sources_lessons_come_and_go_with_its_model(shop, embedders):
+    teach(embedders[0], "red", "green")
+    teach(embedders[1], "blue")
+    teach(embedders[1], "green", shade=4)
+    update_device(shop, embedders[0])
+    teach(shop, "white")
+    update_device(shop, embedders[1])
+    assert classes(shop) == ["green", "white", "blue"]
+    forget(shop, "green")
+    assert update_device(shop, embedders[1])["changed"] is False
+    assert colours_on_disk(shop) == {"red", "blue", "white"}
+    roll_back(shop)
+    assert classes(shop) == ["red", "white"]
+    assert colours_on_disk(shop) == {"red", "white"}
+
+
+def test_lessons_outlast_a_model_that_cannot_use_them(shop, caplog):
+    teach(shop, "red", "green")
+    update_device(shop, OLD)
+    assert "cannot use them" in caplog.text
+    roll_back(shop)
+    assert classes(shop) == ["red", "green"]
+
+
+def test_a_lesson_is_taken_during_a_download(shop, embedders):
+    teach(shop, "red")
+    with site(embedders[1], lambda x: x.name.endswith(".tflite") and teach(shop, "blue")) as server:
+        update_device(shop, server.url)
+    assert classes(shop) == ["red", "blue"]
+
+
+def test_only_update_and_teach_move_a_client(device, photos):
+    with kj.Client(device) as client:
+        models = [client.classify(picture("red")).model]
+        for change in (
+            lambda: kj.Bundle(device).calibrate(photos, max_images=4),
+            lambda: kj.Bundle(THIRD).write_device_copy(device),
+            lambda: kj.Bundle(NEW).export(device),
+        ):
+            before = contents(device)
+            change()
+            assert contents(device) != before
+            models.append(client.classify(picture("red")).model)
+    assert len(set(models)) == 1
+
+
+def test_a_client_follows_a_folder_that_was_made_anew(device):
+    with kj.Client(device, runtime="litert") as client:
+        shutil.rmtree(device)
+        first = client.classify(picture("red")).model
+        assert update_device(device, NEW)["model"] == client.classify(picture("red")).model != first
+
+
+def test_a_client_keeps_its_model_until_it_can_run_the_new_one(device, caplog):
+    with kj.Client(device, runtime="litert") as client:
+        first, new = client.classify(picture("red")).model, update_device(device, NEW)["model"]
+        file_of(device, "edge").write_text("half")
+        assert [client.classify(picture("red")).model for _ in range(2)] == [first] * 2
+        assert caplog.text.count("goes on answering") == 1
+        update_device(device, NEW)
+        assert client.classify(picture("red")).model == new
+
+
+def test_a_rolled_back_device_answers_alone(device, cli, tmp_path, caplog):
+    update_device(device, NEW)
+    options = {"point": 1, "runtime": "litert"}
+    with ServerProcess(NEW, "--engine", "litert") as server:
+        with kj.Client(device, server.url, **options) as client:
+            assert client.classify(picture("red")).answered_by == "cloud"
+            model = roll_back(device)["model"]
+            result = client.classify(picture("red"))
+        assert (result.answered_by, result.model) == ("edge", model)
+        assert "serves another model" in caplog.text
+        with pytest.raises(ValueError, match="serves another model"):
+            kj.Client(device, server.url)
+        write(tmp_path / "film.mp4", 2)
+        done = cli("watch", device, tmp_path / "film.mp4", "--server", server.url, "--json")
+        assert "Warning" in done.stderr
+        assert "serves another model" in done.stderr
+        assert model in done.stdout
+        with kj.Client(device, server.url, allow_other_model=True, **options) as client:
+            assert client.classify(picture("red")).answered_by == "edge"
+            update_device(device, NEW)
+            assert client.classify(picture("red")).answered_by == "cloud"
