@@ -26,6 +26,7 @@ class Shot:
         self, source: InputSource, manifest: Manifest, region: Region | None = None
     ) -> None:
         self._recipes, self.stretched = manifest.recipes, region is not None
+        self._exported = manifest.preprocessing
         self._pixels: dict[Preprocessing, np.ndarray] = {}
         if manifest.takes_video:
             if region:
@@ -56,5 +57,6 @@ class Shot:
 
     def _fitted(self, recipe: Preprocessing) -> np.ndarray:
         if (found := self._pixels.get(recipe)) is None:
-            found = self._pixels[recipe] = recipe.fit(self.image, stretch=self.stretched)
+            found = recipe.fit(self.image, stretch=self.stretched, exact=recipe == self._exported)
+            self._pixels[recipe] = found
         return found

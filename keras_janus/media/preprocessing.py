@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -78,12 +77,15 @@ class Preprocessing:
             return source.copy()  # A camera's library may fill its buffer again.
         return self.fit(load_image(source, min_side=self.min_side, max_pixels=max_pixels))
 
-    def fit(self, image: Image.Image, *, stretch: bool = False) -> np.ndarray:
-        """As `pixels`, for what `load_image` gave. With `stretch`, nothing is cropped."""
+    def fit(self, image: Image.Image, *, stretch: bool = False, exact: bool = True) -> np.ndarray:
+        """As `pixels`, for what `load_image` gave. With `stretch`, nothing is cropped.
+
+        Unless `exact`, only the crop is resized, which may round a rare value the other way.
+        """
         recipe = replace(self, resize=None) if stretch and self.resize else self
         if len(self.mean) == 1:
             image = image.convert("L")
-        return np.asarray(recipe._fit(image)).reshape(*self.size, -1)
+        return np.asarray(recipe._fit(image, exact)).reshape(*self.size, -1)
 
     def normalize(self, pixels: np.ndarray) -> np.ndarray:
         """Turns uint8 pixels, with any leading axes, into the model's float32 input."""
@@ -121,18 +123,21 @@ class Preprocessing:
         mean, std = np.tile(self.mean, self.size[1]), np.tile(self.std, self.size[1])
         return (self.scale / std).astype(np.float32), (-mean / std).astype(np.float32)
 
-    def _fit(self, image: Image.Image) -> Image.Image:
+    def _fit(self, image: Image.Image, exact: bool) -> Image.Image:
         rows, columns = self.size
         if isinstance(self.resize, int):
-            cover = max(Fraction(rows, image.height), Fraction(columns, image.width))
-            zoom = cover * self.resize / min(self.size)
-            width, height = (int(zoom * side) for side in image.size)
+            wide = rows * image.width > columns * image.height
+            new, old = (rows, image.height) if wide else (columns, image.width)
+            width, height = (n * new * self.resize // (old * min(self.size)) for n in image.size)
         else:
             height, width = self.resize or self.size
         margins = (width - columns, height - rows)
         left, top = (round(m / 2) if self.round_crop else m // 2 for m in margins)
         resample = Image.Resampling[self.interpolation.upper()]
-        if width * height > _THIN_IMAGE_RATIO * rows * columns and min(left, top) >= 0:
+        thin = width * height > _THIN_IMAGE_RATIO * rows * columns
+        # Without a filter, a rounding would pick another pixel.
+        close = not exact and resample not in (Image.Resampling.NEAREST, Image.Resampling.BOX)
+        if (thin or close) and min(left, top) >= 0 and (width, height) != image.size:
             x, y = image.width / width, image.height / height
             box = (left * x, top * y, (left + columns) * x, (top + rows) * y)
             return image.resize((columns, rows), resample, box=box)

@@ -5,12 +5,16 @@ import struct
 import subprocess
 import sys
 import zlib
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image
 
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.shot import Shot
 from keras_janus.media.folders import find_inputs
 from keras_janus.media.image_files import ImageFileReader
 from keras_janus.media.images import load_image
@@ -254,3 +258,35 @@ def test_an_array_of_the_models_size_gives_what_its_picture_does(resize):
     expected, got = recipe.pixels(Image.fromarray(array)), recipe.pixels(array)
     array[:] = 0
     np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear", "nearest", "box"])
+@pytest.mark.parametrize(
+    ("size", "resized", "corner"),
+    [
+        ((333, 120), (111, 40), (39, 4)),
+        ((97, 150), (40, 61), (4, 14)),
+        ((23, 17), (54, 40), (11, 4)),
+        ((57, 40), (57, 40), (12, 4)),
+    ],
+)
+def test_resizing_only_the_crop_changes_nothing_but_roundings(size, resized, corner, interpolation):
+    image = Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype="u1")
+    )
+    whole = np.asarray(image.resize(resized, Image.Resampling[interpolation.upper()]), int)
+    expected = whole[corner[1] :, corner[0] :][:32, :32]
+    recipe = Preprocessing((32, 32), 40, interpolation)
+    np.testing.assert_array_equal(recipe.fit(image), expected)
+    errors = np.abs(recipe.fit(image, exact=False) - expected)
+    assert errors.max() <= 1
+    assert errors.mean() < 0.03  # At a simple scale, many values are ties.
+
+
+def test_a_frame_has_the_exported_models_exact_pixels():
+    manifest = BundleFolder.open(Path(__file__).parents[1] / "data/formats/v2/bundle").manifest
+    model = replace(manifest.model, preprocessing=Preprocessing((32, 32), 40))
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(17, 23, 3), dtype="u1"))
+    expected = image.resize((54, 40), Image.Resampling.BILINEAR).crop((11, 4, 43, 36))
+    shot = Shot(image, replace(manifest, networks=(model,)))
+    np.testing.assert_array_equal(shot.pixels(model), expected)
