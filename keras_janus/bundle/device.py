@@ -16,7 +16,7 @@ from keras_janus.bundle.writing import check_destination, writing
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",
     "beautifulsoup4>=4.13.1",
-    "filelock>=3.16",
+    "filelock>=3.30",
     "lazy-loader>=0.4",
     "msgspec>=0.21",
     "ncompress>=1.0",

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,19 +10,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keras_janus.cli import client_options as options
+from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.cli.common import AsJson, BundleArgument, Threads
+from keras_janus.cli.regions import RegionOption, parse_regions
 from keras_janus.cli.runtimes import Providers, Runtime
 from keras_janus.core.terminal import say
 
 if TYPE_CHECKING:
-    from keras_janus.edge.files import Item
+    from keras_janus.edge.files import FileClassifier, Item
 
 logger = logging.getLogger("keras_janus")
 
 
 def classify(
     bundle: BundleArgument,
-    inputs: Annotated[list[Path], typer.Argument(help="Images, videos or folders.")],
+    inputs: Annotated[
+        list[Path], typer.Argument(help="Images, videos, folders, or lists of files.")
+    ],
     server: options.Server = None,
     deadline_ms: options.Deadline = None,
     cost: options.Cost = None,
@@ -44,6 +49,13 @@ def classify(
         float | None,
         typer.Option(min=1e-6, help="Frames a second that an image model takes from a video."),
     ] = None,
+    region: RegionOption = None,
+    predictions: Annotated[
+        Path | None,
+        typer.Option(help="Write the answers to this CSV, on all cores. The same command resumes."),
+    ] = None,
+    file_column: FileColumn = None,
+    label_column: LabelColumn = None,
     runtime: Runtime = "auto",
     providers: Providers = None,
     threads: Threads = None,
@@ -51,29 +63,43 @@ def classify(
 ) -> None:
     """Classify files or folders. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
     from keras_janus.bundle.folder import BundleFolder
+    from keras_janus.core.threads import resolve_threads
     from keras_janus.edge.files import FileClassifier
     from keras_janus.planning.options import Rules
 
     rules = Rules(
         policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload, mean_cost
     )
+    regions, columns = parse_regions(region), (file_column, label_column)
     manifest, failed = BundleFolder.open(bundle).manifest, False
     both_halves = server is None and point not in (None, manifest.geometry.edge_only)
     if both_halves:  # The cut is then lossless by default.
         rules = replace(rules, codec=(codec or "float32") if point else "lzw")
+    unfit = {"--json": as_json, f"--fps {fps}": fps, f"--point {point} and no server": both_halves}
+    if predictions and (flag := next(filter(unfit.get, unfit), None)):
+        raise ValueError(
+            f"--predictions writes a CSV row for each file and region. Received it with {flag}"
+        )
     with options.open_client(
         bundle,
         server,
         rules,
         deadline_ms,
         ca_file,
-        threads,
+        1 if predictions else threads,  # Its engine is then the first worker's.
         runtime,
         providers,
         both_halves,
         known_share=known_share,
     ) as client:
-        for item in FileClassifier(client.classify, manifest, clips, fps).items(inputs):
+        if predictions:
+            from keras_janus.measuring.archive import label_archive
+
+            crew = client._crew(resolve_threads(threads))
+            errors = label_archive(crew, inputs, predictions, regions, columns, clips)
+            raise typer.Exit(int(errors > 0))
+        files = FileClassifier(client._answer, manifest, regions, clips, fps)
+        for item in (item for given in inputs for item in _items(files, given, file_column)):
             failed |= item.result is None
             if as_json:
                 print(json.dumps(_record(item)))
@@ -81,12 +107,32 @@ def classify(
                 logger.error("%s", item.error)
             else:
                 moment = "" if item.time_s is None else f" at {item.time_s:.2f} s"
-                say(f"{item.file}{moment}: {options.summary(item.result)}")
+                part = item.region and f", region {item.region}"
+                say(f"{item.file}{moment}{part}: {options.summary(item.result)}")
     raise typer.Exit(int(failed))
+
+
+def _items(files: "FileClassifier", given: Path, file_column: str | None) -> Iterator["Item"]:
+    from keras_janus.datasets.list_files import list_entries
+    from keras_janus.datasets.listing import is_list
+    from keras_janus.edge.files import Item
+
+    try:
+        paths = (
+            [x.path for x in list_entries(given, file_column, "none")]
+            if is_list(given)
+            else [given]
+        )
+    except ValueError as error:
+        yield Item(given, error=str(error))
+        return
+    for path in paths:
+        yield from files.items(path)
 
 
 def _record(item: "Item") -> dict[str, Any]:
     if item.result is None:
         return {"file": str(item.file), "error": item.error}
     moment = {} if item.time_s is None else {"time_s": item.time_s}
-    return {"file": str(item.file), **moment, **options.record(item.result)}
+    part = {"region": item.region} if item.region else {}
+    return {"file": str(item.file), **moment, **part, **options.record(item.result)}

@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from keras_janus.datasets.entries import Entry
+from keras_janus.datasets.entries import Entry, Split
 from keras_janus.datasets.folder_layouts import (
     Doubt,
     Folder,
@@ -57,13 +57,11 @@ def from_folder(
         )
         paths = {path: folder for path, folder in paths.items() if folder not in masks}
     splits = folder_splits(set(paths.values()))
-    level = int(label_column) if label_column and label_column.isdecimal() else None
-    used = {rest for split, rest in splits.values() if split != "other"}
-    labels, doubts = ({}, []) if is_none(label_column) else folder_classes(sorted(used), level)
+    labels, doubts = folder_labels(splits, label_column)
     entries = []
     for path, folder in paths.items():
-        split, rest = splits[folder]
-        entries.append(Entry(path, "/".join((*folder, path.name)), labels.get(rest), None, split))
+        name = "/".join((*folder, path.name))
+        entries.append(Entry(path, name, labels[folder], None, splits[folder][0]))
     listed = _listed(source, splits, file_column, label_column)
     if not listed:
         return entries, doubts
@@ -84,23 +82,37 @@ def from_folder(
     return entries, [] if by_list else doubts
 
 
+def folder_labels(
+    splits: Mapping[Folder, tuple[Split | None, Folder]], label_column: str | None
+) -> tuple[dict[Folder, str | None], list[Doubt]]:
+    """The class that each folder's name gives, from what `folder_splits` found."""
+    level = int(label_column) if label_column and label_column.isdecimal() else None
+    used = {rest for split, rest in splits.values() if split != "other"}
+    labels, doubts = ({}, []) if is_none(label_column) else folder_classes(sorted(used), level)
+    return {folder: labels.get(rest) for folder, (_, rest) in splits.items()}, doubts
+
+
+def known_lists(source: Path, folders: Collection[Folder]) -> Iterator[Path]:
+    """Those in and above `folders`, the outermost first."""
+    above = {folder[:depth] for folder in folders for depth in range(len(folder) + 1)}
+    paths = (source.joinpath(*folder, name) for folder in sorted(above) for name in _LISTS)
+    return filter(os.path.isfile, paths)
+
+
 def _listed(
     source: Path, folders: Collection[Folder], file_column: str | None, label_column: str | None
 ) -> dict[Path, list[Entry]]:
     """What the known lists in and above `folders` say of each photo. The innermost one counts."""
-    above = {folder[:depth] for folder in folders for depth in range(len(folder) + 1)}
     listed: dict[Path, list[Entry]] = {}
-    for folder in sorted(above):
-        for name, (files, labels) in _LISTS.items():
-            if not os.path.isfile(path := source.joinpath(*folder, name)):  # noqa: PTH113
-                continue
-            try:
-                rows = list_entries(path, file_column or files, label_column or labels)
-            except ValueError as error:
-                logger.warning("Skipped. %s", error)
-                continue
-            found: dict[Path, list[Entry]] = {}
-            for row in rows:
-                found.setdefault(row.path, []).append(row)
-            listed |= found
+    for path in known_lists(source, folders):
+        files, labels = _LISTS[path.name]
+        try:
+            rows = list_entries(path, file_column or files, label_column or labels)
+        except ValueError as error:
+            logger.warning("Skipped. %s", error)
+            continue
+        found: dict[Path, list[Entry]] = {}
+        for row in rows:
+            found.setdefault(row.path, []).append(row)
+        listed |= found
     return listed

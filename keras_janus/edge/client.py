@@ -19,8 +19,10 @@ from keras_janus.core.profile import Profile
 from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.edge import notices
 from keras_janus.edge.connection import Connections
+from keras_janus.edge.crew import Crew
 from keras_janus.edge.device import Device, Link
 from keras_janus.edge.events import HOLD_SECONDS, Event, EventFinder
+from keras_janus.edge.many import classify_many
 from keras_janus.edge.model import Model
 from keras_janus.edge.remote import Remote
 from keras_janus.edge.result import Result
@@ -135,6 +137,7 @@ class Client:
         self._revisions = Revisions(self._model.bundle)
         self._opening = threading.Lock()
         self._streams: weakref.WeakSet[threading.Event] = weakref.WeakSet()
+        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
         self._device: Device | None = self._open(self._model, strict=not allow_other_model)
         point, geometry = rules.point, self._model.manifest.geometry
         if not self._device.has_link and point not in (None, geometry.edge_only):
@@ -169,6 +172,26 @@ class Client:
     ) -> Result:
         """`classify`, in a worker thread, so that the event loop goes on meanwhile."""
         return await asyncio.to_thread(self._classify, image, region, deadline_ms, now_ms())
+
+    def classify_many(
+        self, paths: Iterable[ImageSource], *, region: Sequence[float] | None = None
+    ) -> Generator[Result | ValueError, None, None]:
+        """Yields what `classify` gives for each file, in order, working on one file a core.
+
+        For a file that cannot be read it yields the exception, and goes on. The model of the time
+        of the call answers all. Leaving the loop, or closing the client, frees the workers.
+
+        Args:
+            paths: Any iterable, which is read up to 32 items a thread ahead of the results.
+            region: The part of each picture to look at, as in `classify`.
+
+        >>> import keras_janus as kj
+        >>> with kj.Client("bundle/") as client:
+        ...     first, second = client.classify_many(["cat.jpg", "gone.jpg"])
+        >>> isinstance(first, kj.Result), str(second)
+        (True, 'Cannot read gone.jpg: No such file or directory')
+        """
+        return classify_many(self._crew, paths, region)
 
     def teach(
         self, image: ImageSource, label: str, *, region: Sequence[float] | None = None
@@ -270,6 +293,8 @@ class Client:
             stop.set()
         with self._opening:
             self._closed, device, self._device = True, self._device, None
+        for crew in list(self._crews):
+            crew.close()
         if device:
             device.close()
             del device
@@ -319,6 +344,13 @@ class Client:
 
     def _answer(self, shot: Shot, started_ms: float, deadline_ms: float | None = None) -> Result:
         return self._current().answer(shot, started_ms, deadline_ms or self._deadline_ms)
+
+    def _crew(self, workers: int | None = None) -> Crew:
+        device, workers = self._current(), workers or self._threads
+        link, borrow = self._link(device.model), self._threads == 1
+        crew = Crew(device, link, workers, self._providers, self._deadline_ms, borrow=borrow)
+        self._crews.add(crew)
+        return crew
 
     def _current(self) -> Device:
         """The device for the next frame. One that was replaced still finishes those that it has."""
@@ -382,6 +414,7 @@ def _reopen_on_next_use() -> None:
     """A forked child shares its parent's sockets, and lacks its threads."""
     for client in _clients:
         client._opening, client._device = threading.Lock(), None
+        client._crews.clear()
 
 
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()

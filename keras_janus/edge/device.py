@@ -27,7 +27,7 @@ class Device:
     """Safe across threads. The lock guards the planner, and is never held while working."""
 
     def __init__(self, model: Model, engine: Engine, profile: Profile, link: Link | None) -> None:
-        self.model, self.engine, self._profile = model, engine, profile
+        self.model, self.engine, self.profile = model, engine, profile
         self._lock, self._planner = threading.Lock(), Planner()
         self._server: ServerInfo | None = None
         self._warned = False
@@ -87,9 +87,9 @@ class Device:
 
     def _strategy_for(self, server: ServerInfo | None) -> Strategy:
         if self._uplink is None:
-            return self.model.strategy(self._profile, self._profile, None)
+            return self.model.strategy(self.profile, self.profile, None)
         self._server = server
-        return self.model.strategy_for(self._profile, server)
+        return self.model.strategy_for(self.profile, server)
 
     def _take_news(self, uplink: Uplink) -> None:
         """Raises if a probe was refused. The next probe finds that again if it still holds."""
