@@ -14,6 +14,7 @@ logger = logging.getLogger("keras_janus")
 ARCHIVES = vocabulary(".zip .tar .tgz .gz .bz2 .xz .zst .7z .rar .parquet .arrow .tfrecord")
 # What R, pandas and spreadsheets write for a missing value. "None" and "-" may be classes.
 _NO_LABEL = re.compile(r"|NA|N/A|n/a|#N/A|NaN|nan|<NA>|NULL")
+_WITH_DELIMITER = re.compile(r"^(?!#)[^,;|\n]*[,;|].*", re.MULTILINE)
 
 
 def list_entries(path: Path, file_column: str | None, label_column: str | None) -> list[Entry]:
@@ -26,7 +27,7 @@ def list_entries(path: Path, file_column: str | None, label_column: str | None) 
 def _entries(path: Path, file_column: str | None, label_column: str | None) -> list[Entry]:
     if path.suffix.lower() in ARCHIVES and is_file(path):
         raise ValueError("it is an archive. Unpack it, and give the folder of photos")
-    rows = read_list(read_text(path), file_column, label_column)
+    rows = read_list(_paths_quoted(read_text(path), path.parent), file_column, label_column)
     locator = Locator(path, [row.name for row in rows if row.name])
     files = [locator.locate(row.name) for row in rows]
     if not any(map(is_file, files)):
@@ -42,3 +43,11 @@ def _entries(path: Path, file_column: str | None, label_column: str | None) -> l
         else:
             logger.warning("%s, line %d is skipped: there is no file %r", path, line, name[:200])
     return entries
+
+
+def _paths_quoted(text: str, folder: Path) -> str:
+    """`find` and `dir` write a path a line, and do not quote one that holds a comma."""
+    split = filter(is_file_name, map(str.strip, _WITH_DELIMITER.findall(text)))
+    if not any(is_file(folder / line) for line in split):
+        return text
+    return _WITH_DELIMITER.sub(lambda line: '"{}"'.format(line[0].replace('"', '""')), text)

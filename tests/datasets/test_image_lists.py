@@ -168,3 +168,10 @@ def test_samples_are_spread_and_a_bad_image_is_skipped(tiny_bundle, photo, tmp_p
     assert [(sample.name, sample.label) for sample in samples] == [("a.png", 1), ("a.png", 5)]
     assert samples[0].shot.pixels(manifest.model).shape == manifest.image_shape
     assert "gone.png" in caplog.text
+
+
+@pytest.mark.parametrize("end", ["\n", "  \r\n"])
+def test_bare_paths_may_hold_commas(listed, tmp_path, end):
+    names = ["in/é.png", "Paris, May/1.png", 'in/"a";b.png', "Paris, May/gone.png"]
+    touch(tmp_path, *names[:3])
+    assert listed(end.join(names)) == [(name, None) for name in names]
