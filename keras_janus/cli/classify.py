@@ -107,7 +107,7 @@ def classify(
                 logger.error("%s", item.error)
             else:
                 moment = "" if item.time_s is None else f" at {item.time_s:.2f} s"
-                part = item.region and f", region {item.region}"
+                part = f", region {item.result.region}" if regions else ""
                 say(f"{item.file}{moment}{part}: {options.summary(item.result)}")
     raise typer.Exit(int(failed))
 
@@ -134,5 +134,5 @@ def _record(item: "Item") -> dict[str, Any]:
     if item.result is None:
         return {"file": str(item.file), "error": item.error}
     moment = {} if item.time_s is None else {"time_s": item.time_s}
-    part = {"region": item.region} if item.region else {}
+    part = {"region": item.result.region} if item.result.region else {}
     return {"file": str(item.file), **moment, **part, **options.record(item.result)}

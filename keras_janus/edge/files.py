@@ -13,11 +13,9 @@ from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.result import Result
 from keras_janus.media.folders import find_inputs
-from keras_janus.media.images import ImageError, ImageSource
-from keras_janus.media.regions import Region
+from keras_janus.media.images import ImageError, ImageSource, load_image
+from keras_janus.media.regions import Region, side_to_decode
 from keras_janus.media.video import is_video, read_clips, read_frames
-
-WHOLE = ""  # Stands for a region's name where there are no regions.
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,6 @@ class Item:
     result: Result | None = None
     error: str | None = None
     time_s: float | None = None
-    region: str = WHOLE
 
 
 @dataclass(frozen=True)
@@ -61,23 +58,28 @@ class FileClassifier:
         if not found:
             yield Item(given, error=f"{given} holds no {'videos' if wants_video else 'images'}")
 
-    def results(self, source: ImageSource) -> dict[str, Result]:
-        """By region, from one decoding of a picture, or of a video for a video model."""
-        manifest, started_ms, found = self.manifest, now_ms(), {}
+    def results(self, source: ImageSource) -> list[Result]:
+        """One for each region, or else for the whole picture, or for a video model's video."""
+        manifest, started_ms, results = self.manifest, now_ms(), []
         if manifest.takes_video:
             video: Any = source
             clips = read_clips(video, manifest.preprocessing, manifest.image_shape[0], self.clips)
-            return {WHOLE: _averaged([self.answer(Shot(x, manifest), now_ms()) for x in clips])}
-        for name in self.regions or [WHOLE]:
-            found[name] = self.answer(Shot(source, manifest, self.regions.get(name)), started_ms)
+            return [_averaged([self.answer(Shot(clip, manifest), now_ms()) for clip in clips])]
+        if not self.regions:
+            return [self.answer(Shot(source, manifest), started_ms)]
+        side = max(side_to_decode(region, manifest.min_side) for region in self.regions.values())
+        whole = load_image(source, min_side=side)
+        whole.info.clear()  # It is upright, and its EXIF data would turn it again.
+        for name, region in self.regions.items():
+            result = self.answer(Shot(whole, manifest, region), started_ms)
+            results.append(replace(result, region=name))
             started_ms = now_ms()
-        return found
+        return results
 
     def _items_of(self, path: Path) -> Iterator[Item]:
         by_frame = not self.manifest.takes_video and is_video(path)
         for seconds, source in read_frames(path, self.fps) if by_frame else [(None, path)]:
-            for region, result in self.results(source).items():
-                yield Item(path, result, time_s=seconds, region=region)
+            yield from (Item(path, result, time_s=seconds) for result in self.results(source))
 
 
 def _averaged(results: list[Result]) -> Result:

@@ -12,7 +12,7 @@ from keras_janus.core.heap import trim_heap
 from keras_janus.core.progress import track
 from keras_janus.datasets.listing import Columns, Listing, Photo, origin_of
 from keras_janus.edge.crew import Crew
-from keras_janus.edge.files import WHOLE, FileClassifier
+from keras_janus.edge.files import FileClassifier
 from keras_janus.edge.result import Result
 from keras_janus.measuring.archive_file import ArchiveFile, open_archive_file
 from keras_janus.media.images import ImageError
@@ -50,7 +50,7 @@ def label_archive(
 
     def work(task: _Task) -> tuple[_Task, Mapping[str, Result | ImageError]]:
         try:
-            return task, files.results(task[0].path)
+            return task, {result.region or "": result for result in files.results(task[0].path)}
         except ImageError as error:
             return task, dict.fromkeys(task[1], ImageError(str(error)))
 
@@ -60,7 +60,7 @@ def label_archive(
     ):
         listing, names = (
             Listing(inputs, model.heads.manifest, columns, spool),
-            list(regions or [WHOLE]),
+            list(regions or [""]),
         )
         trim_heap()
         count, earlier = sum(1 for _ in _tasks(listing, names, file)), file.rows

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 import typer
-from PIL import Image
+from PIL import ExifTags, Image
 
 import keras_janus as kj
 from keras_janus.cli.app import app
@@ -311,6 +311,9 @@ def test_regions_of_listed_files_share_a_decoding(
     tiny_bundle, tiny_model, archive, capsys, monkeypatch
 ):
     paths, decoded, decode = sorted(archive.glob("*/*"))[:2], [], ImageFileReader.decode
+    crops = [Image.open(path).crop((x, 0, x + 48, 64)) for path in paths for x in (0, 48)]
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    Image.open(paths[1]).transpose(Image.Transpose.ROTATE_90).save(paths[1], exif=exif)
     (listed := archive / "list.txt").write_text("class_2/00.png\nclass_2/01.png\n")
     (archive / "bad.csv").write_text("no,files\n")
     monkeypatch.setattr(ImageFileReader, "decode", lambda x: decoded.append(x) or decode(x))
@@ -320,7 +323,6 @@ def test_regions_of_listed_files_share_a_decoding(
     assert [(x["file"], x["region"]) for x in rows] == [
         (str(path), name) for path in paths for name in ("left", "2")
     ]
-    crops = [Image.open(path).crop((x, 0, x + 48, 64)) for path in paths for x in (0, 48)]
     shares = np.exp(tiny_model(tiny_model.preprocess(crops)))
     found = [row["top"][0]["probability"] for row in rows]
     np.testing.assert_allclose(found, shares.max(1) / shares.sum(1), atol=1e-4)
