@@ -45,6 +45,6 @@ nav:
   - Get a model: [models.md, fine-tuning.md, video.md]
   - Make it cheaper: [cascades.md, splitting.md, distillation.md]
   - Measure it: [calibration.md, simulation.md, performance.md]
-  - Run it: [client.md, cameras.md, archives.md, deployment.md, phones.md, server.md, scaling.md]
+  - Run it: [client.md, cameras.md, archives.md, deployment.md, updates.md, phones.md, server.md, scaling.md]
   - Train in little memory: [gradient-accumulation.md, mec.md]
   - Reference: [python.md, commands.md, files.md, data-sets.md, traces.md, formats.md, architecture.md]

@@ -313,7 +313,7 @@ class Bundle:
         return update_device(self._path, source, ca_file)
 
     def rollback(self) -> Row:
-        """Undoes the last `update`, and keeps the lessons taught since. Returns as it does."""
+        """Undoes the last `update`, and keeps the lessons taught since. Returns the same keys."""
         from keras_janus.workflow.updating import roll_back
 
         return roll_back(self._path)
