@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -63,7 +64,12 @@ def test_five_items_give_five_events_to_each_receiver(cli, taught, film, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGKILL, -9)]
+    ("number", "status"),
+    [
+        (signal.SIGTERM, 0),
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_ends_the_open_event_and_the_availability(taught, tmp_path, number, status):
     film, port = film_of(tmp_path / "film.mp4", ["lime"] * 600), free_port()
@@ -85,6 +91,18 @@ def test_a_signal_ends_the_open_event_and_the_availability(taught, tmp_path, num
     if status >= 0:
         assert lines[1].endswith("plate: end lime (stopped)")
         assert [json.loads(x)["reason"] for x in texts(messages, "a/events")] == [None, "stopped"]
+
+
+def test_a_lesson_in_mid_stream_leaves_the_open_event_open(taught, tmp_path):
+    odd = np.asarray(Image.new("RGB", (32, 32), "yellow"))
+    frames = [picture("lime")] * 20 + [odd] * 10
+    with kj.Client(shutil.copytree(taught, tmp_path / "copy"), known_share=1) as client:
+        stream = client.events(frames, fps=10, skip_unchanged=True, smooth_seconds=0.01)
+        events = [next(stream)]
+        client.teach(odd, "lemon")
+        events += stream
+    assert [(x.label, x.seconds) for x in events[::2]] == [("lime", 0), ("lemon", 2)]
+    assert events[0].model != events[2].model
 
 
 def test_changes_go_by_the_region(cli, taught, film):
