@@ -123,6 +123,6 @@ class Listing:
             entries = from_folder(source, manifest.takes_video, *self._columns)[0]
         else:
             labels = folder_labels(folder_splits(folders), self._columns[1])[0]
-            entries = [Entry(source, "/".join(folder), label) for folder, label in labels.items()]
+            entries = [Entry(source, "/".join(x), labels[x]) for x in sorted(folders)]
         classes = class_indices(entries, manifest.labels, manifest.num_outputs)
         return {entry.name: index for entry, index in zip(entries, classes, strict=True)}
