@@ -113,19 +113,18 @@ def classify(
 
 
 def _items(files: "FileClassifier", given: Path, file_column: str | None) -> Iterator["Item"]:
-    from keras_janus.datasets.list_files import list_entries
-    from keras_janus.datasets.listing import is_list
     from keras_janus.edge.files import Item
+    from keras_janus.media.folders import is_list
 
+    paths = [given]
     try:
-        paths = (
-            [x.path for x in list_entries(given, file_column, "none")]
-            if is_list(given)
-            else [given]
-        )
-    except ValueError as error:
+        if is_list(given):
+            from keras_janus.datasets.list_files import list_entries
+
+            paths = [entry.path for entry in list_entries(given, file_column, "none")]
+    except (ValueError, OSError) as error:
+        paths = []
         yield Item(given, error=str(error))
-        return
     for path in paths:
         yield from files.items(path)
 

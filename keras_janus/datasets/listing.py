@@ -14,15 +14,11 @@ from keras_janus.datasets.image_lists import class_indices
 from keras_janus.datasets.labels import match_labels
 from keras_janus.datasets.layouts import folder_labels, from_folder, known_lists
 from keras_janus.datasets.list_files import list_entries
-from keras_janus.datasets.list_paths import is_file
-from keras_janus.datasets.tables import is_none, vocabulary
-from keras_janus.media.folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_inputs
+from keras_janus.datasets.tables import is_none
+from keras_janus.media.folders import IMAGE_SUFFIXES, find_inputs, is_list
 from keras_janus.media.images import looks_like_image
-from keras_janus.media.video import is_video
 
 logger = logging.getLogger("keras_janus")
-
-_LIST_SUFFIXES = vocabulary(".csv .tsv .tab .txt .json .jsonl .ndjson .lst .list .labels")
 
 Columns = tuple[str | None, str | None]  # A list's of files and of labels, as the user names them.
 _Classes = Mapping[str, int | None]  # In a list by label, and else by a photo's or folder's name.
@@ -32,15 +28,6 @@ class Photo(NamedTuple):
     path: str
     name: str
     truth: int | None
-
-
-def is_list(path: Path, *, alone: bool = False) -> bool:
-    """Among photos, only a list's suffix makes one. `alone`, any suffix but theirs does."""
-    suffix = path.suffix.lower()
-    named = suffix not in IMAGE_SUFFIXES | VIDEO_SUFFIXES if alone else suffix in _LIST_SUFFIXES
-    if named and is_file(path):  # A look into a pipe would use up its first bytes.
-        return not looks_like_image(path) and not is_video(path)
-    return named and not path.is_dir()
 
 
 def origin_of(inputs: Sequence[Path]) -> Path | None:

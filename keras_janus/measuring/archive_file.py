@@ -23,7 +23,7 @@ logger = logging.getLogger("keras_janus")
 COLUMNS = (*predictions.COLUMNS, "unknown", "region", "error", "model", "settings")
 # A spreadsheet drops these needless quotes, which tells a file whose cells it may have changed.
 _HEADINGS = ",".join(f'"{column}"' for column in COLUMNS).encode() + b"\r\n"
-_MAX_ERROR = 1000
+_MAX_SHOWN = 1000  # Of an error, or of an unfinished row.
 _ANOTHER = "Give --predictions another file"
 
 
@@ -59,15 +59,16 @@ class ArchiveFile:
 
     def mend(self) -> None:
         """Removes an unfinished row. Nothing is changed before this."""
-        if torn := os.fstat(self._file.fileno()).st_size - self._size:
-            logger.info("Removing an unfinished row of %d bytes from %s", torn, self._path)
+        self._file.seek(self._size)
+        if torn := self._file.read(_MAX_SHOWN).decode(errors="backslashreplace"):
+            logger.info("Removing an unfinished row from %s: %s", self._path, torn)
             self._file.truncate(self._size)
         if not self._size:
             self._append(_HEADINGS)
 
     def add(self, name: str, truth: int | None, region: str, answer: Result | Exception) -> None:
         if isinstance(answer, Exception):
-            error, unknown = as_text(printable(answer)[:_MAX_ERROR]), None
+            error, unknown = as_text(printable(answer)[:_MAX_SHOWN]), None
             row = cells(name, None, truth)
         else:
             plan, (best,) = answer.fallback or answer.plan, answer.top(1)

@@ -18,6 +18,7 @@ IMAGE_SUFFIXES = frozenset(
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".h264", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".webm", ".wmv"}
 )
+_LIST_SUFFIXES = frozenset({".csv", ".json", ".jsonl", ".labels", ".list", ".lst", ".tsv", ".txt"})
 # Thumbnails, deleted files and snapshots, as network drives, archivers and systems keep them.
 _SYSTEM_FOLDERS = frozenset(
     {
@@ -85,6 +86,15 @@ def find_inputs(folder: Path, videos: bool | None = False) -> Iterator[Path]:
         for name in sorted(names):
             if not name.startswith(".") and wanted(Path(parent, name)):
                 yield Path(parent, name)
+
+
+def is_list(path: Path, *, alone: bool = False) -> bool:
+    """Among photos, only a list's suffix makes one. `alone`, any suffix but theirs does."""
+    suffix = path.suffix.lower()
+    named = suffix not in IMAGE_SUFFIXES | VIDEO_SUFFIXES if alone else suffix in _LIST_SUFFIXES
+    if named and path.is_file():  # A look into a pipe would use up its first bytes.
+        return not looks_like_image(path) and not is_video(path)
+    return named and not path.is_dir()
 
 
 def _is_shown(name: str) -> bool:

@@ -124,12 +124,13 @@ def test_it_goes_on_from_a_cut_anywhere(tiny_bundle, photo, tmp_path, out, monke
             assert finish() == whole, cut
 
 
-def test_a_full_disk_loses_nothing(tiny_bundle, archive, out, run):
+def test_a_full_disk_on_a_device_loses_nothing(tiny_bundle, archive, out, run):
     run()
     whole = out.read_bytes()
     out.unlink()
     code = (
-        "import resource; from keras_janus.cli.app import main; "
+        "import resource, sys; sys.modules.update(keras=None, tensorflow=None, matplotlib=None); "
+        "from keras_janus.cli.app import main; "
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({len(whole) - 90},) * 2); main()"
     )
     command = [sys.executable, "-B", "-c", code, "classify", tiny_bundle, archive]
@@ -209,20 +210,21 @@ def test_another_model_input_or_setting_is_refused(run, tiny_bundle, archive, ou
 
 
 def test_a_lesson_during_the_run_does_not_reach_the_file(tiny_bundle, photos, out, after_row):
-    bundle, paths = out.with_name("vectors"), sorted(photos.iterdir())[:3]
+    bundle, paths = out.with_name("vectors"), sorted(photos.iterdir())
     altered_bundle(tiny_bundle, bundle, output_kind="embedding")
     with pytest.raises(ValueError, match="embedding model"):
         classify(bundle, photos, "--predictions", out)
     assert not out.exists()
     with kj.Client(bundle) as client:
-        client.teach(paths[0], "=first")
-        client.teach(paths[1], "second")
-        model = client.classify(paths[0]).model
+        for number, path in enumerate(paths[4:]):
+            client.teach(path, ("=first", "second")[number % 2])
+        before = list(map(client.classify, paths))
         after_row(1, lambda: client.teach(paths[2], "third"))
-        assert classify(bundle, *paths * 30, "--predictions", out) == 0
+        assert classify(bundle, *paths * 7, "--predictions", out) == 0
         assert client.classify(paths[2]).label == "third"
     assert set(column(out, "label")) == {"'=first", "second"}
-    assert set(column(out, "model")) == {model}
+    assert set(column(out, "model")) == {before[0].model}
+    assert column(out, "unknown") == [str(result.unknown) for result in before] * 7
 
 
 def test_a_second_run_on_the_file_is_refused(run, out, after_row):
