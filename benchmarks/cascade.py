@@ -11,7 +11,7 @@
 twenty minutes, and may share the machine. `time` needs an idle one for a few minutes: it takes each
 model's fastest runtime, and has all contenders answer every image, in turns of twenty. NNCF
 calibrates on `--fit`. With `--train`, a stock model stays frozen, under a discriminant fitted to
-those photos.
+those photos. `--brief` keeps to ViT-B's peer, the cascade by hand, ours and the bare runtime.
 """
 
 import argparse
@@ -70,17 +70,23 @@ class Stock:
     def logits(self, runtime, paths):
         return self._outputs(runtime, paths, 0)
 
+    def answer(self, runtime, path):
+        return self._output(runtime, path, 0).argmax()
+
     def quick_ms(self, runtime, paths):
         run, image = self._raw(runtime), self._peers.prepare(paths[0])
         time.sleep(SPIN_SECONDS)
         return float(min(timed(run, image)[0] for _ in range(12)))
 
     def _outputs(self, runtime, paths, which):
-        key = hashlib.sha256(repr([runtime, which, [x.name for x in paths]]).encode()).hexdigest()
-        if not (path := self._peers.folder / f"{key[:16]}.npy").exists():
-            run, images = self._raw(runtime), track(paths, f"{self.name}, {runtime}")
-            np.save(path, [run(self._peers.prepare(image))[which] for image in images])
-        return np.load(path)
+        images = track(paths, f"{self.name}, {runtime}")
+        return np.array([self._output(runtime, path, which) for path in images])
+
+    def _output(self, runtime, path, which):
+        key = hashlib.sha256(repr([runtime, which]).encode() + path.read_bytes()).hexdigest()
+        if not (kept := self._peers.folder / f"{key[:16]}.npy").exists():
+            np.save(kept, self._raw(runtime)(self._peers.prepare(path))[which])
+        return np.load(kept)
 
 
 def timed(function, argument):
@@ -91,19 +97,24 @@ def timed(function, argument):
 
 def by_hand(small, large, ms, paths, labels, top1):
     """The fastest pair of runtimes and threshold that reach `top1` on these very images."""
-    found = []
-    for pair in itertools.product(small.runtimes, large.runtimes):
-        first, second = (x.logits(y, paths) for x, y in zip((small, large), pair, strict=True))
-        margins = SOFTMAX.margin(first)
+    least_ms, best = np.inf, None
+    pairs = itertools.product(*(sorted(x.runtimes, key=ms[x.name].get) for x in (small, large)))
+    for pair in pairs:
+        first = small.logits(pair[0], paths)
+        margins, answers = SOFTMAX.margin(first), first.argmax(1)
+        asked = np.zeros(len(paths), bool)
         for threshold in (*np.sort(margins), 2):
             unsure = margins < threshold
-            if np.mean(np.where(unsure, second.argmax(1), first.argmax(1)) == labels) >= top1:
-                mean_ms = ms[small.name][pair[0]] + unsure.mean() * ms[large.name][pair[1]]
-                found.append((mean_ms, pair, threshold, unsure.mean()))
+            mean_ms = ms[small.name][pair[0]] + unsure.mean() * ms[large.name][pair[1]]
+            if mean_ms >= least_ms:
                 break
-    if not found:
+            for index in np.flatnonzero(unsure & ~asked):
+                answers[index], asked[index] = large.answer(pair[1], paths[index]), True
+            if np.mean(answers == labels) >= top1:
+                least_ms, best = mean_ms, (pair, threshold, unsure.mean())
+    if not best:
         return {}
-    _, pair, threshold, share = min(found)
+    pair, threshold, share = best
     first, second = small.classifier(pair[0]), large.classifier(pair[1])
 
     def answer(path):
@@ -149,7 +160,7 @@ def in_turns(contenders, paths):
 
 def measure(args):
     paths, labels = labelled(args.images, args.bundle.manifest)
-    stocks = {name: Stock(name, args) for name in MODELS}
+    stocks = {name: Stock(name, args) for name in ((SMALL, LARGE) if args.brief else MODELS)}
     if args.what == "accuracy" and not args.train:
         for stock in stocks.values():
             for runtime in stock.runtimes:
@@ -164,8 +175,10 @@ def measure(args):
         contenders[name, fastest] = lambda path, run=run: run(opened(path)).argmax()
     if args.what == "accuracy":  # The discriminants' features are now kept.
         return
-    small = min(level["cost"] for level in kj.Bundle(args.bundle.folder).info()["levels"])
-    settings = [{"cost": small}, *({"mean_cost": x} for x in args.mean_costs), {"cost": 0.5}, {}]
+    settings = [{"mean_cost": x} for x in args.mean_costs]
+    if not args.brief:
+        small = min(level["cost"] for level in kj.Bundle(args.bundle.folder).info()["levels"])
+        settings = [{"cost": small}, *settings, {"cost": 0.5}, {}]
     again = {}
     for rules in settings:
         client = kj.Client(args.bundle.folder, threads=args.threads, **rules)
@@ -179,7 +192,7 @@ def measure(args):
     if not args.train:
         contenders |= by_hand(stocks[SMALL], stocks[LARGE], ms, paths, labels, top1)
     found = in_turns(contenders, paths)
-    unpruned = found["Ours", "unpruned"]
+    unpruned = found.get(("Ours", "unpruned"))
     reference = unpruned[1] if args.train else stocks[LARGE].logits(FLOAT, paths).argmax(1)
     against = unpruned[0] if args.train else next(x[0] for k, x in found.items() if k[0] == LARGE)
     rows = [
@@ -249,7 +262,9 @@ def main():
     parser.add_argument("names", nargs="+", help="Of the results; then, to measure, the bundle.")
     parser.add_argument("--images", type=Path)
     parser.add_argument("--fit", type=Path, help="ImageNet photos, for NNCF")
-    parser.add_argument("--train", type=Path, help="labelled photos of the bundle's classes")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--train", type=Path, help="labelled photos of the bundle's classes")
+    either.add_argument("--brief", action="store_true", help="too few contenders for a plot")
     parser.add_argument("--mean-costs", type=float, nargs="+", default=[0.05, 0.08, 0.125, 0.25])
     parser.add_argument("--headline", type=float, default=0.125, help="one of the mean costs")
     parser.add_argument("--threads", type=int, default=1)
