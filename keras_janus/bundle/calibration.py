@@ -4,7 +4,7 @@ import io
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,10 +44,22 @@ def read_calibration(bundle: BundleFolder) -> Calibration:
         )
     else:
         found = (_from_version_1 if data["version"] == 1 else _from_version_2)(data, manifest)
+        if data.get("kind", manifest.output_kind) != manifest.taught_kind:
+            routes = tuple(replace(x, quality=_borrowed(x.quality)) for x in found.routes)
+            found = Calibration(borrowed_levels(found.levels), routes, (), found.trained_on)
     listed = {level.network for level in found.levels}
     others = [x for x in manifest.networks if x.has_own_weights and x not in listed]
     levels = found.plus(map(Level.unmeasured, others)).levels if others else found.levels
     return replace(found, levels=below_measured(levels))
+
+
+def borrowed_levels(levels: Sequence[Level]) -> tuple[Level, ...]:
+    """For a model that is much the same: they rank as they did, but count as unmeasured."""
+    return tuple(Level(x.network, x.schedule, _borrowed(x.quality)) for x in levels)
+
+
+def _borrowed(quality: Quality) -> Quality:
+    return quality if quality == EXACT else replace(quality, borrowed=True)
 
 
 def recover_calibration(bundle: BundleFolder) -> Calibration:
@@ -81,7 +93,8 @@ def read_tables(bundle: BundleFolder) -> Tables | None:
 
 def with_calibration(writer: Writer, manifest: Manifest, calibration: Calibration) -> Manifest:
     """Stores `calibration`, and returns the manifest that lists it."""
-    data = msgspec.json.encode({"version": VERSION, **msgspec.to_builtins(_stored(calibration))})
+    about = {"version": VERSION, "kind": manifest.taught_kind}
+    data = msgspec.json.encode(about | msgspec.to_builtins(_stored(calibration)))
     files = {role: file for role, file in manifest.files.items() if role != _ROLE_OF_VERSION_1}
     return replace(manifest, files=files | writer.store_bytes(_ROLE, ".json", data))
 
@@ -119,6 +132,7 @@ class _Level:
     variant: str | None = None
     top1: float | None = None
     thresholds: tuple[_Threshold, ...] = ()
+    known: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -146,8 +160,10 @@ def _stored(calibration: Calibration) -> _Version2:
         else:
             rows.append((first, second, margin, x.share, x.agreement, x.top1, x.images))
     levels = (
-        _Level(x.schedule, x.quality, x.cost, x.network.name, x.top1, tuple(thresholds[place]))
-        for place, x in enumerate(calibration.levels)
+        _Level(
+            x.schedule, x.quality, x.cost, x.network.name, x.top1, tuple(thresholds[at]), x.known
+        )
+        for at, x in enumerate(calibration.levels)
     )
     return _Version2(tuple(levels), calibration.routes, calibration.trained_on, tuple(rows))
 
@@ -155,7 +171,7 @@ def _stored(calibration: Calibration) -> _Version2:
 def _from_version_2(data: dict[str, Any], manifest: Manifest) -> Calibration:
     stored, networks = msgspec.convert(data, _Version2), {x.name: x for x in manifest.networks}
     levels = {
-        place: Level(networks[x.variant], x.schedule, x.quality, x.top1)
+        place: Level(networks[x.variant], x.schedule, x.quality, x.top1, x.known)
         for place, x in enumerate(stored.levels)
         if x.variant in networks
     }

@@ -1,10 +1,12 @@
 """What a bundle is, as plain data."""
 
+from collections import Counter
 from typing import Any
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.history import read_history
+from keras_janus.bundle.lessons import Lessons, read_lessons
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.plan import Cascade, Level, Route
@@ -12,15 +14,16 @@ from keras_janus.core.quality import Quality
 
 
 def describe(bundle: BundleFolder) -> dict[str, Any]:
-    """Checks every file too. `levels` is empty if the file of measurements cannot be read."""
+    """Checks every file too. `levels` and `lessons` are empty if either cannot be read."""
     manifest = bundle.manifest
     files = [_file(bundle, role) for role in manifest.files]
     try:
-        levels = read_calibration(bundle).levels
+        levels, lessons = read_calibration(bundle).levels, read_lessons(bundle)
     except BundleError:
         if not any(file["problem"] for file in files):
             raise
-        levels = ()
+        levels, lessons = (), Lessons()
+    counts = Counter(lesson.label for lesson in lessons.lessons)
     return {
         "format_version": manifest.version,
         "model_hash": manifest.model_hash,
@@ -31,6 +34,8 @@ def describe(bundle: BundleFolder) -> dict[str, Any]:
         "output_kind": manifest.output_kind,
         "num_outputs": manifest.num_outputs,
         "labels": manifest.labels and list(manifest.labels),
+        "lessons": {label: counts[label] for label in lessons.labels},
+        "teachable": manifest.can_learn(manifest.model) and not manifest.takes_video,
         "quantize": manifest.quantize,
         "device_copy": not bundle.has("cloud"),
         "former_model_hash": (x := read_history(bundle.folder).former) and x.model_hash,

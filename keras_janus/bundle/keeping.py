@@ -8,6 +8,7 @@ from pathlib import Path
 from keras_janus.bundle.calibration import (
     MEASUREMENT_ROLES,
     TABLES_ROLE,
+    borrowed_levels,
     default_calibration,
     read_calibration,
     recover_calibration,
@@ -19,7 +20,6 @@ from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role, ki
 from keras_janus.bundle.writing import Writer, updating, writing
 from keras_janus.codecs.registry import TOKEN_CODECS
 from keras_janus.core.network import Network
-from keras_janus.core.plan import Level
 
 logger = logging.getLogger("keras_janus")
 
@@ -124,9 +124,7 @@ def with_borrowed_figures(writer: Writer, new: Manifest, source: BundleFolder) -
     levels = recover_calibration(source).only(new.networks.__contains__).levels
     if not any(level.network.has_own_weights and level.quality.images for level in levels):
         return new
-    own, *others = levels
-    borrowed = (Level(x.network, x.schedule, replace(x.quality, borrowed=True)) for x in others)
-    found = replace(default_calibration(new.networks), levels=(replace(own, top1=None), *borrowed))
+    found = replace(default_calibration(new.networks), levels=borrowed_levels(levels))
     return with_calibration(writer, new, found)
 
 

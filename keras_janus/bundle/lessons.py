@@ -19,7 +19,7 @@ logger = logging.getLogger("keras_janus")
 
 VERSION = 1
 # The kinds of file that can be made again from the pictures, and all that teaching writes.
-LEARNED = ("features", "head")
+LEARNED = ("features", "basis", "head")
 TAUGHT = (LESSONS_ROLE, "pictures", *LEARNED)
 
 
@@ -27,7 +27,7 @@ class Lesson(msgspec.Struct, frozen=True, omit_defaults=True):
     """`picture` is the id of a JPEG in the file whose role is `pack`.
 
     A region's picture is `stretched` to the input. An `inherited` lesson came with a copy or an
-    update, and goes when its source no longer has it.
+    update, and goes when its source no longer has it. `photo` is its file's `photo_id`, if any.
     """
 
     picture: str
@@ -35,6 +35,7 @@ class Lesson(msgspec.Struct, frozen=True, omit_defaults=True):
     pack: str
     stretched: bool = False
     inherited: bool = False
+    photo: int | None = None
 
 
 @dataclass(frozen=True)

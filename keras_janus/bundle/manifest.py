@@ -116,8 +116,10 @@ class Manifest:
         """Raises unless a separate network can go before the exported model."""
         if self.takes_video or not self.task.has_classes:
             kind = "a video model" if self.takes_video else "an embedding model"
+            hint = ". `teach --copy-to` and `finetune` make a classifier of its lessons"
             raise ValueError(
                 f"Another network can only go before a classifier of images. Received: {kind}"
+                + hint * (LESSONS_ROLE in self.files)
             )
 
     def files_of(self, network: Network) -> dict[str, StoredFile]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.lessons import read_lessons
 from keras_janus.bundle.manifest import BundleError, StoredFile
 from keras_janus.bundle.writing import Writer
 from keras_janus.core.network import Network
@@ -14,16 +15,22 @@ VERSION = 1
 
 
 def read_photos(bundle: BundleFolder, networks: Iterable[Network]) -> PhotoRecord | None:
-    """The joint record of `networks`, if any has one."""
-    joint = None
-    for role in filter(bundle.has, dict.fromkeys(network.photos_role for network in networks)):
-        data = msgspec.json.decode(bundle.file(role).read_bytes())
-        if data["version"] > VERSION:
-            raise BundleError(
-                f"{bundle.file(role)} has version {data['version']}. Upgrade keras_janus."
-            )
-        joint = msgspec.convert(data, PhotoRecord).after(joint)
+    """The joint record of `networks` and of the lessons, if any has one."""
+    taught = frozenset(x.photo for x in read_lessons(bundle).lessons if x.photo is not None)
+    joint = PhotoRecord(taught) if taught else None
+    for network in {network.photos_role: network for network in networks}.values():
+        if record := read_record(bundle, network):
+            joint = record.after(joint)
     return joint
+
+
+def read_record(bundle: BundleFolder, network: Network) -> PhotoRecord | None:
+    if not bundle.has(network.photos_role):
+        return None
+    data = msgspec.json.decode((path := bundle.file(network.photos_role)).read_bytes())
+    if data["version"] > VERSION:
+        raise BundleError(f"{path} has version {data['version']}. Upgrade keras_janus.")
+    return msgspec.convert(data, PhotoRecord)
 
 
 def store_photos(

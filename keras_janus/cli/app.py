@@ -23,6 +23,7 @@ from keras_janus.cli import (
     remove,
     serve,
     simulate,
+    teach,
     tflite,
     update,
     watch,
@@ -40,6 +41,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     export.export,
+    teach.teach,
     add.add,
     remove.remove,
     tflite.tflite,

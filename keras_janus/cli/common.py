@@ -39,8 +39,9 @@ def updated(folder: Path, device_out: Path | None) -> Iterator["Bundle"]:
 
 def task_of(folder: Path) -> "Task":
     from keras_janus.bundle.folder import BundleFolder
+    from keras_janus.core.task import TASKS
 
-    return BundleFolder.open(folder).manifest.task
+    return TASKS[BundleFolder.open(folder).manifest.taught_kind]
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text: int = 1) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from keras_janus.cli.client_options import KnownShare
 from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table, task_of
 from keras_janus.cli.runtimes import Providers, Runtime
@@ -22,6 +23,10 @@ def evaluate(
         list[float] | None,
         typer.Option(help="Run the cascade of `classify --mean-cost`. May be repeated."),
     ] = None,
+    unknown: Annotated[
+        Path | None, typer.Option(help="Photos of no class: report the share that is refused.")
+    ] = None,
+    known_share: KnownShare = None,
     predictions: Annotated[Path | None, typer.Option(help="Write each answer to this CSV.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
     file_column: FileColumn = None,
@@ -39,6 +44,8 @@ def evaluate(
         images,
         cost=cost,
         mean_cost=mean_cost,
+        unknown=unknown,
+        known_share=known_share,
         predictions=predictions,
         report=report,
         file_column=file_column,

@@ -24,6 +24,9 @@ def info(bundle: BundleArgument, as_json: AsJson = False) -> None:
             )
         )
         _print_levels(told)
+        if told["lessons"]:
+            print("\nLessons, each of which holds a copy of its picture.\n")
+            print_table(["Class", "Lessons"], ([k, str(x)] for k, x in told["lessons"].items()))
         print()
         rows = [
             [x["role"], x["name"], "damaged" if x["problem"] else f"{x['bytes'] / 1e6:.2f}"]
@@ -59,7 +62,7 @@ def _print_model(told: dict[str, Any]) -> None:
 def _print_levels(told: dict[str, Any]) -> None:
     from keras_janus.core.task import TASKS
 
-    task, levels = TASKS[told["output_kind"]], told["levels"]
+    task, levels = TASKS["softmax" if told["lessons"] else told["output_kind"]], told["levels"]
     print()
     print_table(
         ["Model", "Input", "Cost", task.heading, "At least", "Top-1", "Images"],

@@ -69,6 +69,7 @@ def simulate(
     from keras_janus.simulation.metrics import headings, table_row
     from keras_janus.simulation.traces.files import pings_beside, read_trace
     from keras_janus.simulation.traces.tables import Units
+    from keras_janus.teaching.heads import Heads
 
     opened, units = (
         BundleFolder.open(bundle),
@@ -108,7 +109,7 @@ def simulate(
     if images:
         samples = load_samples(
             images,
-            opened.manifest,
+            Heads.read(opened).manifest,
             max_images,
             track,
             file_column=file_column,

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.manifest import BundleError, is_cloud_role
+from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, is_cloud_role
 from keras_janus.cloud.engines import engine_names, open_engine
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, WireError
@@ -47,6 +47,10 @@ class Model:
             self.packets = Packets(copy.manifest, read_tables(copy))
             self.engine = open_engine(
                 copy, settings.engine, settings.threads, settings.workers, settings.provider
+            )
+        if bundle.has(LESSONS_ROLE):
+            logger.info(
+                "Devices apply lessons. The server answers without those of %s", bundle.folder
             )
         self.manifest, self.slowdown = bundle.manifest, 1.0
         self.num_features = feature_width(self.engine.workers[0], self.manifest.model)

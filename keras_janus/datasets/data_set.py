@@ -1,5 +1,6 @@
 """The user's data set: its photos, their classes and their splits."""
 
+import logging
 import os
 import unicodedata
 from collections import Counter
@@ -12,6 +13,8 @@ from keras_janus.datasets.folder_layouts import Doubt
 from keras_janus.datasets.layouts import from_folder, from_list
 from keras_janus.datasets.list_files import ARCHIVES
 from keras_janus.datasets.selection import Purpose, Selection, select
+
+logger = logging.getLogger("keras_janus")
 
 
 @dataclass(frozen=True)
@@ -88,3 +91,19 @@ def read_data_set(
         same = (label, split) == (entry.label, entry.split)
         photos.append(entry if same else replace(entry, label=label, split=split))
     return DataSet(source, tuple(photos), tuple(doubts))
+
+
+def check_labelled(data: DataSet, hint: str = "") -> None:
+    """Raises unless its labels can be learned from. `hint` ends the message if it has none."""
+    for doubt in data.doubts:
+        if doubt.grave:
+            raise ValueError(f"{data.source}: {doubt.message}")
+        logger.warning("%s", doubt.message)
+    if not any(entry.label for entry in data.photos):
+        lists = sorted(x for x in data.source.glob("*") if x.suffix.lower() in (".csv", ".tsv"))
+        raise ValueError(
+            f"{data.source} has no labelled image. Put each class's images in a folder of its "
+            "name, or give a list with a column of labels"
+            + (f", such as {lists[-1]}" if lists else "")
+            + hint
+        )

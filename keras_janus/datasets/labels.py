@@ -2,10 +2,10 @@
 
 import logging
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from keras_janus.core.names import plain_name
 from keras_janus.datasets.numbers import is_missing, parse_number, shown_mark
 
 logger = logging.getLogger("keras_janus")
@@ -54,7 +54,7 @@ def class_order(own: Sequence[str] | None, wanted: Sequence[str] | None, count: 
     """For each of the `wanted` classes, its index among a network's `own`, by name if both have
     names. Classes that share a name keep their order.
     """
-    if not own or not wanted or list(map(_plain, own)) == list(map(_plain, wanted)):
+    if not own or not wanted or list(map(plain_name, own)) == list(map(plain_name, wanted)):
         return list(range(count))
     tables, order = _name_tables(wanted), dict[int, int]()
     for index, name in enumerate(own):
@@ -95,9 +95,9 @@ def _name_tables(names: Sequence[str]) -> list[dict[str, list[int]]]:
     for index, name in enumerate(names):
         exact[name].append(index)
         number = _whole_number(name, ".")
-        loose[_plain(name) if number is None else str(number)].append(index)
+        loose[plain_name(name) if number is None else str(number)].append(index)
         # ImageNet's names list synonyms, and may start with a WordNet id.
-        for part in {_without_id(name), *map(_plain, re.split(r",|(?<=^n\d{8})", name))}:
+        for part in {_without_id(name), *map(plain_name, re.split(r",|(?<=^n\d{8})", name))}:
             parts[part].append(index)
     return tables
 
@@ -106,17 +106,13 @@ def _named(text: str, number: int | None, tables: list[dict[str, list[int]]]) ->
     exact, loose, parts = tables
     if number is not None:
         return exact.get(text) or loose.get(str(number), [])
-    spellings = [_plain(text), *_WORDNET_ID.findall(_plain(text)), _without_id(text)]
+    spellings = [plain_name(text), *_WORDNET_ID.findall(plain_name(text)), _without_id(text)]
     found = (table.get(spelling) for spelling in spellings if spelling for table in (loose, parts))
     return exact.get(text) or next(filter(None, found), [])
 
 
-def _plain(name: str) -> str:
-    return " ".join(re.sub(r"[_-]", " ", unicodedata.normalize("NFKC", name)).casefold().split())
-
-
 def _without_id(name: str) -> str:
-    return re.sub(r"^n\d{8} ", "", _plain(name))
+    return re.sub(r"^n\d{8} ", "", plain_name(name))
 
 
 def _whole_number(text: str, mark: str) -> int | None:

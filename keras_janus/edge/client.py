@@ -38,6 +38,7 @@ from keras_janus.runtime.profiles import edge_engine
 from keras_janus.teaching import teacher
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.learning import open_pool
+from keras_janus.teaching.report import warn_of_lessons
 from keras_janus.wire.protocol import TOKEN_VARIABLE
 
 logger = logging.getLogger("keras_janus")
@@ -220,8 +221,9 @@ class Client:
             return open_pool(bundle, networks, self._threads)
 
         photo = teacher.Photo(image, label, None if region is None else check_region(region))
-        teacher.teach(self._revisions.folder, [photo], pool)
-        self._current()
+        _, given = teacher.teach(self._revisions.folder, [photo], pool)
+        if (heads := self._heads()).taught:
+            warn_of_lessons(heads, given)
 
     def stream(
         self,
@@ -315,7 +317,9 @@ class Client:
     ) -> Result:
         deadline_ms = check_deadline(deadline_ms)
         part = None if region is None else check_region(region)
-        return self._answer(Shot(image, self._model.manifest, part), started_ms, deadline_ms)
+        device = self._current()
+        shot = Shot(image, device.model.manifest, part)
+        return device.answer(shot, started_ms, deadline_ms or self._deadline_ms)
 
     def _follow(
         self,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from keras_janus.bundle.calibration import read_calibration, read_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.lessons import TAUGHT
-from keras_janus.bundle.manifest import kind_of_role
+from keras_janus.bundle.manifest import LESSONS_ROLE, kind_of_role
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Level
@@ -17,7 +17,8 @@ from keras_janus.edge.remote import ServerInfo
 from keras_janus.planning.cascades import cascade_plans
 from keras_janus.planning.options import Rules, allowed_plans
 from keras_janus.planning.planner import Strategy
-from keras_janus.teaching.heads import DEFAULT_KNOWN_SHARE, Heads, Reading, check_known_share
+from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
+from keras_janus.teaching.heads import Heads, Reading, check_known_share
 from keras_janus.teaching.learning import learned
 from keras_janus.wire.packet import Packets
 
@@ -39,6 +40,8 @@ class Model:
                 f"Received: offload={rules.offload!r}, mean_cost={rules.mean_cost}"
             )
         self.calibration = read_calibration(bundle)
+        if self.heads.taught and rules.cost and not rules.answers_first:  # No other would check it.
+            self.calibration = self.calibration.only(lambda x: x.role in self.heads.by_role)
         self.packets = Packets(bundle.manifest, read_tables(bundle))
 
     @property
@@ -52,10 +55,8 @@ class Model:
     def moved_to(self, bundle: BundleFolder) -> "Model":
         """The model of a later revision. Where only lessons have changed, the rest is shared."""
         bundle = learned(bundle)
-        if not (
-            self.has_networks_of(bundle)
-            and bundle.manifest.taught_kind == self.manifest.taught_kind
-        ):
+        taught = {LESSONS_ROLE in x.files for x in (self.manifest, bundle.manifest)}
+        if len(taught) > 1 or not self.has_networks_of(bundle):
             return Model(bundle, self.rules, self.known_share)
         moved = copy.copy(self)
         moved.bundle, moved.manifest, moved.heads = bundle, bundle.manifest, Heads.read(bundle)

@@ -110,9 +110,11 @@ def warn_of_lessons(folder: Path, heads: Heads) -> None:
     manifest = heads.manifest
     if LESSONS_ROLE in manifest.files and not heads.taught:
         logger.warning("The lessons of %s are not used. %s", folder, REMEDY)
-    elif heads.taught and (left := [x for x in manifest.networks if x.role not in heads.by_role]):
+    elif heads.by_role and (left := [x for x in manifest.networks if x.role not in heads.by_role]):
         logger.warning(
-            "The network %s has not learned the lessons, so it is never sure. `keras-janus "
-            "calibrate` gives it what it needs",
+            "The network %s cannot say unknown%s. Give it labelled photos of the model's classes: "
+            "keras-janus teach %s --known PHOTOS",
             left[0],
+            " or use the lessons, so it is never sure" * heads.taught,
+            folder,
         )

@@ -10,13 +10,15 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from keras_janus.bundle.arrays import store_arrays
 from keras_janus.bundle.calibration import MEASUREMENT_ROLES
 from keras_janus.bundle.device import check_device_folder, write_device_copy
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.keeping import intact_part, with_borrowed_figures, with_survivors
-from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.lessons import TAUGHT
+from keras_janus.bundle.manifest import Manifest, kind_of_role
 from keras_janus.bundle.photos import store_photos
-from keras_janus.bundle.writing import check_destination, updating, writing
+from keras_janus.bundle.writing import Writer, check_destination, updating, writing
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.priors import family_of
 from keras_janus.export import checks
@@ -24,6 +26,7 @@ from keras_janus.export.networks import network_of, with_converted
 from keras_janus.export.precision import in_float32
 from keras_janus.export.stage_files import check_runtime, store_stages
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES
+from keras_janus.teaching.learning import learned, with_heads
 from keras_janus.vit.model import ViT, architecture_of
 from keras_janus.vit.splitting import as_vit, prune
 from keras_janus.vit.variants import resized
@@ -85,13 +88,14 @@ def export_bundle(
     bundle = write_bundle(vit, folder, quantize, runtime)
     if device_out is not None:
         write_device_copy(bundle, Path(device_out))
+        learned(BundleFolder.open(device_out))
     return folder
 
 
 def write_bundle(
     vit: ViT, folder: Path, quantize: str | None, runtime: str, source: BundleFolder | None = None
 ) -> BundleFolder:
-    """As `export_bundle`. The networks of `source`, a bundle of the same model, come along."""
+    """As `export_bundle`. Networks and lessons come along from `source`, of the same model."""
     runtimes = dict.fromkeys([DEFAULT_RUNTIME, check_runtime(runtime)])
     checks.check_exportable(vit, quantize)
     check_destination(folder)
@@ -117,6 +121,7 @@ def write_bundle(
         )
         sizes = (network_of(manifest, str(k), Origin.RESIZED, x) for k, x in smaller.items())
         manifest = manifest.plus((replace(x, schedule=x.unpruned) for x in sizes), {})
+        manifest = _with_teaching(writer, manifest, vit, source)
         former = intact_part(folder)
         alike = [
             other
@@ -125,10 +130,26 @@ def write_bundle(
         ]
         for other in alike:
             manifest = with_converted(writer, manifest, other)
-        manifest = with_survivors(writer, manifest, former, copied=False)
+        manifest = with_survivors(writer, manifest, former, copied=source is not None)
         if alike and not any(role in manifest.files for role in MEASUREMENT_ROLES):
             manifest = with_borrowed_figures(writer, manifest, alike[-1])
-        return writer.commit(manifest)
+        return writer.commit(with_heads(writer, manifest))
+
+
+def _with_teaching(
+    writer: Writer, manifest: Manifest, vit: ViT, source: BundleFolder | None
+) -> Manifest:
+    """With the features of the model's own classes, and the lessons of `source`."""
+    role, found = manifest.model.classes_role, vit._class_features
+    if found and found.model_hash == manifest.model_hash:
+        arrays = {name: x for name, x in vars(found).items() if name != "model_hash"}
+        manifest = manifest.plus((), store_arrays(writer, role, arrays))
+    elif found:
+        logger.warning("The model has changed since `finetune`, so `teach` will need `--known`")
+    if source is None:
+        return manifest
+    kept = [x for x in source.manifest.files if x == role or kind_of_role(x) in TAUGHT]
+    return manifest.plus((), {x: writer.copy(source, x) for x in kept})
 
 
 def add_runtime(bundle: BundleFolder, runtime: str) -> BundleFolder:

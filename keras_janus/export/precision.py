@@ -12,7 +12,7 @@ def in_float32(model: keras.Model) -> keras.Model:
     copy = type(model).from_config(_with_float32(model.get_config()))
     copy.set_weights(model.get_weights())
     if record := getattr(model, "photo_record", None):
-        copy.photo_record = record
+        copy.photo_record, copy._class_features = record, model._class_features
     return copy
 
 

@@ -18,7 +18,7 @@ from keras_janus.measuring.archive_file import ArchiveFile, open_archive_file
 from keras_janus.media.images import ImageError
 from keras_janus.media.regions import Region
 from keras_janus.planning.options import Rules
-from keras_janus.teaching.heads import DEFAULT_KNOWN_SHARE
+from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 
 logger = logging.getLogger("keras_janus")
 

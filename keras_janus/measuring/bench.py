@@ -22,20 +22,25 @@ from keras_janus.datasets.image_lists import Sample
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
+from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
+from keras_janus.teaching.heads import NO_MARGIN, Heads
 from keras_janus.wire.packet import Packets
 
 
 class Outcome(NamedTuple):
-    """`size` is the packet's bytes, and 0 for a plan that sends none."""
+    """`size` is the packet's bytes, and 0 for a plan that sends none. The rest is a `Reading`'s."""
 
     logits: np.ndarray
     size: int = 0
+    distance: float | None = None
+    unknown: bool | None = None
+    doubtful: bool = False
 
 
 class Score(NamedTuple):
     """One answer to one image, beside a reference. What has no meaning for it is NaN or -1.
 
-    `rank` is how many classes score above the true one.
+    `rank` is how many classes score above the true one. `margin` takes no heed of `unknown`.
     """
 
     agreement: float
@@ -45,6 +50,8 @@ class Score(NamedTuple):
     answer: int = -1
     probability: float = math.nan
     rank: int = -1
+    distance: float = math.nan
+    unknown: float = math.nan
 
     @classmethod
     def of(cls, task: Task, found: Outcome, reference: np.ndarray, label: int | None) -> "Score":
@@ -55,17 +62,19 @@ class Score(NamedTuple):
         rank = -1
         if label is not None and len(logits) > 1:
             rank = int((logits > logits[label]).sum() + (logits[:label] == logits[label]).sum())
-        margin, best = float(task.margin(logits)), float(task.scores(logits).max())
-        return cls(*closeness, found.size, margin, int(logits.argmax()), best, rank)
+        margin = NO_MARGIN if found.doubtful else float(task.margin(logits))
+        answer, best = int(logits.argmax()), float(task.scores(logits).max())
+        distance, unknown = np.array([found.distance, found.unknown], np.float64).tolist()
+        return cls(*closeness, found.size, margin, answer, best, rank, distance, unknown)
 
 
 class Scores:
     """One plan's scores, image by image, as arrays."""
 
     def __init__(self, rows: Sequence[Score]) -> None:
-        self.agreement, self.loss, self.size, self.margin, answer, self.probability, rank = (
-            np.array(rows, np.float64).reshape(-1, len(Score._fields)).T
-        )
+        columns = np.array(rows, np.float64).reshape(-1, len(Score._fields)).T
+        self.agreement, self.loss, self.size, self.margin, answer, self.probability = columns[:6]
+        rank, self.distance, self.unknown = columns[6:]
         self.answer, self.rank = answer.astype(int), rank.astype(int)
 
     @property
@@ -79,11 +88,20 @@ class Scores:
 class Bench:
     """A bundle's engines, standing in for both the edge and the cloud.
 
-    `packets` is needed only for the fitted codecs.
+    `packets` is needed only for the fitted codecs. With `heads`, it answers by the lessons, and
+    `manifest` has their classes.
     """
 
-    def __init__(self, manifest: Manifest, pool: EnginePool, packets: Packets | None = None):
-        self.manifest, self.geometry, self.pool = manifest, manifest.geometry, pool
+    def __init__(
+        self,
+        manifest: Manifest,
+        pool: EnginePool,
+        packets: Packets | None = None,
+        heads: Heads | None = None,
+        known_share: float = DEFAULT_KNOWN_SHARE,
+    ) -> None:
+        self.heads, self._known_share = heads or Heads(manifest), known_share
+        self.manifest, self.geometry, self.pool = self.heads.manifest, manifest.geometry, pool
         self.engine, self.packets = pool.engines[0], packets or Packets(manifest)
         self.exported = Plan(Level(manifest.model, manifest.schedule, EXACT))
 
@@ -92,7 +110,7 @@ class Bench:
         cls, bundle: BundleFolder, runtime: str = DEFAULT_RUNTIME, threads: int | None = None
     ) -> "Bench":
         load = functools.partial(open_engine, bundle, runtime)
-        return cls(bundle.manifest, EnginePool.sharing(threads, load))
+        return cls(bundle.manifest, EnginePool.sharing(threads, load), heads=Heads.read(bundle))
 
     def sent(self, point: int, codec: str, schedule: Schedule | None = None) -> Plan:
         """The plan that sends the exported model's image or tokens."""
@@ -137,13 +155,16 @@ class Bench:
                 state = states[key]
             return state
 
+        def outcome(outputs: Activations) -> Outcome:
+            x = self.heads.answer(plan.level, outputs, self._known_share)
+            return Outcome(x.logits, len(packet), x.distance, x.unknown, x.doubtful)
+
         if plan.codec:
             packet = self.packets.write(plan.flat, shot.pixels(network), advance(plan.point))
             if not codec_at(plan.point, plan.codec).lossless:
                 received = self.packets.read(packet)[1]
-                return Outcome(engine.run(received, plan.schedule).values, len(packet))
-        end = network.geometry.edge_only if network.geometry else 1
-        return Outcome(advance(end).values, len(packet))
+                return outcome(engine.run(received, plan.schedule))
+        return outcome(advance(network.geometry.edge_only if network.geometry else 1))
 
 
 def _prefix(plan: Plan, point: int) -> Hashable:

@@ -7,6 +7,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -28,10 +29,17 @@ from keras_janus.datasets.image_lists import Sample, read_samples, spread_evenly
 from keras_janus.measuring.bench import Bench, Score, Scores
 from keras_janus.measuring.codec_fit import fit_transforms
 from keras_janus.measuring.codec_trials import measured_routes, token_plans, worth_trying
-from keras_janus.measuring.levels import find_cascades, image_plans, measured, second_opinions
+from keras_janus.measuring.levels import (
+    find_cascades,
+    image_plans,
+    measured,
+    second_opinions,
+    with_limits,
+)
 from keras_janus.measuring.resolutions import choose_resolutions
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.runtime.registry import usable_runtimes
+from keras_janus.teaching.learning import learned
 from keras_janus.wire.packet import Packets
 
 logger = logging.getLogger("keras_janus")
@@ -94,7 +102,7 @@ def calibrate(
         )
     if len(samples) < _FEW_IMAGES:
         logger.warning("With only %d images the figures are rough; 400 is ample", len(samples))
-    manifest = bundle.manifest
+    manifest = (bundle := learned(bundle)).manifest
     names = usable_runtimes(bundle, runtime)
     runtime = edge_engine(bundle, runtime, threads, only=[None])[0].name if names[1:] else names[0]
     bench = Bench.for_batches(bundle, runtime, threads)
@@ -128,10 +136,13 @@ def calibrate(
             ]
             scores = _score(bench, samples, len(fitting), always, trials, deadline, work, track)
         levels = [measured(bench, level, scores) for level in levels]
-        routes, cascades = (
-            measured_routes(bench, tokens, scores),
-            find_cascades(bench, levels, scores),
-        )
+        if seen:  # Those lie closer to their classes than fresh photos do.
+            limits = {level.key: level.known for level in before.levels}
+            levels = [replace(level, known=limits.get(level.key, ())) for level in levels]
+        else:
+            levels = [with_limits(bench, level, scores[Plan(level)]) for level in levels]
+        routes = measured_routes(bench, tokens, scores)
+        cascades = find_cascades(bench, levels, scores)
         with updating(bundle) as (writer, manifest):
             # Networks that were spared, or added meanwhile, keep what is known of them.
             now = recover_calibration(BundleFolder(bundle.folder, manifest))

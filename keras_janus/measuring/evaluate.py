@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ _BLOCK = 100  # A cascade answers this many images in a row, as it would in use.
 class Answers:
     """One level's or cascade's answers. `ms` runs from the resized image to the answer.
 
-    `more` has a cascade's further figures.
+    `more` has further figures, such as a cascade's.
     """
 
     cost: float
@@ -56,6 +56,14 @@ class Evaluation:
     def label(self, index: int) -> str:
         return self.manifest.labels[index] if self.manifest.labels else str(index)
 
+    def beside(self, strangers: "Evaluation") -> "Evaluation":
+        """With the share of `strangers`, which are of no class, that each level refuses."""
+        answers = [
+            replace(own, more=own.more | _estimate("unknown_refused", theirs.scores.unknown == 1))
+            for own, theirs in zip(self.answers, strangers.answers, strict=True)
+        ]
+        return replace(self, answers=answers)
+
     def rows(self) -> list[dict[str, Any]]:
         """The figures as JSON data, each with its 95% interval."""
         return list(map(self._row, self.answers))
@@ -63,6 +71,8 @@ class Evaluation:
     def _row(self, answers: Answers) -> dict[str, Any]:
         task, ranks = self.manifest.task, answers.scores.rank[answers.scores.rank >= 0]
         agreement = _estimate("agreement", answers.scores.agreement, task)
+        unknown = answers.scores.unknown
+        kept = unknown[answers.scores.rank >= 0] if len(ranks) else unknown
         if answers.is_reference:
             agreement = {"agreement": 1.0, "agreement_interval": [1.0, 1.0]}
         return {
@@ -77,6 +87,7 @@ class Evaluation:
             "calibrated_agreement": answers.calibrated,
             **_estimate("top1", ranks < 1),
             **_estimate("top5", ranks < 5),
+            **(_estimate("known_kept", kept != 1) if np.isfinite(unknown).any() else {}),
             **answers.more,
         }
 
@@ -85,6 +96,7 @@ def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[l
     """The headings and cells in which the terminal and the report show an evaluation's rows."""
     shares = {"agreement": task.heading, "top1": "Top-1", "top5": "Top-5"}
     shares |= {"calibrated_agreement": "Calibrated", "second_share": "Second passes"}
+    shares |= {"known_kept": "Known kept", "unknown_refused": "Unknown refused"}
     numbers = {"mean_ms": "Mean ms from file", "p95_ms": "p95", "mean_cost": "--mean-cost"}
     shown = {k: x for k, x in (shares | numbers).items() if any(r.get(k) is not None for r in rows)}
 
@@ -173,7 +185,8 @@ class _CascadeRun:
         for entry, reference, truth in images:
             started_ms = now_ms()
             result = self._device.answer(Shot(entry.path, manifest), started_ms, None)
-            self._scores.append(Score.of(manifest.task, Outcome(result.logits), reference, truth))
+            found = Outcome(result.logits, unknown=result.unknown)
+            self._scores.append(Score.of(manifest.task, found, reference, truth))
             self._figures.append(self._figures_of(result))
 
     def summary(self) -> Answers:

@@ -1,5 +1,6 @@
 """Summing scores up as levels, and as the cascades between them."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from keras_janus.codecs.registry import IMAGE_CODECS
 from keras_janus.core.network import Origin
 from keras_janus.core.plan import Cascade, Level, Plan
 from keras_janus.measuring.bench import Bench, Scores
+from keras_janus.teaching.heads import NO_MARGIN
 
 # The shares of frames whose second opinion is tried through each codec, and on the edge.
 _SENT_SHARES, _PASSED_SHARES = np.arange(1, 26) * 0.02, np.arange(1, 81) * 0.01
@@ -45,6 +47,12 @@ def measured(bench: Bench, level: Level, scores: Mapping[Plan, Scores]) -> Level
     return replace(level, quality=own.quality(bench.manifest.task), top1=own.top1)
 
 
+def with_limits(bench: Bench, level: Level, own: Scores) -> Level:
+    """`level` with limits for "unknown". Beside labelled photos, others may be of no class."""
+    labelled = own.rank >= 0
+    return bench.heads.refitted(level, own.distance[labelled] if labelled.any() else own.distance)
+
+
 def find_cascades(
     bench: Bench, levels: Sequence[Level], scores: Mapping[Plan, Scores]
 ) -> list[Cascade]:
@@ -60,7 +68,9 @@ def find_cascades(
     sent = {replace(x, level=levels[0]): scores[whole] for x in (whole, *exact)}
     sent |= {replace(x, level=levels[0]): scores[x] for x in second_opinions(bench) if x in scores}
     for first in levels[1:]:
-        own = scores[Plan(first)]
+        own = copy.copy(scores[Plan(first)])
+        if (limit := bench.heads.limit(first)) is not None:
+            own.margin = np.where(own.distance > limit, NO_MARGIN, own.margin)
         for second, theirs in sent.items():
             found += sweep(first, own, second, theirs, _SENT_SHARES)
         seconds = [Plan(level) for level in levels if level.cost > 1.5 * first.cost]
@@ -82,7 +92,7 @@ def sweep(
     for count in np.rint(shares * len(ranked)).astype(int):
         if not 0 < count < len(ranked):
             continue
-        unsure = own.margin < (threshold := float(ranked[count - 1 : count + 1].mean()))
+        unsure = own.margin < (threshold := max(float(ranked[count - 1 : count + 1].mean()), 0.0))
         if unsure.sum() not in seen:
             seen.add(unsure.sum())
             agreement = float(np.where(unsure, theirs.agreement, own.agreement).mean())

@@ -19,6 +19,7 @@ from keras_janus.simulation.outcomes import Outcomes
 from keras_janus.simulation.policies import Policy, all_policies
 from keras_janus.simulation.simulator import Record, Simulator, frame_times
 from keras_janus.simulation.traces.files import TraceFile
+from keras_janus.teaching.heads import Heads
 from keras_janus.wire.packet import Packets
 
 
@@ -71,9 +72,10 @@ class Comparison:
         engine, profile = edge_engine(bundle, threads=threads)
         edge = profile.slowed(assumptions.edge_slowdown)
         cloud = profile.slowed(1 / assumptions.cloud_speedup / (1 - assumptions.server_load))
-        bench = Bench(manifest, EnginePool(engine), Packets(manifest, read_tables(bundle)))
+        packets = Packets(manifest, read_tables(bundle))
+        bench = Bench(manifest, EnginePool(engine), packets, Heads.read(bundle))
         self.outcomes = Outcomes(bench, samples, assumptions.latency_only)
-        has_margins = manifest.task.has_classes and not assumptions.latency_only
+        has_margins = bench.manifest.task.has_classes and not assumptions.latency_only
         if assumptions.mean_cost is not None and not has_margins:
             raise ValueError(
                 "A cascade needs a classifier's real answers. Received: --mean-cost with "

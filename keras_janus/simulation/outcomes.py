@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from keras_janus.codecs.registry import codec_at
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Plan
@@ -12,6 +10,7 @@ from keras_janus.core.progress import Track, untracked
 from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.bench import Bench, Outcome, Score
+from keras_janus.teaching.heads import NO_MARGIN
 
 _IMAGES_FOR_SIZES = 2
 
@@ -25,7 +24,7 @@ class Outcomes:
     def __init__(self, bench: Bench, samples: Sequence[Sample], latency_only: bool = False) -> None:
         self._bench, self.samples, self.latency_only = bench, samples, latency_only
         self._sizes: dict[tuple[int, Plan], int] = {}
-        self._logits: dict[tuple[int, Plan], np.ndarray] = {}
+        self._answers: dict[tuple[int, Plan], Outcome] = {}
 
     @property
     def labelled(self) -> bool:
@@ -49,7 +48,8 @@ class Outcomes:
         return self._sizes[image, plan]
 
     def margin(self, image: int, plan: Plan) -> float:
-        return float(self._bench.manifest.task.margin(self._logits_of(image, plan)))
+        found, task = self._answer(image, plan), self._bench.manifest.task
+        return NO_MARGIN if found.unknown or found.doubtful else float(task.margin(found.logits))
 
     def prepare(self, answers: Iterable[tuple[int, Plan]], track: Track = untracked) -> None:
         """Computes many answers image by image, which lets plans share their first blocks."""
@@ -57,11 +57,11 @@ class Outcomes:
         for image, plan in answers:
             plans[image].add(self._as_answered(plan))
         for image in track(sorted(plans), "Classifying"):
-            self._run(image, [plan for plan in plans[image] if (image, plan) not in self._logits])
+            self._run(image, [plan for plan in plans[image] if (image, plan) not in self._answers])
 
     def score(self, image: int, plan: Plan) -> Score:
-        own, wanted = (self._logits_of(image, each) for each in (plan, self._bench.exported))
-        return Score.of(self._bench.manifest.task, Outcome(own), wanted, self.samples[image].label)
+        own, wanted = (self._answer(image, each) for each in (plan, self._bench.exported))
+        return Score.of(self._bench.manifest.task, own, wanted.logits, self.samples[image].label)
 
     def _as_answered(self, plan: Plan) -> Plan:
         """After a lossless codec, the edge alone gives the same answer."""
@@ -69,13 +69,14 @@ class Outcomes:
             return Plan(plan.level)
         return plan
 
-    def _logits_of(self, image: int, plan: Plan) -> np.ndarray:
+    def _answer(self, image: int, plan: Plan) -> Outcome:
         plan = self._as_answered(plan)
-        if (image, plan) not in self._logits:
+        if (image, plan) not in self._answers:
             self._run(image, [plan])
-        return self._logits[image, plan]
+        return self._answers[image, plan]
 
     def _run(self, image: int, plans: list[Plan]) -> None:
         outcomes = self._bench.run(self.samples[image].shot, plans)
-        for plan, (logits, size) in zip(plans, outcomes, strict=True):
-            self._logits[image, self._as_answered(plan)], self._sizes[image, plan] = logits, size
+        for plan, found in zip(plans, outcomes, strict=True):
+            self._answers[image, self._as_answered(plan)] = found
+            self._sizes[image, plan] = found.size

@@ -1,12 +1,177 @@
-"""Fitting a discriminant."""
+"""Fitting a discriminant, quickly enough that a device can do so after each lesson."""
+
+import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 
-from keras_janus.teaching.discriminant import SHARES, Discriminant, Examples
+from keras_janus.teaching.discriminant import (
+    DEFAULT_KNOWN_SHARE,
+    ENOUGH_PHOTOS,
+    SHARES,
+    Discriminant,
+    limits_of,
+)
+from keras_janus.teaching.leaving_out import Trials, from_their_means, in_folds, trials
+from keras_janus.teaching.prototypes import Prototypes, covariance
+
+_GROWTH = 20  # The slow part is redone when the photos have grown by one in so many.
+_ENOUGH_HELD_OUT = 20
+# Photos of another day lie farther than those that are left out, and the more so the more photos a
+# class has, since those then have near twins. The factors for so many photos:
+_OTHER_SITTINGS = (8, 32), (1.1, 1.3)
+_LEAST_LEAD = 0.5  # In logits, of a lesson's class for that very photo.
+_CLEAR_LEAD = 3.0
+_SHORT_REACH = 5
+_THIN_BAND = 0.25  # Times the noise.
+_ROWS_AT_ONCE = 2048
 
 
-def fit(examples: Examples, former: Discriminant | None = None) -> Discriminant:
-    rows, classes = examples.rows.astype(np.float32), examples.classes
-    means = np.array([rows[classes == x].mean(axis=0) for x in range(examples.num_classes)])
-    known = 2 * np.quantile(np.square(rows - means[classes]).sum(axis=1), SHARES)
-    return Discriminant(means, known[: len(known) * (len(rows) > 5)], np.zeros(len(means), bool))
+@dataclass(frozen=True)
+class Examples:
+    """Features at length 1, and their classes. The first `own_rows` are of the model's own classes.
+
+    The others are lessons. `held_out` marks own rows that the network was not trained on.
+    """
+
+    rows: np.ndarray
+    classes: np.ndarray
+    held_out: np.ndarray
+    own_rows: int
+    own_classes: int
+    num_classes: int
+
+    @property
+    def groups(self) -> np.ndarray:
+        return self.classes + self.own_classes * (np.arange(len(self.rows)) >= self.own_rows)
+
+    def class_of(self, groups: np.ndarray) -> np.ndarray:
+        return groups - self.own_classes * (groups >= self.own_classes)
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The slow part of a fit: the inverse covariance of the first photos, and their `Trials`."""
+
+    digest: np.ndarray
+    centre: np.ndarray
+    inverse: np.ndarray
+    ridge: np.ndarray
+    noise: np.ndarray
+    rivals: np.ndarray
+    leads: np.ndarray
+    distances: np.ndarray
+
+
+def basis_of(examples: Examples, former: Basis | None = None) -> Basis:
+    """The same with `former` as without, only sooner."""
+    count = max(examples.own_rows, 1)
+    while (more := count + max(count // _GROWTH, 1)) <= len(examples.rows):
+        count = more
+    stored, groups = (
+        np.ascontiguousarray(examples.rows[:count]),
+        examples.groups[:count].astype(np.int64),
+    )
+    digest = np.array("".join(hashlib.sha256(x.data).hexdigest()[:16] for x in (stored, groups)))
+    if former and former.digest == digest:
+        return former
+    rows = stored.astype(np.float32)
+    rows -= (centre := rows.mean(axis=0))
+    (within, ridge), (found, noise) = covariance(rows, groups), in_folds(rows, groups)
+    inverse = np.linalg.inv(within).astype(np.float32)
+    return Basis(digest, centre, inverse, np.array(ridge), np.array(noise), *found)
+
+
+def fit(examples: Examples, basis: Basis) -> Discriminant:
+    rows, groups, noise = examples.rows.astype(np.float32), examples.groups, float(basis.noise)
+    rows -= basis.centre
+    found = Prototypes.of(rows, groups, basis.inverse.__rmatmul__, float(basis.ridge))
+    found, later = found.reaching(noise), slice(len(basis.leads), None)
+    rest = from_their_means(found, rows[later], groups[later], rows[later] @ basis.inverse, noise)
+    first = basis.rivals, basis.leads, basis.distances
+    left_out = Trials(*map(np.concatenate, zip(first, rest, strict=True)))
+    now = _tried(found, rows, groups)
+    taken = now.leads < left_out.leads.clip(max=0)  # By a class that came after the basis.
+    left_out = Trials(*(np.where(taken, x, y) for x, y in zip(now, left_out, strict=True)))
+    known, gain = _limits(examples, basis), _gain(examples, left_out, now)
+    limit = np.interp(DEFAULT_KNOWN_SHARE, SHARES, known) if known.size else np.inf
+    lessons = slice(examples.own_rows, None)
+    weak = ((gain * now.leads < _LEAST_LEAD) | (now.distances > limit))[lessons]
+    found = _holding(found, rows[lessons], groups[lessons], weak, basis)
+    guesses = np.where(left_out.leads > 0, examples.classes, examples.class_of(left_out.rivals))
+    typical = left_out.distances < (known[0] if known.size else 0)
+    return Discriminant(
+        **vars(found),
+        centre=basis.centre,
+        gain=np.array(gain, np.float32),
+        known=known,
+        bands=_bands(examples, left_out, noise),
+        truths=examples.classes,
+        guesses=guesses,
+        contradicts=typical
+        & (guesses != examples.classes)
+        & (gain * left_out.leads < -_CLEAR_LEAD),
+    )
+
+
+def _holding(
+    found: Prototypes, rows: np.ndarray, groups: np.ndarray, weak: np.ndarray, basis: Basis
+) -> Prototypes:
+    """Each `weak` lesson becomes a prototype itself, and so does any that those then take."""
+    # 0 for a mean alone, 1 with a short reach, and 2 with that of a class of one photo.
+    ranks = 2 * (found.counts[np.searchsorted(found.groups, groups)] == 1)
+    while (weak := weak & (ranks < 2)).any():
+        for rank, count in enumerate((_SHORT_REACH, 1)):
+            new = weak & (ranks == rank)
+            solved = rows[new] @ basis.inverse
+            found = found.plus(rows[new], groups[new], solved, float(basis.noise), count)
+        ranks += weak
+        weak = found.groups[_winners(found, rows)] != groups
+    return found
+
+
+def _winners(found: Prototypes, rows: np.ndarray) -> np.ndarray:
+    parts = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
+    return np.concatenate([found.scores(part).argmax(axis=1) for part in parts])
+
+
+def _tried(found: Prototypes, rows: np.ndarray, groups: np.ndarray) -> Trials:
+    parts = (slice(x, x + _ROWS_AT_ONCE) for x in range(0, max(len(rows), 1), _ROWS_AT_ONCE))
+    each = (trials(found, rows[x], groups[x], found.scores(rows[x])) for x in parts)
+    return Trials(*map(np.concatenate, zip(*each, strict=True)))
+
+
+def _limits(examples: Examples, basis: Basis) -> np.ndarray:
+    """Photos that a network was trained on lie too close, so held-out ones are preferred."""
+    tried = basis.leads > -np.inf
+    if (fresh := tried & examples.held_out[: len(tried)]).sum() >= _ENOUGH_HELD_OUT:
+        tried = fresh
+    photos = len(examples.rows) / len(np.unique(examples.groups))
+    return np.interp(photos, *_OTHER_SITTINGS) * limits_of(basis.distances[tried])
+
+
+def _gain(examples: Examples, left_out: Trials, now: Trials) -> float:
+    """Logits for a unit of score, by Platt's scaling of the leads over other classes."""
+    for found in (left_out, now):
+        other = examples.class_of(found.rivals) != examples.classes
+        leads = found.leads[np.isfinite(found.leads) & other]
+        if len(leads) >= ENOUGH_PHOTOS:
+            break
+    if not leads.any():
+        return 1.0
+    gains = np.geomspace(0.3, 100, 40) / np.abs(leads).mean()
+    logits = gains[:, None] * leads[:: len(leads) // 500 + 1]
+    losses = np.logaddexp(0, -logits) + logits / (4 * (len(leads) + 20))
+    return float(gains[losses.mean(axis=1).argmin()])
+
+
+def _bands(examples: Examples, left_out: Trials, noise: float) -> np.ndarray:
+    """For each class, by how much its lessons lost their own photos, or won another class's."""
+    groups, first = examples.groups, examples.own_classes
+    counts = np.bincount(groups, minlength=first + examples.num_classes)
+    bands = _THIN_BAND * noise * ((counts > 0) & (counts < ENOUGH_PHOTOS))
+    wrong = np.isfinite(left_out.leads) & (left_out.leads < 0)
+    wrong &= examples.class_of(left_out.rivals) != examples.classes
+    for involved in (groups, left_out.rivals):
+        np.maximum.at(bands, involved[wrong], -left_out.leads[wrong])
+    return bands[first:]

@@ -17,9 +17,8 @@ from keras_janus.core.checks import is_number
 from keras_janus.core.network import Network
 from keras_janus.core.plan import Level
 from keras_janus.core.task import Task
-from keras_janus.teaching.discriminant import SHARES, Discriminant
+from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE, SHARES, Discriminant, limits_of
 
-DEFAULT_KNOWN_SHARE = 0.95
 NO_MARGIN = -1.0  # Under every threshold.
 _RULED_OUT = 30.0  # How far under its worst logit a network puts the classes that it lacks.
 
@@ -54,13 +53,16 @@ class Heads:
         self.manifest, self.taught, self.model_id = manifest, False, _model_id(manifest)
         self._embeds = not manifest.task.has_classes
         self.by_role: dict[str, Discriminant] = {}
+        self.lessons = Lessons()
 
     @classmethod
     def read(cls, bundle: BundleFolder) -> "Heads":
-        """Of a bundle that is `learned`."""
-        heads, lessons = cls(bundle.manifest), read_lessons(bundle)
+        """Those that are stored, which are all once the bundle is `learned`."""
+        heads = cls(bundle.manifest)
+        heads.lessons = lessons = read_lessons(bundle)
         for network, role in head_roles(bundle.manifest, lessons).items():
-            heads.by_role[network.role] = Discriminant(**read_arrays(bundle, role))
+            if bundle.has(role):
+                heads.by_role[network.role] = Discriminant(**read_arrays(bundle, role))
         if heads.by_role and lessons.lessons:
             labels, kind = class_names(bundle.manifest, lessons), bundle.manifest.taught_kind
             heads.taught = True
@@ -80,11 +82,26 @@ class Heads:
                 missing = self.manifest.num_outputs - len(logits)
                 logits = np.pad(logits, (0, missing), constant_values=logits.min() - _RULED_OUT)
             return Reading(task, logits, features, doubtful=self.taught)
-        logits, distance = head.answer(features, None if self._embeds else logits)
-        limits = head.known + level.known if level.known and head.known.size else head.known
-        unknown = bool(distance > np.interp(known_share, SHARES, limits)) if limits.size else None
-        doubtful = level.network.has_own_weights and bool(head.confused[logits.argmax()])
-        return Reading(task, logits, features, distance, unknown and known_share < 1, doubtful)
+        logits, distance, mistakable = head.answer(features, None if self._embeds else logits, task)
+        limit = self.limit(level, known_share)
+        unknown = None if limit is None or distance is None else distance > limit
+        doubtful = level.network.has_own_weights and (mistakable or distance is None)
+        return Reading(task, logits, features, distance, unknown, doubtful)
+
+    def limit(self, level: Level, known_share: float = DEFAULT_KNOWN_SHARE) -> float | None:
+        """The distance beyond which a frame is unknown, if there are enough photos to tell."""
+        head = self.by_role.get(level.network.role)
+        return head.limit(known_share, level.known) if head and head.known.size else None
+
+    def refitted(self, level: Level, distances: np.ndarray) -> Level:
+        """`level`, with the limits that these distances of fresh, known photos give."""
+        limits = limits_of(distances[np.isfinite(distances)])
+        if self.limit(level) is None or not limits.size:
+            return level
+        offsets = limits - self.by_role[level.network.role].known
+        if level.network.has_own_weights:  # These may be the photos that it has its classes from.
+            offsets = offsets.clip(0)
+        return replace(level, known=tuple(offsets.round(5).tolist()))
 
 
 def check_known_share(value: Any) -> float:
@@ -95,10 +112,14 @@ def check_known_share(value: Any) -> float:
     return float(value)
 
 
-def learners(manifest: Manifest) -> list[Network]:
-    """One network for each set of weights whose classes can be told by its features."""
+def weight_sets(manifest: Manifest) -> list[Network]:
+    """The first network of each set of weights. The others share its discriminant."""
     first = {network.role: network for network in reversed(manifest.networks)}
-    return [x for x in manifest.networks if first[x.role] is x and manifest.can_learn(x)]
+    return [network for network in manifest.networks if first[network.role] is network]
+
+
+def learners(manifest: Manifest) -> list[Network]:
+    return list(filter(manifest.can_learn, weight_sets(manifest)))
 
 
 def features_key(manifest: Manifest, network: Network) -> str:

@@ -15,6 +15,7 @@ from keras_janus.bundle.lessons import LEARNED, Lesson, Lessons, read_lessons, r
 from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile, kind_of_role
 from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.writing import Writer, writing
+from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
 from keras_janus.core.progress import Track, track
 from keras_janus.core.threads import single_blas_thread
@@ -22,8 +23,7 @@ from keras_janus.media.regions import WHOLE
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
-from keras_janus.teaching.discriminant import Discriminant, Examples
-from keras_janus.teaching.fitting import fit
+from keras_janus.teaching.fitting import Basis, Examples, basis_of, fit
 from keras_janus.teaching.heads import (
     class_names,
     features_key,
@@ -70,9 +70,9 @@ def with_heads(
         logger.warning("%s keeps its lessons, but cannot use them. %s", writer.folder, REMEDY)
     for network, role in head_roles(manifest, lessons).items():
         key = features_key(manifest, network)
-        stored = _roles(manifest, f"features-{key}-")
-        if bundle.has(role) and len(stored) <= 1:
-            files |= {kept: manifest.files[kept] for kept in (role, *stored)}
+        stored, bases = (_roles(manifest, f"{kind}-{key}-") for kind in ("features", "basis"))
+        if bundle.has(role) and len(stored) <= 1 and len(bases) <= 1:
+            files |= {kept: manifest.files[kept] for kept in (role, *stored, *bases)}
             continue
         rows = _stored_features(bundle, stored) | dict((fresh or {}).get(network, {}))
         if missing := [lesson for lesson in lessons.lessons if lesson.picture not in rows]:
@@ -83,13 +83,16 @@ def with_heads(
             name = hashlib.sha256("".join(pictures).encode()).hexdigest()[:8]
             arrays = {"pictures": np.array(pictures, "S"), "rows": table}
             files |= store_arrays(writer, f"features-{key}-{name}", arrays)
-        former = _readable(bundle, _roles(manifest, f"head-{key}-"))[:1]
+        former = next((Basis(**arrays) for arrays in _readable(bundle, bases[:1])), None)
+        examples = examples_of(bundle, network, lessons, table)
         with single_blas_thread():
-            head = fit(
-                examples_of(bundle, network, lessons, table),
-                Discriminant(**former[0]) if former else None,
-            )
+            head = fit(examples, basis := basis_of(examples, former))
         files |= store_arrays(writer, role, vars(head))
+        if basis is former:
+            files[bases[0]] = manifest.files[bases[0]]
+        else:
+            name = hashlib.sha256(str(basis.digest).encode()).hexdigest()[:8]
+            files |= store_arrays(writer, f"basis-{key}-{name}", vars(basis))
     rest = {k: x for k, x in manifest.files.items() if kind_of_role(k) not in LEARNED}
     return replace(manifest, files=rest | files)
 
@@ -126,7 +129,7 @@ def unit_features(engine: Engine, manifest: Manifest, network: Network, shot: Sh
     features = outputs.features if manifest.task.has_classes else outputs.values
     if features is None:
         raise BundleError(f"The file of the network {network} gives no features")
-    return (features / max(float(np.linalg.norm(features)), 1e-30)).astype(np.float16)
+    return unit(features)
 
 
 def _roles(manifest: Manifest, start: str) -> list[str]:

@@ -24,7 +24,9 @@ from keras_janus.bundle.lessons import (
 from keras_janus.bundle.manifest import BundleError, Manifest
 from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.writing import Writer, writing
+from keras_janus.core.names import plain_name
 from keras_janus.core.network import Network
+from keras_janus.core.photo_record import photo_id
 from keras_janus.core.progress import Track, untracked
 from keras_janus.media.images import ImageError, ImageSource
 from keras_janus.media.regions import Region
@@ -65,12 +67,8 @@ def teach(
     with writing(folder) as writer:
         bundle = BundleFolder.open(folder)
         check_teachable(bundle)
-        manifest, lessons, networks = (
-            bundle.manifest,
-            read_lessons(bundle),
-            learners(bundle.manifest),
-        )
-        labels = _class_of_each(photos, manifest, lessons)
+        manifest, lessons = bundle.manifest, read_lessons(bundle)
+        networks, labels = learners(manifest), _class_of_each(photos, manifest, lessons)
         pool, errors = pools(bundle, networks), list[ImageError]()
         features: dict[Network, dict[str, np.ndarray]] = defaultdict(dict)
         read: dict[str, Photo] = {}
@@ -82,9 +80,9 @@ def teach(
                 errors.append(error)
                 return None
             jpeg = _stored_picture(shot.image, manifest)
-            lesson = Lesson(
-                picture_id(jpeg, shot.stretched), labels[photo.label], "", shot.stretched
-            )
+            picture, label = picture_id(jpeg, shot.stretched), labels[photo.label]
+            file = photo_id(Path(photo.source)) if isinstance(photo.source, str | Path) else None
+            lesson = Lesson(picture, label, "", shot.stretched, photo=file)
             with pool.borrowed() as engine:
                 for x in networks:
                     features[x][lesson.picture] = unit_features(engine, manifest, x, shot)
@@ -124,7 +122,7 @@ def forget(folder: Path, label: str) -> int:
     with writing(folder) as writer:
         bundle = BundleFolder.open(folder)
         lessons = read_lessons(bundle)
-        name = _spellings(lessons.labels).get(_folded(_checked(label)), label)
+        name = _spellings(lessons.labels).get(plain_name(_checked(label)), label)
         name = label if label in lessons.labels else name
         if not (gone := [lesson for lesson in lessons.lessons if lesson.label == name]):
             shown = ", ".join(map(repr, lessons.labels[:20])) + ", ..." * (len(lessons.labels) > 20)
@@ -141,12 +139,12 @@ def name_of(photo: Photo) -> str:
 
 
 def _class_of_each(photos: Sequence[Photo], manifest: Manifest, lessons: Lessons) -> dict[str, str]:
-    """By label as it was given. One that differs from a class only in case is that class."""
+    """By label as it was given. One that differs from a class only in spelling is that class."""
     names = class_names(manifest, lessons)
     exact, classes, found = set(names), _spellings(names), {}
     for label in dict.fromkeys(_checked(photo.label) and photo.label for photo in photos):
         name = _checked(label)
-        found[label] = label if label in exact else classes.setdefault(_folded(name), name)
+        found[label] = label if label in exact else classes.setdefault(plain_name(name), name)
         if found[label] not in (label, name):
             logger.warning("%r is taken for the class %r", label, found[label])
     if (count := len({*lessons.labels, *found.values()})) > MAX_CLASSES:
@@ -167,12 +165,8 @@ def _checked(label: object) -> str:
     return name
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
-
-
 def _spellings(names: Iterable[str]) -> dict[str, str]:
-    return {_folded(name): name for name in reversed(list(names))}
+    return {plain_name(name): name for name in reversed(list(names))}
 
 
 def _stored_picture(image: Image.Image, manifest: Manifest) -> bytes:
@@ -195,9 +189,9 @@ def _open_pack(bundle: BundleFolder, lessons: Lessons) -> list[tuple[Lesson, byt
 
 
 def _repacked(writer: Writer, manifest: Manifest, before: Lessons, after: Lessons) -> Manifest:
-    """Stores the list `after`, with no picture left in any pack that it no longer has."""
-    pictures = {lesson.picture for lesson in after.lessons}
-    for pack in {lesson.pack for lesson in before.lessons if lesson.picture not in pictures}:
+    """Stores the list `after`, with no picture left in a pack that the list no longer names for it."""
+    packs = {lesson.picture: lesson.pack for lesson in after.lessons}
+    for pack in {x.pack for x in before.lessons if packs.get(x.picture) != x.pack}:
         staying = [lesson for lesson in after.lessons if lesson.pack == pack]
         try:
             kept = list(read_pictures(BundleFolder(writer.folder, manifest), staying))

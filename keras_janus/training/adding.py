@@ -25,6 +25,8 @@ from keras_janus.export.networks import Model, network_of, with_networks
 from keras_janus.export.precision import in_float32
 from keras_janus.measuring.bench import Bench
 from keras_janus.measuring.levels import measured
+from keras_janus.teaching.learning import with_heads
+from keras_janus.teaching.own_classes import OwnPhoto, lacking_classes, with_classes
 from keras_janus.vit.parts import parts_of
 from keras_janus.vit.splitting import prune
 from keras_janus.vit.variants import altered
@@ -50,6 +52,10 @@ def add_network(
         before = recover_calibration(BundleFolder(bundle.folder, manifest))
         photos = getattr(model, "photo_record", None)
         manifest = with_networks(writer, manifest, {network: model}, photos)
+        if images and network in lacking_classes(manifest):
+            own = [OwnPhoto(entry.path, label) for entry, label in zip(*images, strict=True)]
+            manifest = with_classes(writer, manifest, [network], own)
+        manifest = with_heads(writer, manifest)
         if images:
             bench = Bench.for_batches(BundleFolder(bundle.folder, manifest))
             samples = read_samples(*images, manifest, _MOST_CHECKED, track)

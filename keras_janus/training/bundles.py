@@ -24,11 +24,13 @@ from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.export.networks import Model, network_of, with_networks
 from keras_janus.measuring.bench import Bench
 from keras_janus.measuring.levels import find_cascades, hardly_agrees, measured
+from keras_janus.teaching.learning import with_heads
+from keras_janus.teaching.own_classes import OwnPhoto, lacking_classes, with_classes
 from keras_janus.training.adding import separate_network
 from keras_janus.training.backbones import check_storable, under_new_head
 from keras_janus.training.photos import Photos
 from keras_janus.training.run import Run
-from keras_janus.training.separate import fingerprint, lessons_of, train_separate
+from keras_janus.training.separate import answers_of, fingerprint, train_separate
 from keras_janus.training.students import train_students
 from keras_janus.training.trainer import require_tensorflow
 from keras_janus.vit.model import ViT
@@ -114,15 +116,15 @@ def distill_student(
     ids = [chosen.ids[path] for path in photos.paths]
     taught_by = [model_hash(model), model.schedule.get_config()]
     with Run(["student", taught_by, fingerprint(student), ids, labels], minutes, started) as run:
-        lessons = lessons_of(model, photos, labels, run)
+        answers = answers_of(model, photos, labels, run)
         del model
         _free_memory()
-        afterwards = (WRITING + MEASURING * len(chosen.held_out)) * lessons.seconds
-        train_separate(student, photos, lessons, run, afterwards)
+        afterwards = (WRITING + MEASURING * len(chosen.held_out)) * answers.seconds
+        train_separate(student, photos, answers, run, afterwards)
         if isinstance(student, ViT):
             student.photo_record = chosen.record
         models, levels = {network: student}, [Level.unmeasured(network)]
-        del student, lessons
+        del student, answers
         return store_if_better(bundle, models, levels, chosen, run, classes=classes)
 
 
@@ -145,9 +147,17 @@ def store_if_better(
     with updating(bundle) as (writer, manifest):
         former = BundleFolder(bundle.folder, manifest)
         before = recover_calibration(former)
-        trial = BundleFolder(bundle.folder, with_networks(writer, manifest, models, chosen.record))
+        manifest = with_networks(writer, manifest, models, chosen.record)
         models.clear()
         truths = [(classes or {}).get(entry.path) for entry in chosen.held_out]
+        own = [
+            OwnPhoto(entry.path, (classes or {}).get(entry.path), fresh)
+            for entries, fresh in ((chosen.photos, False), (chosen.held_out, True))
+            for entry in entries
+        ]
+        trained = [x for x in lacking_classes(manifest) if x.role == role]
+        manifest = with_heads(writer, with_classes(writer, manifest, trained, own))
+        trial = BundleFolder(bundle.folder, manifest)
         samples = read_samples(chosen.held_out, truths, trial.manifest, len(truths))
         rivals = _rivals(_bench(former), before, samples, levels)
         staying = before.only(lambda network: network.role != role)
@@ -177,7 +187,7 @@ def store_if_better(
         manifest = trial.manifest.without(lambda x: x.role == role and x not in used)
         if role == "distilled":
             after = replace(after, trained_on=frozenset())
-        bundle = writer.commit(with_calibration(writer, manifest, after))
+        bundle = writer.commit(with_calibration(writer, with_heads(writer, manifest), after))
     run.discard()
     return bundle, verdicts
 

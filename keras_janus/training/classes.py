@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.core.photo_record import PhotoRecord
-from keras_janus.datasets.data_set import DataSet, read_data_set
+from keras_janus.datasets.data_set import DataSet, check_labelled, read_data_set
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.selection import Selection
 
@@ -110,17 +110,7 @@ def divide(data: DataSet, record: PhotoRecord | None = None) -> Examples:
 
 
 def _check(data: DataSet) -> None:
-    for doubt in data.doubts:
-        if doubt.grave:
-            raise ValueError(f"{data.source}: {doubt.message}")
-        logger.warning("%s", doubt.message)
-    if not any(entry.label for entry in data.photos):
-        lists = sorted(x for x in data.source.glob("*") if x.suffix.lower() in (".csv", ".tsv"))
-        raise ValueError(
-            f"{data.source} has no labelled image. Put each class's images in a folder of its "
-            "name, or give a list with a column of labels"
-            + (f", such as {lists[-1]}" if lists else "")
-        )
+    check_labelled(data)
     # Two spellings are likelier one class than two, and neither is guessed.
     spellings: dict[str, str] = {}
     for label in dict.fromkeys(x.label for x in data.photos if x.split in (None, "train")):

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -60,15 +60,20 @@ def _engine(path: Path, model: ViT, threads: int) -> Engine:
     return Engine("litert", {None: (stages, model.geometry)})
 
 
-def all_features(model: ViT, photos: Photos) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `photos` can be read, and the features of those."""
-    numbers, features = [], []
+def all_features(
+    model: ViT, sets: Iterable[tuple[Photos, int]], description: str
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For so many first photos of each set: which can be read, and the features of those."""
+    results = []
     with extractor(model) as extract:
-        for start in track(range(0, len(photos), _BATCH), "Running held-out images"):
-            found, pixels = photos.read(range(start, min(start + _BATCH, len(photos))))
-            numbers += (start + found).tolist()
-            features += list(extract(pixels)) if len(found) else []
-    return np.array(numbers), np.array(features)
+        for photos, count in sets:
+            numbers, features = [], []
+            for start in track(range(0, count, _BATCH), description):
+                found, pixels = photos.read(range(start, min(start + _BATCH, count)))
+                numbers += (start + found).tolist()
+                features += list(extract(pixels)) if len(found) else []
+            results.append((np.array(numbers), np.array(features)))
+    return results
 
 
 def cached_features(

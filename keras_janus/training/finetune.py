@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_janus.core.checks import positive_number
+from keras_janus.core.class_features import ClassFeatures, unit
 from keras_janus.datasets.data_set import DataSet
 from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.export.precision import in_float32
@@ -34,6 +35,8 @@ DEFAULT_MODEL = "google/siglip-base-patch16-224"
 _PEAK_RATE = 5e-4
 _FEATURES_SHARE, _MOST_FEATURES = 0.6, 20_000
 _MOST_EPOCHS = 40
+# For `teach`, the finished model's features are kept for this many photos a class, time allowing.
+_KEPT_A_CLASS, _LEAST_KEPT_A_CLASS, _KEEPING_SHARE = 32, 2, 0.07
 _FEW_IMAGES = 2000
 _NOISE = 0.01
 _CHECK = 3  # Keras takes this many times as long as the int8 engine, for a held-out image.
@@ -113,7 +116,8 @@ def _train(model: ViT, examples: Examples, run: Run) -> None:
         for side in (examples.training, examples.held_out)
     )
     if not (held := run.load("held-out")):
-        held = dict(zip(("numbers", "features"), all_features(model, held_out), strict=True))
+        (found,) = all_features(model, [(held_out, len(held_out))], "Running held-out images")
+        held = dict(zip(("numbers", "features"), found, strict=True))
         run.save("held-out", held)
     most = min(len(photos), _MOST_FEATURES)
     cached = cached_features(model, photos, most, run, _FEATURES_SHARE, len(labels))
@@ -140,10 +144,25 @@ def _train(model: ViT, examples: Examples, run: Run) -> None:
         return marks(np.concatenate(logits), held_targets)._replace(images=distinct)
 
     seconds = _CHECK * len(held_targets) * float(cached["seconds"])
+    affordable = int(_KEEPING_SHARE * run.seconds / float(cached["seconds"]))
+    count = min(max(affordable, _LEAST_KEPT_A_CLASS * len(labels)), _KEPT_A_CLASS * len(labels))
+    most = _KEPT_A_CLASS * len(labels)
+    kept = [(x["numbers"][:n], x["features"][:n]) for x, n in ((cached, most), (held, None))]
     if run.left > 3 * seconds or run.load("training"):
-        _train_backbone(model, photos, examples.training.targets, run, check, seconds, first)
+        sizes = min(count, len(photos)), len(held_out)
+        times = seconds, sum(sizes) * float(cached["seconds"])
+        if _train_backbone(model, photos, examples.training.targets, run, check, *times, first):
+            sets = zip((photos, held_out), sizes, strict=True)
+            kept = all_features(model, sets, "Keeping what `teach` needs")
     else:
         logger.warning(_NO_TIME)
+    (trained, rows), (fresh, fresh_rows) = kept
+    model._class_features = ClassFeatures(
+        unit(np.concatenate([rows, fresh_rows])),
+        np.concatenate([examples.training.targets[trained], examples.held_out.targets[fresh]]),
+        np.repeat([False, True], [len(trained), len(fresh)]),
+        model_hash(model),
+    )
 
 
 def _untrained(
@@ -179,9 +198,10 @@ def _train_backbone(
     run: Run,
     check: Callable[[keras.Model], Marks],
     check_seconds: float,
+    afterwards: float,
     first: Marks,
-) -> None:
-    """Leaves `model` with the weights that do best in `check`, which may be those that it has."""
+) -> bool:
+    """Leaves `model` with the weights that do best in `check`. False if those are its own."""
     adapted = Adapted([model])
     trainer, (twin,) = Trainer(adapted, _cross_entropy, _PEAK_RATE), adapted.models
     # With more minutes the head has been fitted again, and may beat the best so far.
@@ -198,7 +218,7 @@ def _train_backbone(
             run.save("best", trainer.state(optimizer=False) | {"marks": np.array(found)})
 
     augment, batches = augmentation(), trainer.micro_batches(len(photos))
-    until, checked = 0.98 * run.seconds - check_seconds, run.spent
+    until, checked = 0.98 * run.seconds - check_seconds - afterwards, run.spent
     pause = max(_BETWEEN_CHECKS * check_seconds, (until - run.spent) / 10)
     for share_of_time in run.steps("training", "Training", until, trainer.state):
         epochs = trainer.images / len(photos)
@@ -223,6 +243,7 @@ def _train_backbone(
     logger.info("Kept the best weights: %s", Marks(*best["marks"]))
     trainer.restore(best)
     adapted.fold()
+    return not np.allclose(best["marks"], first)
 
 
 def _cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ _LENGTH = 3  # Of the scaled features. It sets how fast the heads learn, beside 
 
 
 @dataclass(frozen=True)
-class Lessons:
+class Answers:
     """For the photos of these `numbers`, the model's `features`, and a label or -1.
 
     `kernel` and `bias` are the model's head, and `seconds` is its time for one photo.
@@ -39,13 +39,13 @@ class Lessons:
 
 
 def fit_heads(
-    features: np.ndarray, lessons: Lessons, places: np.ndarray, kernel: np.ndarray, bias: np.ndarray
+    features: np.ndarray, answers: Answers, places: np.ndarray, kernel: np.ndarray, bias: np.ndarray
 ) -> Arrays:
-    """Heads fitted to the student's `features` for the lessons at `places`, and their scales.
+    """Heads fitted to the student's `features` for the answers at `places`, and their scales.
 
     Its own head, `kernel` and `bias`, counts as far as it explains the model's logits.
     """
-    (theirs, logits), own = lessons.targets(places), features @ kernel + bias
+    (theirs, logits), own = answers.targets(places), features @ kernel + bias
     varying = own - own.mean(axis=0)
     gain = max(float(np.sum(varying * logits) / (np.sum(varying**2) + 1e-12)), 0)
     centre, spread = features.mean(axis=0), _spread(features) * features.shape[1] ** 0.5 / _LENGTH

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from keras_janus.core.checks import is_integer
+from keras_janus.core.class_features import ClassFeatures
 from keras_janus.core.config import FIELDS, ViTConfig, count_classes
 from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.schedule import Schedule, capped
@@ -24,8 +25,8 @@ __all__ = ["ViT", "architecture_of", "arguments_of", "parts_of"]
 
 # The newest format of a saved ViT. A model is saved in the oldest that can hold it.
 FORMAT_VERSION = 2
-# An asset of the `.keras` file, which earlier releases pass over. Its name holds its version.
-_RECORD_FILE = "photo-record-1.json"
+# Assets of the `.keras` file, which earlier releases pass over. Their names hold their versions.
+_RECORD_FILE, _FEATURES_FILE = "photo-record-1.json", "class-features-1.npz"
 
 
 @keras.saving.register_keras_serializable(package="keras_janus")
@@ -130,6 +131,7 @@ class ViT(keras.Model):
         trainable: bool = True,
         _parts: Parts | None = None,
         _photo_record: PhotoRecord | None = None,
+        _class_features: ClassFeatures | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_unknown("ViT", kwargs, ARGUMENTS)
@@ -154,7 +156,7 @@ class ViT(keras.Model):
         self.geometry = geometry
         self.schedule = schedule
         self.output_kind = output_kind
-        self.photo_record = _photo_record
+        self.photo_record, self._class_features = _photo_record, _class_features
         self.labels = None if labels is None else [str(label) for label in labels]
         halves = (0.5,) * (1 if shape[-1] == 1 else 3)
         recipe = {"mean": halves, "std": halves, **(preprocessing or {}), "size": shape[-3:-1]}
@@ -235,10 +237,16 @@ class ViT(keras.Model):
         if self.photo_record:
             stored = msgspec.json.encode(self.photo_record, order="deterministic")
             Path(dir_path, _RECORD_FILE).write_bytes(stored)
+        if self._class_features:
+            np.savez(Path(dir_path, _FEATURES_FILE), **vars(self._class_features))
 
     def load_assets(self, dir_path: str | None) -> None:
         if dir_path and (path := Path(dir_path, _RECORD_FILE)).is_file():
             self.photo_record = msgspec.json.decode(path.read_bytes(), type=PhotoRecord)
+        if dir_path and (path := Path(dir_path, _FEATURES_FILE)).is_file():
+            with np.load(path, allow_pickle=False) as arrays:
+                stored: dict[str, Any] = dict(arrays) | {"model_hash": str(arrays["model_hash"])}
+            self._class_features = ClassFeatures(**stored)
 
     def get_config(self) -> dict[str, Any]:
         stated = self.output_kind != default_kind(self.num_classes)
@@ -288,6 +296,7 @@ def arguments_of(model: ViT) -> dict[str, Any]:
         "dtype": model.get_layer("embedding").dtype_policy.name,
         "name": model.name,
         "_photo_record": model.photo_record,
+        "_class_features": model._class_features,
     }
 
 

@@ -26,7 +26,7 @@ def altered(model: ViT, *, share: bool = False, **changes: Any) -> ViT:
     Weights that keep their name and shape are copied, and the others are random. With `share`,
     layers that the changes leave alone are `model`'s own.
     """
-    arguments = arguments_of(model)
+    arguments: dict[str, Any] = arguments_of(model) | {"_class_features": None}
     if changes.keys() & {"labels", "num_classes"}:
         arguments |= dict.fromkeys(("labels", "num_classes", "output_kind"))
     arguments |= changes

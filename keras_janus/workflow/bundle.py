@@ -24,6 +24,12 @@ from keras_janus.bundle.keeping import copy_bundle, remove_network
 from keras_janus.bundle.photos import read_photos
 from keras_janus.core.checks import is_number, positive_integer, positive_number
 from keras_janus.core.progress import track
+from keras_janus.media.regions import check_region
+from keras_janus.teaching import teacher
+from keras_janus.teaching.copying import write_lessons
+from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.learning import learned
+from keras_janus.teaching.report import class_report
 
 if TYPE_CHECKING:
     from keras_janus.cnn.loading import Source
@@ -67,6 +73,51 @@ class Bundle:
     def info(self) -> Row:
         """What `keras-janus info --json` prints. Every file is checked."""
         return {**describe(self._open()), "keras_janus": __version__}
+
+    def teach(
+        self,
+        images: PathLike | None = None,
+        *,
+        label: str | None = None,
+        region: Sequence[float] | None = None,
+        known: PathLike | None = None,
+        file_column: str | None = None,
+        label_column: str | None = None,
+        threads: int | None = None,
+    ) -> list[Row]:
+        """Stores a lesson for each labelled photo, with a copy of it. Needs no TensorFlow.
+
+        A new label adds a class after the others, and a known one is a correction. Returns each
+        class with its `recall` on photos that were left out, and what it is most `taken_for`.
+
+        Args:
+            label: The class of all of `images`, which may then be one photo.
+            region: The part of each photo to learn, as for `Client.classify`.
+            known: Labelled photos of the model's own classes. A classifier needs them once,
+                unless `finetune` made it. They are not copied.
+        """
+        from keras_janus.workflow import teaching
+
+        bundle, columns = self._open(), (file_column, label_column)
+        if images is None and (known is None or label is not None or region is not None):
+            raise ValueError("`teach` needs `images`, or `known` alone. Received: images=None")
+        part = None if region is None else check_region(region)
+        if known is not None:
+            photos = teaching.own_photos(bundle, Path(known), columns)
+            if not teaching.gives_features(bundle):
+                bundle = self._exported_again()
+            bundle = teaching.supply_classes(bundle, photos)
+        if images is not None:
+            bundle = teaching.teach_photos(bundle, Path(images), label, part, columns, threads)
+        return class_report(bundle)
+
+    def forget(self, label: str) -> int:
+        """Deletes a label's lessons and their pictures, and returns how many there were."""
+        return teacher.forget(self._path, label)
+
+    def write_lessons(self, folder: PathLike) -> int:
+        """Writes the lessons' pictures as class folders, for `finetune`, and returns how many."""
+        return write_lessons(self._open(), Path(folder))
 
     def add(
         self,
@@ -203,9 +254,8 @@ class Bundle:
         if not (is_number(minutes) and minutes >= 0):
             raise ValueError(f"`minutes` must be at least 0. Received: minutes={minutes!r}")
         record, columns = read_photos(bundle, bundle.manifest.networks), (file_column, label_column)
-        chosen, classes = labelled_entries(
-            Path(images), bundle.manifest, *columns, "calibrating", record
-        )
+        answers = Heads.read(bundle := learned(bundle)).manifest
+        chosen, classes = labelled_entries(Path(images), answers, *columns, "calibrating", record)
         samples, seen = calibration_samples(bundle, chosen.photos, classes, limit, track)
         seen = seen or min(chosen.seen, len(samples))
         done = read_calibration(calibrate(bundle, samples, minutes, threads, track, runtime, seen))
@@ -223,6 +273,8 @@ class Bundle:
         *,
         cost: Costs = None,
         mean_cost: Costs = None,
+        unknown: PathLike | None = None,
+        known_share: float | None = None,
         predictions: PathLike | None = None,
         report: PathLike | None = None,
         file_column: str | None = None,
@@ -236,6 +288,8 @@ class Bundle:
         Args:
             cost: The levels that `Client` takes for these costs.
             mean_cost: The cascades that it runs for these. With neither, every level is measured.
+            unknown: Photos of no class. Each row then has the share of them that is refused.
+            known_share: As for `Client`.
             predictions: A CSV file for each answer.
             report: An HTML page to write.
         """
@@ -246,9 +300,12 @@ class Bundle:
             Path(images),
             _listed(cost),
             _listed(mean_cost),
-            (Path(predictions) if predictions else None, Path(report) if report else None),
-            (file_column, label_column),
             (runtime, threads, (providers,) if isinstance(providers, str) else providers),
+            columns=(file_column, label_column),
+            unknown=Path(unknown) if unknown else None,
+            known_share=known_share,
+            predictions=Path(predictions) if predictions else None,
+            report=Path(report) if report else None,
         )
 
     def export(
@@ -274,7 +331,7 @@ class Bundle:
                 "give --out another folder"
             )
         if not converts and source.has(role):
-            return self if in_place else Bundle(copy_bundle(source, folder).folder)
+            return self if in_place else Bundle(learned(copy_bundle(source, folder)).folder)
         source.require("cloud")
         _require_keras("export")
         from keras_janus.export.bundles import add_runtime, load_model, write_bundle
@@ -282,13 +339,13 @@ class Bundle:
         if converts:
             write_bundle(load_model(os.fspath(self)), folder, quantize, runtime, source)
         else:
-            add_runtime(source if in_place else copy_bundle(source, folder), runtime)
+            learned(add_runtime(source if in_place else copy_bundle(source, folder), runtime))
         return Bundle(folder)
 
     def write_device_copy(self, folder: PathLike) -> "Bundle":
         """Writes or refreshes a copy for a device without TensorFlow, with this package in it."""
         write_device_copy(self._open(), Path(folder))
-        return Bundle(folder)
+        return Bundle(learned(BundleFolder.open(folder)).folder)
 
     def update(self, source: PathLike, *, ca_file: PathLike | None = None) -> Row:
         """Gives this device copy the model of `source`, and keeps its lessons and former model.
@@ -339,6 +396,22 @@ class Bundle:
 
         _require_keras("write_tflite")
         return write_portable(self._open(), Path(path), variant, cost, alpha, point, quantize)
+
+    def _exported_again(self) -> BundleFolder:
+        """With an edge file that gives features. Its other networks and its figures stay."""
+        if not (bundle := self._open()).has("cloud"):
+            raise ValueError(
+                f"{self._path} is a device copy of an earlier release, whose file gives no "
+                "features. Run `teach --known` on the full bundle, and copy it again"
+            )
+        _require_keras("teach --known")
+        from keras_janus.export.bundles import load_model, write_bundle
+
+        logger.info("Writing the edge's file again, so that it gives features")
+        runtime = "onnx" if bundle.has("onnx") else "litert"
+        return write_bundle(
+            load_model(os.fspath(self)), self._path, bundle.manifest.quantize, runtime
+        )
 
     def _open(self) -> BundleFolder:
         return BundleFolder.open(self._path)

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.photos import read_photos
 from keras_janus.core.calibration import level_for_cost
 from keras_janus.core.files import check_output_file
 from keras_janus.core.progress import track
-from keras_janus.datasets.image_lists import labelled_entries
+from keras_janus.datasets.image_lists import labelled_entries, list_images
 from keras_janus.edge import notices
 from keras_janus.edge.device import Device
 from keras_janus.edge.model import Model
@@ -20,6 +19,7 @@ from keras_janus.measuring.predictions import write_predictions
 from keras_janus.planning.options import Rules
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
+from keras_janus.teaching.learning import REMEDY
 
 logger = logging.getLogger("keras_janus")
 
@@ -29,16 +29,20 @@ def evaluate_bundle(
     images: Path,
     costs: Sequence[float],
     mean_costs: Sequence[float],
-    outputs: tuple[Path | None, Path | None],
-    columns: tuple[str | None, str | None],
     engine_options: tuple[str, int | None, Sequence[str]],
+    *,
+    columns: tuple[str | None, str | None],
+    unknown: Path | None,
+    known_share: float | None,
+    predictions: Path | None,
+    report: Path | None,
 ) -> list[dict[str, object]]:
     """As `Bundle.evaluate`. All that can be refused is, before the work starts."""
-    manifest, (predictions, report) = bundle.manifest, outputs
-    levels = read_calibration(bundle).levels
+    plain = Model(bundle, Rules(cost=min(costs, default=None)), known_share)
+    bundle, manifest, levels = plain.bundle, plain.heads.manifest, plain.calibration.levels
     if costs or mean_costs:
         levels = tuple(level_for_cost(levels, cost) for cost in costs)
-    models = {cost: Model(bundle, Rules(mean_cost=cost)) for cost in mean_costs}
+    models = {cost: Model(bundle, Rules(mean_cost=cost), known_share) for cost in mean_costs}
     for model in models.values():
         model.networks_alone()  # Raises for a mean cost that no level is cheap enough for.
     if predictions and not manifest.task.has_classes:
@@ -50,7 +54,15 @@ def evaluate_bundle(
         from keras_janus.measuring.report import write_report
     record = read_photos(bundle, manifest.networks)
     chosen, truths = labelled_entries(images, manifest, *columns, "evaluating", record)
-    inputs = [images, *bundle.paths, *(entry.path for entry in chosen.photos)]
+    if unknown and plain.heads.limit(plain.calibration.levels[0]) is None:
+        can_learn = bundle.manifest.can_learn(manifest.model)
+        remedy = (
+            "Teach it more photos" if can_learn else REMEDY.replace("BUNDLE", str(bundle.folder))
+        )
+        raise ValueError(f"{bundle.folder} cannot say unknown. {remedy}")
+    strangers = list_images(unknown, file_column=columns[0], label_column="none") if unknown else []
+    inputs = [images, *bundle.paths, *(entry.path for entry in (*chosen.photos, *strangers))]
+    inputs += [unknown] if unknown else []
     for flag, path in (("--predictions", predictions), ("--report", report)):
         if path:
             check_output_file(flag, path, inputs)
@@ -62,8 +74,12 @@ def evaluate_bundle(
     devices = {cost: Device(model, engine, profile, None) for cost, model in models.items()}
     for cost, device in devices.items():
         notices.warn_of_cascade(bundle.folder, models[cost].calibration, device.strategy)
-    bench = Bench(manifest, EnginePool(engine))
+    bench = Bench(bundle.manifest, EnginePool(engine), None, plain.heads, plain.known_share)
     found = evaluate(bench, levels, chosen.photos, truths, track, devices)
+    if strangers:
+        found = found.beside(
+            evaluate(bench, levels, strangers, [None] * len(strangers), track, devices)
+        )
     if predictions:
         write_predictions(predictions, found)
         logger.info("Wrote %s", predictions)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import LESSONS_ROLE
 from keras_janus.core.calibration import level_for_cost
 from keras_janus.core.files import check_output_file
 from keras_janus.core.network import Network
@@ -33,6 +34,10 @@ def write_portable(
         )
     else:
         check_output_file("--out", out, source.paths)
+        if source.has(LESSONS_ROLE):
+            logger.warning(
+                "The file holds no lessons. `teach --copy-to` and `finetune` make a model of them"
+            )
         if (network := _network(source, variant or "exported")).name:
             return _write_variant(source, network, out, cost, alpha, point, quantize)
         if cost is not None:

@@ -19,7 +19,7 @@ from keras_janus.core.task import SOFTMAX
 from keras_janus.export.networks import keras_model
 from keras_janus.training import bundles
 from keras_janus.training.backbones import under_new_head
-from keras_janus.training.heads import Heads, Lessons, fit_heads
+from keras_janus.training.heads import Answers, Heads, fit_heads
 from keras_janus.training.linear import fit_ridge
 from keras_janus.training.unfrozen import Unfrozen
 from keras_janus.vit.parts import parts_of
@@ -168,7 +168,7 @@ def test_a_student_with_the_bundles_classes_starts_from_its_own_head(exported):
 
     # Four photos cannot show twelve features' weights, so only its own head can be right.
     features = np.random.default_rng(0).normal(size=(24, 12)).astype(np.float32)
-    lessons = Lessons(np.arange(4), features[:4], np.full(4, -1), 2 * same[0], same[1], 1)
+    lessons = Answers(np.arange(4), features[:4], np.full(4, -1), 2 * same[0], same[1], 1)
     first = fit_heads(features[:4], lessons, np.arange(4), *same)
     found, bias = Heads(first).classifier()
     np.testing.assert_allclose(features @ found + bias, features @ lessons.kernel, atol=1e-4)

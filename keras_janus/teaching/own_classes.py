@@ -1,0 +1,82 @@
+"""The features of a classifier's own classes, against which lessons are weighed."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_janus.bundle.arrays import store_arrays
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.shot import Shot
+from keras_janus.bundle.writing import Writer
+from keras_janus.core.class_features import unit
+from keras_janus.core.network import Network
+from keras_janus.core.progress import track
+from keras_janus.teaching.heads import weight_sets
+from keras_janus.teaching.learning import open_pool
+
+logger = logging.getLogger("keras_janus")
+
+_PHOTOS_A_CLASS = 32
+
+
+class OwnPhoto(NamedTuple):
+    """Without a `label`, a network's own answer is its class. A `fresh` one was not trained on."""
+
+    path: Path
+    label: int | None
+    fresh: bool = True
+
+
+def lacking_classes(manifest: Manifest) -> list[Network]:
+    """The networks that keep a teachable classifier from using its lessons at every level."""
+    if manifest.model.classes_role not in manifest.files:
+        return []
+    return [x for x in weight_sets(manifest) if x.classes_role not in manifest.files]
+
+
+def with_classes(
+    writer: Writer, manifest: Manifest, networks: Sequence[Network], photos: Sequence[OwnPhoto]
+) -> Manifest:
+    """Stores what `networks` see in `photos`, for each whose file gives features."""
+    if not networks:
+        return manifest
+    pool = open_pool(BundleFolder(writer.folder, manifest), networks)
+
+    def run(photo: OwnPhoto) -> list[tuple[Network, np.ndarray, int, bool]]:
+        try:
+            shot = Shot(photo.path, manifest)
+        except ValueError as error:
+            logger.warning("Skipped. %s", error)
+            return []
+        with pool.borrowed() as engine:
+            outputs = {x: engine.run(shot.frame(x), x.schedule, network=x.name) for x in networks}
+        return [
+            (network, unit(x.features), label, photo.fresh)
+            for network, x in outputs.items()
+            if x.features is not None
+            for label in [int(x.values.argmax()) if photo.label is None else photo.label]
+        ]
+
+    chosen = _enough_of(photos, manifest.num_outputs)
+    found = [row for rows in pool.map(run, chosen, track, "Learning the classes") for row in rows]
+    for network in networks:
+        if rows := [row[1:] for row in found if row[0] is network]:
+            columns = map(np.array, zip(*rows, strict=True))
+            arrays = dict(zip(("rows", "classes", "held_out"), columns, strict=True))
+            manifest = manifest.plus((), store_arrays(writer, network.classes_role, arrays))
+    return manifest
+
+
+def _enough_of(photos: Sequence[OwnPhoto], classes: int) -> list[OwnPhoto]:
+    """The first of each class, of the fresh photos and of the others."""
+    taken, chosen = Counter[tuple[int | None, bool]](), []
+    for photo in photos:
+        taken[photo[1:]] += 1
+        if taken[photo[1:]] <= _PHOTOS_A_CLASS * (classes if photo.label is None else 1):
+            chosen.append(photo)
+    return chosen

@@ -1,0 +1,101 @@
+"""Means of features, under the one covariance that all classes share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+# The mean of n photos is off by 1/n of a photo's squared distance, which its score gets back.
+# A single photo gets only this share, or it would take too many frames from its neighbours.
+_MOST_REACH = 0.7
+# Light, pose and background vary in directions that tell no classes apart. In the distance that
+# decides "unknown", those count this much.
+_OTHER_DIRECTIONS = 0.04
+
+
+@dataclass(frozen=True)
+class Prototypes:
+    """Each is the mean of some photos of a group. All rows are centred, and in float32.
+
+    A score is minus half the squared Mahalanobis distance, but for a term that all share.
+    """
+
+    groups: np.ndarray
+    counts: np.ndarray
+    means: np.ndarray
+    kernel: np.ndarray
+    bias: np.ndarray
+    projection: np.ndarray
+    floor: np.ndarray
+
+    @staticmethod
+    def of(
+        rows: np.ndarray,
+        groups: np.ndarray,
+        solve: Callable[[np.ndarray], np.ndarray],
+        ridge: float,
+    ) -> "Prototypes":
+        """`solve` multiplies rows by the inverse of the covariance, to which `ridge` was added."""
+        found, counts, means = group_means(rows, groups)
+        kernel = solve(means)
+        between, towards = means - means.mean(axis=0), kernel - kernel.mean(axis=0)
+        # The span of the means, once whitened. Two that hardly differ add hardly a direction.
+        lower = np.linalg.cholesky((towards @ between.T).astype(np.float64) + np.eye(len(means)))
+        width = rows.shape[1]
+        directions = min(len(means) - 1, width) + _OTHER_DIRECTIONS * width
+        projection = (np.linalg.inv(lower) / directions**0.5).astype(np.float32) @ towards
+        floor = np.array(_OTHER_DIRECTIONS / (2 * ridge) / directions)
+        bias = -np.vecdot(kernel, means) / 2
+        return Prototypes(found, counts, means, kernel, bias, projection, floor)
+
+    def reaching(self, noise: float) -> Self:
+        """With a bias that makes up for few photos. `noise` is a photo's squared distance."""
+        return replace(self, bias=self.bias + reach(self.counts, noise))
+
+    def plus(
+        self, rows: np.ndarray, groups: np.ndarray, kernel: np.ndarray, noise: float, count: int
+    ) -> Self:
+        """With a prototype at each of these photos, which reaches as far as a mean of `count`."""
+        counts = np.full(len(rows), count)
+        bias = reach(counts, noise) - np.vecdot(kernel, rows) / 2
+        more = {"groups": groups, "counts": counts, "means": rows, "kernel": kernel, "bias": bias}
+        return replace(self, **{k: np.concatenate([getattr(self, k), x]) for k, x in more.items()})
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        return _products(rows, self.kernel) + self.bias
+
+    def distances(self, rows: np.ndarray, places: np.ndarray | np.intp) -> np.ndarray:
+        """From each row to the prototype at its place, chiefly along what tells classes apart."""
+        offsets = rows - self.means[places]
+        along = _products(offsets, self.projection)
+        squares = np.vecdot(along, along) + self.floor * np.vecdot(offsets, offsets)
+        return squares / (1 + 1 / self.counts[places])
+
+
+def reach(counts: np.ndarray, noise: float) -> np.ndarray:
+    return (np.minimum(1 / counts, _MOST_REACH) * noise / 2).astype(np.float32)
+
+
+def group_means(rows: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The groups in order, and the count and the mean of each."""
+    found, counts = np.unique(groups, return_counts=True)
+    members = np.split(np.argsort(groups, kind="stable"), counts.cumsum()[:-1])
+    return found, counts, np.array([rows[each].mean(axis=0) for each in members])
+
+
+def covariance(rows: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, float]:
+    """That within the groups, plus a ridge of its mean variance, and that ridge."""
+    found, _, means = group_means(rows, groups)
+    residuals = rows - means[np.searchsorted(found, groups)]
+    within = (residuals.T @ residuals).astype(np.float64) / (freedom := len(rows) - len(found) + 1)
+    # The spread of all photos counts as one more, since each class may have a single one.
+    variance = within.diagonal().mean() + float(rows.var(axis=0).mean()) / freedom
+    ridge = variance + 1e-7 / len(within)  # The least is float16's rounding.
+    within[np.diag_indices_from(within)] += ridge
+    return within, ridge
+
+
+def _products(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    # For one frame, a matrix product would wake BLAS's threads, to spin against the runtime's.
+    return np.vecdot(others, rows) if rows.ndim == 1 else rows @ others.T

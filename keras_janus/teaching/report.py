@@ -1,0 +1,82 @@
+"""How well each class is told from the others, and what is wrong with the lessons."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.teaching.discriminant import ENOUGH_PHOTOS, Discriminant
+from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.teacher import Photo, name_of
+
+logger = logging.getLogger("keras_janus")
+
+_MOST_NAMED = 5
+
+
+def class_report(bundle: BundleFolder) -> list[dict[str, Any]]:
+    """A row for each class that has photos. `recall` is None where none could be left out."""
+    heads = Heads.read(bundle)
+    lessons = Counter(lesson.label for lesson in heads.lessons.lessons)
+    if not (head := heads.by_role.get(bundle.manifest.model.role)):
+        return []
+    rows = []
+    for index in np.unique(head.truths).tolist():
+        guesses = head.guesses[head.truths == index]
+        mistakes = Counter(guesses[(guesses >= 0) & (guesses != index)].tolist()).most_common(1)
+        rows.append(
+            {
+                "label": (label := _name(heads, index)),
+                "index": index,
+                "lessons": lessons[label],
+                "photos": len(guesses),
+                "recall": float(np.mean(guesses == index)) if len(guesses) > 1 else None,
+                "taken_for": _name(heads, mistakes[0][0]) if mistakes else None,
+            }
+        )
+    return rows
+
+
+def warn_of_lessons(heads: Heads, given: Mapping[str, Photo]) -> None:
+    """Of the lessons just `given`, by picture, and of their classes."""
+    head, lessons = heads.by_role[heads.manifest.model.role], heads.lessons.lessons
+    first = len(head.truths) - len(lessons)
+    rows = {first + n: given[x.picture] for n, x in enumerate(lessons) if x.picture in given}
+    odd = [row for row in rows if head.contradicts[row]]
+    for row in odd[:_MOST_NAMED]:
+        logger.warning(
+            "%s is taught as %r, but looks like the photos of %r. If that label is a slip, teach "
+            "it again with the right one",
+            name_of(rows[row]),
+            *(_name(heads, x[row]) for x in (head.truths, head.guesses)),
+        )
+    if odd[_MOST_NAMED:]:
+        logger.warning("So do %d more lessons look like another class", len(odd) - _MOST_NAMED)
+    counts = np.bincount(head.truths)
+    if thin := [x for x in np.unique(head.truths[list(rows)]) if counts[x] < ENOUGH_PHOTOS]:
+        logger.warning(
+            "Too few photos: %s. A class needs %d, and does best from 8 that differ",
+            listed([f"{_name(heads, x)!r} has {counts[x]}" for x in thin]),
+            ENOUGH_PHOTOS,
+        )
+    _warn_of_first_networks(heads, head)
+
+
+def listed(texts: Sequence[str]) -> str:
+    rest = len(texts) - _MOST_NAMED
+    return ", ".join(texts[:_MOST_NAMED]) + f" and {rest} more" * (rest > 0)
+
+
+def _warn_of_first_networks(heads: Heads, own: Discriminant) -> None:
+    for network in heads.manifest.networks:
+        head = heads.by_role.get(network.role, own)
+        if network.is_separate and head is not own and head.bands.any():
+            names = listed([repr(_name(heads, x)) for x in np.flatnonzero(head.bands).tolist()])
+            logger.info("In a cascade, %s passes on the frames that may be %s", network, names)
+
+
+def _name(heads: Heads, index: int) -> str:
+    return heads.manifest.labels[index] if heads.manifest.labels else str(index)

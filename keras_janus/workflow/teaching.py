@@ -1,0 +1,140 @@
+"""From the user's folders and lists to lessons, and to what a classifier needs before any."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.photos import read_photos, read_record, store_photos
+from keras_janus.bundle.writing import updating
+from keras_janus.core.photo_record import PhotoRecord, photo_id
+from keras_janus.core.progress import track
+from keras_janus.datasets.data_set import check_labelled, read_data_set
+from keras_janus.datasets.entries import Entry
+from keras_janus.datasets.image_lists import class_indices
+from keras_janus.datasets.labels import match_labels
+from keras_janus.media.folders import IMAGE_SUFFIXES
+from keras_janus.media.regions import Region
+from keras_janus.runtime.profiler import feature_width
+from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
+from keras_janus.teaching import teacher
+from keras_janus.teaching.heads import Heads, own_classes, weight_sets
+from keras_janus.teaching.learning import open_pool, with_heads
+from keras_janus.teaching.own_classes import OwnPhoto, with_classes
+from keras_janus.teaching.report import listed, warn_of_lessons
+
+logger = logging.getLogger("keras_janus")
+
+Columns = tuple[str | None, str | None]
+
+
+def teach_photos(
+    bundle: BundleFolder,
+    images: Path,
+    label: str | None,
+    region: Region | None,
+    columns: Columns,
+    threads: int | None,
+) -> BundleFolder:
+    teacher.check_teachable(bundle)
+    if label is None:
+        entries = _labelled(images, columns)
+        names = _own_spellings(bundle, entries)
+        photos = [teacher.Photo(x.path, names[str(x.label)], region) for x in entries]
+    elif _is_photo(images):
+        photos = [teacher.Photo(images, label, region)]
+    else:
+        data = read_data_set(images, file_column=columns[0], label_column="none")
+        photos = [teacher.Photo(x.path, label, region) for x in data.photos]
+    pools = partial(open_pool, threads=threads if len(photos) > 1 else 1)
+    bundle, given = teacher.teach(bundle.folder, photos, pools, track)
+    logger.info(
+        "Stored %d lessons in %s, each with a copy of its picture", len(given), bundle.folder
+    )
+    warn_of_lessons(Heads.read(bundle), given)
+    return bundle
+
+
+def own_photos(bundle: BundleFolder, images: Path, columns: Columns) -> list[tuple[Path, int]]:
+    """The photos of a classifier's own classes, each with its class."""
+    manifest, names = bundle.manifest, own_classes(bundle.manifest)
+    teacher.check_teachable(bundle, supplying=True)
+    if not names:
+        raise ValueError(
+            f"{bundle.folder} holds an embedding model, which needs no `known`: teach it the photos"
+        )
+    entries = _labelled(images, columns)
+    try:
+        classes = class_indices(entries, manifest.labels, manifest.num_outputs)
+    except ValueError as error:
+        raise ValueError(f"{images}: {error}") from error
+    found = [(x.path, y) for x, y in zip(entries, classes, strict=True) if y is not None]
+    if not found:
+        raise ValueError(
+            f"`known` must hold photos of the model's classes: {listed(list(map(repr, names)))}. "
+            f"Received: {images}"
+        )
+    if missing := sorted(set(range(len(names))) - {index for _, index in found}):
+        logger.warning(
+            "%s has no photo of %s. Those classes stay, but a lesson may take their frames, and "
+            "`unknown` is None for them",
+            *(images, listed([repr(names[x]) for x in missing])),
+        )
+    return found
+
+
+def gives_features(bundle: BundleFolder) -> bool:
+    """The edge file of an earlier release gives none."""
+    engine = open_engine(bundle, DEFAULT_RUNTIME, 1, only=[None])
+    return bool(feature_width(engine, bundle.manifest.model))
+
+
+def supply_classes(bundle: BundleFolder, photos: Sequence[tuple[Path, int]]) -> BundleFolder:
+    """Stores each network's features for `photos`, in the place of any that it had."""
+    record = read_photos(bundle, bundle.manifest.networks) or PhotoRecord()
+    ids = {path: photo_id(path) for path, _ in photos}
+    own = [OwnPhoto(path, index, ids[path] not in record.trained_on) for path, index in photos]
+    with updating(bundle) as (writer, before):
+        manifest = with_classes(writer, before, weight_sets(before), own)
+        if before.model.classes_role not in manifest.files:
+            raise ValueError(f"None of the {len(photos)} photos could be read")
+        if manifest.files == before.files:
+            return bundle
+        # Or calibrating on the same photos would take them for fresh ones.
+        used = PhotoRecord(frozenset(ids.values())).after(read_record(bundle, before.model))
+        manifest = manifest.plus((), store_photos(writer, before.model, used))
+        return writer.commit(with_heads(writer, manifest), moves_clients=True)
+
+
+def _labelled(images: Path, columns: Columns) -> list[Entry]:
+    hint = ". If all are of one class, name it with --label"
+    if _is_photo(images):
+        raise ValueError(f"A single photo needs its class, as --label. Received: {images}")
+    data = read_data_set(images, file_column=columns[0], label_column=columns[1])
+    check_labelled(data, hint)
+    usable = [x for x in data.photos if x.split in (None, "train")]
+    if len(usable) < len(data.photos):
+        logger.info("Taking the %d images of the train split", len(usable))
+    if bare := [x.name for x in usable if not x.label]:
+        logger.warning("Skipped %d images with no label, such as %s", len(bare), bare[0])
+    if len(bare) == len(usable):
+        raise ValueError(f"{images} has no labelled image in a train split")
+    return [entry for entry in usable if entry.label]
+
+
+def _own_spellings(bundle: BundleFolder, entries: Sequence[Entry]) -> dict[str, str]:
+    """Each label as the model names it. Numbers count its classes only if all in a list can."""
+    names, texts = own_classes(bundle.manifest), list({str(x.label): None for x in entries})
+    matches = match_labels(texts, names, len(names)) if names else {}
+    found = {text: names[x[0]] for text, x in matches.items() if len(x) == 1}
+    counts = entries[0].line is not None and len(found) == len(texts)
+    found = {text: x for text, x in found.items() if x != text and (counts or not text.isdecimal())}
+    if found:
+        told = listed([f"{text!r} for {name!r}" for text, name in found.items()])
+        logger.warning("Labels are taken for the model's own classes: %s", told)
+    return {text: found.get(text, text) for text in texts}
+
+
+def _is_photo(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()
