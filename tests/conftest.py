@@ -50,12 +50,16 @@ def photo(photos):
     return photos / "00.png"
 
 
+def _text(argument):
+    return os.fspath(argument) if isinstance(argument, os.PathLike) else str(argument)
+
+
 @pytest.fixture(scope="session")
 def cli():
     """Runs `keras-janus` in a process of its own."""
 
     def run(*arguments, status=0):
-        command = [sys.executable, "-m", "keras_janus", *map(str, arguments)]
+        command = [sys.executable, "-m", "keras_janus", *map(_text, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert "Traceback" not in done.stderr
         assert done.returncode == status, done.stderr

@@ -317,9 +317,8 @@ class Client:
     ) -> Result:
         deadline_ms = check_deadline(deadline_ms)
         part = None if region is None else check_region(region)
-        device = self._current()
-        shot = Shot(image, device.model.manifest, part)
-        return device.answer(shot, started_ms, deadline_ms or self._deadline_ms)
+        shot = Shot(image, self._current().model.manifest, part)
+        return self._answer(shot, started_ms, deadline_ms)
 
     def _follow(
         self,

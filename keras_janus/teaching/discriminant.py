@@ -12,6 +12,7 @@ from keras_janus.teaching.prototypes import Prototypes
 SHARES = np.linspace(0.5, 1, 51)
 DEFAULT_KNOWN_SHARE = 0.95
 ENOUGH_PHOTOS = 4
+_CLOSE_CALL = 1.0  # In logits. A cascade's threshold may be from before the lessons.
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,13 @@ class Discriminant(Prototypes):
 
     def _in_a_band(self, taught: np.ndarray, by_class: np.ndarray) -> bool:
         """Whether some class's lessons lead the best other class, or trail it, by too little."""
-        if len(by_class) < 2 or not self.bands.any():
+        if len(by_class) < 2 or np.isinf(taught).all():
             return False
         second, first = np.partition(by_class, -2)[-2:]
         others = np.where(by_class == first, second, first)
-        return bool((np.abs(taught - others) < self.bands).any())
+        return bool(
+            (np.abs(taught - others) < np.maximum(self.bands, _CLOSE_CALL / self.gain)).any()
+        )
 
 
 def limits_of(distances: np.ndarray) -> np.ndarray:

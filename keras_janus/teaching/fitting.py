@@ -13,18 +13,16 @@ from keras_janus.teaching.discriminant import (
     limits_of,
 )
 from keras_janus.teaching.leaving_out import Trials, from_their_means, in_folds, trials
-from keras_janus.teaching.prototypes import Prototypes, covariance
+from keras_janus.teaching.prototypes import Prototypes, covariance, in_parts
 
 _GROWTH = 20  # The slow part is redone when the photos have grown by one in so many.
 _ENOUGH_HELD_OUT = 20
 # Photos of another day lie farther than those that are left out, and the more so the more photos a
 # class has, since those then have near twins. The factors for so many photos:
 _OTHER_SITTINGS = (8, 32), (1.1, 1.3)
-_LEAST_LEAD = 0.5  # In logits, of a lesson's class for that very photo.
-_CLEAR_LEAD = 3.0
-_SHORT_REACH = 5
-_THIN_BAND = 0.25  # Times the noise.
-_ROWS_AT_ONCE = 2048
+# In logits: what a lesson's class must lead by for that very photo, and what leaves no doubt.
+_LEAST_LEAD, _CLEAR_LEAD = 0.5, 3.0
+_THIN_BAND = 0.25  # Times the noise, for a class with too few photos to show its mistakes.
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,7 @@ class Basis:
     inverse: np.ndarray
     ridge: np.ndarray
     noise: np.ndarray
+    gain: np.ndarray
     rivals: np.ndarray
     leads: np.ndarray
     distances: np.ndarray
@@ -77,15 +76,15 @@ def basis_of(examples: Examples, former: Basis | None = None) -> Basis:
         return former
     rows = stored.astype(np.float32)
     rows -= (centre := rows.mean(axis=0))
-    (within, ridge), (found, noise) = covariance(rows, groups), in_folds(rows, groups)
+    (within, ridge), (found, noise, gain) = covariance(rows, groups), in_folds(rows, groups)
     inverse = np.linalg.inv(within).astype(np.float32)
-    return Basis(digest, centre, inverse, np.array(ridge), np.array(noise), *found)
+    return Basis(digest, centre, inverse, np.array(ridge), np.array(noise), np.array(gain), *found)
 
 
 def fit(examples: Examples, basis: Basis) -> Discriminant:
     rows, groups, noise = examples.rows.astype(np.float32), examples.groups, float(basis.noise)
     rows -= basis.centre
-    found = Prototypes.of(rows, groups, basis.inverse.__rmatmul__, float(basis.ridge))
+    found = Prototypes.of(rows, groups, basis.inverse, float(basis.ridge))
     found, later = found.reaching(noise), slice(len(basis.leads), None)
     rest = from_their_means(found, rows[later], groups[later], rows[later] @ basis.inverse, noise)
     first = basis.rivals, basis.leads, basis.distances
@@ -93,7 +92,7 @@ def fit(examples: Examples, basis: Basis) -> Discriminant:
     now = _tried(found, rows, groups)
     taken = now.leads < left_out.leads.clip(max=0)  # By a class that came after the basis.
     left_out = Trials(*(np.where(taken, x, y) for x, y in zip(now, left_out, strict=True)))
-    known, gain = _limits(examples, basis), _gain(examples, left_out, now)
+    known, gain = _limits(examples, basis), _gain(basis, now)
     limit = np.interp(DEFAULT_KNOWN_SHARE, SHARES, known) if known.size else np.inf
     lessons = slice(examples.own_rows, None)
     weak = ((gain * now.leads < _LEAST_LEAD) | (now.distances > limit))[lessons]
@@ -114,31 +113,21 @@ def fit(examples: Examples, basis: Basis) -> Discriminant:
     )
 
 
+def _tried(found: Prototypes, rows: np.ndarray, groups: np.ndarray) -> Trials:
+    each = (trials(found, rows[x], groups[x], found.scores(rows[x])) for x in in_parts(len(rows)))
+    return Trials(*map(np.concatenate, zip(*each, strict=True)))
+
+
 def _holding(
     found: Prototypes, rows: np.ndarray, groups: np.ndarray, weak: np.ndarray, basis: Basis
 ) -> Prototypes:
     """Each `weak` lesson becomes a prototype itself, and so does any that those then take."""
-    # 0 for a mean alone, 1 with a short reach, and 2 with that of a class of one photo.
-    ranks = 2 * (found.counts[np.searchsorted(found.groups, groups)] == 1)
-    while (weak := weak & (ranks < 2)).any():
-        for rank, count in enumerate((_SHORT_REACH, 1)):
-            new = weak & (ranks == rank)
-            solved = rows[new] @ basis.inverse
-            found = found.plus(rows[new], groups[new], solved, float(basis.noise), count)
-        ranks += weak
-        weak = found.groups[_winners(found, rows)] != groups
+    held = found.counts[np.searchsorted(found.groups, groups)] == 1
+    while (weak := weak & ~held).any():
+        found = found.plus(rows[weak], groups[weak], basis.inverse).reaching(float(basis.noise))
+        winners = np.hstack([found.scores(rows[x]).argmax(axis=1) for x in in_parts(len(rows))])
+        held, weak = held | weak, found.groups[winners] != groups
     return found
-
-
-def _winners(found: Prototypes, rows: np.ndarray) -> np.ndarray:
-    parts = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
-    return np.concatenate([found.scores(part).argmax(axis=1) for part in parts])
-
-
-def _tried(found: Prototypes, rows: np.ndarray, groups: np.ndarray) -> Trials:
-    parts = (slice(x, x + _ROWS_AT_ONCE) for x in range(0, max(len(rows), 1), _ROWS_AT_ONCE))
-    each = (trials(found, rows[x], groups[x], found.scores(rows[x])) for x in parts)
-    return Trials(*map(np.concatenate, zip(*each, strict=True)))
 
 
 def _limits(examples: Examples, basis: Basis) -> np.ndarray:
@@ -150,19 +139,10 @@ def _limits(examples: Examples, basis: Basis) -> np.ndarray:
     return np.interp(photos, *_OTHER_SITTINGS) * limits_of(basis.distances[tried])
 
 
-def _gain(examples: Examples, left_out: Trials, now: Trials) -> float:
-    """Logits for a unit of score, by Platt's scaling of the leads over other classes."""
-    for found in (left_out, now):
-        other = examples.class_of(found.rivals) != examples.classes
-        leads = found.leads[np.isfinite(found.leads) & other]
-        if len(leads) >= ENOUGH_PHOTOS:
-            break
-    if not leads.any():
-        return 1.0
-    gains = np.geomspace(0.3, 100, 40) / np.abs(leads).mean()
-    logits = gains[:, None] * leads[:: len(leads) // 500 + 1]
-    losses = np.logaddexp(0, -logits) + logits / (4 * (len(leads) + 20))
-    return float(gains[losses.mean(axis=1).argmin()])
+def _gain(basis: Basis, now: Trials) -> float:
+    """Where no photo could be left out, a lesson's usual lead is taken to be a clear one."""
+    leads = now.leads[np.isfinite(now.leads) & (now.leads > 0)]
+    return float(basis.gain or (2 * _CLEAR_LEAD / np.median(leads) if leads.size else 1))
 
 
 def _bands(examples: Examples, left_out: Trials, noise: float) -> np.ndarray:

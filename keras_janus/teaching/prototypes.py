@@ -1,6 +1,5 @@
 """Means of features, under the one covariance that all classes share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,9 +8,11 @@ import numpy as np
 # The mean of n photos is off by 1/n of a photo's squared distance, which its score gets back.
 # A single photo gets only this share, or it would take too many frames from its neighbours.
 _MOST_REACH = 0.7
+_ALONE_COUNTS_AS = 5  # One that stands for itself, and not for a class, reaches less far.
 # Light, pose and background vary in directions that tell no classes apart. In the distance that
 # decides "unknown", those count this much.
 _OTHER_DIRECTIONS = 0.04
+_ROWS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,10 @@ class Prototypes:
     floor: np.ndarray
 
     @staticmethod
-    def of(
-        rows: np.ndarray,
-        groups: np.ndarray,
-        solve: Callable[[np.ndarray], np.ndarray],
-        ridge: float,
-    ) -> "Prototypes":
-        """`solve` multiplies rows by the inverse of the covariance, to which `ridge` was added."""
+    def of(rows: np.ndarray, groups: np.ndarray, inverse: np.ndarray, ridge: float) -> "Prototypes":
+        """`inverse` is that of a `covariance`, with its `ridge`."""
         found, counts, means = group_means(rows, groups)
-        kernel = solve(means)
+        kernel = means @ inverse
         between, towards = means - means.mean(axis=0), kernel - kernel.mean(axis=0)
         # The span of the means, once whitened. Two that hardly differ add hardly a direction.
         lower = np.linalg.cholesky((towards @ between.T).astype(np.float64) + np.eye(len(means)))
@@ -49,18 +45,25 @@ class Prototypes:
         bias = -np.vecdot(kernel, means) / 2
         return Prototypes(found, counts, means, kernel, bias, projection, floor)
 
-    def reaching(self, noise: float) -> Self:
-        """With a bias that makes up for few photos. `noise` is a photo's squared distance."""
-        return replace(self, bias=self.bias + reach(self.counts, noise))
-
-    def plus(
-        self, rows: np.ndarray, groups: np.ndarray, kernel: np.ndarray, noise: float, count: int
-    ) -> Self:
-        """With a prototype at each of these photos, which reaches as far as a mean of `count`."""
-        counts = np.full(len(rows), count)
-        bias = reach(counts, noise) - np.vecdot(kernel, rows) / 2
-        more = {"groups": groups, "counts": counts, "means": rows, "kernel": kernel, "bias": bias}
+    def plus(self, rows: np.ndarray, groups: np.ndarray, inverse: np.ndarray) -> Self:
+        """With a prototype at each of these photos, for those that are much like it."""
+        counts = np.full(len(rows), _ALONE_COUNTS_AS)
+        more = {"groups": groups, "counts": counts, "means": rows, "kernel": rows @ inverse}
         return replace(self, **{k: np.concatenate([getattr(self, k), x]) for k, x in more.items()})
+
+    def reaching(self, noise: float) -> Self:
+        """With a bias that makes up for few photos. `noise` is a photo's squared distance.
+
+        None reaches as far as another group's prototype, so each wins at its own place.
+        """
+        own, room = np.vecdot(self.kernel, self.means), []
+        for part in in_parts(len(own)):
+            squares = own[part, None] + own - 2 * self.kernel[part] @ self.means.T
+            others = self.groups[part, None] != self.groups
+            room.append(squares.min(axis=1, where=others, initial=np.inf).clip(0))
+        return replace(
+            self, bias=np.minimum(reach(self.counts, noise), np.hstack(room) / 4) - own / 2
+        )
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         return _products(rows, self.kernel) + self.bias
@@ -71,6 +74,11 @@ class Prototypes:
         along = _products(offsets, self.projection)
         squares = np.vecdot(along, along) + self.floor * np.vecdot(offsets, offsets)
         return squares / (1 + 1 / self.counts[places])
+
+
+def in_parts(count: int) -> list[slice]:
+    """So that memory does not grow with photos times classes."""
+    return [slice(x, x + _ROWS_AT_ONCE) for x in range(0, max(count, 1), _ROWS_AT_ONCE)]
 
 
 def reach(counts: np.ndarray, noise: float) -> np.ndarray:

@@ -189,7 +189,7 @@ def _open_pack(bundle: BundleFolder, lessons: Lessons) -> list[tuple[Lesson, byt
 
 
 def _repacked(writer: Writer, manifest: Manifest, before: Lessons, after: Lessons) -> Manifest:
-    """Stores the list `after`, with no picture left in a pack that the list no longer names for it."""
+    """Stores the list `after`, with no picture left in a pack that is no longer its own."""
     packs = {lesson.picture: lesson.pack for lesson in after.lessons}
     for pack in {x.pack for x in before.lessons if packs.get(x.picture) != x.pack}:
         staying = [lesson for lesson in after.lessons if lesson.pack == pack]

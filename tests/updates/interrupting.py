@@ -1,6 +1,7 @@
-"""Stops an update or a rollback at each file-system call in turn, each on a copy of a device.
+"""Stops an update, a rollback or a lesson at each file-system call, each on a copy of a device.
 
-Usage: interrupting.py kill|full STRIDE DEVICE OUT [SOURCE]. It forks, so it imports no Keras.
+Usage: interrupting.py kill|full STRIDE DEVICE OUT [SOURCE|PHOTO].
+It forks, so it imports no Keras.
 """
 
 import errno
@@ -13,6 +14,7 @@ import signal
 import sys
 from pathlib import Path
 
+from keras_janus.teaching.teacher import Photo, teach
 from keras_janus.workflow.updating import roll_back, update_device
 
 WRITES = {"open", "write", "flush", "fsync", "replace", "mkdir"}
@@ -42,7 +44,10 @@ def run(fault, step, device, source):
 
     sys.setprofile(watch)
     try:
-        update_device(device, source) if source else roll_back(device)
+        if source and Path(source).is_file():
+            teach(device, [Photo(source, Path(source).stem)])
+        else:
+            update_device(device, source) if source else roll_back(device)
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
