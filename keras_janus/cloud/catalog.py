@@ -53,7 +53,9 @@ class Model:
                 "Devices apply lessons. The server answers without those of %s", bundle.folder
             )
         self.manifest, self.slowdown = bundle.manifest, 1.0
-        self.num_features = feature_width(self.engine.workers[0], self.manifest.model)
+        self.num_features = self.manifest.task.has_classes * feature_width(
+            self.engine.workers[0], self.manifest.model
+        )
         self._cumulative_ms = functools.lru_cache(maxsize=256)(self.engine.profile.cumulative_ms)
 
     def __str__(self) -> str:

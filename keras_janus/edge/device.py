@@ -1,7 +1,9 @@
 """What a client holds in one process: its engine, its planner and its link to the server."""
 
 import threading
+import weakref
 from collections.abc import Callable
+from functools import partial
 
 from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import now_ms
@@ -31,7 +33,9 @@ class Device:
         self._lock, self._planner = threading.Lock(), Planner()
         self._server: ServerInfo | None = None
         self._warned = False
-        self._uplink: Uplink | None = link(self._strategy_for) if link else None
+        # Weakly, or a closed client's engine would wait for the garbage collector.
+        strategy_for = partial(Device._strategy_for, weakref.proxy(self))
+        self._uplink: Uplink | None = link(strategy_for) if link else None
         self.strategy = self._strategy_for(None)
 
     @property

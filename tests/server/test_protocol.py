@@ -45,7 +45,8 @@ def test_health_and_metadata(triton_client):
         ("sizes", "FP32", [-1, -1], True),
     ]
     assert model["outputs"] == [
-        {"name": name, "datatype": "FP32", "shape": [-1, 7]} for name in ("logits", "scores")
+        {"name": name, "datatype": "FP32", "shape": [-1, length]}
+        for name, length in (("logits", 7), ("scores", 7), ("features", 32))
     ]
 
 

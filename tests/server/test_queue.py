@@ -109,7 +109,7 @@ def test_closing_finishes_what_was_admitted(gated, good):
     frames = frames_of(call, model.manifest, model.packets, DecodingMemory())
     answers = [service.submit(model, frames)[0] for _ in range(20)]
     service.close()
-    assert all(answer.result(0).logits.shape == (7,) for answer in answers)
+    assert all(answer.result(0).outputs.values.shape == (7,) for answer in answers)
     with pytest.raises(OverloadedError, match="shutting down"):
         service.submit(model, frames)
 

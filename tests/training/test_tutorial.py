@@ -26,7 +26,7 @@ def test_from_photos_to_a_camera(paint, tmp_path, monkeypatch, caplog):
         paint(tmp_path / name / "cat", count, (120, 0, 0), seed)
         paint(tmp_path / name / "dog", count, (0, 0, 120), seed)
     shutil.copy("test-photos/cat/000.bmp", "cat.jpg")
-    write(tmp_path / "video.mp4", 5)
+    write(tmp_path / "video.mp4", 40)
     write_small_network(tmp_path)
 
     printed, address = {}, None
@@ -45,15 +45,16 @@ def test_from_photos_to_a_camera(paint, tmp_path, monkeypatch, caplog):
                 assert done.exit_code == 0, done.output
                 printed.setdefault(name, []).append(done.stdout)
 
+    assert re.match(r"cat.jpg: cat ", printed["classify"][0])
+    assert "start" in printed["watch"][0]
+    assert len(list(tmp_path.glob("lessons/*/*.jpg"))) == 41
+    assert kj.Bundle("own").evaluate("test-photos", cost=1)[0]["top1"] >= 7 / 8
+    assert (tmp_path / "report.html").exists()
+    tuned = kj.Bundle("tuned")
+    assert (tuned.info()["labels"], tuned.info()["teachable"]) == (["cat", "dog"], True)
+    assert tuned.evaluate("test-photos", mean_cost=0.25)[0]["top1"] >= 7 / 8
+
     levels = read_calibration(BundleFolder.open("device")).levels
     assert all(level.quality.known for level in levels)
     assert str(levels[-1].network) == "mobilenetv3_large_100_ra_in1k"
-    assert len(re.findall(r"test-photos/\S+: class_", "".join(printed["classify"]))) == 8
-    assert all(lines.startswith("0.00 s: class_") for lines in printed["watch"])
-
-    own = kj.Bundle("own")
-    assert own.info()["labels"] == ["cat", "dog"]
-    assert any(level["distilled"] for level in own.info()["levels"])
-    assert own.evaluate("test-photos", mean_cost=0.5)[0]["top1"] >= 7 / 8
-    assert (tmp_path / "report.html").exists()
     assert outages(caplog.text) == []
