@@ -19,6 +19,7 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 from keras_janus.bundle.folder import MANIFEST
+from keras_janus.core.pacing import PacedHandler
 from keras_janus.media.streams.addresses import without_secrets
 
 logger = logging.getLogger("keras_janus")
@@ -99,9 +100,7 @@ class _WebFolder:
             tls = ssl.create_default_context(cafile=ca_file)
         except OSError as error:
             raise ValueError(f"`ca_file` is unusable: {error}. Received: {ca_file}") from error
-        self._opener = request.build_opener(
-            request.HTTPSHandler(context=tls), _Redirects(self._signed)
-        )
+        self._opener = request.build_opener(PacedHandler(context=tls), _Redirects(self._signed))
         if parts.scheme == "http":
             logger.warning(
                 "%s is plain http, so anyone on the way can read or replace the model",

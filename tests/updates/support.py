@@ -5,7 +5,8 @@ import json
 import shutil
 import ssl
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -75,12 +76,21 @@ class _Handler(SimpleHTTPRequestHandler):
         if not self.server.instead(self):
             super().do_GET()
 
+    do_POST = do_GET
+
     def reply(self, body=b"", status=200, **headers):
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
         self.wfile.write(body)
+        return True
+
+    def drip(self, start):
+        with suppress(OSError):
+            for data in [start, *[b" "] * 300]:
+                self.wfile.write(data)
+                time.sleep(0.01)
         return True
 
     def log_message(self, *_):

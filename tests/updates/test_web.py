@@ -142,6 +142,16 @@ def test_after_a_failed_transfer_only_the_rest_is_fetched(device, cause, monkeyp
     assert contents(device).keys() == {"manifest.json", *device_files(OLD, NEW)}
 
 
+@pytest.mark.parametrize("start", [b"HTTP/1.0 200 OK\r\nServer: ", b"HTTP/1.0 200 OK\r\n\r\n"])
+def test_a_server_that_drips_its_headers_or_its_body_is_given_up(device, start, monkeypatch):
+    monkeypatch.setattr(sources, "_SILENCE_SECONDS", 0.5)
+    with (
+        site(NEW, lambda request: request.drip(start)) as server,
+        pytest.raises(OSError, match="under 1,000 bytes a second"),
+    ):
+        update_device(device, server.url)
+
+
 def test_a_page_in_the_place_of_the_manifest(device):
     with (
         site(NEW, lambda request: request.reply(b"\n<!doctype html>Not found")) as server,

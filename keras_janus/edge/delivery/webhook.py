@@ -8,6 +8,7 @@ from urllib.error import HTTPError, URLError
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from keras_janus import __version__
+from keras_janus.core.pacing import PacedHandler
 from keras_janus.edge.delivery.outbox import PATIENCE_SECONDS, Payload, RefusedError
 from keras_janus.edge.delivery.urls import split_url
 from keras_janus.media.streams.addresses import without_secrets
@@ -35,7 +36,7 @@ class Webhook:
             if not re.fullmatch(r"[ -~]+", token):
                 raise ValueError(f"${TOKEN_VARIABLE} must be one line of ASCII")
             self._headers["Authorization"] = f"Bearer {token}"
-        self._opener = build_opener(_NoRedirects)
+        self._opener = build_opener(PacedHandler, _NoRedirects)
 
     def open(self) -> None:
         """Each event has a connection of its own."""
