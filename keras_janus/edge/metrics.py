@@ -21,6 +21,8 @@ from keras_janus.edge.result import Result
 
 logger = logging.getLogger("keras_janus")
 
+# Up to this many classes have a series from the start, since `rate` misses a new one's first count.
+_MOST_IDLE_CLASSES = 250
 _TROUBLES = {
     "unsure": "Frames whose answer stayed under the cascade's threshold.",
     "late": "Frames answered after their deadline.",
@@ -32,7 +34,7 @@ class DeviceMetrics(Collector):
     """What the bundle or the client's settings cannot tell has no series, and not a false 0."""
 
     def __init__(self, outboxes: Sequence[Outbox] = ()) -> None:
-        self._outboxes = outboxes
+        self._outboxes, self._models = outboxes, dict[str, str]()  # By region.
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(self)
@@ -48,10 +50,14 @@ class DeviceMetrics(Collector):
         self._model = Info("janus_device_model", "The model that last answered.", registry=registry)
 
     def count(self, result: Result) -> None:
-        region, label = printable(result.region or ""), printable(result.label or "")
-        self._frames.labels(region, label).inc()
-        if result.unknown is not None:
-            self._unknown.labels(region, label).inc(result.unknown)
+        region, counts = printable(result.region or ""), {result.label or "": 1}
+        if self._models.get(region) != result.model and len(result.logits) <= _MOST_IDLE_CLASSES:
+            self._models[region] = result.model
+            counts = {str(x["label"]): 0 for x in result.top(_MOST_IDLE_CLASSES)} | counts
+        for label, count in counts.items():
+            self._frames.labels(region, printable(label)).inc(count)
+            if result.unknown is not None:
+                self._unknown.labels(region, printable(label)).inc(count * result.unknown)
         self._model.info({"model": result.model})
         unsure = None if result.sure is None else not result.sure
         amounts = unsure, result.late, result.dropped

@@ -30,3 +30,13 @@ def test_frames_are_counted_by_label_and_trouble():
         }
         with pytest.raises(ValueError, match=f"in use.*port={port}"):
             DeviceMetrics().served("127.0.0.1", port).__enter__()
+
+
+def test_a_class_has_series_before_its_first_frame_so_that_rates_count_it():
+    metrics, many = DeviceMetrics(), heads_of(tuple(map(str, range(1000))))
+    for heads in (heads_of(("a", "b")), heads_of(("a", "b", "taught")), many):
+        metrics.count(result_of("a", heads))
+    with metrics.served("127.0.0.1", 0) as port:
+        samples = scraped(port)
+    assert samples["frames_total", "b", ""] == samples["unknown_frames_total", "taught", ""] == 0
+    assert len(samples) < 20
