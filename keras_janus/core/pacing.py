@@ -14,7 +14,7 @@ class PacedHandler(HTTPSHandler, HTTPHandler):
     """A reply fails once it lags behind the slowest rate by the request's timeout."""
 
     def do_open(self, http_class: Any, req: Request, **options: Any) -> HTTPResponse:
-        paced = type("Connection", (http_class,), {"response_class": _Response})
+        paced: Any = type("Connection", (http_class,), {"response_class": _Response})
         return super().do_open(paced, req, **options)
 
 

@@ -14,6 +14,7 @@ from keras_janus.edge.delivery.webhook import TOKEN_VARIABLE, Webhook
 from tests.events.support import Mosquitto, free_port, subscribed, texts, webhook
 from tests.server.support import certificate
 from tests.streams.support import eventually
+from tests.updates.support import site
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +66,28 @@ def test_closing_gives_up_on_a_dead_receiver_and_counts(scheme, monkeypatch, cap
     assert caplog.messages[-1] == f"Events that never reached {url}: 3"
 
 
+def test_an_interrupted_wait_still_counts_what_is_lost(caplog):
+    def wait(timeout=None):
+        if timeout == module.PATIENCE_SECONDS:
+            raise KeyboardInterrupt
+        return threading.Condition.wait(outbox._changed, timeout)
+
+    put(outbox := Outbox(Webhook(url := f"http://127.0.0.1:{free_port()}")), range(3))
+    outbox._changed.wait = wait
+    with pytest.raises(KeyboardInterrupt):
+        outbox.close()
+    assert f"Events that never reached {url}: 3" in caplog.messages
+
+
+def test_a_webhook_that_drips_its_reply_has_failed(tmp_path, monkeypatch):
+    monkeypatch.setattr("keras_janus.edge.delivery.webhook.PATIENCE_SECONDS", 0.5)
+    with (
+        site(tmp_path, lambda request: request.drip(b"HTTP/1.0 200 OK\r\nServer: ")) as server,
+        pytest.raises(OSError, match="bytes a second"),
+    ):
+        Webhook(server.url).send({"id": 1, "kind": "start"})
+
+
 def test_a_broker_is_restarted_in_mid_stream(tmp_path, caplog):
     def numbers():
         return list(dict.fromkeys(json.loads(x)["id"] for x in texts(messages, "shop/7/events")))
@@ -94,6 +117,7 @@ def test_a_former_process_cannot_leave_a_running_one_offline(tmp_path):
         with closing(Outbox(Broker(broker.url, "a/b#"))):
             eventually(lambda: len(states()) == 2)
             former.close()
+            assert former.receiver._client.socket() is None  # Or an exit would set off its will.
             eventually(lambda: states()[2:] == ["offline", "online"])
 
 

@@ -84,10 +84,14 @@ class Broker:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+        answers = False
         if self._client.is_connected():  # A broker sends no will after a proper goodbye.
             with suppress(RuntimeError):  # The connection has just been lost.
-                self._announce("offline").wait_for_publish(_GOODBYE_SECONDS)
+                (goodbye := self._announce("offline")).wait_for_publish(_GOODBYE_SECONDS)
+                answers = goodbye.is_published()
         self._client.disconnect()
+        if answers:  # A process that ends before the thread has disconnected sets off the will too.
+            self._client.loop_stop()
 
     def _announce(self, state: str) -> Any:
         return self._client.publish(self._availability, state, qos=1, retain=True)

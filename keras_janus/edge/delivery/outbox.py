@@ -61,9 +61,15 @@ class Outbox:
 
     def close(self) -> None:
         """Goes on delivering until none has gone for `PATIENCE_SECONDS`."""
+        try:
+            with self._changed:
+                while self._queue and self._changed.wait(PATIENCE_SECONDS):
+                    pass
+        finally:  # Also if Ctrl-C cuts the wait short.
+            self._give_up()
+
+    def _give_up(self) -> None:
         with self._changed:
-            while self._queue and self._changed.wait(PATIENCE_SECONDS):
-                pass
             self.lost += len(self._queue)
             self._queue.clear()
             self._closed = True
