@@ -10,6 +10,7 @@ from pathlib import Path
 from keras_janus.core.files import check_output_file
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.progress import track
+from keras_janus.datasets.layouts import known_lists
 from keras_janus.datasets.listing import Columns, Listing, Photo, origin_of
 from keras_janus.edge.crew import Crew
 from keras_janus.edge.files import FileClassifier
@@ -17,6 +18,7 @@ from keras_janus.edge.result import Result
 from keras_janus.measuring.archive_file import ArchiveFile, open_archive_file
 from keras_janus.media.images import ImageError
 from keras_janus.media.regions import Region
+from keras_janus.media.video import is_video
 from keras_janus.planning.options import Rules
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 
@@ -52,12 +54,21 @@ def label_archive(
         try:
             return task, {result.region or "": result for result in files.results(task[0].path)}
         except ImageError as error:
-            return task, dict.fromkeys(task[1], ImageError(str(error)))
+            cause, photo = str(error), Path(task[0].path)
+            if not model.manifest.takes_video and is_video(photo):
+                cause = f"{photo} is a video, which `classify` reads without --predictions"
+            return task, dict.fromkeys(task[1], ImageError(cause))
 
     with (
         open_archive_file(path, model.heads.model_id, settings) as file,
         tempfile.SpooledTemporaryFile(_LISTING_IN_MEMORY) as spool,
     ):
+        inside = any(path.resolve().is_relative_to(given.resolve()) for given in inputs)
+        if inside and path in known_lists(path.parent, [()]):
+            raise ValueError(
+                f"Among photos, {path.name} is read as their true labels, so --predictions must "
+                f"have another name. Received: {path}"
+            )
         listing, names = (
             Listing(inputs, model.heads.manifest, columns, spool),
             list(regions or [""]),

@@ -295,6 +295,11 @@ def test_a_video_model_gives_a_row_a_video(archive, out, capsys):
         kj.Client(bundle).classify_many([], region=(0, 0, 1, 1))
 
 
+def test_an_image_model_calls_a_named_video_a_video(tiny_bundle, tmp_path, out):
+    assert classify(tiny_bundle, write(tmp_path / "film.mp4", 3), "--predictions", out) == 1
+    assert "film.mp4 is a video" in column(out, "error")[0]
+
+
 def test_what_cannot_be_labelled_leaves_no_file(run, tiny_bundle, archive, out):
     (empty := archive / "empty").mkdir()
     for given, cause in [(empty, "holds no images"), (archive / "typo", "No such file")]:
@@ -303,10 +308,11 @@ def test_what_cannot_be_labelled_leaves_no_file(run, tiny_bundle, archive, out):
     for flags in (["--json"], ["--fps", 1], ["--point", 1]):
         with pytest.raises(ValueError, match=f"Received it with {flags[0]}"):
             run(*flags)
-    for target in (archive, os.devnull, tiny_bundle / "manifest.json"):
+    for target in (archive, os.devnull, tiny_bundle / "manifest.json", archive / "metadata.csv"):
         with pytest.raises(ValueError, match=r"--predictions (must|would)"):
             classify(tiny_bundle, archive, "--predictions", target)
     assert not out.exists()
+    assert not (archive / "metadata.csv").exists()
 
 
 def test_regions_of_listed_files_share_a_decoding(
