@@ -53,6 +53,8 @@ def update_device(
                     now = _switch(writer, offered, held)
                 except BundleError as error:
                     raise BundleError(f"The model of {source.name} is refused. {error}") from error
+    if not held:  # A mistyped folder would otherwise pass for the device's.
+        logger.warning("%s held no model, and is now a device's folder", device)
     return _row(now, held) | {"files": fetcher.files, "bytes": fetcher.bytes}
 
 

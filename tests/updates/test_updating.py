@@ -25,7 +25,10 @@ from tests.updates.support import (
 
 
 def assert_holds(device, *bundles):
-    assert contents(device).keys() == {"manifest.json", *device_files(*bundles)}
+    def plain(names):  # A device writes the list of lessons again, to mark them as inherited.
+        return sorted("lessons" if name.startswith("lessons-") else name for name in names)
+
+    assert plain(contents(device)) == plain({"manifest.json", *device_files(*bundles)})
 
 
 @pytest.mark.parametrize("source", sorted(FORMATS.glob("*/bundle")), ids=lambda x: x.parent.name)
@@ -35,6 +38,7 @@ def test_each_released_bundle_makes_a_device_of_a_new_folder(source, tmp_path, c
     assert done["bytes"] == sum((source / name).stat().st_size for name in device_files(source))
     assert manifest_of(device)["version"] == manifest_of(source)["version"]
     assert "no longer used" not in caplog.text
+    assert f"{device} held no model" in caplog.text
     ours, theirs = (
         kj.Client(x, runtime="litert").classify(picture("red")) for x in (device, source)
     )
