@@ -26,6 +26,7 @@ from paho.mqtt.client import CallbackAPIVersion, Client
 from PIL import Image, ImageOps
 
 SIDE, FPS = 256, 10
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
 rng = np.random.default_rng(0)
 
 
@@ -47,7 +48,8 @@ def gather(photos, lessons):
         Image.fromarray(counter(light)).save(lessons / "empty" / f"{light}.jpg")
     left_out = []
     for folder in sorted(photos.glob("[!.]*/")):
-        if len(paths := sorted(folder.glob("[!.]*.*"))) > 1 and folder.name != "empty":
+        paths = sorted(x for x in folder.glob("[!.]*") if x.suffix.lower() in SUFFIXES)
+        if len(paths) > 1 and folder.name != "empty":
             left_out.append(paths.pop())
             (lessons / folder.name).mkdir()
             for path in paths[:: max(len(paths) // 8, 1)][:8]:
@@ -73,7 +75,10 @@ def subscribe(broker, topic):
     client = Client(CallbackAPIVersion.VERSION2)
     client.on_connect = lambda *_: client.subscribe(f"{topic}/#", qos=1)
     client.on_message = lambda _client, _data, message: messages.put(message.payload.decode())
-    client.connect(address.hostname, address.port or 1883)
+    try:
+        client.connect(address.hostname, address.port or 1883)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot reach the broker: {error}. Start one, and give mqtt://HOST:PORT")
     client.loop_start()
     return messages
 
@@ -95,8 +100,9 @@ with tempfile.TemporaryDirectory() as scratch:
     else:
         keras_janus("export", "google/siglip-base-patch16-224", "--out", bundle)
     keras_janus("teach", bundle, "--images", lessons)
+    url = f"{args.broker.rstrip('/')}/{topic}"
     looking = ["--region", "plate=0,0,0.5,1", "--skip-unchanged", "--ignore", "empty"]
-    keras_janus("watch", bundle, video, *looking, "--events", "--mqtt", f"{args.broker}/{topic}")
+    keras_janus("watch", bundle, video, *looking, "--events", "--mqtt", url)
 
 print("On the counter:", *(item.parent.name for item in items))
 while (text := messages.get(timeout=30)) != "offline":

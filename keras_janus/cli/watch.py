@@ -73,7 +73,9 @@ def watch(
     metrics_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Serve Prometheus metrics on this port.")
     ] = None,
-    metrics_host: Annotated[str, typer.Option(help="The address of the metrics.")] = "127.0.0.1",
+    metrics_host: Annotated[
+        str | None, typer.Option(help="The address of the metrics. Default: 127.0.0.1.")
+    ] = None,
     server: options.Server = None,
     deadline_ms: options.Deadline = None,
     cost: options.Cost = None,
@@ -112,6 +114,8 @@ def watch(
         return
     delivery = {"mqtt": mqtt, "webhook": webhook, "name": name}
     _check_flags(events, changes, hold_seconds=hold_seconds, ignore=ignore, **delivery)
+    if metrics_host is not None and metrics_port is None:
+        raise ValueError("--metrics-host needs --metrics-port")
     if changes and BundleFolder.open(bundle).manifest.taught_kind == "embedding":
         raise ValueError(f"{bundle} holds an embedding model, which has no label for --changes")
     device = name or socket.gethostname()
@@ -120,7 +124,7 @@ def watch(
     looking |= {"skip_unchanged": skip_unchanged, "smooth_seconds": smooth_seconds}
     outboxes: list[Outbox] = []
     with ExitStack() as stack:
-        count = stack.enter_context(_counting(metrics_host, metrics_port, outboxes))
+        count = stack.enter_context(_counting(metrics_host or "127.0.0.1", metrics_port, outboxes))
         client = options.open_client(
             bundle,
             server,

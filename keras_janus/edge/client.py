@@ -266,6 +266,7 @@ class Client:
         self,
         source: StreamSource,
         *,
+        region: Sequence[float] | None = None,
         regions: Mapping[str, Sequence[float]] | None = None,
         hold_seconds: float = HOLD_SECONDS,
         ignore: Iterable[str] = (),
@@ -285,7 +286,7 @@ class Client:
             on_result: Is called with each result that `stream` would yield.
         """
         finder = EventFinder(self._heads, hold_seconds, ignore)
-        parts = check_regions(regions)
+        parts = check_regions(regions, region)
         news = self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live)
         return finder.events(news, on_result)
 
@@ -363,6 +364,7 @@ class Client:
             try:
                 if bundle := self._revisions.after(self._model.bundle.revision):
                     self._move_to(self._model.moved_to(bundle))
+                    logger.info("The model %s answers from now on", self._model.heads.model_id)
             except Exception as error:  # Each runtime refuses a file with errors of its own.
                 logger.warning("The former model goes on answering. %s", error)
             self._device = self._device or self._open(self._model, strict=False)
@@ -381,7 +383,6 @@ class Client:
             former.close()
             del former
             trim_heap()
-        logger.info("The model %s answers from now on", model.heads.model_id)
         self._warn_of_setup(self._device)
 
     def _warn_of_setup(self, device: Device) -> None:

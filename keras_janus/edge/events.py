@@ -34,7 +34,7 @@ class Event:
     Attributes:
         id: Random, and so unique across devices and restarts. A start and its end share it.
         kind: "start" or "end".
-        region: The region's name, or None for the whole frame.
+        region: The region's name, or None without `regions`.
         label: None for an unknown item.
         seconds: The stream's time of the first frame with the item, or for an end, without it.
         time: When this was decided, in UTC.

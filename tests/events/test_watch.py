@@ -93,7 +93,8 @@ def test_a_signal_ends_the_open_event_and_the_availability(taught, tmp_path, num
         assert [json.loads(x)["reason"] for x in texts(messages, "a/events")] == [None, "stopped"]
 
 
-def test_a_lesson_in_mid_stream_leaves_the_open_event_open(taught, tmp_path):
+def test_a_lesson_in_mid_stream_leaves_the_open_event_open(taught, tmp_path, caplog):
+    caplog.set_level("INFO", "keras_janus")
     odd = np.asarray(Image.new("RGB", (32, 32), "yellow"))
     frames = [picture("lime")] * 20 + [odd] * 10
     with kj.Client(shutil.copytree(taught, tmp_path / "copy"), known_share=1) as client:
@@ -103,6 +104,14 @@ def test_a_lesson_in_mid_stream_leaves_the_open_event_open(taught, tmp_path):
         events += stream
     assert [(x.label, x.seconds) for x in events[::2]] == [("lime", 0), ("lemon", 2)]
     assert events[0].model != events[2].model
+    assert f"The model {events[2].model} answers from now on" in caplog.messages
+
+
+def test_events_take_one_region_as_a_stream_does(taught):
+    frames = [np.hstack([picture("lime"), picture("plum")])] * 10
+    with kj.Client(taught, known_share=1) as client:
+        events = list(client.events(frames, fps=10, region=(0.5, 0, 1, 1)))
+    assert [(x.region, x.label) for x in events] == [(None, "plum")] * 2
 
 
 def test_changes_go_by_the_region(cli, taught, film):
@@ -129,6 +138,7 @@ def test_a_frame_is_saved_with_the_regions_drawn(cli, taught, tmp_path):
     ("arguments", "words"),
     [
         ("--ignore empty", "--ignore needs --events"),
+        ("--metrics-host 127.0.0.1", "--metrics-host needs --metrics-port"),
         ("--events --ignore emtpy", "such as 'empty'"),
         ("--region 0,0,640,480", "Received: --region '0,0,640,480'"),
         ("--region a=0,0,1,1 --region a=0,0,1,1", "Two regions are named 'a'"),
@@ -146,6 +156,7 @@ def test_the_example(tmp_path):
         for index in range(9):  # The last is filmed, and is the most typical.
             pixels = picture(label) + rng.integers(-30, 30, 3) * (index < 8)
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{index}.png")
+        (folder / "Thumbs.db").write_bytes(b"no photo")
     bundle = kj.export_bundle(kj.ViT.from_preset(CHECKPOINTS / "siglip"), tmp_path / "bundle")
     with Mosquitto(tmp_path) as broker:
         command = [sys.executable, ROOT / "examples" / "photos_to_events.py", folder.parent]
@@ -153,3 +164,5 @@ def test_the_example(tmp_path):
     assert re.findall(r"broker: (\w+) (\w+)", text) == [
         (kind, label) for label in (labels * 2)[:5] for kind in ("start", "end")
     ]
+    refused = subprocess.run([*command, broker.url], capture_output=True, text=True)
+    assert refused.stderr.startswith("Cannot reach the broker")
