@@ -35,7 +35,7 @@ from keras_janus.media.folders import find_inputs
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE, SHARES, limits_of
 from keras_janus.teaching.fitting import Examples, basis_of, fit
 
-DRAWS, LEFT_OUT, FEW = 10, 12, 8
+SHUFFLES, LEFT_OUT, FEW = 3, 12, 8
 
 
 def photos(folder):
@@ -99,8 +99,9 @@ def figures(method, train, test, others, classes, truths):
         [right.mean()],
         [right[reported].mean()],
     )
-    for _ in range(DRAWS):
-        order = rng.permutation(count)
+    # Classes differ widely in how hard they are, so each is left out about equally often.
+    shuffles = [rng.permutation(count) for _ in range(SHUFFLES)]
+    for order in (np.roll(x, turn) for x in shuffles for turn in range(0, count, LEFT_OUT)):
         new = np.isin(truths, order[-LEFT_OUT:])
         before, distances, strangers, limit = taught(everything, order[:-LEFT_OUT])
         calibrated = np.interp(DEFAULT_KNOWN_SHARE, SHARES, limits_of(distances[~new & ~reported]))
