@@ -15,8 +15,8 @@ DEFAULT_IMAGE_CODEC = "jpeg90"
 class Level:
     """One way to answer: a network under a capped schedule. `top1` is measured on labels.
 
-    `known` is how much farther from their classes fresh photos lie at this level than the bundle's
-    own examples do, at each share that a discriminant keeps a limit for.
+    `known` is how many times as far from their classes fresh photos lie at this level as the
+    bundle's own examples do, at each share that a discriminant keeps a limit for.
     """
 
     network: Network

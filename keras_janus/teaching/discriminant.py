@@ -13,6 +13,7 @@ SHARES = np.linspace(0.5, 1, 51)
 DEFAULT_KNOWN_SHARE = 0.95
 ENOUGH_PHOTOS = 4
 _CLOSE_CALL = 1.0  # In logits. A cascade's threshold may be from before the lessons.
+_LEAST_LIMIT = 1e-6  # Copies of one photo lie at no distance, and calibration divides by this.
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,11 @@ class Discriminant(Prototypes):
         has_photos = np.isfinite(by_class[logits.argmax()])
         return logits, distance if has_photos else None, self._in_a_band(taught, by_class)
 
-    def limit(self, known_share: float, offsets: tuple[float, ...] = ()) -> float:
+    def limit(self, known_share: float, factors: tuple[float, ...] = ()) -> float:
         """The distance beyond which a frame is unknown."""
         if known_share == 1 or not self.known.size:
             return np.inf
-        return float(np.interp(known_share, SHARES, self.known + (offsets or 0)))
+        return float(np.interp(known_share, SHARES, self.known * (factors or 1)))
 
     def _in_a_band(self, taught: np.ndarray, by_class: np.ndarray) -> bool:
         """Whether some class's lessons lead the best other class, or trail it, by too little."""
@@ -81,4 +82,5 @@ def limits_of(distances: np.ndarray) -> np.ndarray:
     # A further photo falls under the k-th of n with a chance of k / (n + 1). Beyond the last, the
     # tail is taken to be exponential.
     beyond = np.log((1 / (count + 1) / (1 - SHARES).clip(1e-3)).clip(1))
-    return np.quantile(distances, SHARES, method="weibull") + beyond * distances.std()
+    limits = np.quantile(distances, SHARES, method="weibull") + beyond * distances.std()
+    return limits.clip(_LEAST_LIMIT)

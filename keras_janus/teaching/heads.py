@@ -98,10 +98,11 @@ class Heads:
         limits = limits_of(distances[np.isfinite(distances)])
         if self.limit(level) is None or not limits.size:
             return level
-        offsets = limits - self.by_role[level.network.role].known
+        # Later lessons change the scale of all distances, so the ratio is what lasts.
+        factors = limits / self.by_role[level.network.role].known
         if level.network.has_own_weights:  # These may be the photos that it has its classes from.
-            offsets = offsets.clip(0)
-        return replace(level, known=tuple(offsets.round(5).tolist()))
+            factors = factors.clip(1)
+        return replace(level, known=tuple(factors.round(5).tolist()))
 
 
 def check_known_share(value: Any) -> float:

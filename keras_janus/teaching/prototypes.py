@@ -12,6 +12,9 @@ _ALONE_COUNTS_AS = 5  # One that stands for itself, and not for a class, reaches
 # Light, pose and background vary in directions that tell no classes apart. In the distance that
 # decides "unknown", those count this much.
 _OTHER_DIRECTIONS = 0.04
+# Other photos lie 1 + 1/n times as far from the mean of n as from the true one. From a single photo
+# they lie farther yet, since its own accidents pass for a direction that tells classes apart.
+_SINGLE_SPREAD = 3
 _ROWS_AT_ONCE = 2048
 
 
@@ -73,7 +76,8 @@ class Prototypes:
         offsets = rows - self.means[places]
         along = _products(offsets, self.projection)
         squares = np.vecdot(along, along) + self.floor * np.vecdot(offsets, offsets)
-        return squares / (1 + 1 / self.counts[places])
+        counts = self.counts[places]
+        return squares / np.where(counts == 1, _SINGLE_SPREAD, 1 + 1 / counts)
 
 
 def in_parts(count: int) -> list[slice]:

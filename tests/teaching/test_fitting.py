@@ -99,6 +99,12 @@ def test_a_class_of_few_photos_gets_its_share_beside_large_ones():
     assert np.mean(tried(head, fresh)[0].argmax(axis=1) == truths) > 0.85
 
 
+def test_a_class_of_one_photo_keeps_most_of_its_frames():
+    world = World(1)
+    head, (fresh, truths) = fitted(*world.photos([30] * 3 + [1] * 3)), world.photos([60] * 6)
+    assert np.mean(tried(head, fresh[truths >= 3])[1] > head.limit(0.95)) < 0.1
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_every_lesson_gets_its_label_however_wrong(seed):
     world = World(seed)
