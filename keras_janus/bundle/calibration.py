@@ -65,10 +65,8 @@ def _borrowed(quality: Quality) -> Quality:
 def recover_calibration(bundle: BundleFolder) -> Calibration:
     """For a command that writes it anew, to which a damaged file is no obstacle."""
     for role in filter(bundle.has, MEASUREMENT_ROLES):
-        try:
-            bundle.file(role)
-        except BundleError as error:
-            logger.warning("%s, so its figures go", error)
+        if problem := bundle.problem(role):
+            logger.warning("%s, so its figures go", problem)
             files = {k: x for k, x in bundle.manifest.files.items() if k not in MEASUREMENT_ROLES}
             return read_calibration(replace(bundle, manifest=replace(bundle.manifest, files=files)))
     return read_calibration(bundle)

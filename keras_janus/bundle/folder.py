@@ -70,6 +70,14 @@ class BundleFolder:
             )
         return path
 
+    def problem(self, role: str) -> str | None:
+        """Why `file` would raise, if it would."""
+        try:
+            self.file(role)
+        except BundleError as error:
+            return str(error)
+        return None
+
 
 def checksum(data: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()

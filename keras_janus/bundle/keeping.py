@@ -148,10 +148,8 @@ def without_damaged(bundle: BundleFolder) -> BundleFolder:
     work += [role for role in manifest.files if kind_of_role(role) in (*TAUGHT, "classes")]
     files = dict(manifest.files)
     for role in dict.fromkeys(work):
-        try:
-            bundle.file(role)
-        except BundleError as error:
-            logger.warning("%s, so that file goes", error)
+        if problem := bundle.problem(role):
+            logger.warning("%s, so that file goes", problem)
             for needing in (role, role.removesuffix("-weights"), f"{role}-weights"):
                 files.pop(needing, None)
     return BundleFolder(bundle.folder, replace(manifest, files=files))

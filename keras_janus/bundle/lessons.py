@@ -73,7 +73,13 @@ def picture_id(jpeg: bytes, stretched: bool) -> str:
 def read_lessons(bundle: BundleFolder) -> Lessons:
     if not bundle.has(LESSONS_ROLE):
         return Lessons()
-    path = bundle.file(LESSONS_ROLE)
+    try:
+        path = bundle.file(LESSONS_ROLE)
+    except BundleError as error:
+        raise BundleError(
+            f"{error}. Restore that file from a copy. Otherwise `export` the model to this folder "
+            "again, or `update` it, which drops the lessons that only this folder had"
+        ) from error
     data = msgspec.json.decode(path.read_bytes())
     if data["version"] > VERSION:
         raise BundleError(f"{path} has version {data['version']}. Upgrade keras_janus.")

@@ -104,7 +104,7 @@ def write_bundle(
     shapes = vit.image_shape, vit.preprocessing, vit.geometry, vit.schedule, vit.geometry
     model = Network(None, Origin.EXPORTED, *shapes, family_of(architecture))
     with writing(folder) as writer:
-        files = store_photos(writer, model, vit.photo_record)
+        former, files = intact_part(folder), store_photos(writer, model, vit.photo_record)
         for name in runtimes:
             models = {None: vit, **smaller}
             files |= store_stages(writer, name, RUNTIMES[name].role, models, quantize)
@@ -122,7 +122,6 @@ def write_bundle(
         sizes = (network_of(manifest, str(k), Origin.RESIZED, x) for k, x in smaller.items())
         manifest = manifest.plus((replace(x, schedule=x.unpruned) for x in sizes), {})
         manifest = _with_teaching(writer, manifest, vit, source)
-        former = intact_part(folder)
         alike = [
             other
             for other in filter(None, (former, source))

@@ -28,6 +28,11 @@ def write_lessons(bundle: BundleFolder, folder: Path) -> int:
         taken.add(name.casefold())
         if name != label:
             logger.warning("No folder can be called %r, so its lessons are in %r", label, name)
+    for pack in dict.fromkeys(x.pack for x in lessons.lessons):
+        if problem := bundle.problem(pack):
+            lost = [x for x in lessons.lessons if x.pack == pack]
+            logger.warning("%s, so its %d pictures are left out", problem, len(lost))
+            lessons = lessons.without(lost)
     paths = {x: folder / names[x.label] / f"{x.picture}.jpg" for x in lessons.lessons}
     wanted = {path.name: path for path in paths.values()}
     if stale := [x for x in folder.glob("*/*.jpg") if wanted.get(x.name, x) != x]:

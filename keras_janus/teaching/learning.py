@@ -50,8 +50,9 @@ def open_pool(
 
 
 def learned(bundle: BundleFolder) -> BundleFolder:
-    """`bundle`, once any network that it has got since its last lesson has learned them all."""
-    if all(map(bundle.has, head_roles(bundle.manifest, read_lessons(bundle)).values())):
+    """`bundle`, once each network whose discriminant is missing or damaged has learned anew."""
+    roles = head_roles(bundle.manifest, read_lessons(bundle)).values()
+    if all(bundle.has(role) and not bundle.problem(role) for role in roles):
         return bundle
     with writing(bundle.folder) as writer:
         return writer.commit(with_heads(writer, BundleFolder.open(bundle.folder).manifest))
@@ -71,7 +72,7 @@ def with_heads(
     for network, role in head_roles(manifest, lessons).items():
         key = features_key(manifest, network)
         stored, bases = (_roles(manifest, f"{kind}-{key}-") for kind in ("features", "basis"))
-        if bundle.has(role) and len(stored) <= 1 and len(bases) <= 1:
+        if bundle.has(role) and max(len(stored), len(bases)) <= 1 and _readable(bundle, [role]):
             files |= {kept: manifest.files[kept] for kept in (role, *stored, *bases)}
             continue
         rows = _stored_features(bundle, stored) | dict((fresh or {}).get(network, {}))

@@ -46,6 +46,32 @@ def test_what_was_learned_from_the_pictures_is_made_again(embedder, album, kind)
     assert not any(file["problem"] for file in embedder.info()["files"])
 
 
+def test_a_client_opens_on_a_damaged_head(embedder, album):
+    embedder.teach(album / "taught")
+    next(Path(embedder).glob("head-*")).write_bytes(b"damaged")
+    assert wrong(answers(embedder, album / "fresh")) == {}
+    next(Path(embedder).glob("lessons-*")).write_bytes(b"damaged")
+    with pytest.raises(ValueError, match=r"lessons-\w+.json .* Restore that file"):
+        kj.Client(embedder)
+
+
+def test_damaged_pictures_stop_neither_teaching_nor_copying(embedder, album, tmp_path, caplog):
+    embedder.teach(album / "taught" / "red", label="red")
+    next(Path(embedder).glob("pictures-*")).write_bytes(b"damaged")
+    embedder.teach(album / "taught" / "blue", label="blue")
+    assert embedder.info()["lessons"] == {"red": 8, "blue": 8}
+    assert embedder.write_lessons(tmp_path / "out") == 8
+    assert "its 8 pictures are left out" in caplog.text
+
+
+def test_lessons_come_along_to_another_precision(embedder, album, tmp_path, caplog):
+    embedder.teach(album / "taught")
+    assert (
+        wrong(answers(embedder.export(tmp_path / "int8", quantize="int8"), album / "fresh")) == {}
+    )
+    assert "no longer used" not in caplog.text
+
+
 def test_version_1_opens(album, tmp_path):
     """Never write these files again."""
     folder = FORMATS / "lessons-1"
