@@ -388,9 +388,10 @@ class Client:
     def _warn_of_setup(self, device: Device) -> None:
         model = device.model
         notices.warn_of_setup(model.bundle.folder, model.calibration, device.strategy)
-        notices.warn_of_lessons(model.bundle.folder, model.heads)
 
     def _open(self, model: Model, *, strict: bool) -> Device:
+        # First, since a network that lacks the lessons may be why no level is cheap enough.
+        notices.warn_of_lessons(model.bundle.folder, model.heads, model.known_share)
         link = self._link(model)
         device = Device(model, *self._open_engine(model, alone=not link), link)
         try:

@@ -15,8 +15,9 @@ from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.writing import Writer
 from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
+from keras_janus.core.plan import Level
 from keras_janus.core.progress import track
-from keras_janus.teaching.heads import weight_sets
+from keras_janus.teaching.heads import Heads, weight_sets
 from keras_janus.teaching.learning import open_pool
 
 logger = logging.getLogger("keras_janus")
@@ -25,7 +26,7 @@ _PHOTOS_A_CLASS = 32
 
 
 class OwnPhoto(NamedTuple):
-    """Without a `label`, a network's own answer is its class. A `fresh` one was not trained on."""
+    """Without a `label`, an answer gives its class. A `fresh` one was not trained on."""
 
     path: Path
     label: int | None
@@ -42,10 +43,16 @@ def lacking_classes(manifest: Manifest) -> list[Network]:
 def with_classes(
     writer: Writer, manifest: Manifest, networks: Sequence[Network], photos: Sequence[OwnPhoto]
 ) -> Manifest:
-    """Stores what `networks` see in `photos`, for each whose file gives features."""
+    """Stores what `networks` see in `photos`, for each whose file gives features.
+
+    Where there are lessons, the model judges the unlabelled photos, which may show a taught class.
+    """
     if not networks:
         return manifest
-    pool = open_pool(BundleFolder(writer.folder, manifest), networks)
+    bundle, model = BundleFolder(writer.folder, manifest), manifest.model
+    unlabelled = any(photo.label is None for photo in photos)
+    judge = heads if unlabelled and (heads := Heads.read(bundle)).taught else None
+    pool = open_pool(bundle, [model, *networks] if judge else networks)
 
     def run(photo: OwnPhoto) -> list[tuple[Network, np.ndarray, int, bool]]:
         try:
@@ -54,6 +61,12 @@ def with_classes(
             logger.warning("Skipped. %s", error)
             return []
         with pool.borrowed() as engine:
+            if judge and photo.label is None:
+                seen = engine.run(shot.frame(model), model.schedule)
+                answer = judge.answer(Level.unmeasured(model), seen)
+                if (index := int(answer.logits.argmax())) >= manifest.num_outputs:
+                    return []
+                photo = photo._replace(label=index)
             outputs = {x: engine.run(shot.frame(x), x.schedule, network=x.name) for x in networks}
         return [
             (network, unit(x.features), label, photo.fresh)

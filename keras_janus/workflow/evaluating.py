@@ -19,7 +19,6 @@ from keras_janus.measuring.predictions import write_predictions
 from keras_janus.planning.options import Rules
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
-from keras_janus.teaching.learning import REMEDY
 
 logger = logging.getLogger("keras_janus")
 
@@ -54,12 +53,8 @@ def evaluate_bundle(
         from keras_janus.measuring.report import write_report
     record = read_photos(bundle, manifest.networks)
     chosen, truths = labelled_entries(images, manifest, *columns, "evaluating", record)
-    if unknown and plain.heads.limit(plain.calibration.levels[0]) is None:
-        can_learn = bundle.manifest.can_learn(manifest.model)
-        remedy = (
-            "Teach it more photos" if can_learn else REMEDY.replace("BUNDLE", str(bundle.folder))
-        )
-        raise ValueError(f"{bundle.folder} cannot say unknown. {remedy}")
+    if unknown and (cause := notices.no_unknown(bundle.folder, plain.heads)):
+        raise ValueError(cause)
     strangers = list_images(unknown, file_column=columns[0], label_column="none") if unknown else []
     inputs = [images, *bundle.paths, *(entry.path for entry in (*chosen.photos, *strangers))]
     inputs += [unknown] if unknown else []

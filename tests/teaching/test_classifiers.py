@@ -10,7 +10,7 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.cloud.process import ServerProcess
 from tests.teaching.support import BLACK, COLOURS, OWN, answers, paint, wrong
-from tests.workflow.support import RELEASED
+from tests.workflow.support import RELEASED, colour_network
 
 MEAN_COST = 0.2
 
@@ -76,6 +76,17 @@ def test_a_first_network_passes_on_what_it_cannot_see(classifier, tmp_path):
     assert len(wrong(both)) < len(wrong(answers(classifier, tmp_path / "1", cost=0.01)))
 
 
+def test_a_later_network_takes_no_taught_photo_for_an_own_class(taught, album, caplog):
+    taught.remove("colours")
+    options = {"labels": ["red", "green", "blue"], "preprocessing": "unit"}
+    taught.add(colour_network(), **options)
+    with pytest.raises(ValueError, match="that cheap"):
+        kj.Client(taught, cost=0.01)
+    assert "--known PHOTOS" in caplog.text
+    taught.add(colour_network(), **options, images=album / "taught")
+    assert wrong(answers(taught, album / "fresh", cost=0.01)) == {}
+
+
 def test_the_server_gives_features_and_the_device_its_lessons(taught, originals, album):
     alone = answers(taught, album / "fresh")
     with ServerProcess(originals / "classifier", "--engine", "litert") as server:
@@ -100,6 +111,7 @@ def test_a_released_bundle_says_what_it_lacks_and_then_learns(album, tmp_path, c
     for rules in ({}, {"cost": 0.3}, {"mean_cost": 0.45}):
         results = answers(bundle, album / "fresh", **rules)
         assert {x.label for path, x in results.items() if path.parent.name == "white"} == {"white"}
+    assert "`distill` it again" in caplog.text
 
     # The released file gives no features, so this server is as one of that release.
     with ServerProcess(RELEASED / "bundle", "--engine", "litert") as server:
