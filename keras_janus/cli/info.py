@@ -26,7 +26,11 @@ def info(bundle: BundleArgument, as_json: AsJson = False) -> None:
         _print_levels(told)
         if told["lessons"]:
             print("\nLessons, each of which holds a copy of its picture.\n")
-            print_table(["Class", "Lessons"], ([k, str(x)] for k, x in told["lessons"].items()))
+            places = {name: str(index) for index, name in enumerate(told["classes"])}
+            print_table(
+                ["Class", "Index", "Lessons"],
+                ([k, places[k], str(x)] for k, x in told["lessons"].items()),
+            )
         print()
         rows = [
             [x["role"], x["name"], "damaged" if x["problem"] else f"{x['bytes'] / 1e6:.2f}"]
@@ -49,7 +53,10 @@ def _print_model(told: dict[str, Any]) -> None:
         f"Input:    {_by(told['image_shape'])}, after a {recipe['interpolation']} resize to "
         f"{_by(recipe['resize'] or recipe['size'])}; mean {recipe['mean']}, std {recipe['std']}"
     )
-    say(f"Output:   {told['num_outputs']} values, {told['output_kind']}")
+    taught = f"; with the lessons, {len(told['classes'])} classes" * bool(
+        told["lessons"] and told["teachable"]
+    )
+    say(f"Output:   {told['num_outputs']} values, {told['output_kind']}{taught}")
     if labels:
         rest = f"; and {len(labels) - _LABELS_SHOWN} more" * (len(labels) > _LABELS_SHOWN)
         say(f"Labels:   {'; '.join(labels[:_LABELS_SHOWN])}{rest}")

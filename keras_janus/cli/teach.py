@@ -1,6 +1,7 @@
 """`keras-janus teach`."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,8 @@ from keras_janus.cli.common import AsJson, BundleArgument, DeviceOut, Threads, p
 from keras_janus.cli.regions import parse_regions
 from keras_janus.core.task import SOFTMAX
 from keras_janus.core.terminal import say
+
+logger = logging.getLogger("keras_janus")
 
 _MOST_SHOWN = 100
 
@@ -47,9 +50,12 @@ def teach(
         raise ValueError("Give --images, --forget, --known or --copy-to")
     if (images or known) and forget:
         raise ValueError("--forget goes in a command of its own, without --images or --known")
+    if not images and (region or label is not None):
+        raise ValueError("--label and --region describe --images, which is missing")
+    tell = logger.info if as_json else say
     part = next(iter(parse_regions([region]).values())) if region else None
     with updated(bundle, device_out) as opened:
-        if images or known or part or label is not None:
+        if images or known:
             rows = opened.teach(
                 images,
                 label=label,
@@ -61,9 +67,10 @@ def teach(
             )
             print(*map(json.dumps, rows), sep="\n") if as_json else _print_classes(rows)
         if copy_to:
-            say(f"Wrote {opened.write_lessons(copy_to)} pictures to {copy_to}.")
-        for name in forget or ():
-            say(f"Deleted {opened.forget(name)} lessons for {name!r}, and their pictures.")
+            tell(f"Wrote {opened.write_lessons(copy_to)} pictures to {copy_to}.")
+        if forget:
+            names = ", ".join(map(repr, forget))
+            tell(f"Deleted {opened.forget(*forget)} lessons for {names}, and their pictures.")
 
 
 def _print_classes(rows: list[dict[str, Any]]) -> None:

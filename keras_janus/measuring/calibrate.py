@@ -137,6 +137,8 @@ def calibrate(
             scores = _score(bench, samples, len(fitting), always, trials, deadline, work, track)
         levels = [measured(bench, level, scores) for level in levels]
         if seen:  # Those lie closer to their classes than fresh photos do.
+            if bench.heads.by_role:
+                logger.warning('The limits for "unknown" stay as they are: those take new photos')
             limits = {level.key: level.known for level in before.levels}
             levels = [replace(level, known=limits.get(level.key, ())) for level in levels]
         else:

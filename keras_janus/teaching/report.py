@@ -10,22 +10,21 @@ import numpy as np
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.teaching.discriminant import ENOUGH_PHOTOS, Discriminant
 from keras_janus.teaching.heads import Heads
-from keras_janus.teaching.teacher import Photo, name_of
+from keras_janus.teaching.teacher import MOST_NAMED, Photo, name_of
 
 logger = logging.getLogger("keras_janus")
 
-_MOST_NAMED = 5
-
 
 def class_report(bundle: BundleFolder) -> list[dict[str, Any]]:
-    """A row for each class that has photos. `recall` is None where none could be left out."""
+    """A row for each class that has photos. `recall` is None without a second photo or class."""
     heads = Heads.read(bundle)
     lessons = Counter(lesson.label for lesson in heads.lessons.lessons)
     if not (head := heads.by_role.get(bundle.manifest.model.role)):
         return []
-    rows = []
-    for index in np.unique(head.truths).tolist():
+    rows, classes = [], np.unique(head.truths).tolist()
+    for index in classes:
         guesses = head.guesses[head.truths == index]
+        tried = min(len(guesses), len(classes)) > 1
         mistakes = Counter(guesses[(guesses >= 0) & (guesses != index)].tolist()).most_common(1)
         rows.append(
             {
@@ -33,7 +32,7 @@ def class_report(bundle: BundleFolder) -> list[dict[str, Any]]:
                 "index": index,
                 "lessons": lessons[label],
                 "photos": len(guesses),
-                "recall": float(np.mean(guesses == index)) if len(guesses) > 1 else None,
+                "recall": float(np.mean(guesses == index)) if tried else None,
                 "taken_for": _name(heads, mistakes[0][0]) if mistakes else None,
             }
         )
@@ -46,15 +45,15 @@ def warn_of_lessons(heads: Heads, given: Mapping[str, Photo]) -> None:
     first = len(head.truths) - len(lessons)
     rows = {first + n: given[x.picture] for n, x in enumerate(lessons) if x.picture in given}
     odd = [row for row in rows if head.contradicts[row]]
-    for row in odd[:_MOST_NAMED]:
+    for row in odd[:MOST_NAMED]:
         logger.warning(
             "%s is taught as %r, but looks like the photos of %r. If that label is a slip, teach "
             "it again with the right one",
             name_of(rows[row]),
             *(_name(heads, x[row]) for x in (head.truths, head.guesses)),
         )
-    if odd[_MOST_NAMED:]:
-        logger.warning("So do %d more lessons look like another class", len(odd) - _MOST_NAMED)
+    if odd[MOST_NAMED:]:
+        logger.warning("So do %d more lessons look like another class", len(odd) - MOST_NAMED)
     counts = np.bincount(head.truths)
     if thin := [x for x in np.unique(head.truths[list(rows)]) if counts[x] < ENOUGH_PHOTOS]:
         logger.warning(
@@ -66,8 +65,8 @@ def warn_of_lessons(heads: Heads, given: Mapping[str, Photo]) -> None:
 
 
 def listed(texts: Sequence[str]) -> str:
-    rest = len(texts) - _MOST_NAMED
-    return ", ".join(texts[:_MOST_NAMED]) + f" and {rest} more" * (rest > 0)
+    rest = len(texts) - MOST_NAMED
+    return ", ".join(texts[:MOST_NAMED]) + f" and {rest} more" * (rest > 0)
 
 
 def _warn_of_first_networks(heads: Heads, own: Discriminant) -> None:

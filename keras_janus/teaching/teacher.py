@@ -36,6 +36,7 @@ from keras_janus.teaching.learning import REMEDY, OpenPool, open_pool, unit_feat
 logger = logging.getLogger("keras_janus")
 
 MAX_CLASSES, MAX_LESSONS, MAX_LABEL = 2000, 20_000, 200
+MOST_NAMED = 5
 _PACK_PICTURES, _OPEN_PACK_PICTURES = 64, 24
 _STORED_SIDE, _STORED_QUALITY = 384, 92
 
@@ -89,13 +90,13 @@ def teach(
             return lesson, jpeg
 
         before, known = lessons, {lesson.picture: lesson for lesson in lessons.lessons}
+        changed: list[tuple[str, str, str]] = []
         waiting, new = _open_pack(bundle, lessons), list[Lesson]()
         for photo, taken in zip(photos, pool.each(take, photos, track, "Teaching"), strict=True):
             if taken:
                 lesson = taken[0]
                 if (earlier := known.get(lesson.picture)) and earlier.label != lesson.label:
-                    told = name_of(photo), earlier.label, lesson.label
-                    logger.warning("%s was taught as %r before, and is %r from now on", *told)
+                    changed.append((name_of(photo), earlier.label, lesson.label))
                 read[lesson.picture], known[lesson.picture] = photo, lesson
                 waiting.append(taken)
             if len(waiting) >= _PACK_PICTURES:
@@ -105,6 +106,10 @@ def teach(
             raise errors[0]
         for error in errors:
             logger.warning("Skipped. %s", error)
+        for told in changed[:MOST_NAMED]:
+            logger.warning("%s was taught as %r before, and is %r from now on", *told)
+        if rest := changed[MOST_NAMED:]:
+            logger.warning("So do %d more photos get another label", len(rest))
         if waiting:
             manifest, packed = with_pictures(writer, manifest, waiting)
             new += packed
@@ -117,18 +122,13 @@ def teach(
         return writer.commit(manifest, moves_clients=True), read
 
 
-def forget(folder: Path, label: str) -> int:
-    """Deletes a label's lessons with their pictures, and says how many there were."""
+def forget(folder: Path, *labels: str) -> int:
+    """Deletes the lessons of all of `labels` or of none, pictures too, and says how many."""
     with writing(folder) as writer:
         bundle = BundleFolder.open(folder)
         lessons = read_lessons(bundle)
-        name = _spellings(lessons.labels).get(plain_name(_checked(label)), label)
-        name = label if label in lessons.labels else name
-        if not (gone := [lesson for lesson in lessons.lessons if lesson.label == name]):
-            shown = ", ".join(map(repr, lessons.labels[:20])) + ", ..." * (len(lessons.labels) > 20)
-            raise ValueError(
-                f"{folder} has lessons for {shown or 'no label'}. Received: label={label!r}"
-            )
+        names = {_taught_label(label, lessons, folder) for label in labels}
+        gone = [lesson for lesson in lessons.lessons if lesson.label in names]
         manifest = _repacked(writer, bundle.manifest, lessons, lessons.without(gone))
         writer.commit(with_heads(writer, manifest), moves_clients=True)
         return len(gone)
@@ -138,13 +138,23 @@ def name_of(photo: Photo) -> str:
     return str(photo.source) if isinstance(photo.source, str | Path) else "The photo"
 
 
+def _taught_label(label: str, lessons: Lessons, folder: Path) -> str:
+    name = _spellings(lessons.labels).get(_spelling(_checked(label)))
+    if name is None:
+        shown = ", ".join(map(repr, lessons.labels[:20])) + ", ..." * (len(lessons.labels) > 20)
+        raise ValueError(
+            f"{folder} has lessons for {shown or 'no label'}. Received: label={label!r}"
+        )
+    return label if label in lessons.labels else name
+
+
 def _class_of_each(photos: Sequence[Photo], manifest: Manifest, lessons: Lessons) -> dict[str, str]:
     """By label as it was given. One that differs from a class only in spelling is that class."""
     names = class_names(manifest, lessons)
     exact, classes, found = set(names), _spellings(names), {}
     for label in dict.fromkeys(_checked(photo.label) and photo.label for photo in photos):
         name = _checked(label)
-        found[label] = label if label in exact else classes.setdefault(plain_name(name), name)
+        found[label] = label if label in exact else classes.setdefault(_spelling(name), name)
         if found[label] not in (label, name):
             logger.warning("%r is taken for the class %r", label, found[label])
     if (count := len({*lessons.labels, *found.values()})) > MAX_CLASSES:
@@ -166,7 +176,13 @@ def _checked(label: object) -> str:
 
 
 def _spellings(names: Iterable[str]) -> dict[str, str]:
-    return {plain_name(name): name for name in reversed(list(names))}
+    return {_spelling(name): name for name in reversed(list(names))}
+
+
+def _spelling(name: str) -> str:
+    """What cannot be seen tells no labels apart. A minus at an end does, as in "A-" or "-5"."""
+    seen = "".join(x for x in name if unicodedata.category(x) != "Cf").strip()
+    return "-" * seen.startswith("-") + plain_name(seen) + "-" * seen.endswith("-")
 
 
 def _stored_picture(image: Image.Image, manifest: Manifest) -> bytes:
@@ -183,7 +199,12 @@ def _stored_picture(image: Image.Image, manifest: Manifest) -> bytes:
 def _open_pack(bundle: BundleFolder, lessons: Lessons) -> list[tuple[Lesson, bytes]]:
     """The pictures of the last pack if it is small, so that single lessons share a file."""
     last = [x for x in lessons.lessons if x.pack == lessons.lessons[-1].pack]
-    if len(last) >= _OPEN_PACK_PICTURES or any(lesson.inherited for lesson in last):
+    if not 0 < len(last) < _OPEN_PACK_PICTURES or any(lesson.inherited for lesson in last):
+        return []
+    if problem := bundle.problem(last[0].pack):
+        logger.warning(
+            "%s. Its %d lessons hold, but no other model can learn them", problem, len(last)
+        )
         return []
     return list(read_pictures(bundle, last))
 
@@ -201,4 +222,9 @@ def _repacked(writer: Writer, manifest: Manifest, before: Lessons, after: Lesson
         if kept:
             manifest, moved = with_pictures(writer, manifest, kept)
             after = after.plus(moved)
+    was, now = class_names(manifest, before), class_names(manifest, after)
+    if gone := [x for x, y in zip(was, now, strict=False) if x != y and y in was]:
+        logger.warning(
+            "The class %r has no lesson left, so later classes' indices move down", gone[0]
+        )
     return with_lessons(writer, manifest, after)

@@ -21,13 +21,14 @@ from keras_janus.bundle.description import (
 from keras_janus.bundle.device import write_device_copy
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.keeping import copy_bundle, remove_network
+from keras_janus.bundle.lessons import Lessons
 from keras_janus.bundle.photos import read_photos
 from keras_janus.core.checks import is_number, positive_integer, positive_number
 from keras_janus.core.progress import track
 from keras_janus.media.regions import check_region
 from keras_janus.teaching import teacher
 from keras_janus.teaching.copying import write_lessons
-from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.heads import Heads, class_names
 from keras_janus.teaching.learning import learned
 from keras_janus.teaching.report import class_report
 
@@ -72,7 +73,9 @@ class Bundle:
 
     def info(self) -> Row:
         """What `keras-janus info --json` prints. Every file is checked."""
-        return {**describe(self._open()), "keras_janus": __version__}
+        told = describe(bundle := self._open())
+        classes = class_names(bundle.manifest, Lessons(tuple(told["lessons"])))
+        return {**told, "classes": list(classes), "keras_janus": __version__}
 
     def teach(
         self,
@@ -109,11 +112,11 @@ class Bundle:
             bundle = teaching.supply_classes(bundle, photos)
         if images is not None:
             bundle = teaching.teach_photos(bundle, Path(images), label, part, columns, threads)
-        return class_report(bundle)
+        return class_report(learned(bundle))
 
-    def forget(self, label: str) -> int:
-        """Deletes a label's lessons and their pictures, and returns how many there were."""
-        return teacher.forget(self._path, label)
+    def forget(self, label: str, *more: str) -> int:
+        """Deletes the labels' lessons and their pictures, and returns how many there were."""
+        return teacher.forget(self._path, label, *more)
 
     def write_lessons(self, folder: PathLike) -> int:
         """Writes the lessons' pictures as class folders, for `finetune`, and returns how many."""

@@ -1,15 +1,20 @@
 """From the user's folders and lists to lessons, and to what a classifier needs before any."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from keras_janus.bundle.calibration import MEASUREMENT_ROLES
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.lessons import read_lessons
 from keras_janus.bundle.photos import read_photos, read_record, store_photos
 from keras_janus.bundle.writing import updating
 from keras_janus.core.photo_record import PhotoRecord, photo_id
 from keras_janus.core.progress import track
+from keras_janus.datasets.copies import copy_groups, photo_ids
 from keras_janus.datasets.data_set import check_labelled, read_data_set
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.image_lists import class_indices
@@ -19,7 +24,8 @@ from keras_janus.media.regions import Region
 from keras_janus.runtime.profiler import feature_width
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
 from keras_janus.teaching import teacher
-from keras_janus.teaching.heads import Heads, own_classes, weight_sets
+from keras_janus.teaching.discriminant import ENOUGH_PHOTOS
+from keras_janus.teaching.heads import Heads, class_names, own_classes, weight_sets
 from keras_janus.teaching.learning import open_pool, with_heads
 from keras_janus.teaching.own_classes import OwnPhoto, with_classes
 from keras_janus.teaching.report import listed, warn_of_lessons
@@ -41,18 +47,22 @@ def teach_photos(
     if label is None:
         entries = _labelled(images, columns)
         names = _own_spellings(bundle, entries)
-        photos = [teacher.Photo(x.path, names[str(x.label)], region) for x in entries]
+        entries = [replace(x, label=names[str(x.label)]) for x in entries]
     elif _is_photo(images):
-        photos = [teacher.Photo(images, label, region)]
+        entries = [Entry(images, images.name, label)]
     else:
         data = read_data_set(images, file_column=columns[0], label_column="none")
-        photos = [teacher.Photo(x.path, label, region) for x in data.photos]
+        entries = [replace(x, label=label) for x in data.photos]
+    photos = [teacher.Photo(x.path, x.label or "", region) for x in _copies_together(entries)]
+    before = class_names(bundle.manifest, read_lessons(bundle))
     pools = partial(open_pool, threads=threads if len(photos) > 1 else 1)
     bundle, given = teacher.teach(bundle.folder, photos, pools, track)
     logger.info(
         "Stored %d lessons in %s, each with a copy of its picture", len(given), bundle.folder
     )
-    warn_of_lessons(Heads.read(bundle), given)
+    warn_of_lessons(heads := Heads.read(bundle), given)
+    if heads.manifest.labels != before and any(map(bundle.has, MEASUREMENT_ROLES)):
+        logger.info("The stored figures are from before these classes. `calibrate` renews them")
     return bundle
 
 
@@ -121,6 +131,22 @@ def _labelled(images: Path, columns: Columns) -> list[Entry]:
     if len(bare) == len(usable):
         raise ValueError(f"{images} has no labelled image in a train split")
     return [entry for entry in usable if entry.label]
+
+
+def _copies_together(entries: Sequence[Entry]) -> list[Entry]:
+    """Neighbours are left out together, and a copy that stayed in would vouch for its twin."""
+    groups = defaultdict(list)
+    for entry, group in zip(entries, copy_groups(entries, photo_ids(entries)), strict=True):
+        groups[group].append(entry)
+    photos = Counter(entry.label for entry in entries)
+    views = Counter(label for x in groups.values() for label in dict.fromkeys(y.label for y in x))
+    if alike := [x for x in photos if views[x] < min(photos[x], ENOUGH_PHOTOS)]:
+        logger.warning(
+            'Near copies, such as frames of a still scene, teach little and make "unknown" refuse '
+            "most new views. Teach photos that differ, or `calibrate` on some. Different views: %s",
+            listed([f"{x!r} has {views[x]} in {photos[x]} photos" for x in alike]),
+        )
+    return [entry for group in groups.values() for entry in group]
 
 
 def _own_spellings(bundle: BundleFolder, entries: Sequence[Entry]) -> dict[str, str]:

@@ -1,10 +1,12 @@
 """Teaching an embedding model, from nothing."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,11 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.lessons import read_lessons
+from keras_janus.core.photo_record import photo_id
+from keras_janus.edge.model import Model
+from keras_janus.planning.options import Rules
 from keras_janus.teaching import teacher
 from tests.teaching.support import BLACK, COLOURS, answers, wrong
 from tests.updates.support import contents
@@ -157,7 +164,7 @@ def test_the_commands_show_lessons_and_unknown(embedder, album, tmp_path, cli):
     (junk := tmp_path / "junk").mkdir()
     Image.fromarray(BLACK).save(junk / "black.png")
     assert "100.0% were right" in cli("teach", embedder, "--images", album / "taught").stdout
-    assert "yellow" in cli("info", embedder).stdout
+    assert re.search(r"(?s)with the lessons, 5 classes.*yellow +4 +8", cli("info", embedder).stdout)
     assert "unknown" in cli("classify", embedder, junk / "black.png").stdout
     flags = "--images", album / "fresh", "--unknown", junk, "--cost", 1, "--json"
     row = json.loads(cli("evaluate", embedder, *flags).stdout)
@@ -165,7 +172,7 @@ def test_the_commands_show_lessons_and_unknown(embedder, album, tmp_path, cli):
     assert (row["top1"], row["known_kept"], row["unknown_refused"]) == (1, kept, 1)
 
 
-def test_calibrating_refits_the_limit_on_fresh_photos_only(embedder, album, tmp_path):
+def test_calibrating_refits_the_limit_on_fresh_photos_only(embedder, album, tmp_path, caplog):
     def refused(folder):
         return np.mean([x.unknown for x in answers(embedder, folder).values()])
 
@@ -176,5 +183,60 @@ def test_calibrating_refits_the_limit_on_fresh_photos_only(embedder, album, tmp_
     before = refused(dim)
     embedder.calibrate(album / "taught", minutes=0, threads=1)
     assert refused(dim) == before > 0.3
+    assert 'The limits for "unknown" stay' in caplog.text
     embedder.calibrate(dim, minutes=0, threads=1)
     assert 0 < refused(dim) <= 0.05
+
+    def ratio():
+        model = Model(BundleFolder.open(embedder), Rules())
+        level = model.calibration.levels[0]
+        return model.heads.limit(level) / model.heads.limit(replace(level, known=()))
+
+    calibrated = ratio()
+    embedder.teach(album / "own-taught")  # All distances now have another scale.
+    assert ratio() == pytest.approx(calibrated, rel=1e-3)
+    with caplog.at_level("INFO", "keras_janus"):
+        embedder.teach(dim / "red" / "00.png", label="maroon")
+    assert "`calibrate` renews them" in caplog.text
+
+
+def test_frames_of_a_still_scene_are_named_and_left_out_together(embedder, album, tmp_path, caplog):
+    random = np.random.default_rng(0)
+    for path in sorted(album.glob("taught/*/*")):
+        if path.parent.name != "red" or path.stem < "02":
+            (folder := tmp_path / "frames" / path.parent.name).mkdir(parents=True, exist_ok=True)
+            for turn in range(4):
+                frame = np.asarray(Image.open(path)) + random.integers(0, 2, (40, 40, 3), np.uint8)
+                Image.fromarray(frame).save(folder / f"{turn}-{path.name}")
+    embedder.teach(tmp_path / "frames")
+    assert "views: 'red' has 2 in 8 photos\n" in caplog.text
+    lessons = read_lessons(BundleFolder.open(embedder)).lessons
+    assert {x.photo for x in lessons[:4]} == set(map(photo_id, tmp_path.glob("*/blue/*-00.png")))
+
+
+def test_labels_differ_by_a_minus_and_not_by_what_is_invisible(embedder):
+    with kj.Client(embedder) as client:
+        for shade, label in enumerate(("A", "A-", "\ufeffa", "5", "-5")):
+            client.teach(BLACK + np.uint8(50 * shade), label)
+    assert embedder.info()["lessons"] == {"A": 2, "A-": 1, "5": 1, "-5": 1}
+
+
+def test_several_labels_are_forgotten_together(embedder, album, cli, caplog):
+    embedder.teach(album / "taught")
+    with pytest.raises(ValueError, match="label='pink'"):
+        embedder.forget("red", "pink")
+    embedder.forget("yellow")
+    assert not caplog.text
+    done = cli("teach", embedder, "--forget", "red", "--forget", "Blue", "--json")
+    assert "'blue' has no lesson left, so later classes' indices move down" in done.stderr
+    assert not done.stdout
+    assert embedder.info()["classes"] == ["green", "white"]
+
+
+def test_what_cannot_be_told_is_not_claimed(embedder, album, caplog):
+    kj.Client(embedder, known_share=0.9).close()
+    assert "`known_share` has no effect yet" in caplog.text
+    assert [x["recall"] for x in embedder.teach(album / "taught", label="all")] == [None]
+    embedder.teach(album / "taught")
+    assert caplog.text.count("was taught as 'all' before") == 5
+    assert "35 more photos" in caplog.text
