@@ -156,6 +156,7 @@ def watch(
             for outbox in outboxes:
                 outbox.put(record)
             say(json.dumps(record) if as_json else output.event_line(event))
+    raise typer.Exit(int(any(outbox.lost for outbox in outboxes)))
 
 
 def _check_flags(events: bool, changes: bool, **of_events: object) -> None:

@@ -63,6 +63,12 @@ def test_five_items_give_five_events_to_each_receiver(cli, taught, film, tmp_pat
     assert [record for *_, record in hook[1]] == records
 
 
+def test_a_lost_event_fails_the_command(cli, taught, film):
+    with webhook(lambda record: 422 if record["label"] == "plum" else 200) as (url, _):
+        done = cli("watch", taught, film, *EVENTS, "--webhook", url, status=1)
+    assert f"never reached {url}: 2" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("number", "status"),
     [
