@@ -98,7 +98,7 @@ def fit(examples: Examples, basis: Basis) -> Discriminant:
     weak = ((gain * now.leads < _LEAST_LEAD) | (now.distances > limit))[lessons]
     found = _holding(found, rows[lessons], groups[lessons], weak, basis)
     guesses = np.where(left_out.leads > 0, examples.classes, examples.class_of(left_out.rivals))
-    typical = left_out.distances < (known[0] if known.size else 0)
+    typical = left_out.distances < (limit if known.size else 0)
     return Discriminant(
         **vars(found),
         centre=basis.centre,

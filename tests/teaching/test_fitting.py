@@ -128,6 +128,14 @@ def test_a_slip_contradicts_and_leaves_its_neighbours_most_of_their_frames():
     assert np.mean(tried(head, world.photos([100])[0])[0].argmax(axis=1) == 0) > 0.5
 
 
+def test_nearly_any_slip_contradicts():
+    world = World(2, apart=2)
+    rows, classes = world.photos([12] * 4)
+    heads = [fitted(np.vstack([rows, x]), np.append(classes, 3)) for x in world.photos([20])[0]]
+    assert sum(head.contradicts[-1] for head in heads) >= 18
+    assert not any(head.contradicts[:-1].any() for head in heads)
+
+
 @pytest.mark.parametrize("counts", [[1], [1, 1], [2], [3, 1, 1]])
 def test_too_few_photos_give_answers_and_no_limit(counts):
     rows, classes = World(0).photos(counts)
