@@ -5,7 +5,6 @@ from typing import Any
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.history import read_history
 from keras_janus.bundle.lessons import Lessons, read_lessons
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.core.network import Network, Origin
@@ -38,7 +37,6 @@ def describe(bundle: BundleFolder) -> dict[str, Any]:
         "teachable": manifest.can_learn(manifest.model) and not manifest.takes_video,
         "quantize": manifest.quantize,
         "device_copy": not bundle.has("cloud"),
-        "former_model_hash": (x := read_history(bundle.folder).former) and x.model_hash,
         "networks": [_network(network) for network in manifest.networks],
         "levels": [describe_level(level) for level in levels],
         "files": files,

@@ -66,6 +66,10 @@ class Lessons:
         return Lessons(tuple(x for x in dict.fromkeys([*self.labels, *labels]) if x in used), kept)
 
 
+class _Version(msgspec.Struct):
+    version: int
+
+
 def picture_id(jpeg: bytes, stretched: bool) -> str:
     return hashlib.sha256(jpeg + bytes(stretched)).hexdigest()[:16]
 
@@ -80,10 +84,10 @@ def read_lessons(bundle: BundleFolder) -> Lessons:
             f"{error}. Restore that file from a copy. Otherwise `export` the model to this folder "
             "again, or `update` it, which drops the lessons that only this folder had"
         ) from error
-    data = msgspec.json.decode(path.read_bytes())
-    if data["version"] > VERSION:
-        raise BundleError(f"{path} has version {data['version']}. Upgrade keras_janus.")
-    return msgspec.convert(data, Lessons)
+    content = path.read_bytes()
+    if (version := msgspec.json.decode(content, type=_Version).version) > VERSION:
+        raise BundleError(f"{path} has version {version}. Upgrade keras_janus.")
+    return msgspec.json.decode(content, type=Lessons)
 
 
 def read_pictures(

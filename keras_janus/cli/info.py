@@ -60,9 +60,10 @@ def _print_model(told: dict[str, Any]) -> None:
     if labels:
         rest = f"; and {len(labels) - _LABELS_SHOWN} more" * (len(labels) > _LABELS_SHOWN)
         say(f"Labels:   {'; '.join(labels[:_LABELS_SHOWN])}{rest}")
+    say(f"Answers:  as the model {told['model']}, in results, events and updates")
     if told["device_copy"]:
-        former = told["former_model_hash"]
-        kept = f"hash {former[:16]}, which `update --rollback` restores" if former else "none"
+        former = told["former_model"]
+        kept = f"the model {former}, which `update --rollback` restores" if former else "none"
         say(f"Former:   {kept}")
 
 

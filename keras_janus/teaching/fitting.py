@@ -13,7 +13,7 @@ from keras_janus.teaching.discriminant import (
     limits_of,
 )
 from keras_janus.teaching.leaving_out import Trials, from_their_means, in_folds, trials
-from keras_janus.teaching.prototypes import Prototypes, covariance, in_parts
+from keras_janus.teaching.prototypes import Prototypes, covariance
 
 _GROWTH = 20  # The slow part is redone when the photos have grown by one in so many.
 _ENOUGH_HELD_OUT = 20
@@ -89,16 +89,21 @@ def fit(examples: Examples, basis: Basis) -> Discriminant:
     rest = from_their_means(found, rows[later], groups[later], rows[later] @ basis.inverse, noise)
     first = basis.rivals, basis.leads, basis.distances
     left_out = Trials(*map(np.concatenate, zip(first, rest, strict=True)))
-    now = _tried(found, rows, groups)
-    taken = now.leads < left_out.leads.clip(max=0)  # By a class that came after the basis.
-    left_out = Trials(*(np.where(taken, x, y) for x, y in zip(now, left_out, strict=True)))
-    known, gain = _limits(examples, basis), _gain(basis, now)
+    known, products = _limits(examples, basis), rows @ found.kernel.T
     limit = np.interp(DEFAULT_KNOWN_SHARE, SHARES, known) if known.size else np.inf
-    lessons = slice(examples.own_rows, None)
-    weak = ((gain * now.leads < _LEAST_LEAD) | (now.distances > limit))[lessons]
-    found = _holding(found, rows[lessons], groups[lessons], weak, basis)
+    leads = _leads(products + found.bias, np.searchsorted(found.groups, groups))
+    gain = _gain(basis, leads)
+    odd = np.flatnonzero((gain * leads < _LEAST_LEAD) | (left_out.distances > limit))
+    now = trials(found, rows[odd], groups[odd], products[odd] + found.bias)
+    taken = now.leads < left_out.leads[odd].clip(max=0)  # By a class that came after the basis.
+    for column, values in zip(left_out, now, strict=True):
+        column[odd[taken]] = values[taken]
+    weak, own = np.zeros(len(rows), bool), examples.own_rows
+    weak[odd] = (gain * now.leads < _LEAST_LEAD) | (now.distances > limit)
+    found = _holding(found, rows[own:], groups[own:], products[own:], weak[own:], basis)
     guesses = np.where(left_out.leads > 0, examples.classes, examples.class_of(left_out.rivals))
     typical = left_out.distances < (limit if known.size else 0)
+    clear = gain * left_out.leads < -_CLEAR_LEAD
     return Discriminant(
         **vars(found),
         centre=basis.centre,
@@ -107,26 +112,31 @@ def fit(examples: Examples, basis: Basis) -> Discriminant:
         bands=_bands(examples, left_out, noise),
         truths=examples.classes,
         guesses=guesses,
-        contradicts=typical
-        & (guesses != examples.classes)
-        & (gain * left_out.leads < -_CLEAR_LEAD),
+        contradicts=typical & clear & (guesses != examples.classes),
     )
 
 
-def _tried(found: Prototypes, rows: np.ndarray, groups: np.ndarray) -> Trials:
-    each = (trials(found, rows[x], groups[x], found.scores(rows[x])) for x in in_parts(len(rows)))
-    return Trials(*map(np.concatenate, zip(*each, strict=True)))
+def _leads(scores: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Of each row's score at its place over the best other. It overwrites `scores`."""
+    own = np.arange(len(scores)), places
+    leads, scores[own] = scores[own], -np.inf
+    return leads - scores.max(axis=1)
 
 
 def _holding(
-    found: Prototypes, rows: np.ndarray, groups: np.ndarray, weak: np.ndarray, basis: Basis
+    found: Prototypes,
+    rows: np.ndarray,
+    groups: np.ndarray,
+    products: np.ndarray,
+    weak: np.ndarray,
+    basis: Basis,
 ) -> Prototypes:
     """Each `weak` lesson becomes a prototype itself, and so does any that those then take."""
     held = found.counts[np.searchsorted(found.groups, groups)] == 1
     while (weak := weak & ~held).any():
         found = found.plus(rows[weak], groups[weak], basis.inverse).reaching(float(basis.noise))
-        winners = np.hstack([found.scores(rows[x]).argmax(axis=1) for x in in_parts(len(rows))])
-        held, weak = held | weak, found.groups[winners] != groups
+        products = np.hstack([products, rows @ found.kernel[products.shape[1] :].T])
+        held, weak = held | weak, found.groups[(products + found.bias).argmax(axis=1)] != groups
     return found
 
 
@@ -139,9 +149,9 @@ def _limits(examples: Examples, basis: Basis) -> np.ndarray:
     return np.interp(photos, *_OTHER_SITTINGS) * limits_of(basis.distances[tried])
 
 
-def _gain(basis: Basis, now: Trials) -> float:
+def _gain(basis: Basis, leads: np.ndarray) -> float:
     """Where no photo could be left out, a lesson's usual lead is taken to be a clear one."""
-    leads = now.leads[np.isfinite(now.leads) & (now.leads > 0)]
+    leads = leads[np.isfinite(leads) & (leads > 0)]
     return float(basis.gain or (2 * _CLEAR_LEAD / np.median(leads) if leads.size else 1))
 
 

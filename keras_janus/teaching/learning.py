@@ -40,6 +40,7 @@ Features = Mapping[Network, Mapping[str, np.ndarray]]
 OpenPool = Callable[[BundleFolder, Sequence[Network]], EnginePool]
 
 _PICTURES_AT_ONCE = 64
+_ROWS_A_FILE = 512  # So that a lesson rewrites few of the others' features.
 
 
 def open_pool(
@@ -72,20 +73,28 @@ def with_heads(
     for network, role in head_roles(manifest, lessons).items():
         key = features_key(manifest, network)
         stored, bases = (_roles(manifest, f"{kind}-{key}-") for kind in ("features", "basis"))
-        if bundle.has(role) and max(len(stored), len(bases)) <= 1 and _readable(bundle, [role]):
+        parts = _parts(lessons, key)
+        if (
+            bundle.has(role)
+            and {*stored} == {*parts}
+            and not bases[1:]
+            and _readable(bundle, [role])
+        ):
             files |= {kept: manifest.files[kept] for kept in (role, *stored, *bases)}
             continue
-        rows = _stored_features(bundle, stored) | dict((fresh or {}).get(network, {}))
+        intact = _readable(bundle, stored)
+        rows = _by_picture(intact.values()) | dict((fresh or {}).get(network, {}))
         if missing := [lesson for lesson in lessons.lessons if lesson.picture not in rows]:
             rows |= _features_anew(bundle, network, missing, pools(bundle, [network]), track)
-        pictures = [lesson.picture for lesson in lessons.lessons]
-        table = np.array([rows[picture] for picture in pictures], np.float16)
-        if pictures:
-            name = hashlib.sha256("".join(pictures).encode()).hexdigest()[:8]
-            arrays = {"pictures": np.array(pictures, "S"), "rows": table}
-            files |= store_arrays(writer, f"features-{key}-{name}", arrays)
-        former = next((Basis(**arrays) for arrays in _readable(bundle, bases[:1])), None)
-        examples = examples_of(bundle, network, lessons, table)
+        for part, pictures in parts.items():
+            if part in intact:
+                files[part] = manifest.files[part]
+            else:
+                table = np.array([rows[picture] for picture in pictures], np.float16)
+                intact[part] = {"pictures": np.array(pictures, "S"), "rows": table}
+                files |= store_arrays(writer, part, intact[part])
+        former = next((Basis(**arrays) for arrays in _readable(bundle, bases[:1]).values()), None)
+        examples = _examples(bundle, network, lessons, [intact[part]["rows"] for part in parts])
         with single_blas_thread():
             head = fit(examples, basis := basis_of(examples, former))
         files |= store_arrays(writer, role, vars(head))
@@ -104,8 +113,8 @@ REMEDY = (
 )
 
 
-def examples_of(
-    bundle: BundleFolder, network: Network, lessons: Lessons, rows: np.ndarray
+def _examples(
+    bundle: BundleFolder, network: Network, lessons: Lessons, rows: Sequence[np.ndarray]
 ) -> Examples:
     """The photos of the model's own classes, and then the lessons, whose features are `rows`."""
     names = class_names(bundle.manifest, lessons)
@@ -113,10 +122,10 @@ def examples_of(
     classes = np.array([places[lesson.label] for lesson in lessons.lessons], int)
     fresh, counts = np.zeros(len(classes), bool), (len(own_classes(bundle.manifest)), len(names))
     if not bundle.has(network.classes_role):
-        return Examples(rows, classes, fresh, 0, *counts)
+        return Examples(np.concatenate(rows), classes, fresh, 0, *counts)
     own = read_arrays(bundle, network.classes_role)
     return Examples(
-        np.concatenate([own["rows"], rows.reshape(-1, own["rows"].shape[1])]),
+        np.concatenate([own["rows"], *rows]),
         np.concatenate([own["classes"], classes]),
         np.concatenate([own["held_out"], fresh]),
         len(own["rows"]),
@@ -137,24 +146,29 @@ def _roles(manifest: Manifest, start: str) -> list[str]:
     return [role for role in manifest.files if role.startswith(start)]
 
 
-def _readable(bundle: BundleFolder, roles: Iterable[str]) -> list[dict[str, np.ndarray]]:
-    found = []
+def _parts(lessons: Lessons, key: str) -> dict[str, list[str]]:
+    """The pictures of each file of features, by its role."""
+    pictures = [lesson.picture for lesson in lessons.lessons]
+    parts = (pictures[x : x + _ROWS_A_FILE] for x in range(0, len(pictures), _ROWS_A_FILE))
+    return {
+        f"features-{key}-{hashlib.sha256(''.join(part).encode()).hexdigest()[:8]}": part
+        for part in parts
+    }
+
+
+def _readable(bundle: BundleFolder, roles: Iterable[str]) -> dict[str, dict[str, np.ndarray]]:
+    found = {}
     for role in roles:
         try:
-            found.append(read_arrays(bundle, role))
+            found[role] = read_arrays(bundle, role)
         except BundleError as error:
             logger.warning("%s, so it is made again", error)
     return found
 
 
-def _stored_features(bundle: BundleFolder, roles: Iterable[str]) -> dict[str, np.ndarray]:
-    return {
-        picture: row
-        for stored in _readable(bundle, roles)
-        for picture, row in zip(
-            stored["pictures"].astype(str).tolist(), stored["rows"], strict=True
-        )
-    }
+def _by_picture(files: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    pairs = (zip(x["pictures"].astype(str).tolist(), x["rows"], strict=True) for x in files)
+    return dict(itertools.chain.from_iterable(pairs))
 
 
 def _features_anew(

@@ -60,7 +60,8 @@ class Prototypes:
         None reaches as far as another group's prototype, so each wins at its own place.
         """
         own, room = np.vecdot(self.kernel, self.means), []
-        for part in in_parts(len(own)):
+        for start in range(0, len(own), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
             squares = own[part, None] + own - 2 * self.kernel[part] @ self.means.T
             others = self.groups[part, None] != self.groups
             room.append(squares.min(axis=1, where=others, initial=np.inf).clip(0))
@@ -78,11 +79,6 @@ class Prototypes:
         squares = np.vecdot(along, along) + self.floor * np.vecdot(offsets, offsets)
         counts = self.counts[places]
         return squares / np.where(counts == 1, _SINGLE_SPREAD, 1 + 1 / counts)
-
-
-def in_parts(count: int) -> list[slice]:
-    """So that memory does not grow with photos times classes."""
-    return [slice(x, x + _ROWS_AT_ONCE) for x in range(0, max(count, 1), _ROWS_AT_ONCE)]
 
 
 def reach(counts: np.ndarray, noise: float) -> np.ndarray:

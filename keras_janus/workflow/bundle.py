@@ -20,6 +20,7 @@ from keras_janus.bundle.description import (
 )
 from keras_janus.bundle.device import write_device_copy
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.history import read_history
 from keras_janus.bundle.keeping import copy_bundle, remove_network
 from keras_janus.bundle.lessons import Lessons
 from keras_janus.bundle.photos import read_photos
@@ -75,7 +76,13 @@ class Bundle:
         """What `keras-janus info --json` prints. Every file is checked."""
         told = describe(bundle := self._open())
         classes = class_names(bundle.manifest, Lessons(tuple(told["lessons"])))
-        return {**told, "classes": list(classes), "keras_janus": __version__}
+        former = read_history(bundle.folder).former
+        return told | {
+            "classes": list(classes),
+            "model": Heads(bundle.manifest).model_id,
+            "former_model": former and Heads(former).model_id,
+            "keras_janus": __version__,
+        }
 
     def teach(
         self,

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
+from keras_janus.teaching import learning
 from tests.pages import ROOT
 from tests.teaching.support import BLACK, answers, wrong
 from tests.updates.support import FORMATS, contents
@@ -70,6 +71,17 @@ def test_lessons_come_along_to_another_precision(embedder, album, tmp_path, capl
         wrong(answers(embedder.export(tmp_path / "int8", quantize="int8"), album / "fresh")) == {}
     )
     assert "no longer used" not in caplog.text
+
+
+def test_features_in_several_files_give_the_same_answers(embedder, album, tmp_path, monkeypatch):
+    other = kj.Bundle(shutil.copytree(embedder, tmp_path / "other"))
+    for bundle, rows in ((embedder, 512), (other, 7)):
+        monkeypatch.setattr(learning, "_ROWS_A_FILE", rows)
+        bundle.teach(album / "taught")
+        bundle.forget("green")
+    assert len(list(Path(other).glob("features-*"))) == 5
+    whole, parts = (answers(x, album / "fresh").values() for x in (embedder, other))
+    assert [x.logits.tolist() for x in parts] == [x.logits.tolist() for x in whole]
 
 
 def test_version_1_opens(album, tmp_path):

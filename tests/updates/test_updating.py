@@ -48,14 +48,14 @@ def test_each_released_bundle_makes_a_device_of_a_new_folder(source, tmp_path, c
 
 def test_only_the_last_model_is_kept_and_a_second_rollback_is_refused(device):
     bundle = kj.Bundle(device)
-    assert bundle.info()["former_model_hash"] is None
+    assert bundle.info()["former_model"] is None
     second = bundle.update(NEW)
     assert_answers_as(device, NEW)
     assert_holds(device, OLD, NEW)
     bundle.update(THIRD / "manifest.json")
     assert_answers_as(device, THIRD)
     assert_holds(device, NEW, THIRD)
-    assert bundle.info()["former_model_hash"] == manifest_of(NEW)["model_hash"]
+    assert bundle.info()["former_model"] == second["model"] != bundle.info()["model"]
     assert bundle.rollback()["model"] == second["model"]
     with pytest.raises(BundleError, match="rolled back already"):
         bundle.rollback()
@@ -226,7 +226,10 @@ def test_a_later_releases_history_is_refused(device):
 
 def test_the_command(cli, device, tmp_path):
     assert json.loads(cli("update", device, "--from", NEW, "--json").stdout)["changed"]
-    assert f"Former:   hash {manifest_of(OLD)['model_hash'][:16]}" in cli("info", device).stdout
+    assert (
+        f"Former:   the model {kj.Client(OLD).classify(picture('red')).model}"
+        in cli("info", device).stdout
+    )
     assert "is back at" in cli("update", device, "--rollback").stdout
     assert_answers_as(device, OLD)
     assert "Received: neither" in cli("update", device, status=1).stderr
