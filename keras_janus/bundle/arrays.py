@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,11 @@ VERSION = 1
 
 
 def read_arrays(bundle: BundleFolder, role: str) -> dict[str, np.ndarray]:
-    with np.load(path := bundle.file(role), allow_pickle=False) as stored:
+    return load_arrays(bundle.file(role))
+
+
+def load_arrays(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path, allow_pickle=False) as stored:
         arrays = dict(stored)
     if (version := arrays.pop("version")) > VERSION:
         raise BundleError(f"{path} has version {version}. Upgrade keras_janus.")

@@ -7,7 +7,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import msgspec
 
@@ -87,6 +87,11 @@ def read_lessons(bundle: BundleFolder) -> Lessons:
     content = path.read_bytes()
     if (version := msgspec.json.decode(content, type=_Version).version) > VERSION:
         raise BundleError(f"{path} has version {version}. Upgrade keras_janus.")
+    return _decoded(content)
+
+
+@lru_cache(maxsize=1)  # Each step of a lesson reads the list.
+def _decoded(content: bytes) -> Lessons:
     return msgspec.json.decode(content, type=Lessons)
 
 

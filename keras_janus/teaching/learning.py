@@ -5,11 +5,11 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
-from keras_janus.bundle.arrays import read_arrays, store_arrays
+from keras_janus.bundle.arrays import load_arrays, read_arrays, store_arrays
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.lessons import LEARNED, Lesson, Lessons, read_lessons, read_pictures
 from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile, kind_of_role
@@ -41,6 +41,8 @@ OpenPool = Callable[[BundleFolder, Sequence[Network]], EnginePool]
 
 _PICTURES_AT_ONCE = 64
 _ROWS_A_FILE = 512  # So that a lesson rewrites few of the others' features.
+# The next lesson reads the same files, whose names hold their hashes.
+_load_again = lru_cache(maxsize=16)(load_arrays)
 
 
 def open_pool(
@@ -160,7 +162,7 @@ def _readable(bundle: BundleFolder, roles: Iterable[str]) -> dict[str, dict[str,
     found = {}
     for role in roles:
         try:
-            found[role] = read_arrays(bundle, role)
+            found[role] = _load_again(bundle.file(role))
         except BundleError as error:
             logger.warning("%s, so it is made again", error)
     return found
