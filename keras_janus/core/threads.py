@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from keras_janus.core.checks import positive_integer
 
@@ -42,6 +42,7 @@ def single_blas_thread() -> Iterator[None]:
     with _lock:
         if _users == 0:
             _limit = _blas().limit(limits=1)
+            _let_go()
         _users += 1
     try:
         yield
@@ -50,6 +51,12 @@ def single_blas_thread() -> Iterator[None]:
             _users -= 1
             if _users == 0:
                 _limit.restore_original_limits()
+                _let_go()
+
+
+def _let_go() -> None:
+    """Once one thread has set OpenBLAS's limit, threadpoolctl silently ignores the others."""
+    OpenBLASController.clear_controlling_thread()
 
 
 @functools.cache
@@ -62,6 +69,7 @@ def _forget_other_threads() -> None:
     global _lock, _users
     if _users:
         _limit.restore_original_limits()
+        _let_go()
     _lock, _users = threading.Lock(), 0
 
 
