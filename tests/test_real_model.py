@@ -15,6 +15,7 @@ def model():
     return kj.ViT.from_preset("google/vit-base-patch16-224")
 
 
+@pytest.mark.slow
 def test_a_photo_across_an_int8_split(model, tmp_path):
     from ai_edge_litert.interpreter import Interpreter
 

@@ -150,6 +150,7 @@ def test_the_real_siglip_gives_transformers_logits(references):
     reason="KERAS_JANUS_DATA must name the reference data, whose images cannot be shipped",
 )
 @pytest.mark.parametrize("key", ["siglip_image", "siglip_logits", "dinov2_registers"])
+@pytest.mark.slow
 def test_real_models_on_the_reference_images(key):
     data = Path(os.environ["KERAS_JANUS_DATA"])
     oracle = np.load(data / "real-models.npz")

@@ -24,6 +24,7 @@ def test_one_bad_file_does_not_stop_the_rest(cli, tiny_model, tiny_bundle, photo
     assert done.stderr == ""
 
 
+@pytest.mark.slow
 def test_export_then_split_in_one_process(cli, tiny_model, photo, tmp_path):
     tiny_model.save(tmp_path / "m.keras")
     cli("export", tmp_path / "m.keras", "--out", tmp_path / "b", "--quantize", "none")

@@ -38,6 +38,7 @@ def test_the_device_copy_overwrites_nothing_of_the_users(tiny_bundle, tmp_path):
         write_device_copy(BundleFolder.open(tiny_bundle), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_device_copy_installs_and_talks_to_a_server(tiny_bundle, server, photo, tmp_path):
     device, tools = tmp_path / "device", tmp_path / "venv" / "bin"
     write_device_copy(BundleFolder.open(tiny_bundle), device)

@@ -26,6 +26,7 @@ print(model.labels[3], model.schedule.merge)
 @pytest.mark.parametrize(
     "imports", ["import keras_janus; import keras", "import keras; import keras_janus"]
 )
+@pytest.mark.slow
 def test_reloads_in_a_fresh_process(tiny_model, photo, tmp_path, imports):
     pruned = kj.prune(tiny_model, alpha=1.0)
     pruned.save(tmp_path / "m.keras")

@@ -68,6 +68,7 @@ def test_out_of_range(tiny_model, point, alpha, message):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+@pytest.mark.slow
 def test_a_pruned_model_learns(dtype):
     keras.utils.set_random_seed(0)
     model = kj.ViT((16, 24, 3), 4, 2, 2, 16, num_classes=2, dtype=dtype)

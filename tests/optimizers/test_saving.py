@@ -53,6 +53,7 @@ for path in folder.glob("*.keras"):
 """
 
 
+@pytest.mark.slow
 def test_fresh_process_reloads_every_base_named_or_not(tmp_path):
     classes, weights = {}, {}
     for base in BUILT_IN:

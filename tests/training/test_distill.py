@@ -34,6 +34,7 @@ def small_model(**arguments):
     return model
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_and_gives_an_ordinary_model(paint, clock, tmp_path, caplog):
     caplog.set_level(logging.INFO, "keras_janus")
     model, folder = small_model(), paint(tmp_path / "photos", 60)
@@ -136,6 +137,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
     assert "loses its files for onnx" in caplog.text
 
 
+@pytest.mark.slow
 def test_by_default_the_first_student_also_runs_with_less_merging(paint, clock, tmp_path):
     folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
     command = ["distill", folder, "--images", paint(tmp_path / "photos", 60), "--minutes", 4]
@@ -145,6 +147,7 @@ def test_by_default_the_first_student_also_runs_with_less_merging(paint, clock, 
     assert all(first.cost <= 0.3 < level.cost <= 0.5 for level in milder)
 
 
+@pytest.mark.slow
 def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path, caplog):
     folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
     photos = paint(tmp_path / "photos", 60)

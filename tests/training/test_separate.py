@@ -89,6 +89,7 @@ def share_answered(logits, answers):
     return np.mean(logits.argmax(axis=-1) == np.array(answers)[:, None])
 
 
+@pytest.mark.slow
 def test_a_killed_command_goes_on_and_needs_no_labels(bundle, paint, clock, tmp_path, caplog):
     caplog.set_level(logging.INFO, "keras_janus")
     small_cnn().save(tmp_path / "small.keras")
@@ -145,6 +146,7 @@ def test_labels_outweigh_the_model_and_a_stranger_is_not_kept(
     assert (row["kept"], row["top1"]) == (True, None)
 
 
+@pytest.mark.slow
 def test_a_vit_learns_a_sigmoid_models_scores(paint, tmp_path):
     bundle = kj.Bundle(bundle_for_tints(paint, tmp_path, "sigmoid"))
     student = kj.ViT((8, 8, 3), 4, 1, 2, 12, 12, pooling="mean")
