@@ -98,7 +98,8 @@ def visit(browser):
 
 
 def connect(page, url, margin=100, token=TOKEN):
-    for name, value in {"server": url, "token": token, "margin": margin}.items():
+    # Each change answers the photo again. With the address last, only that one sends a request.
+    for name, value in {"token": token, "margin": margin, "server": url}.items():
         page.fill(f"#{name}", str(value))
         page.dispatch_event(f"#{name}", "change")
 
@@ -241,7 +242,7 @@ def test_a_photo_dropped_while_the_model_loads_waits_for_it(browser, site, prune
 
 @pytest.mark.parametrize("mode", ["whole", "edge"])
 def test_a_new_photo_clears_the_answer_and_cancels_its_request(visit, site, photos, mode):
-    page, (first, second, third) = visit(site), sorted(photos.iterdir())[:3]
+    page, (first, second) = visit(site), sorted(photos.iterdir())[:2]
     page.route("**/janus/v1/info", lambda route: route.fulfill(json={"name": "mock"}))
     page.route("**/infer", lambda route: None)  # A silent server.
     page.evaluate("() => { AbortSignal.timeout = () => new AbortController().signal; }")
@@ -249,9 +250,8 @@ def test_a_new_photo_clears_the_answer_and_cancels_its_request(visit, site, phot
     classify(page, first)
     with page.expect_request("**/infer"):
         connect(page, site)
-        page.set_input_files("#file", second)
     with page.expect_event("requestfailed"), page.expect_request("**/infer"):
-        page.set_input_files("#file", third)
+        page.set_input_files("#file", second)
     assert page.get_attribute("#answer", "aria-busy") == "true"
     if mode == "edge":
         assert (page.text_content("#who"), page.text_content("#labels")) == ("Working…", "")
