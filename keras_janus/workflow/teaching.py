@@ -57,9 +57,8 @@ def teach_photos(
     before = class_names(bundle.manifest, read_lessons(bundle))
     pools = partial(open_pool, threads=threads if len(photos) > 1 else 1)
     bundle, given = teacher.teach(bundle.folder, photos, pools, track)
-    logger.info(
-        "Stored %d lessons in %s, each with a copy of its picture", len(given), bundle.folder
-    )
+    stored = "1 lesson" if len(given) == 1 else f"{len(given)} lessons"
+    logger.info("Stored %s in %s. Each keeps a copy of its picture", stored, bundle.folder)
     warn_of_lessons(heads := Heads.read(bundle), given)
     if heads.manifest.labels != before and any(map(bundle.has, MEASUREMENT_ROLES)):
         logger.info("The stored figures are from before these classes. `calibrate` renews them")
