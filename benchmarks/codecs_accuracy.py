@@ -13,7 +13,6 @@ from keras_janus.bundle.calibration import read_calibration, read_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.common import print_table
 from keras_janus.core.defaults import resolve_schedule
-from keras_janus.core.progress import track
 from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.image_lists import load_samples
 from keras_janus.measuring.bench import Bench
@@ -44,7 +43,7 @@ def main():
     plans = image_plans(bench) + token_plans(bench, pruned, [args.fitted_point] if tables else [])
     plans = [plan for plan in plans if not args.codecs or plan.codec in args.codecs]
     rows = []
-    for plan, scores in bench.scores(samples, plans, track).items():
+    for plan, scores in bench.scores(samples, plans).items():
         agreement, size = scores.agreement.mean(), scores.size.mean()
         tokens = engine_token_counts(pruned, manifest.geometry)[plan.point] if plan.point else 0
         each = f"{size / tokens:.0f}" if tokens else "-"

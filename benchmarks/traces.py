@@ -21,7 +21,6 @@ import numpy as np
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.shot import Shot
-from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import Sample, load_samples
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.comparison import Assumptions, Comparison
@@ -70,7 +69,7 @@ def run(name, comparison, traces, deadlines):
     """The metrics of each policy, by scenario and deadline."""
     fastest, slowest = comparison.fastest_edge_ms, comparison.unpruned_edge_ms
     print(f"{name}: edge plans take {fastest:.0f} to {slowest:.0f} ms\n")
-    replays = comparison.replays(traces, deadlines, track)
+    replays = comparison.replays(traces, deadlines)
     write_report(BUILD / f"traces-{name}.html", name, comparison, replays)
     (BUILD / f"traces-{name}.json").write_text(json.dumps([replay.metrics for replay in replays]))
     cells = itertools.groupby(replays, lambda r: (r.source.name, f"{r.deadline_ms:g}"))

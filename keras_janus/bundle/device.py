@@ -16,6 +16,7 @@ from keras_janus.bundle.writing import check_destination, writing
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",
     "beautifulsoup4>=4.13.1",
+    "cyclopts>=5.0",
     "filelock>=3.30",
     "lazy-loader>=0.4",
     "msgspec>=0.21",
@@ -26,7 +27,9 @@ DEVICE_REQUIREMENTS = (
     "prometheus-client>=0.21",
     "rich>=13",
     "threadpoolctl>=3.8",
+    "tqdm>=4.66",
     "typer>=0.28",
+    "urllib3>=2.3",
     "wrapt>=1.16",
     "zstandard>=0.23",
 )

@@ -10,7 +10,6 @@ import typer
 
 from keras_janus.cli.columns import DecimalMark, FileColumn, LabelColumn, RateColumn, TimeColumn
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
-from keras_janus.core.progress import track
 from keras_janus.core.terminal import say
 
 logger = logging.getLogger("keras_janus")
@@ -111,7 +110,6 @@ def simulate(
             images,
             Heads.read(opened).manifest,
             max_images,
-            track,
             file_column=file_column,
             label_column=label_column,
         )
@@ -127,7 +125,7 @@ def simulate(
         comparison.fastest_edge_ms,
         comparison.unpruned_edge_ms,
     )
-    replays = comparison.replays(sources, deadline_ms, track)
+    replays = comparison.replays(sources, deadline_ms)
     for (name, deadline), cell in itertools.groupby(
         replays, lambda r: (r.source.name, r.deadline_ms)
     ):

@@ -1,35 +1,26 @@
 """How long work shows where it is."""
 
-import logging
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
-logger = logging.getLogger("keras_janus")
+T = TypeVar("T")
 
-_QUIET_SECONDS = 10
-
-# Goes through the items while showing progress under a description.
-Track = Callable[[Sequence[Any], str], Iterable[Any]]
+_QUIET_SECONDS = 1  # Work that ends sooner shows nothing, so callers need no switch.
+_LOG_SECONDS = 10
 
 
-def track(items: Sequence[Any], description: str) -> Iterator[Any]:
+def track(items: Sequence[T], description: str, unit: str = "photos") -> Iterator[T]:
     """Shows a bar on a terminal, and a line now and then in a log."""
     if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
+        from tqdm import tqdm
 
-        with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
-            yield from progress.track(items, description=description)
+        yield from tqdm(items, description, leave=False, unit=f" {unit}", delay=_QUIET_SECONDS)
         return
-    shown = -float("inf")
+    due = time.monotonic() + _QUIET_SECONDS
     for done, item in enumerate(items):
-        if time.monotonic() - shown > _QUIET_SECONDS:
-            print(f"{description}: {done}/{len(items)}", file=sys.stderr)
-            shown = time.monotonic()
+        if time.monotonic() > due:
+            print(f"{description}: {done}/{len(items)} {unit}", file=sys.stderr)
+            due = time.monotonic() + _LOG_SECONDS
         yield item
-
-
-def untracked(items: Sequence[Any], _description: str) -> Iterable[Any]:
-    return items

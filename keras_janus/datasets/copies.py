@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from keras_janus.core.photo_record import photo_id
-from keras_janus.core.progress import track, untracked
+from keras_janus.core.progress import track
 from keras_janus.core.threads import resolve_threads
 from keras_janus.datasets.entries import Entry
 from keras_janus.media.images import load_image
@@ -130,7 +130,7 @@ def _for_each(
     pool = ThreadPoolExecutor(resolve_threads(None))
     try:
         futures = [pool.submit(work, start) for start in starts]
-        shown = (track if len(starts) > 1 else untracked)(futures, title)
+        shown = track(futures, title, "batches")
         return [result for future in shown for result in future.result()]
     finally:
         pool.shutdown(cancel_futures=True)

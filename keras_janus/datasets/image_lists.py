@@ -10,7 +10,7 @@ import numpy as np
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.shot import Shot
 from keras_janus.core.photo_record import PhotoRecord
-from keras_janus.core.progress import Track, untracked
+from keras_janus.core.progress import track
 from keras_janus.datasets.data_set import read_data_set
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.labels import explain, match_labels
@@ -103,14 +103,13 @@ def load_samples(
     source: Path,
     manifest: Manifest,
     limit: int,
-    track: Track = untracked,
     *,
     file_column: str | None = None,
     label_column: str | None = None,
 ) -> list[Sample]:
     """`read_samples` of the photos to evaluate on."""
     chosen, classes = labelled_entries(source, manifest, file_column, label_column)
-    return read_samples(chosen.photos, classes, manifest, limit, track)
+    return read_samples(chosen.photos, classes, manifest, limit)
 
 
 def read_samples(
@@ -118,7 +117,6 @@ def read_samples(
     classes: Sequence[int | None],
     manifest: Manifest,
     limit: int,
-    track: Track = untracked,
 ) -> list[Sample]:
     """Up to `limit` of `entries`, spread evenly. One that cannot be read is skipped."""
     samples = []

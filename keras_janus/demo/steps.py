@@ -11,7 +11,6 @@ from keras_janus.bundle.manifest import BundleError
 from keras_janus.core.calibration import default_levels
 from keras_janus.core.files import cache_folder
 from keras_janus.core.plan import Level
-from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import Entry
 from keras_janus.demo.proxy import ThrottlingProxy
 from keras_janus.demo.slowed import SlowedClient
@@ -74,7 +73,7 @@ def compare_levels(bundle: BundleFolder, views: list[Entry]) -> Evaluation:
     """The exported model and a few cheaper levels, on each view."""
     levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
     bench = Bench(bundle.manifest, EnginePool(edge_engine(bundle)[0]))
-    return evaluate(bench, levels, views, [None] * len(views), track)
+    return evaluate(bench, levels, views, [None] * len(views))
 
 
 def classify_across_cut(bundle: BundleFolder, server: str) -> Result:

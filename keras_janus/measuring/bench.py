@@ -13,7 +13,6 @@ from keras_janus.bundle.shot import Shot
 from keras_janus.codecs.registry import codec_at
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Level, Plan, Route
-from keras_janus.core.progress import Track, untracked
 from keras_janus.core.quality import EXACT, Quality
 from keras_janus.core.schedule import Schedule
 from keras_janus.core.task import Task
@@ -134,10 +133,9 @@ class Bench:
         self,
         samples: Sequence[Sample],
         plans: Sequence[Plan],
-        track: Track = untracked,
         description: str = "Measuring levels",
     ) -> dict[Plan, Scores]:
-        rows = self.pool.map(lambda x: self.score(x, plans), samples, track, description)
+        rows = self.pool.map(lambda x: self.score(x, plans), samples, description)
         return dict(zip(plans, map(Scores, zip(*rows, strict=True)), strict=True))
 
     def _outcome(

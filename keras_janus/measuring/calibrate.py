@@ -20,7 +20,7 @@ from keras_janus.codecs.quantizer import Tables
 from keras_janus.core.calibration import Calibration
 from keras_janus.core.network import Origin
 from keras_janus.core.plan import Level, Plan
-from keras_janus.core.progress import Track, untracked
+from keras_janus.core.progress import track
 from keras_janus.core.saved_work import SavedWork
 from keras_janus.core.schedule import Schedule
 from keras_janus.core.threads import single_blas_thread
@@ -59,7 +59,6 @@ def calibration_samples(
     entries: Sequence[Entry],
     classes: Sequence[int | None],
     limit: int,
-    track: Track,
 ) -> tuple[list[Sample], int]:
     """Up to `limit` samples, and how many of them a student of version 0.2 was trained on.
 
@@ -67,12 +66,12 @@ def calibration_samples(
     """
     manifest, trained_on = bundle.manifest, recover_calibration(bundle).trained_on
     if not (trained_on and bundle.has("distilled")):
-        return read_samples(entries, classes, manifest, limit, track), 0
+        return read_samples(entries, classes, manifest, limit), 0
 
     def is_new(sample: Sample) -> bool:
         return zlib.crc32(sample.shot.pixels(manifest.model).tobytes()) not in trained_on
 
-    read = read_samples(entries, classes, manifest, _MOST_READ_FOR_ONE * limit, track)
+    read = read_samples(entries, classes, manifest, _MOST_READ_FOR_ONE * limit)
     if len(unseen := list(filter(is_new, read))) >= max(min(_FEW_IMAGES, limit // 2), MIN_IMAGES):
         if len(unseen) < len(read):
             logger.info("Using only the images that the bundle was not distilled on")
@@ -86,7 +85,6 @@ def calibrate(
     samples: Sequence[Sample],
     minutes: float = 4.5,
     threads: int | None = None,
-    track: Track = untracked,
     runtime: str = "auto",
     seen: int = 0,
 ) -> BundleFolder:
@@ -124,17 +122,17 @@ def calibrate(
                 early = bench.scores(samples[:_FITTING_IMAGES], [bench.exported, *map(Plan, added)])
                 for level in added:  # A wrong one is refused before the long work.
                     measured(bench, level, early)
-            levels = [bench.exported.level, *_resolutions(bench, fitting, work, track), *own]
+            levels = [bench.exported.level, *_resolutions(bench, fitting, work), *own]
             plain = [level for level in levels if level.network == manifest.model]
             typical = min(plain, key=lambda level: abs(level.cost - _CODEC_TRIAL_COST)).schedule
-            transforms = fit_transforms(bench, fitting, [manifest.schedule, typical], track)
+            transforms = fit_transforms(bench, fitting, [manifest.schedule, typical])
             bench.packets = Packets(manifest, Tables(transforms, "00" * 8))
             tokens = token_plans(bench, typical, transforms)
             always = [*map(Plan, levels), *second_opinions(bench)]
             trials = [
                 x for x in image_plans(bench) + worth_trying(tokens, transforms) if x not in always
             ]
-            scores = _score(bench, samples, len(fitting), always, trials, deadline, work, track)
+            scores = _score(bench, samples, len(fitting), always, trials, deadline, work)
         levels = [measured(bench, level, scores) for level in levels]
         if seen:  # Those lie closer to their classes than fresh photos do.
             if bench.heads.by_role:
@@ -158,11 +156,9 @@ def calibrate(
     return bundle
 
 
-def _resolutions(
-    bench: Bench, samples: Sequence[Sample], work: SavedWork, track: Track
-) -> list[Level]:
+def _resolutions(bench: Bench, samples: Sequence[Sample], work: SavedWork) -> list[Level]:
     def keys() -> object:
-        return msgspec.to_builtins([x.key for x in choose_resolutions(bench, samples, track)])
+        return msgspec.to_builtins([x.key for x in choose_resolutions(bench, samples)])
 
     networks = {network.name: network for network in bench.manifest.networks}
     chosen = msgspec.convert(work.step("resolutions", keys), list[tuple[str | None, Schedule]])
@@ -177,7 +173,6 @@ def _score(
     trials: list[Plan],
     deadline: float,
     work: SavedWork,
-    track: Track,
 ) -> dict[Plan, Scores]:
     """Scores `always` until the deadline, and `trials` on images not `fitted` if time is spare."""
     scores: dict[Plan, list[Score]] = defaultdict(list)

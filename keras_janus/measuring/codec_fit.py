@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from keras_janus.codecs.quantizer import Transform, robust_deviation
-from keras_janus.core.progress import Track
+from keras_janus.core.progress import track
 from keras_janus.core.schedule import Schedule
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.bench import Bench
@@ -14,7 +14,7 @@ _IMAGES_FOR_CENTRE = 16
 
 
 def fit_transforms(
-    bench: Bench, samples: Sequence[Sample], schedules: Sequence[Schedule], track: Track
+    bench: Bench, samples: Sequence[Sample], schedules: Sequence[Schedule]
 ) -> dict[int, Transform]:
     """Principal axes of the patch tokens at each candidate point, over all of `schedules`."""
     geometry = bench.geometry

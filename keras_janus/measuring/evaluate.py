@@ -12,7 +12,7 @@ from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import now_ms
 from keras_janus.core.plan import Level, Plan
-from keras_janus.core.progress import Track
+from keras_janus.core.progress import track
 from keras_janus.core.quality import EXACT, interval
 from keras_janus.core.task import SOFTMAX, Task
 from keras_janus.core.terminal import cost_text
@@ -124,7 +124,6 @@ def evaluate(
     levels: Sequence[Level],
     entries: Sequence[Entry],
     truths: Sequence[int | None],
-    track: Track,
     cascades: Mapping[float, Device] | None = None,
 ) -> Evaluation:
     """Runs each level, and each device of `cascades` by its mean cost, on each image.

@@ -6,12 +6,12 @@ import numpy as np
 
 from keras_janus.core.calibration import default_levels, level_within, lower_resolutions
 from keras_janus.core.plan import Level, Plan
-from keras_janus.core.progress import Track
+from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.bench import Bench
 
 
-def choose_resolutions(bench: Bench, samples: Sequence[Sample], track: Track) -> list[Level]:
+def choose_resolutions(bench: Bench, samples: Sequence[Sample]) -> list[Level]:
     """For each default level below the first, the resolution that loses least at its cost.
 
     A low resolution pays only at low costs. So the costs are tried from the lowest, and a

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeVar
 
-from keras_janus.core.progress import Track, untracked
+from keras_janus.core.progress import track
 from keras_janus.core.threads import resolve_threads
 from keras_janus.runtime.engine import Engine
 
@@ -43,14 +43,13 @@ class EnginePool:
         self,
         work: Callable[[Item], T],
         items: Sequence[Item],
-        track: Track = untracked,
         description: str = "",
     ) -> list[T]:
         """The results of `work`, which borrows an engine, in the items' order."""
-        return list(self.each(work, items, track, description))
+        return list(self.each(work, items, description))
 
     def each(
-        self, work: Callable[[Item], T], items: Sequence[Item], track: Track, description: str
+        self, work: Callable[[Item], T], items: Sequence[Item], description: str
     ) -> Iterator[T]:
         """As `map`, with each result as soon as it and all before it are there."""
         if len(self.engines) == 1:

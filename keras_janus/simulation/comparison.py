@@ -8,7 +8,7 @@ from typing import Any
 from keras_janus.bundle.calibration import read_calibration, read_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.checks import positive_number
-from keras_janus.core.progress import Track, untracked
+from keras_janus.core.progress import track
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.bench import Bench
@@ -88,9 +88,7 @@ class Comparison:
         times = self._preprocess_ms + alone.strategy.table.local.edge_ms
         self.fastest_edge_ms, self.unpruned_edge_ms = float(times.min()), float(times[0])
 
-    def replays(
-        self, traces: Sequence[TraceFile], deadlines_ms: Sequence[float], track: Track = untracked
-    ) -> list[Replay]:
+    def replays(self, traces: Sequence[TraceFile], deadlines_ms: Sequence[float]) -> list[Replay]:
         cells, played = list(itertools.product(traces, deadlines_ms, self.policies)), []
         with single_blas_thread():
             for source, deadline, policy in track(cells, "Simulating"):
@@ -102,7 +100,7 @@ class Comparison:
                 )
         if not self.outcomes.latency_only:
             answers = ((r.image, r.answer) for records in played for r in records if r.answer)
-            self.outcomes.prepare(answers, track)
+            self.outcomes.prepare(answers)
         replays = []
         for (source, deadline, policy), records in zip(cells, played, strict=True):
             heading = {"policy": policy.name, "trace": source.name, "deadline_ms": deadline}

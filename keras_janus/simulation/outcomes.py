@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from keras_janus.codecs.registry import codec_at
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Plan
-from keras_janus.core.progress import Track, untracked
+from keras_janus.core.progress import track
 from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.bench import Bench, Outcome, Score
@@ -51,7 +51,7 @@ class Outcomes:
         found, task = self._answer(image, plan), self._bench.manifest.task
         return NO_MARGIN if found.unknown or found.doubtful else float(task.margin(found.logits))
 
-    def prepare(self, answers: Iterable[tuple[int, Plan]], track: Track = untracked) -> None:
+    def prepare(self, answers: Iterable[tuple[int, Plan]]) -> None:
         """Computes many answers image by image, which lets plans share their first blocks."""
         plans: dict[int, set[Plan]] = defaultdict(lambda: {self._bench.exported})
         for image, plan in answers:

@@ -17,7 +17,7 @@ from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.writing import Writer, writing
 from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
-from keras_janus.core.progress import Track, track
+from keras_janus.core.progress import track
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.media.regions import WHOLE
 from keras_janus.runtime.engine import Engine
@@ -87,7 +87,7 @@ def with_heads(
         intact = _readable(bundle, stored)
         rows = _by_picture(intact.values()) | dict((fresh or {}).get(network, {}))
         if missing := [lesson for lesson in lessons.lessons if lesson.picture not in rows]:
-            rows |= _features_anew(bundle, network, missing, pools(bundle, [network]), track)
+            rows |= _features_anew(bundle, network, missing, pools(bundle, [network]))
         for part, pictures in parts.items():
             if part in intact:
                 files[part] = manifest.files[part]
@@ -178,7 +178,6 @@ def _features_anew(
     network: Network,
     lessons: Sequence[Lesson],
     pool: EnginePool,
-    track: Track,
 ) -> dict[str, np.ndarray]:
     def run(stored: tuple[Lesson, bytes]) -> tuple[str, np.ndarray]:
         lesson, jpeg = stored

@@ -16,7 +16,6 @@ from keras_janus.bundle.writing import Writer
 from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
 from keras_janus.core.plan import Level
-from keras_janus.core.progress import track
 from keras_janus.teaching.heads import Heads, weight_sets
 from keras_janus.teaching.learning import open_pool
 
@@ -76,7 +75,7 @@ def with_classes(
         ]
 
     chosen = _enough_of(photos, manifest.num_outputs)
-    found = [row for rows in pool.map(run, chosen, track, "Learning the classes") for row in rows]
+    found = [row for rows in pool.map(run, chosen, "Learning the classes") for row in rows]
     for network in networks:
         if rows := [row[1:] for row in found if row[0] is network]:
             columns = map(np.array, zip(*rows, strict=True))

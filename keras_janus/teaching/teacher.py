@@ -27,7 +27,6 @@ from keras_janus.bundle.writing import Writer, writing
 from keras_janus.core.names import plain_name
 from keras_janus.core.network import Network
 from keras_janus.core.photo_record import photo_id
-from keras_janus.core.progress import Track, untracked
 from keras_janus.media.images import ImageError, ImageSource
 from keras_janus.media.regions import Region
 from keras_janus.teaching.heads import class_names, learners
@@ -59,7 +58,7 @@ def check_teachable(bundle: BundleFolder, *, supplying: bool = False) -> None:
 
 
 def teach(
-    folder: Path, photos: Sequence[Photo], pools: OpenPool = open_pool, track: Track = untracked
+    folder: Path, photos: Sequence[Photo], pools: OpenPool = open_pool
 ) -> tuple[BundleFolder, dict[str, Photo]]:
     """Stores all the lessons or none. Also gives the photos that were read, by picture.
 
@@ -92,7 +91,7 @@ def teach(
         before, known = lessons, {lesson.picture: lesson for lesson in lessons.lessons}
         changed: list[tuple[str, str, str]] = []
         waiting, new = _open_pack(bundle, lessons), list[Lesson]()
-        for photo, taken in zip(photos, pool.each(take, photos, track, "Teaching"), strict=True):
+        for photo, taken in zip(photos, pool.each(take, photos, "Teaching"), strict=True):
             if taken:
                 lesson = taken[0]
                 if (earlier := known.get(lesson.picture)) and earlier.label != lesson.label:

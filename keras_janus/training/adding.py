@@ -17,7 +17,6 @@ from keras_janus.cnn.classifier import Classifier
 from keras_janus.cnn.loading import Source
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.plan import Level, Plan
-from keras_janus.core.progress import track
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.image_lists import read_samples
 from keras_janus.datasets.labels import class_order
@@ -58,8 +57,8 @@ def add_network(
         manifest = with_heads(writer, manifest)
         if images:
             bench = Bench.for_batches(BundleFolder(bundle.folder, manifest))
-            samples = read_samples(*images, manifest, _MOST_CHECKED, track)
-            scores = bench.scores(samples, [bench.exported, Plan(level)], track)
+            samples = read_samples(*images, manifest, _MOST_CHECKED)
+            scores = bench.scores(samples, [bench.exported, Plan(level)])
             level = measured(bench, level, scores)
         after = before.only(lambda other: other.role != network.role).plus([level])
         return writer.commit(with_calibration(writer, manifest, after)), level

@@ -15,7 +15,6 @@ from keras_janus.core.defaults import least_cost, schedule_for_cost
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.plan import Level, Plan
-from keras_janus.core.progress import track
 from keras_janus.core.quality import Quality
 from keras_janus.datasets.data_set import DataSet
 from keras_janus.datasets.image_lists import Sample, class_indices, read_samples
@@ -166,7 +165,7 @@ def store_if_better(
         seconds = [x for x in staying.levels[1:] if levels[0].network.is_separate]
         bench = _bench(trial)
         others = list({x.key: x for x in (staying.levels[0], *unknown, *seconds)}.values())
-        scores = bench.scores(samples, [Plan(x) for x in (*others, *levels)], track)
+        scores = bench.scores(samples, [Plan(x) for x in (*others, *levels)])
         verdicts = [
             Verdict(measured(bench, x, scores), rivals[x.key], hardly_agrees(bench, x, scores))
             for x in levels
@@ -225,7 +224,7 @@ def _rivals(
         for level in levels
     }
     plans = list({plan: None for group in groups.values() for plan in group})
-    scores = bench.scores(samples, plans, track, "Measuring what the bundle has")
+    scores = bench.scores(samples, plans, "Measuring what the bundle has")
     return {
         key: min((scores[x].quality(bench.manifest.task) for x in group), key=lambda x: x.loss)
         for key, group in groups.items()

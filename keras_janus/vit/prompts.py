@@ -11,7 +11,7 @@ from keras_janus.checkpoints.pretrained import Pretrained
 from keras_janus.checkpoints.source import Checkpoint
 from keras_janus.checkpoints.templates import fill_templates
 from keras_janus.checkpoints.text import TextTower, read_text_tower, tokenize
-from keras_janus.core.progress import track, untracked
+from keras_janus.core.progress import track
 from keras_janus.vit.encoder import FeedForward, SelfAttention
 from keras_janus.vit.parts import assign, named_weights
 
@@ -95,7 +95,7 @@ def encode(tower: TextTower, ids: np.ndarray) -> np.ndarray:
         assign(named_weights([layer]), tower.weights)
 
     batches, vectors = [ids[i : i + _BATCH] for i in range(0, len(ids), _BATCH)], []
-    for batch in (track if len(batches) > 1 else untracked)(batches, "Reading the prompts"):
+    for batch in track(batches, "Reading the prompts", "batches"):
         tokens = tower.words[batch] + tower.positions[: batch.shape[1]]
         for attention, mlp in zip(attentions, mlps, strict=True):
             tokens = mlp(attention(tokens, np.ones(batch.shape, np.float32))[0])

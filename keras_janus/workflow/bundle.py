@@ -25,7 +25,6 @@ from keras_janus.bundle.keeping import copy_bundle, remove_network
 from keras_janus.bundle.lessons import Lessons
 from keras_janus.bundle.photos import read_photos
 from keras_janus.core.checks import is_number, positive_integer, positive_number
-from keras_janus.core.progress import track
 from keras_janus.media.regions import check_region
 from keras_janus.teaching import teacher
 from keras_janus.teaching.copying import write_lessons
@@ -266,9 +265,9 @@ class Bundle:
         record, columns = read_photos(bundle, bundle.manifest.networks), (file_column, label_column)
         answers = Heads.read(bundle := learned(bundle)).manifest
         chosen, classes = labelled_entries(Path(images), answers, *columns, "calibrating", record)
-        samples, seen = calibration_samples(bundle, chosen.photos, classes, limit, track)
+        samples, seen = calibration_samples(bundle, chosen.photos, classes, limit)
         seen = seen or min(chosen.seen, len(samples))
-        done = read_calibration(calibrate(bundle, samples, minutes, threads, track, runtime, seen))
+        done = read_calibration(calibrate(bundle, samples, minutes, threads, runtime, seen))
         least = min(level.cost for level in done.levels) if done.cascades else 1
         best = {x: cascade_for_cost(done, x, None) for x in _SHOWN_MEAN_COSTS if x >= least}
         return {

@@ -8,7 +8,6 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.photos import read_photos
 from keras_janus.core.calibration import level_for_cost
 from keras_janus.core.files import check_output_file
-from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import labelled_entries, list_images
 from keras_janus.edge import notices
 from keras_janus.edge.device import Device
@@ -70,11 +69,9 @@ def evaluate_bundle(
     for cost, device in devices.items():
         notices.warn_of_cascade(bundle.folder, models[cost].calibration, device.strategy)
     bench = Bench(bundle.manifest, EnginePool(engine), None, plain.heads, plain.known_share)
-    found = evaluate(bench, levels, chosen.photos, truths, track, devices)
+    found = evaluate(bench, levels, chosen.photos, truths, devices)
     if strangers:
-        found = found.beside(
-            evaluate(bench, levels, strangers, [None] * len(strangers), track, devices)
-        )
+        found = found.beside(evaluate(bench, levels, strangers, [None] * len(strangers), devices))
     if predictions:
         write_predictions(predictions, found)
         logger.info("Wrote %s", predictions)

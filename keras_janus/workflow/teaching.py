@@ -13,7 +13,6 @@ from keras_janus.bundle.lessons import read_lessons
 from keras_janus.bundle.photos import read_photos, read_record, store_photos
 from keras_janus.bundle.writing import updating
 from keras_janus.core.photo_record import PhotoRecord, photo_id
-from keras_janus.core.progress import track
 from keras_janus.datasets.copies import copy_groups, photo_ids
 from keras_janus.datasets.data_set import check_labelled, read_data_set
 from keras_janus.datasets.entries import Entry
@@ -56,7 +55,7 @@ def teach_photos(
     photos = [teacher.Photo(x.path, x.label or "", region) for x in _copies_together(entries)]
     before = class_names(bundle.manifest, read_lessons(bundle))
     pools = partial(open_pool, threads=threads if len(photos) > 1 else 1)
-    bundle, given = teacher.teach(bundle.folder, photos, pools, track)
+    bundle, given = teacher.teach(bundle.folder, photos, pools)
     stored = "1 lesson" if len(given) == 1 else f"{len(given)} lessons"
     logger.info("Stored %s in %s. Each keeps a copy of its picture", stored, bundle.folder)
     warn_of_lessons(heads := Heads.read(bundle), given)

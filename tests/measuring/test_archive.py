@@ -136,7 +136,6 @@ def test_a_full_disk_on_a_device_loses_nothing(tiny_bundle, archive, out, run):
     command = [sys.executable, "-B", "-c", code, "classify", tiny_bundle, archive]
     done = subprocess.run([*command, "--predictions", out], capture_output=True, text=True)
     assert done.returncode == 1
-    assert "Classifying: 0/4" in done.stderr
     assert done.stderr.endswith("File too large. The same command goes on from there\n")
     assert out.read_bytes() == whole[:-90]
     assert run() == 0
