@@ -24,6 +24,8 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Where in `Image.info` Pillow looks for an orientation. Every crop and copy inherits these.
+_ORIENTATION_KEYS = frozenset({"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"})
 
 
 class ImageError(ValueError):
@@ -35,6 +37,9 @@ def load_image(
 ) -> Image.Image:
     """Reads a path, encoded bytes, a PIL image or a uint8 array. Content decides the format.
 
+    The result is upright and states no orientation, so loading it again, or a crop of it, or a
+    file that it was saved to, does not turn it again. A PIL image that is given is not changed.
+
     With `min_side`, a large JPEG may be decoded at a reduced size of at least that many pixels
     a side, which is several times faster. `max_pixels` limits the size as decoded, and a
     progressive JPEG's full size.
@@ -43,7 +48,7 @@ def load_image(
         return to_rgb(_from_array(source), "the array")
     if isinstance(source, Image.Image):
         with _naming(getattr(source, "filename", "") or "the PIL image") as name:
-            return _upright_rgb(source, name)
+            return _upright_rgb(source, name, borrowed=True)
     if isinstance(source, bytes | bytearray | memoryview):
         with _naming(f"the {len(source)} bytes given") as name:
             return _upright_rgb(
@@ -87,14 +92,22 @@ def _naming(name: str) -> Iterator[str]:
         raise ImageError(f"Cannot read {name}: {cause}") from error
 
 
-def _upright_rgb(image: Image.Image, name: str) -> Image.Image:
+def _upright_rgb(image: Image.Image, name: str, *, borrowed: bool = False) -> Image.Image:
+    """A `borrowed` image is the caller's, and keeps its metadata."""
     # Pillow's `exif_transpose` also rewrites the other tags, and fails on a mistyped one.
-    image.load()  # A TIFF turns itself here.
+    image.load()  # A TIFF or a HEIC turns itself here.
     try:
         turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
     except Exception:  # No orientation, or EXIF data past reading.
-        return to_rgb(image, name)
-    return to_rgb(image, name).transpose(turn)
+        turn = None
+    upright = to_rgb(image, name)
+    if turn is not None:
+        upright = upright.transpose(turn)
+    if stale := _ORIENTATION_KEYS.intersection(upright.info):
+        if borrowed and upright is image:
+            upright = image.copy()
+        upright.info = {key: value for key, value in upright.info.items() if key not in stale}
+    return upright
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

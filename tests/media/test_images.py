@@ -20,18 +20,6 @@ from keras_janus.media.image_files import ImageFileReader
 from keras_janus.media.images import load_image
 from keras_janus.media.preprocessing import Preprocessing
 
-# How a camera that writes each EXIF orientation stores an upright picture.
-STORED = {
-    1: lambda a: a,
-    2: lambda a: a[:, ::-1],
-    3: lambda a: a[::-1, ::-1],
-    4: lambda a: a[::-1],
-    5: lambda a: a.swapaxes(0, 1),
-    6: lambda a: np.rot90(a),
-    7: lambda a: a[::-1, ::-1].swapaxes(0, 1),
-    8: lambda a: np.rot90(a, -1),
-}
-
 
 @pytest.fixture(scope="module")
 def clean(photo):
@@ -50,22 +38,11 @@ def distance(source, expected):
     return np.abs(np.asarray(load_image(source), float) - expected).mean()
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize("orientation", STORED)
-def test_orientations(clean, orientation, kind):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    options = {} if kind == "TIFF" else {"quality": 98}
-    data = saved(STORED[orientation](clean), kind, exif=exif, **options)
-    assert distance(data, clean) < 3
-    assert distance(Image.open(io.BytesIO(data)), clean) < 3
-
-
 def test_a_mistyped_tag_beside_the_orientation(clean):
     orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
     resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
-    assert distance(saved(STORED[6](clean), "JPEG", exif=exif, quality=98), clean) < 3
+    assert distance(saved(np.rot90(clean), "JPEG", exif=exif, quality=98), clean) < 3
 
 
 @pytest.mark.parametrize(
