@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import msgspec
@@ -17,8 +17,8 @@ from keras_janus.core.schedule import Schedule, capped
 from keras_janus.core.task import TASKS, OutputKind, default_kind
 from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.vit.ecosystem.conversion import convert
-from keras_janus.vit.parts import Parts, make_parts, parts_of
+from keras_janus.vit.ecosystem.conversion import convert, stated_preprocessing
+from keras_janus.vit.parts import Parts, UnknownPreprocessingError, make_parts, parts_of
 from keras_janus.vit.presets import ARGUMENTS, load_preset, refuse_unknown
 
 __all__ = ["ViT", "architecture_of", "arguments_of", "parts_of"]
@@ -45,7 +45,8 @@ class ViT(keras.Model):
             its pooled features.
         labels: The classes' names.
         preprocessing: What `preprocess` does, as a dict of `resize`, `interpolation`, `scale`,
-            `mean` and `std`. By default a bilinear resize, and pixels scaled to [-1, 1].
+            `mean` and `std`. By default a bilinear resize, and pixels scaled to [-1, 1]. With
+            "unknown", the model runs, prunes and splits, but refuses what starts from a photo.
         schedule: The tokens to prune. See `prune`.
         output_kind: What the outputs mean: logits for a "softmax" over the classes, logits for a
             "sigmoid" of each, or an "embedding", which is used as it is. By default the number
@@ -99,7 +100,7 @@ class ViT(keras.Model):
         num_classes: int | None = None,
         *,
         labels: Sequence[str] | None = None,
-        preprocessing: dict[str, Any] | None = None,
+        preprocessing: dict[str, Any] | Literal["unknown"] | None = None,
         schedule: Schedule | None = None,
         pooling: str = "token",
         head_norm: str | None = None,
@@ -158,11 +159,20 @@ class ViT(keras.Model):
         self.output_kind = output_kind
         self.photo_record, self._class_features = _photo_record, _class_features
         self.labels = None if labels is None else [str(label) for label in labels]
-        halves = (0.5,) * (1 if shape[-1] == 1 else 3)
-        recipe = {"mean": halves, "std": halves, **(preprocessing or {}), "size": shape[-3:-1]}
-        self.preprocessing = Preprocessing(**recipe)
+        self._preprocessing = _preprocessing_for(shape, preprocessing or {})
         for field in FIELDS:
             setattr(self, field, getattr(config, field))
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """How photos become this model's input. It raises rather than guess."""
+        if self._preprocessing is None:
+            raise UnknownPreprocessingError
+        return self._preprocessing
+
+    @preprocessing.setter
+    def preprocessing(self, value: Preprocessing) -> None:
+        self._preprocessing = value
 
     @classmethod
     def from_preset(
@@ -211,7 +221,9 @@ class ViT(keras.Model):
 
         The copy takes the same input as `model`, and is checked against it. `split`, `prune` and
         `export_bundle` do this themselves; call it to add `labels` or `preprocessing`, or an
-        `output_kind` that neither the model's last activation nor its loss shows.
+        `output_kind` that neither the model's last activation nor its loss shows. Unless the model
+        scales its pixels itself, `preprocess` and exports need `preprocessing`'s `mean` and `std`.
+        Given a `ViT`, it returns one with these arguments and the same weights.
 
         >>> from keras import layers
         >>> images = keras.Input((8, 8, 3))
@@ -224,7 +236,15 @@ class ViT(keras.Model):
         >>> ViT.from_keras(classifier, labels=["cat", "dog"]).num_layers
         1
         """
-        return convert(cls, model, labels, preprocessing, output_kind)
+        if not isinstance(model, ViT):
+            return convert(cls, model, labels, preprocessing, output_kind)
+        own = model._preprocessing and model._preprocessing.get_config()
+        given = {
+            "labels": labels or model.labels,
+            "preprocessing": stated_preprocessing(own, preprocessing),
+            "output_kind": output_kind or model.output_kind,
+        }
+        return cls(**arguments_of(model) | given, _parts=parts_of(model))
 
     def preprocess(self, images: InputSource | Iterable[InputSource]) -> np.ndarray:
         """Turns paths, encoded bytes, PIL images or uint8 RGB arrays into a float32 batch.
@@ -255,7 +275,7 @@ class ViT(keras.Model):
             **architecture_of(self),
             **({"output_kind": self.output_kind} if stated else {}),
             "labels": None if self.labels is None else list(self.labels),
-            "preprocessing": self.preprocessing.get_config(),
+            "preprocessing": _preprocessing_config(self),
             "schedule": self.schedule.get_config(),
             "dtype": self.get_layer("embedding").dtype_policy.name,
             "name": self.name,
@@ -291,13 +311,25 @@ def arguments_of(model: ViT) -> dict[str, Any]:
         **architecture_of(model),
         "labels": model.labels,
         "output_kind": model.output_kind,
-        "preprocessing": model.preprocessing.get_config(),
+        "preprocessing": _preprocessing_config(model),
         "schedule": model.schedule,
         "dtype": model.get_layer("embedding").dtype_policy.name,
         "name": model.name,
         "_photo_record": model.photo_record,
         "_class_features": model._class_features,
     }
+
+
+def _preprocessing_for(shape: tuple[int, ...], given: Any) -> Preprocessing | None:
+    if given == "unknown":
+        return None
+    halves = (0.5,) * (1 if shape[-1] == 1 else 3)
+    fields = {"mean": halves, "std": halves, **given, "size": shape[-3:-1]}
+    return Preprocessing(**fields)
+
+
+def _preprocessing_config(model: ViT) -> dict[str, Any] | str:
+    return model._preprocessing.get_config() if model._preprocessing else "unknown"
 
 
 def _checked_kind(kind: OutputKind | None, num_classes: int | None) -> OutputKind:

@@ -1,6 +1,7 @@
 """The layers that hold a ViT's weights, and wiring them into a whole model or a part of one."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from keras_janus.core.config import ViTConfig
 from keras_janus.core.schedule import Schedule
+from keras_janus.media.inputs import InputSource, input_batch
+from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.vit.embedding import PatchEmbedding
 from keras_janus.vit.encoder import FeedForward, SelfAttention
 from keras_janus.vit.head import ClassifierHead
@@ -16,6 +19,9 @@ from keras_janus.vit.shapes import Tensor
 from keras_janus.vit.token_pruning import TokenPruning
 
 State = dict[str, Tensor]
+
+# Noise and augmentation overshoot the range of preprocessed images, but not by this factor.
+_RAW_PIXEL_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -144,3 +150,97 @@ def assign(weights: dict[str, keras.Variable], arrays: dict[str, np.ndarray]) ->
     """Fills each of `weights` from `arrays`, which lets go of what is used."""
     for name, weight in weights.items():
         weight.assign(arrays.pop(name))
+
+
+class UnknownPreprocessingError(ValueError, AttributeError):
+    """A converted model does not show its scaling. `hasattr` takes this for a missing attribute."""
+
+    def __str__(self) -> str:
+        return (
+            "This Keras model does not say how its pixels are scaled, so give `preprocessing` as "
+            "in its training: `keras-janus export --preprocessing NAME`, or "
+            "`ViT.from_keras(model, preprocessing={'mean': [...], 'std': [...]})` for pixels from "
+            "0 to 1. Received: preprocessing=None"
+        )
+
+
+@keras.saving.register_keras_serializable(package="keras_janus")
+class ViTHalf(keras.Model):
+    """The edge or the cloud of `split`: a functional model that knows its inputs and outputs.
+
+    Attributes:
+        preprocessing: What `preprocess` does. None if the model was converted and does not say.
+        labels: The whole model's, as are `output_kind` and `image_shape`.
+    """
+
+    preprocessing: Preprocessing | None = None
+    labels: list[str] | None = None
+    output_kind: str | None = None
+    image_shape: tuple[int, ...] = ()
+
+    def described(
+        self,
+        preprocessing: Preprocessing | None,
+        labels: Sequence[str] | None,
+        output_kind: str | None,
+        image_shape: Sequence[int],
+    ) -> "ViTHalf":
+        """Sets the attributes. Keras rebuilds a functional model only if `__init__` is its own."""
+        self.preprocessing = preprocessing
+        self.image_shape = tuple(image_shape)
+        self.labels = list(labels) if labels else None
+        self.output_kind = output_kind
+        return self
+
+    def preprocess(self, images: InputSource | Iterable[InputSource]) -> np.ndarray:
+        """Turns paths, encoded bytes, PIL images or uint8 RGB arrays into the edge's input."""
+        if self.preprocessing is None:
+            raise UnknownPreprocessingError
+        return input_batch(images, self.preprocessing, self.image_shape)
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_raw_pixels(inputs)
+        return super().__call__(inputs, *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_raw_pixels(x)
+        return super().predict(x, *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        self._refuse_raw_pixels(x)
+        return super().predict_on_batch(x)
+
+    def _refuse_raw_pixels(self, inputs: Any) -> None:
+        """Raises for images that are plainly not preprocessed, where their values are at hand."""
+        images, values = keras.tree.flatten(inputs)[0], np.empty(0)
+        if self.preprocessing is None or self.inputs[0].name != "images":
+            return
+        if isinstance(images, np.ndarray) or keras.ops.is_tensor(images):
+            with contextlib.suppress(NotImplementedError, TypeError):  # Traced by TensorFlow, JAX.
+                values = np.asarray(images)
+        scale, mean, std = self.preprocessing.scale, self.preprocessing.mean, self.preprocessing.std
+        ends = (np.array([[0], [255]]) * scale - mean) / std
+        limit = _RAW_PIXEL_FACTOR * np.abs(ends).max()
+        if values.size and limit < 255 and (values.dtype == np.uint8 or values.max() > limit):
+            raise ValueError(
+                f"This model takes images from {ends.min():.3g} to {ends.max():.3g}, as its "
+                "`preprocess` gives them. If it was trained on others, make the `ViT` with their "
+                f"`preprocessing`. Received: {values.dtype} pixels up to {values.max():.3g}"
+            )
+
+    def get_config(self) -> dict[str, Any]:
+        whole = {
+            "preprocessing": self.preprocessing and self.preprocessing.get_config(),
+            "labels": self.labels and list(self.labels),
+            "output_kind": self.output_kind,
+            "image_shape": list(self.image_shape),
+        }
+        return {**super().get_config(), "whole": whole}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ViTHalf":
+        config = dict(config)
+        whole = dict(config.pop("whole"))
+        stored = whole.pop("preprocessing")
+        half = super().from_config(config, custom_objects)
+        return half.described(stored and Preprocessing(**stored), **whole)

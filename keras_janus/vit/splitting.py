@@ -8,7 +8,7 @@ from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
 from keras_janus.vit.model import ViT, arguments_of
-from keras_janus.vit.parts import State, parts_of
+from keras_janus.vit.parts import State, ViTHalf, parts_of
 
 # What each edge half was cut from. As an attribute, Keras would save the whole model with it.
 ORIGINS: WeakKeyDictionary[keras.Model, tuple[ViT, Cut]] = WeakKeyDictionary()
@@ -47,8 +47,11 @@ def split(
     *,
     schedule: Schedule | None = None,
     cost: float | None = None,
-) -> tuple[keras.Model, keras.Model]:
+) -> tuple[ViTHalf, ViTHalf]:
     """Cuts a ViT into `(edge, cloud)`, so that `cloud(edge(images))` gives the logits.
+
+    `edge.preprocess` makes `images` of files, and `cloud.labels` names the logits. Both are saved
+    with the halves.
 
     Args:
         model: The ViT. The halves share its weights and leave it unchanged. Any other Keras
@@ -73,10 +76,12 @@ def split(
     cut = parts.connect({"images": images}, schedule, 0, point)
     received = {name: keras.Input(x.shape[1:], dtype=x.dtype, name=name) for name, x in cut.items()}
     finished = parts.connect(received, schedule, point, model.geometry.edge_only)
-    edge = keras.Model(images, _as_outputs(cut) if point == 0 else cut, name="edge")
+    edge = ViTHalf(images, _as_outputs(cut) if point == 0 else cut, name="edge")
     ORIGINS[edge] = model, Cut(point, schedule)
     logits = (_as_outputs(finished) if finished is received else finished)["logits"]
-    return edge, keras.Model(received, logits, name="cloud")
+    cloud = ViTHalf(received, logits, name="cloud")
+    whole = model._preprocessing, model.labels, model.output_kind, model.image_shape
+    return edge.described(*whole), cloud.described(*whole)
 
 
 def as_vit(model: keras.Model) -> ViT:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_janus.core.checks import positive_integer
 from keras_janus.core.schedule import Schedule, cap_counts
 from keras_janus.vit.shapes import Tensor
 
@@ -66,6 +67,19 @@ class TokenPruning(keras.layers.Layer):
         self.merge, self.drop = counts.merge[0], counts.drop[0]
         self.num_special = int(num_special)
         self.method = method
+
+    @classmethod
+    def from_alpha(cls, alpha: float, block: int, num_blocks: int, **kwargs: Any) -> "TokenPruning":
+        """The Janus paper's layer, which merges `floor(2 ** (alpha * (num_blocks - block)))`.
+
+        Blocks count from 1, and an `alpha` of 0 merges nothing. `kwargs` are the constructor's.
+
+        >>> TokenPruning.from_alpha(0.3, block=1, num_blocks=12).merge
+        9
+        """
+        num_blocks = positive_integer("num_blocks", num_blocks)
+        block = positive_integer("block", block, most=num_blocks)
+        return cls(Schedule.from_alpha(alpha, num_blocks).merge[block - 1], **kwargs)
 
     def call(
         self,

@@ -28,13 +28,14 @@ def assert_close(got, expected, atol=1e-4):
 
 
 def assert_deploys(model, images, folder):
-    """`split`, `prune` and `export_bundle` all take `model`, and keep its outputs."""
+    """`split`, `prune` and `export_bundle` all keep `model`'s outputs."""
     expected = model(images)
     edge, cloud = kj.split(model, 1)
     assert_close(cloud(edge(images)), expected)
     pruned = kj.prune(model, alpha=1.0)
     assert np.abs(pruned(images) - expected).max() > 1e-3
-    bundle = BundleFolder.open(kj.export_bundle(model, folder, quantize=None))
+    vit = kj.ViT.from_keras(model, preprocessing={"mean": [0.5] * 3, "std": [0.5] * 3})
+    bundle = BundleFolder.open(kj.export_bundle(vit, folder, quantize=None))
     engine = open_engine(bundle)
     start = Activations(0, images[0])
     assert_close(engine.run(start, bundle.manifest.schedule).values, expected[0])

@@ -7,7 +7,6 @@ import keras_janus as kj
 from tests.ecosystem.support import RNG, assert_close, assert_deploys, require, shaken
 
 keras_cv = require("keras_cv")
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not say how its images are scaled")
 IMAGES = RNG.uniform(-1, 1, (2, 16, 16, 3)).astype("float32")
 PHOTOS = RNG.integers(256, size=(2, 16, 16, 3), dtype="uint8")
 

@@ -6,7 +6,6 @@ import keras_janus as kj
 from tests.ecosystem.support import RNG, assert_close, assert_deploys, require, shaken
 
 keras_hub = require("keras_hub")
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not say how its images are scaled")
 IMAGES = RNG.uniform(-1, 1, (2, 16, 24, 3)).astype("float32")
 
 
@@ -61,9 +60,9 @@ def test_its_image_converter_becomes_the_preprocessing(crop):
     assert vit.labels == list("abcde")
 
 
-def test_unknown_preprocessing_is_announced():
-    with pytest.warns(UserWarning, match="does not say how its images are scaled"):
-        kj.prune(classifier())
+def test_unknown_preprocessing_is_not_guessed(tmp_path):
+    with pytest.raises(ValueError, match="does not say how its pixels are scaled"):
+        kj.export_bundle(classifier(), tmp_path)
 
 
 def test_what_cannot_be_converted_is_named():

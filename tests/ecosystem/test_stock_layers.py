@@ -1,11 +1,11 @@
 import keras
+import numpy as np
 import pytest
 from keras import layers, ops
 
 import keras_janus as kj
 from tests.ecosystem.support import RNG, assert_close, shaken
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not say how its images are scaled")
 IMAGES = RNG.uniform(-1, 1, (2, 8, 12, 3)).astype("float32")
 WIDTH = 8
 
@@ -102,6 +102,33 @@ def test_other_usual_forms_convert_and_prune(pooling):
     assert vit.pooling == pooling
     assert_close(vit(IMAGES), model(IMAGES))
     assert kj.prune(vit, schedule=kj.Schedule([1] * vit.num_layers)).schedule.prunes
+
+
+@pytest.mark.filterwarnings("error:.*scaled")
+def test_unknown_scaling_stops_only_what_starts_from_a_photo(tmp_path):
+    model = chain(*FORMS["mean"]())
+    kj.prune(model, alpha=0).save(tmp_path / "pruned.keras")
+    pruned = keras.saving.load_model(tmp_path / "pruned.keras")
+    edge, cloud = kj.split(pruned, 1)
+    assert_close(cloud(edge(IMAGES)), model(IMAGES))
+    assert edge(IMAGES * 255)["tokens"].shape == (2, 6, WIDTH)
+
+    photos, out = RNG.integers(256, size=IMAGES.shape, dtype="uint8"), tmp_path / "out"
+    resized_only = kj.ViT.from_keras(model, preprocessing={"interpolation": "bicubic"})
+    for refused in (
+        lambda: kj.export_bundle(model, out),
+        lambda: kj.export_bundle(pruned, out),
+        lambda: kj.export_tflite(edge, out, portable=True),
+        lambda: edge.preprocess(photos),
+        lambda: resized_only.preprocess(photos),
+    ):
+        with pytest.raises(ValueError, match=r"pixels are scaled, so give `preprocessing`"):
+            refused()
+    assert not out.exists()
+
+    for source in (model, pruned):
+        vit = kj.ViT.from_keras(source, preprocessing={"mean": [0] * 3, "std": [1] * 3})
+        assert_close(vit(vit.preprocess(photos)), model(photos / np.float32(255)))
 
 
 @pytest.mark.filterwarnings("ignore:.*ends in")

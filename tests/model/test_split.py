@@ -1,3 +1,5 @@
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -35,6 +37,32 @@ def test_halves_predict_and_reload(tiny_model, tiny_expected, point, jit, tmp_pa
         loaded.compile(jit_compile=jit)
         values = loaded.predict(values, batch_size=3 if jit else 2, verbose=0)
     np.testing.assert_allclose(values, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("point", [0, 2, 5])
+def test_halves_go_from_a_file_to_a_label_after_loading(tiny_model, photo, point, tmp_path):
+    halves = kj.split(tiny_model, point)
+    for half in halves:
+        half.save(tmp_path / f"{half.name}.keras")
+    loaded = [keras.saving.load_model(tmp_path / f"{half.name}.keras") for half in halves]
+    images = tiny_model.preprocess([photo])
+    for edge, cloud in (halves, loaded, pickle.loads(pickle.dumps(loaded))):
+        np.testing.assert_array_equal(edge.preprocess([photo]), images)
+        np.testing.assert_allclose(cloud(edge(images)), tiny_model(images), atol=1e-5)
+        assert (cloud.labels, cloud.output_kind) == (tiny_model.labels, "softmax")
+
+
+def test_raw_pixels_are_refused_unless_the_model_takes_them(tiny_model):
+    pixels = np.random.default_rng(0).integers(256, size=(2, *tiny_model.image_shape), dtype="u1")
+    edge, _ = kj.split(tiny_model, 2)
+    floats, dark = pixels.astype("f"), pixels // 64
+    for run in (edge, edge.predict, edge.predict_on_batch, kj.split(tiny_model, 0)[1]):
+        for images in (pixels, dark, {"images": floats}, keras.ops.convert_to_tensor(floats)):
+            with pytest.raises(ValueError, match=r"from -1 to 1, as its `preprocess` gives"):
+                run(images)
+    raw = {"scale": 1.0, "mean": [0.0] * 3, "std": [1.0] * 3}
+    unscaled, _ = kj.split(kj.ViT.from_keras(tiny_model, preprocessing=raw), 0)
+    np.testing.assert_array_equal(unscaled(pixels)["images"], pixels)
 
 
 def test_halves_share_the_weights_and_leave_the_model_alone(tiny_model, tiny_expected):

@@ -44,3 +44,22 @@ def test_identical_tokens_lose_no_patch(method):
 def test_dropping_needs_importance():
     with pytest.raises(ValueError, match="importance"):
         kj.TokenPruning(drop=1)(np.ones((1, 5, 2), "f"), np.ones((1, 5), "f"))
+
+
+@pytest.mark.parametrize(
+    ("alpha", "counts"), [(0.3, [9, 8, 6, 5, 4, 3, 2, 2, 1, 1, 1, 1]), (0, [0] * 12)]
+)
+def test_from_alpha_removes_the_papers_counts(alpha, counts):
+    layers = [kj.TokenPruning.from_alpha(alpha, block, num_blocks=12) for block in range(1, 13)]
+    assert [layer.merge for layer in layers] == counts
+    tokens, _ = layers[0](np.ones((1, 197, 2), "f"), np.ones((1, 197), "f"))
+    assert tokens.shape[1] == 197 - counts[0]
+    assert kj.TokenPruning.from_alpha(alpha, 1, 12, num_special=2).num_special == 2
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"block": 0}, {"block": 13}, {"block": 1.0}, {"num_blocks": 0}, {"alpha": -1}]
+)
+def test_from_alpha_names_the_bad_argument(wrong):
+    with pytest.raises(ValueError, match=f"Received: {next(iter(wrong))}="):
+        kj.TokenPruning.from_alpha(**{"alpha": 0.3, "block": 1, "num_blocks": 12} | wrong)

@@ -53,7 +53,7 @@ def convert(
     arguments = {
         **_arguments(reading),
         "labels": labels,
-        "preprocessing": (reading.preprocessing or {}) | (preprocessing or {}),
+        "preprocessing": stated_preprocessing(reading.preprocessing, preprocessing),
     }
     draft = model_class(**arguments, pooling=reading.poolings[0])
     _copy_weights(reading, draft)
@@ -64,16 +64,21 @@ def convert(
             f"{model.name!r} ends in {activation}. Its copy gives the logits before that.",
             stacklevel=3,
         )
-    if reading.preprocessing is None and preprocessing is None:
-        warnings.warn(
-            f"{model.name!r} does not say how its images are scaled, so `preprocess` and bundles "
-            "will scale them to [-1, 1]. To choose, pass `preprocessing` to `ViT.from_keras`.",
-            stacklevel=3,
-        )
     if output_kind is None and draft.num_classes:
         output_kind = output_kind_of(model, activation)
     parts = replace(parts_of(draft), head=head)
     return model_class(**arguments, pooling=head.pooling, output_kind=output_kind, _parts=parts)
+
+
+def stated_preprocessing(own: dict[str, Any] | None, given: dict[str, Any] | None) -> Any:
+    """The model's `own` preprocessing with the user's keys, or "unknown" if neither scales."""
+    if not isinstance(given, dict | None):
+        raise ValueError(
+            "`preprocessing` must be a dict, such as {'mean': [0.5] * 3, 'std': [0.5] * 3} for "
+            f"-1 to 1. Received: preprocessing={given!r}"
+        )
+    stated = (own or {}) | (given or {})
+    return stated if {"mean", "std"} <= stated.keys() else "unknown"
 
 
 def _first_weights(model: object) -> str:
