@@ -9,7 +9,7 @@ Tokens are compared with the same plan uncompressed, and images with the unprune
 import argparse
 from pathlib import Path
 
-from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.common import print_table
 from keras_janus.core.defaults import resolve_schedule
@@ -20,7 +20,6 @@ from keras_janus.measuring.codec_trials import token_plans
 from keras_janus.measuring.levels import image_plans
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
-from keras_janus.wire.packet import Packets
 
 
 def main():
@@ -30,17 +29,16 @@ def main():
     parser.add_argument("--max-images", type=int, default=10_000)
     parser.add_argument("--alpha", type=float)
     parser.add_argument("--codecs", nargs="+", help="Only these codecs.")
-    parser.add_argument("--fitted-point", type=int, default=5, help="Where to try fitted codecs.")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    manifest, tables = args.bundle.manifest, read_tables(args.bundle)
+    manifest = args.bundle.manifest
     engine = open_engine(args.bundle, threads=args.threads, only=[None])
-    bench = Bench(manifest, EnginePool(engine), Packets(manifest, tables))
+    bench = Bench(manifest, EnginePool(engine))
     samples = load_samples(args.images, manifest, args.max_images)
     levels = [level for level in read_calibration(args.bundle).levels if not level.network.name]
     typical = min(levels, key=lambda level: abs(level.cost - 0.6)).schedule
     pruned = resolve_schedule(manifest.geometry, args.alpha, None, typical)
-    plans = image_plans(bench) + token_plans(bench, pruned, [args.fitted_point] if tables else [])
+    plans = image_plans(bench) + token_plans(bench, pruned)
     plans = [plan for plan in plans if not args.codecs or plan.codec in args.codecs]
     rows = []
     for plan, scores in bench.scores(samples, plans).items():

@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "data" / "checkpoints"
@@ -38,7 +38,6 @@ def answer(folder):
     for role in bundle.manifest.files:
         bundle.file(role)
     read_calibration(bundle)
-    read_tables(bundle)
     return tuple(kj.Client(folder).classify(PICTURES[0]).logits)
 
 

@@ -25,7 +25,7 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["keras_janus"]):
-    from keras_janus.bundle.calibration import read_calibration, read_tables
+    from keras_janus.bundle.calibration import read_calibration
     from keras_janus.bundle.folder import MANIFEST, BundleFolder, checksum
     from keras_janus.bundle.manifest import BundleError
     from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
@@ -83,7 +83,7 @@ def own(error):
 
 def packet(_folder):
     bundle = BundleFolder.open(BUNDLE)
-    manifest, packets = bundle.manifest, Packets(bundle.manifest, read_tables(bundle))
+    manifest, packets = bundle.manifest, Packets(bundle.manifest)
 
     def check(data):  # With a true checksum, or nothing would get past it.
         with suppress(WireError):

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.plan import Cut
 from keras_janus.demo.views import sample_photo
@@ -58,7 +58,7 @@ def decisions(bundle, profile):
 
 def coding(bundle, engine, pixels):
     manifest = bundle.manifest
-    packets = Packets(manifest, read_tables(bundle))
+    packets = Packets(manifest)
     cut = engine.run(manifest.model.frame(pixels), manifest.schedule, 1)
     for record in read_calibration(bundle).routes:
         if record.point <= 1:

@@ -10,7 +10,6 @@ import keras
 import numpy as np
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.shot import Shot
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
@@ -38,7 +37,7 @@ def main(folder):
         kj.export_bundle(model, folder / "bundle", quantize=None, runtime="onnx")
     )
     bundle = calibrate(bundle, [Sample("", Shot(picture, bundle.manifest)) for picture in pictures])
-    engine, packets = open_engine(bundle), Packets(bundle.manifest, read_tables(bundle))
+    engine, packets = open_engine(bundle), Packets(bundle.manifest)
     profiles.make_profile(folder / "profile.json", engine, bundle.manifest)
     for point, codec in [(0, c) for c in IMAGE_CODECS] + [(1, c) for c in TOKEN_CODECS]:
         cut = engine.run(Activations(0, images[0]), schedule, point)

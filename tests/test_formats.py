@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.runtime.profiles import read_profile
 from keras_janus.runtime.registry import open_engine, usable_runtimes
@@ -31,9 +31,9 @@ def test_bundle_calibration_and_profile(folder):
     stored = np.load(folder / "expected.npz")
     result = kj.Client(folder / "bundle").classify(stored["picture"])
     np.testing.assert_allclose(result.logits, stored["logits"], atol=1e-4)
-    assert "pca-fine" in {
-        c.codec for c in read_calibration(BundleFolder.open(folder / "bundle")).routes
-    }
+    routes = read_calibration(BundleFolder.open(folder / "bundle")).routes
+    assert {route.codec for route in routes if route.point} == {"quant"}  # It lists PCA too.
+    assert all(route.quality.images for route in routes if route.codec == "quant")
     assert read_profile(folder / "profile.json").stage_ms("mlp", 17) > 0
 
 
@@ -50,10 +50,14 @@ def test_each_runtimes_file(folder):
 
 def test_packets(folder):
     stored, bundle = np.load(folder / "expected.npz"), BundleFolder.open(folder / "bundle")
-    packets = Packets(bundle.manifest, read_tables(bundle))
+    packets = Packets(bundle.manifest)
     names = [key.removeprefix("packet ") for key in stored if key.startswith("packet ")]
     assert len(names) >= 11
     for name in names:
+        if "pca" in name:
+            with pytest.raises(ValueError, match=f"must be in .*quant.*Received: '{name[2:]}'"):
+                packets.read(stored[f"packet {name}"].tobytes())
+            continue
         plan, state = packets.read(stored[f"packet {name}"].tobytes())
         assert f"{plan.point} {plan.codec}" == name
         # Decoders of pictures may differ by a level or two.

@@ -1,20 +1,17 @@
-"""A bundle's measurements, and the token codec's fitted tables, as they are stored."""
+"""A bundle's measurements, as they are stored."""
 
-import io
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError, Manifest
 from keras_janus.bundle.writing import Writer
-from keras_janus.codecs.quantizer import Tables, Transform
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.calibration import Calibration, below_measured, default_levels
 from keras_janus.core.network import Network
@@ -27,7 +24,9 @@ logger = logging.getLogger("keras_janus")
 VERSION = 2
 # Version 2 has a role of its own, so that a reader of version 1 passes it over and still answers.
 _ROLE, _ROLE_OF_VERSION_1 = "measurements", "calibration"
-MEASUREMENT_ROLES, TABLES_ROLE = (_ROLE, _ROLE_OF_VERSION_1), "codec"
+MEASUREMENT_ROLES = (_ROLE, _ROLE_OF_VERSION_1)
+# Tables of the PCA codecs, which are gone. Never read, but `result.model` hashes their entry.
+TABLES_ROLE = "codec"
 _UNCODED = "exact"
 
 
@@ -44,6 +43,9 @@ def read_calibration(bundle: BundleFolder) -> Calibration:
         )
     else:
         found = (_from_version_1 if data["version"] == 1 else _from_version_2)(data, manifest)
+        # Earlier releases also measured the PCA codecs, which are gone.
+        routes = tuple(x for x in found.routes if not x.point or x.codec in TOKEN_CODECS)
+        found = replace(found, routes=routes)
         if data.get("kind", manifest.output_kind) != manifest.taught_kind:
             routes = tuple(replace(x, quality=_borrowed(x.quality)) for x in found.routes)
             found = Calibration(borrowed_levels(found.levels), routes, (), found.trained_on)
@@ -80,36 +82,13 @@ def default_calibration(networks: tuple[Network, ...]) -> Calibration:
     return Calibration(default_levels(networks), tuple(routes))
 
 
-def read_tables(bundle: BundleFolder) -> Tables | None:
-    if not bundle.has(TABLES_ROLE):
-        return None
-    # Mapped, so that only the points in use take up memory.
-    tables = np.asarray(np.load(bundle.file(TABLES_ROLE), mmap_mode="r", allow_pickle=False))
-    transforms = {int(t[0, 0]): Transform(mean=t[1], spread=t[2], basis=t[3:]) for t in tables}
-    return Tables(transforms, bundle.manifest.files[TABLES_ROLE].sha256)
-
-
 def with_calibration(writer: Writer, manifest: Manifest, calibration: Calibration) -> Manifest:
     """Stores `calibration`, and returns the manifest that lists it."""
     about = {"version": VERSION, "kind": manifest.taught_kind}
     data = msgspec.json.encode(about | msgspec.to_builtins(_stored(calibration)))
-    files = {role: file for role, file in manifest.files.items() if role != _ROLE_OF_VERSION_1}
+    outdated = _ROLE_OF_VERSION_1, TABLES_ROLE
+    files = {role: file for role, file in manifest.files.items() if role not in outdated}
     return replace(manifest, files=files | writer.store_bytes(_ROLE, ".json", data))
-
-
-def with_tables(
-    writer: Writer, manifest: Manifest, transforms: Mapping[int, Transform]
-) -> Manifest:
-    """Stores the codec's tables, and returns the manifest that lists them."""
-    if not transforms:  # A model of one block never sends patch tokens.
-        return manifest
-    rows = [
-        np.vstack([np.full_like(t.mean, point), t.mean, t.spread, t.basis])
-        for point, t in sorted(transforms.items())
-    ]
-    buffer = io.BytesIO()  # NumPy's own error for a failed write gives no cause.
-    np.save(buffer, np.array(rows, "<f4"))
-    return manifest.plus((), writer.store_bytes(TABLES_ROLE, ".npy", buffer.getvalue()))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from keras_janus.bundle.folder import MANIFEST, BundleFolder
 from keras_janus.bundle.lessons import TAUGHT, with_lessons_of
 from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role, kind_of_role
 from keras_janus.bundle.writing import Writer, updating, writing
-from keras_janus.codecs.registry import TOKEN_CODECS
+from keras_janus.core.calibration import Calibration
 from keras_janus.core.network import Network
 
 logger = logging.getLogger("keras_janus")
@@ -161,6 +161,11 @@ def _is_in(network: Network, old: Manifest, new: Manifest) -> bool:
     return network in new.networks and any(new.files.get(r) == old.files[r] for r in roles)
 
 
+def _is_calibrated(calibration: Calibration) -> bool:
+    """Adding or distilling a network measures levels too. Only `calibrate` measures codecs."""
+    return any(route.quality.images for route in calibration.routes)
+
+
 def _with_measurements(
     writer: Writer, new: Manifest, former: BundleFolder, kept: list[Network]
 ) -> Manifest:
@@ -171,9 +176,9 @@ def _with_measurements(
     )
     ours = read_calibration(BundleFolder(writer.folder, new))
     brought = any(role in new.files for role in MEASUREMENT_ROLES)
-    if brought and (TABLES_ROLE in new.files or not former.has(TABLES_ROLE)):
+    if brought and (_is_calibrated(ours) or not _is_calibrated(theirs)):
         if not kept:
-            if theirs.routes != ours.routes and former.has(TABLES_ROLE):
+            if theirs.routes != ours.routes and _is_calibrated(theirs):
                 logger.warning("The former calibration of %s is replaced", writer.folder)
             return new
         logger.warning("The former calibration of %s is replaced", writer.folder)
@@ -181,11 +186,6 @@ def _with_measurements(
     else:
         base, other = theirs, ours
         moved = [x for x in new.networks if x.has_own_weights and x not in kept and brought]
-        if former.has(TABLES_ROLE):
-            new = new.plus((), {TABLES_ROLE: old.files[TABLES_ROLE]})
-        else:  # The fitted codecs cannot run without their tables.
-            fitted = {name for name, codec in TOKEN_CODECS.items() if codec.fitted}
-            base = replace(base, routes=tuple(x for x in base.routes if x.codec not in fitted))
     levels = [level for level in other.levels if level.network in moved]
     cascades = [x for x in other.cascades if x.first.network in moved]
     merged = base.only(lambda network: network not in moved).plus(levels, cascades)

@@ -80,4 +80,4 @@ def calibrate(
         ([x["codec"], str(x["point"]), f"{x['bytes']:.0f}", *figures(x)] for x in found["codecs"]),
     )
     print("\nImages that the model itself was trained on flatter these figures.")
-    say(f"Calibrated {bundle}. Restart its server to use the fitted codec.")
+    say(f"Calibrated {bundle}.")

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, is_cloud_role
 from keras_janus.cloud.engines import engine_names, open_engine
@@ -22,7 +21,7 @@ from keras_janus.core.errors import MismatchError, WireError
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.schedule import Schedule
 from keras_janus.runtime.profiler import feature_width
-from keras_janus.wire.packet import Packets, hashes_of
+from keras_janus.wire.packet import Packets, model_hash_of
 
 logger = logging.getLogger("keras_janus")
 
@@ -44,7 +43,7 @@ class Model:
     def __init__(self, bundle: BundleFolder, settings: Settings) -> None:
         engine_names(bundle, settings.engine, settings.provider)  # Its errors name this folder.
         with _private_copy(bundle) as copy:
-            self.packets = Packets(copy.manifest, read_tables(copy))
+            self.packets = Packets(copy.manifest)
             self.engine = open_engine(
                 copy, settings.engine, settings.threads, settings.workers, settings.provider
             )
@@ -98,13 +97,7 @@ class Catalog:
                     f"{asked} the model hash {model_hash!r:.80}. The versions are {held}"
                 )
         # Where none fits a packet, the first says why as it reads it.
-        of_model, of_tables = hashes_of(packet)
-
-        def fit(model: Model) -> tuple[bool, bool]:
-            same, tables = model.has_hash(of_model), model.packets.tables_hash or ""
-            return same, same and tables.startswith(of_tables)
-
-        return max(fitting.items(), key=lambda item: fit(item[1]))
+        return max(fitting.items(), key=lambda item: item[1].has_hash(model_hash_of(packet)))
 
     def reload(self) -> list[tuple[int, str]]:
         """Reads each folder again, and returns a logging level and a line for each.

@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TypeVar
 
-from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import now_ms
@@ -47,7 +46,7 @@ class _KerasUplink(Uplink):
         from keras_janus.cloud.keras_stages import keras_engine  # Slow, so only for a valid plan.
 
         self.news, self._reported = deque(), set()
-        self._packets = Packets(bundle.manifest, read_tables(bundle))
+        self._packets = Packets(bundle.manifest)
         self._engine = keras_engine(bundle)
 
     def probe(self, padding: int) -> Future[None]:

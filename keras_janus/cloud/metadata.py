@@ -77,7 +77,7 @@ def _identity(name: str, model: Model) -> dict[str, Any]:
     return {
         "name": name,
         "model_hash": model.manifest.model_hash,
-        "tables_hash": model.packets.tables_hash,
+        "tables_hash": None,  # Part of the wire, though no codec has tables.
         "packet_version": packet.version_for(model.manifest.geometry),
         "codecs": list(dict.fromkeys([*IMAGE_CODECS, *TOKEN_CODECS])),
         "num_features": model.num_features,

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import features
 
 from keras_janus.codecs.pictures import Picture
-from keras_janus.codecs.quantizer import Quantizer, Transform
+from keras_janus.codecs.quantizer import Quantizer
 from keras_janus.codecs.raw import FloatTokens, PackedPixels
 from keras_janus.core.quality import EXACT, Quality
 
@@ -60,12 +60,11 @@ class ImageCodec(_Codec):
 
 @dataclass(frozen=True)
 class TokenCodec(_Codec):
-    """`coder` takes the number of special tokens and, if `fitted`, calibration's transform."""
+    """`coder` takes the number of special tokens."""
 
-    coder: Callable[[int, Transform | None], TokenCoder]
+    coder: Callable[[int], TokenCoder]
     usual: Quality | None = None
     lossless: bool = False
-    fitted: bool = False
 
 
 def _jpeg(quality: int, usual: Quality) -> ImageCodec:
@@ -98,14 +97,11 @@ if features.check("webp"):
 if features.check("avif"):
     IMAGE_CODECS |= {f"avif{quality}": _avif(quality) for quality in (90, 60)}
 
-# The quantizers' steps are in robust deviations.
+# The quantizer's step is in robust deviations.
 TOKEN_CODECS: dict[str, TokenCodec] = {
-    "float32": TokenCodec(lambda *_: FloatTokens(packed=False), lossless=True),
-    "lzw": TokenCodec(lambda *_: FloatTokens(packed=True), lossless=True),
+    "float32": TokenCodec(lambda _: FloatTokens(packed=False), lossless=True),
+    "lzw": TokenCodec(lambda _: FloatTokens(packed=True), lossless=True),
     "quant": TokenCodec(partial(Quantizer, 0.5), Quality(0.975, 0.005)),
-    "pca-fine": TokenCodec(partial(Quantizer, 0.4), fitted=True),
-    "pca-medium": TokenCodec(partial(Quantizer, 0.7), fitted=True),
-    "pca-coarse": TokenCodec(partial(Quantizer, 1.2), fitted=True),
 }
 
 

@@ -13,12 +13,6 @@ class MismatchError(WireError):
     status = 409
 
 
-class TablesMismatchError(WireError):
-    """The sender's codec was fitted by another calibration."""
-
-    status = 412
-
-
 class TooLargeError(WireError):
     """A size past a stated limit."""
 

@@ -15,8 +15,6 @@ from keras_janus.wire.protocol import SERVER_HEADER
 
 _MAX_REPLY_BYTES = 2**24
 _MAX_CONNECT_MS = 5000.0  # Connecting cannot be cancelled.
-# A server of release 0.1 does not sign its replies, so its refusal is known by its words.
-_UNSIGNED_REFUSAL = "The bearer token is missing or wrong"
 
 
 class ConfigurationError(ValueError):
@@ -158,8 +156,8 @@ class Connections:
             message = str(json.loads(content)["error"])
         except (ValueError, KeyError, TypeError):
             message = content[:200].decode(errors="replace")
-        ours = SERVER_HEADER in response.headers or message == _UNSIGNED_REFUSAL
-        if status in (401, 403) and ours:  # A proxy's or a portal's refusal is an outage.
+        # A proxy's or a portal's refusal is an outage.
+        if status in (401, 403) and SERVER_HEADER in response.headers:
             raise ConfigurationError(f"{self.url} refused this client: {message}")
         if status == 409:
             raise OtherModelError(f"it no longer has this model: {message!r:.300}")

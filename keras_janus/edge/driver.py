@@ -118,7 +118,7 @@ class Driver:
             self._lap("wait")
             return events.Failed()
         outputs, exchange = future.result()
-        if outputs.features is None and self._model.needs_features:  # An older server took over.
+        if outputs.features is None and self._model.needs_features:  # Lessons would not hold.
             self._uplink.report_failure("it gives no features")
             return events.Failed()
         self._readings[self._sent] = self._model.read(self._sent.level, outputs)

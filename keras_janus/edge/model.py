@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection
 from dataclasses import replace
 
-from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.lessons import TAUGHT
 from keras_janus.bundle.manifest import LESSONS_ROLE, kind_of_role
@@ -12,7 +12,6 @@ from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Level
 from keras_janus.core.profile import Profile
-from keras_janus.edge import notices
 from keras_janus.edge.remote import ServerInfo
 from keras_janus.planning.cascades import cascade_plans
 from keras_janus.planning.options import Rules, allowed_plans
@@ -42,7 +41,7 @@ class Model:
         self.calibration = read_calibration(bundle)
         if self.heads.taught and rules.cost and not rules.answers_first:  # No other would check it.
             self.calibration = self.calibration.only(lambda x: x.role in self.heads.by_role)
-        self.packets = Packets(bundle.manifest, read_tables(bundle))
+        self.packets = Packets(bundle.manifest)
 
     @property
     def needs_features(self) -> bool:
@@ -82,17 +81,9 @@ class Model:
         return {plan.variant for plan in (*allowed.local, *allowed.fallbacks)}
 
     def strategy_for(self, edge: Profile, server: ServerInfo | None) -> Strategy:
-        """Until the server is known, the edge's profile and the oldest codecs stand in."""
-        codecs = {name for name, codec in TOKEN_CODECS.items() if not codec.fitted}
+        """Until the server is known, the edge's profile and the usual codecs stand in."""
         if server is None:
-            codecs |= {name for name, codec in IMAGE_CODECS.items() if codec.usual}
-            return self.strategy(edge, edge, codecs)
-        if self.needs_features and not server.num_features:
-            notices.warn_of_no_features()
-            return self.strategy(edge, edge, None)
-        if self.packets.tables_hash == server.tables_hash:
-            codecs |= set(TOKEN_CODECS)
-        else:
-            notices.warn_of_other_tables(self.packets.tables_hash, server.tables_hash)
-        codecs |= set(IMAGE_CODECS)
-        return self.strategy(edge, server.profile, codecs & set(server.codecs or codecs))
+            usual = [name for name, codec in IMAGE_CODECS.items() if codec.usual]
+            return self.strategy(edge, edge, {*usual, *TOKEN_CODECS})
+        shared = {*IMAGE_CODECS, *TOKEN_CODECS}.intersection(server.codecs)
+        return self.strategy(edge, server.profile, shared)

@@ -92,22 +92,6 @@ def warn_of_deadline(deadline_ms: float, final: Plan, strategy: Strategy) -> boo
     return True
 
 
-def warn_of_other_tables(ours: str | None, theirs: str | None) -> None:
-    logger.warning(
-        "This bundle and the server have different codec tables (%.12s and %.12s), so the "
-        "uncalibrated codec is used. `calibrate --device-out` refreshes a device copy.",
-        ours,
-        theirs,
-    )
-
-
-def warn_of_no_features() -> None:
-    logger.warning(
-        "The server gives no features, so lessons would not hold there, and this device answers "
-        "alone. Upgrade the server, and serve the bundle that this one is a copy of."
-    )
-
-
 def no_unknown(folder: Path, heads: Heads) -> str | None:
     """Why the model cannot say unknown, if it cannot."""
     model = heads.manifest.model

@@ -30,15 +30,14 @@ _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """A server that lists no `codecs` reads those in its profile."""
+    """What a server says of itself. `codecs` are those that it reads."""
 
     name: str
     fingerprint: str
     model_hash: str
-    tables_hash: str | None
     profile: Profile
-    codecs: tuple[str, ...] | None = None
-    num_features: Annotated[int, msgspec.Meta(ge=0)] = 0
+    codecs: tuple[str, ...]
+    num_features: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _Status(msgspec.Struct):

@@ -87,21 +87,19 @@ class Scores:
 class Bench:
     """A bundle's engines, standing in for both the edge and the cloud.
 
-    `packets` is needed only for the fitted codecs. With `heads`, it answers by the lessons, and
-    `manifest` has their classes.
+    With `heads`, it answers by the lessons, and `manifest` has their classes.
     """
 
     def __init__(
         self,
         manifest: Manifest,
         pool: EnginePool,
-        packets: Packets | None = None,
         heads: Heads | None = None,
         known_share: float = DEFAULT_KNOWN_SHARE,
     ) -> None:
         self.heads, self._known_share = heads or Heads(manifest), known_share
         self.manifest, self.geometry, self.pool = self.heads.manifest, manifest.geometry, pool
-        self.engine, self.packets = pool.engines[0], packets or Packets(manifest)
+        self.engine, self.packets = pool.engines[0], Packets(manifest)
         self.exported = Plan(Level(manifest.model, manifest.schedule, EXACT))
 
     @classmethod

@@ -13,10 +13,9 @@ import msgspec
 import numpy as np
 
 from keras_janus import __version__
-from keras_janus.bundle.calibration import recover_calibration, with_calibration, with_tables
+from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
-from keras_janus.codecs.quantizer import Tables
 from keras_janus.core.calibration import Calibration
 from keras_janus.core.network import Origin
 from keras_janus.core.plan import Level, Plan
@@ -27,7 +26,6 @@ from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.image_lists import Sample, read_samples, spread_evenly
 from keras_janus.measuring.bench import Bench, Score, Scores
-from keras_janus.measuring.codec_fit import fit_transforms
 from keras_janus.measuring.codec_trials import measured_routes, token_plans, worth_trying
 from keras_janus.measuring.levels import (
     find_cascades,
@@ -40,14 +38,13 @@ from keras_janus.measuring.resolutions import choose_resolutions
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.runtime.registry import usable_runtimes
 from keras_janus.teaching.learning import learned
-from keras_janus.wire.packet import Packets
 
 logger = logging.getLogger("keras_janus")
 
 MIN_IMAGES = 4
 _FEW_IMAGES = 100
 _LEAST_MEASURED = 200  # With 100, one flipped image bars a lossy codec from promising 96%.
-_FITTING_IMAGES = 48
+_FIRST_IMAGES = 48
 _LEAST_CODEC_TRIALS = 48
 _CODEC_TRIAL_COST = 0.6
 _IMAGES_PER_STEP = 8
@@ -88,7 +85,7 @@ def calibrate(
     runtime: str = "auto",
     seen: int = 0,
 ) -> BundleFolder:
-    """Measures the levels and the codecs on `samples`, fits the token codec, and stores it all.
+    """Measures the levels and the codecs on `samples`, and stores it all.
 
     The levels see as many images as `minutes` allows, and the codecs get the time that is left. A
     run that was stopped goes on from its last finished step. Training has `seen` some images.
@@ -116,23 +113,21 @@ def calibrate(
     own = [level for level in own if level.network not in spared]
     with SavedWork("calibration", _identity(bench, own, samples)) as work:
         samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
-        fitting = samples[: min(len(samples) // 2, _FITTING_IMAGES)]
+        first = samples[: min(len(samples) // 2, _FIRST_IMAGES)]
         with single_blas_thread():
             if added := [level for level in own if level.network.origin is Origin.ADDED]:
-                early = bench.scores(samples[:_FITTING_IMAGES], [bench.exported, *map(Plan, added)])
+                early = bench.scores(samples[:_FIRST_IMAGES], [bench.exported, *map(Plan, added)])
                 for level in added:  # A wrong one is refused before the long work.
                     measured(bench, level, early)
-            levels = [bench.exported.level, *_resolutions(bench, fitting, work), *own]
+            levels = [bench.exported.level, *_resolutions(bench, first, work), *own]
             plain = [level for level in levels if level.network == manifest.model]
             typical = min(plain, key=lambda level: abs(level.cost - _CODEC_TRIAL_COST)).schedule
-            transforms = fit_transforms(bench, fitting, [manifest.schedule, typical])
-            bench.packets = Packets(manifest, Tables(transforms, "00" * 8))
-            tokens = token_plans(bench, typical, transforms)
+            tokens = token_plans(bench, typical)
             always = [*map(Plan, levels), *second_opinions(bench)]
             trials = [
-                x for x in image_plans(bench) + worth_trying(tokens, transforms) if x not in always
+                x for x in image_plans(bench) + worth_trying(bench, tokens) if x not in always
             ]
-            scores = _score(bench, samples, len(fitting), always, trials, deadline, work)
+            scores = _score(bench, samples, len(first), always, trials, deadline, work)
         levels = [measured(bench, level, scores) for level in levels]
         if seen:  # Those lie closer to their classes than fresh photos do.
             if bench.heads.by_role:
@@ -151,7 +146,7 @@ def calibrate(
             kept = [x for x in now.cascades if x.first.key in {level.key for level in rest}]
             after = Calibration(tuple(levels), routes, tuple(cascades), now.trained_on)
             manifest = with_calibration(writer, manifest, after.plus(rest, kept))
-            bundle = writer.commit(with_tables(writer, manifest, transforms))
+            bundle = writer.commit(manifest)
         work.discard()
     return bundle
 
@@ -168,27 +163,30 @@ def _resolutions(bench: Bench, samples: Sequence[Sample], work: SavedWork) -> li
 def _score(
     bench: Bench,
     samples: Sequence[Sample],
-    fitted: int,
+    first: int,
     always: list[Plan],
     trials: list[Plan],
     deadline: float,
     work: SavedWork,
 ) -> dict[Plan, Scores]:
-    """Scores `always` until the deadline, and `trials` on images not `fitted` if time is spare."""
+    """Scores `always` until the deadline, and `trials` too if time is spare.
+
+    The `first` images get no trials, and so tell how long `always` takes.
+    """
     scores: dict[Plan, list[Score]] = defaultdict(list)
     seconds: list[float] = []
 
     def step(start: int, stop: int) -> list[list[Score]]:
         now = time.monotonic()
         spare = now + statistics.median(seconds or [0]) * (len(samples) - start) < deadline
-        trying = start >= fitted and (spare or start < fitted + _LEAST_CODEC_TRIALS)
+        trying = start >= first and (spare or start < first + _LEAST_CODEC_TRIALS)
         plans = always + trials * trying
         rows = bench.pool.map(lambda x: bench.score(x, plans), samples[start:stop])
         if not trying:
             seconds.append((time.monotonic() - now) / len(rows))
         return rows
 
-    starts = [*range(0, fitted, _IMAGES_PER_STEP), *range(fitted, len(samples), _IMAGES_PER_STEP)]
+    starts = [*range(0, first, _IMAGES_PER_STEP), *range(first, len(samples), _IMAGES_PER_STEP)]
     for start, stop in track([*zip(starts, [*starts[1:], len(samples)], strict=True)], "Measuring"):
         if start >= _LEAST_MEASURED and time.monotonic() > deadline:
             logger.warning(

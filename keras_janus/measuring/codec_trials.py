@@ -1,6 +1,6 @@
 """Which codecs calibration tries at which split points, and the routes that come of it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,19 +13,21 @@ from keras_janus.measuring.bench import Bench, Scores
 from keras_janus.measuring.levels import image_plans
 
 
-def token_plans(bench: Bench, schedule: Schedule, fitted: Collection[int]) -> list[Plan]:
-    """Each lossy token codec at each candidate point. The `fitted` points have tables."""
+def token_plans(bench: Bench, schedule: Schedule) -> list[Plan]:
+    """Each lossy token codec at each candidate point."""
     return [
         bench.sent(point, name, schedule)
         for point in bench.geometry.candidate_points()[1:-1]
         for name, codec in TOKEN_CODECS.items()
-        if not codec.lossless and (point in fitted or not codec.fitted)
+        if not codec.lossless
     ]
 
 
-def worth_trying(plans: Sequence[Plan], fitted: Collection[int]) -> list[Plan]:
-    """Those at the first, middle and last point with tables, and at any point without."""
-    points = sorted(fitted)
+def worth_trying(bench: Bench, plans: Sequence[Plan]) -> list[Plan]:
+    """Those at the first, middle and last point that patch tokens cross, and at any other."""
+    geometry = bench.geometry
+    last = geometry.num_layers - (not geometry.pools_patches)
+    points = sorted({plan.point for plan in plans if plan.point <= last})
     skipped = set(points[1:-1]) - set(points[len(points) // 2 :][:1])
     return [plan for plan in plans if plan.point not in skipped]
 

@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.codecs.quantizer import Transform
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.calibration import default_levels
 from keras_janus.core.clock import now_ms
@@ -19,7 +18,6 @@ from keras_janus.core.defaults import least_cost, resolve_schedule, schedule_for
 from keras_janus.core.network import Network
 from keras_janus.core.profile import CodecCost, Line, Profile
 from keras_janus.core.schedule import Schedule, alpha_grid
-from keras_janus.core.threads import single_blas_thread
 from keras_janus.runtime.engine import Engine, OnStage
 from keras_janus.wire.packet import overhead_bytes
 
@@ -73,8 +71,7 @@ def measure(engine: Engine, manifest: Manifest) -> Profile:
         if time.perf_counter() - started > _SECONDS:
             break
     stages = timer.lines() | {"preprocess": Line(_time(_preprocess, manifest, pixels)[0])}
-    with single_blas_thread():
-        costs = _image_costs(manifest, pixels), _token_costs(manifest)
+    costs = _image_costs(manifest, pixels), _token_costs(manifest)
     profile = Profile(engine.name, stages, *costs)
     errors = [abs(profile.cumulative_ms(s, geometry)[-1] / actual - 1) for s, actual in unseen]
     return replace(profile, error=float(np.median(errors)))
@@ -187,12 +184,10 @@ def _image_costs(manifest: Manifest, pixels: np.ndarray) -> dict[str, CodecCost]
 def _token_costs(manifest: Manifest) -> dict[str, CodecCost]:
     geometry, rng = manifest.geometry, np.random.default_rng(0)
     width = geometry.hidden_dim
-    # Any rotation takes as long as a fitted one.
-    identity = Transform(np.zeros(width, "f4"), np.eye(width, dtype="f4"), np.ones(width, "f4"))
     counts = [geometry.num_special + 1, min(geometry.num_tokens, 256)]
     costs = {}
     for name, codec in TOKEN_CODECS.items():
-        rows, coder = [], codec.coder(geometry.num_special, identity if codec.fitted else None)
+        rows, coder = [], codec.coder(geometry.num_special)
         for count in counts:
             tokens, sizes = rng.standard_t(5, (count, width)).astype("f4"), np.ones(count, "f4")
             encoding, payload = _time(coder.encode, tokens, sizes)

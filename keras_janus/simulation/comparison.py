@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from keras_janus.bundle.calibration import read_calibration, read_tables
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.checks import positive_number
 from keras_janus.core.progress import track
@@ -20,7 +20,6 @@ from keras_janus.simulation.policies import Policy, all_policies
 from keras_janus.simulation.simulator import Record, Simulator, frame_times
 from keras_janus.simulation.traces.files import TraceFile
 from keras_janus.teaching.heads import Heads
-from keras_janus.wire.packet import Packets
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,7 @@ class Comparison:
         engine, profile = edge_engine(bundle, threads=threads)
         edge = profile.slowed(assumptions.edge_slowdown)
         cloud = profile.slowed(1 / assumptions.cloud_speedup / (1 - assumptions.server_load))
-        packets = Packets(manifest, read_tables(bundle))
-        bench = Bench(manifest, EnginePool(engine), packets, Heads.read(bundle))
+        bench = Bench(manifest, EnginePool(engine), Heads.read(bundle))
         self.outcomes = Outcomes(bench, samples, assumptions.latency_only)
         has_margins = bench.manifest.task.has_classes and not assumptions.latency_only
         if assumptions.mean_cost is not None and not has_margins:

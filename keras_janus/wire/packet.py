@@ -6,22 +6,19 @@ from typing import Protocol
 
 import numpy as np
 
-from keras_janus.codecs.quantizer import Tables
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS, TokenCoder
 from keras_janus.core.activations import Activations
-from keras_janus.core.errors import MismatchError, TablesMismatchError, WireError
+from keras_janus.core.errors import MismatchError, WireError
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import METHODS, Schedule, capped, engine_token_counts
-from keras_janus.core.threads import single_blas_thread
 from keras_janus.media.preprocessing import Preprocessing
 
 MAGIC = b"JNSP"
 # Version 2 adds the tokens' rotary positions, and only a model that has them writes it.
 VERSION = 2
-# Magic, version, model hash, tables hash, codec name, point, merge method, blocks, tokens.
-_HEADER = struct.Struct("<4sH16s8s12sHHHH")
-_NO_TABLES = bytes(8)
+# Magic, version, model hash, eight unused bytes, codec name, point, merge method, blocks, tokens.
+_HEADER = struct.Struct("<4sH16s8x12sHHHH")
 
 
 def overhead_bytes(num_layers: int, tokens: int, rotary: bool = False) -> int:
@@ -34,10 +31,9 @@ def version_for(geometry: Geometry) -> int:
     return 2 if geometry.rotary else 1
 
 
-def hashes_of(packet: bytes) -> tuple[str, str]:
-    """The starts of the model's hash and of the tables' hash, in hex and unchecked."""
-    model, tables = _HEADER.unpack(packet[: _HEADER.size].ljust(_HEADER.size, b"\0"))[2:4]
-    return model.hex(), tables.hex()
+def model_hash_of(packet: bytes) -> str:
+    """The start of the model's hash, in hex and unchecked."""
+    return packet[6:22].hex()
 
 
 class Described(Protocol):
@@ -56,11 +52,9 @@ class Described(Protocol):
 class Packets:
     """Writes and reads the packets of one model."""
 
-    def __init__(self, manifest: Described, tables: Tables | None = None) -> None:
-        self.manifest, self.tables_hash = manifest, tables.sha256 if tables else None
+    def __init__(self, manifest: Described) -> None:
+        self.manifest = manifest
         self._model = bytes.fromhex(manifest.model_hash)[:16]
-        self._tables = bytes.fromhex(tables.sha256)[:8] if tables else _NO_TABLES
-        self._transforms = tables.transforms if tables else {}
 
     def write(self, plan: Cut, pixels: np.ndarray, cut: Activations) -> bytes:
         """Packs `pixels` for a plan of point 0, and otherwise the tokens of `cut`."""
@@ -68,13 +62,11 @@ class Packets:
         if plan.point == 0:
             payload = IMAGE_CODECS[codec].coder.encode(pixels)
         else:
-            with single_blas_thread():
-                payload = self._coder(plan).encode(cut.values, cut.sizes)
+            payload = self._coder(plan).encode(cut.values, cut.sizes)
         header = _HEADER.pack(
             MAGIC,
             version_for(self.manifest.geometry),
             self._model,
-            self._tables if plan.point and TOKEN_CODECS[codec].fitted else _NO_TABLES,
             codec.encode(),
             plan.point,
             METHODS.index(schedule.method),
@@ -97,24 +89,20 @@ class Packets:
         if manifest.geometry.rotary:
             positions, payload = _split_positions(payload, len(sizes))
         shape = (len(sizes), manifest.geometry.hidden_dim)
-        with single_blas_thread():
-            tokens = self._coder(plan).decode(payload, *shape)
+        tokens = self._coder(plan).decode(payload, *shape)
         if not np.isfinite(tokens).all():
             raise WireError("The packet's tokens hold non-finite values")
         return plan, Activations(plan.point, tokens, sizes, positions)
 
     def _coder(self, plan: Cut) -> TokenCoder:
-        codec, transform = TOKEN_CODECS[str(plan.codec)], self._transforms.get(plan.point)
-        if codec.fitted and transform is None:
-            raise WireError(f"The codec {plan.codec!r} has no fitted tables for point {plan.point}")
-        return codec.coder(self.manifest.geometry.num_special, transform if codec.fitted else None)
+        return TOKEN_CODECS[str(plan.codec)].coder(self.manifest.geometry.num_special)
 
     def _parse(self, packet: bytes) -> tuple[Cut, np.ndarray, bytes]:
         if packet[:4] != MAGIC:
             raise WireError(f"Not a Janus packet: it starts with {packet[:4]!r}, not {MAGIC!r}")
         if len(packet) < _HEADER.size + 4:
             raise WireError(f"The packet is truncated: it has only {len(packet)} bytes")
-        _, version, model, tables, name, point, method, blocks, count = _HEADER.unpack_from(packet)
+        _, version, model, name, point, method, blocks, count = _HEADER.unpack_from(packet)
         if not 1 <= version <= VERSION:
             raise WireError(f"Unknown packet version {version}: this reader knows 1 to {VERSION}")
         if zlib.crc32(memoryview(packet)[:-4]) != int.from_bytes(packet[-4:], "little"):
@@ -134,10 +122,6 @@ class Packets:
         known = tuple(TOKEN_CODECS if point else IMAGE_CODECS)
         if codec not in known:
             raise WireError(f"The codec at point {point} must be in {known}. Received: {codec!r}")
-        if point and TOKEN_CODECS[codec].fitted and tables != self._tables:
-            raise TablesMismatchError(
-                f"The packet's codec tables are {tables.hex()}, but these are {self._tables.hex()}"
-            )
         if blocks != geometry.num_layers or method >= len(METHODS):
             raise WireError(
                 f"Impossible schedule: {blocks} blocks and merge method {method}, "

@@ -68,7 +68,7 @@ def evaluate_bundle(
     devices = {cost: Device(model, engine, profile, None) for cost, model in models.items()}
     for cost, device in devices.items():
         notices.warn_of_cascade(bundle.folder, models[cost].calibration, device.strategy)
-    bench = Bench(bundle.manifest, EnginePool(engine), None, plain.heads, plain.known_share)
+    bench = Bench(bundle.manifest, EnginePool(engine), plain.heads, plain.known_share)
     found = evaluate(bench, levels, chosen.photos, truths, devices)
     if strangers:
         found = found.beside(evaluate(bench, levels, strangers, [None] * len(strangers), devices))

@@ -83,15 +83,9 @@ def test_a_spoilt_answer_falls_back(tiny_model, tiny_bundle, server, photo, capl
     )
 
 
-def test_a_portal_is_an_outage_and_an_unsigned_server_is_not(tiny_bundle, server, photo):
+def test_a_portal_is_an_outage(tiny_bundle, server, photo):
     with relay(server, lambda *_: (401, {}, b"<html>Sign in</html>")) as url:
         assert kj.Client(tiny_bundle, url, point=2).classify(photo).answered_by == "edge"
-    released = json.dumps({"error": "The bearer token is missing or wrong"}).encode()
-    with (
-        relay(server, lambda *_: (401, {}, released)) as url,
-        pytest.raises(ValueError, match="token"),
-    ):
-        kj.Client(tiny_bundle, url)
 
 
 def test_a_reply_that_drips_in_is_given_up(tiny_bundle, server, caplog):

@@ -1,11 +1,12 @@
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.bundle.calibration import read_calibration, read_tables, with_calibration
+from keras_janus.bundle.calibration import read_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
 from keras_janus.codecs.registry import IMAGE_CODECS
@@ -20,7 +21,6 @@ from keras_janus.measuring.bench import Bench, Score, Scores
 from keras_janus.measuring.calibrate import calibrate
 from keras_janus.measuring.codec_trials import measured_routes, worth_trying
 from keras_janus.measuring.levels import image_plans
-from keras_janus.wire.packet import Packets
 
 
 def test_the_levels_descend_count_every_image_and_reach_the_device(calibrated):
@@ -49,24 +49,11 @@ def test_every_image_codec_is_recorded_with_its_packets_size(calibrated, bench, 
     assert records["lzw"].quality == EXACT
 
 
-def test_fitted_rates_trade_bytes_for_error(calibrated, bench, samples):
-    manifest, names = calibrated.manifest, ["pca-fine", "pca-medium", "pca-coarse"]
-    fitted = Bench(manifest, bench.pool, Packets(manifest, read_tables(calibrated)))
-    plans = [bench.sent(2, name) for name in names]
-    whole, *coded = np.swapaxes(
-        [[x.logits for x in fitted.run(y.shot, [bench.exported, *plans])] for y in samples], 0, 1
-    )
-    errors = np.abs(coded - whole).mean(axis=(1, 2))
-    assert 0 < errors[0] < errors[1] < errors[2] < 0.1
-    records = {x.codec: x for x in read_calibration(calibrated).routes if x.point == 2}
-    assert records[names[0]].size > records[names[1]].size > records[names[2]].size
-    assert records[names[0]].quality.images == 6  # Not those that the tables were fitted to.
-
-
 def test_a_point_that_is_not_tried_gets_its_worse_neighbour(bench):
     plans = [bench.sent(point, "quant") for point in (1, 2, 3)]
-    wide = [bench.sent(point, "quant") for point in (1, 2, 3, 5, 7, 9, 12)]
-    assert [plan.point for plan in worth_trying(wide, (1, 2, 3, 5, 7, 9))] == [1, 5, 9, 12]
+    wide = [SimpleNamespace(point=point) for point in (1, 2, 3, 5, 7, 9, 12)]
+    deep = SimpleNamespace(geometry=replace(bench.geometry, num_layers=12))
+    assert [plan.point for plan in worth_trying(deep, wide)] == [1, 5, 9, 12]
     scores = {plan: Scores([Score(1, 0, 9)]) for plan in image_plans(bench)}
     scores |= {plans[0]: Scores([Score(1, 0.1, 370)]), plans[2]: Scores([Score(0, 0.3, 740)])}
     *_, between, last = measured_routes(bench, plans, scores)

@@ -65,9 +65,9 @@ CASES = {
     "other token count": (400, "Impossible schedule", lambda p: patched(p, MERGES, b"\x01\0")),
     "point past the end": (400, "Received: 9", lambda p: patched(p, POINT, b"\x09\0")),
     "unknown codec": (400, "'brotli'", lambda p: recoded(p, b"brotli", b"")),
-    "other tables": (
-        412,
-        "codec tables",
+    "a PCA codec": (
+        400,
+        "'quant'). Received: 'pca-fine'",
         lambda p: patched(p, CODEC - 8, b"12345678" + b"pca-fine"),
     ),
     "lzw expands": (413, "limit", lambda p: recoded(p, b"lzw", ncompress.compress(bytes(10**6)))),

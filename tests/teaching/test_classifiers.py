@@ -113,11 +113,11 @@ def test_a_released_bundle_says_what_it_lacks_and_then_learns(album, tmp_path, c
         assert {x.label for path, x in results.items() if path.parent.name == "white"} == {"white"}
     assert "`distill` it again" in caplog.text
 
-    # The released file gives no features, so this server is as one of that release.
+    # The released file gives no features, so neither does its server.
     with ServerProcess(RELEASED / "bundle", "--engine", "litert") as server:
         results = answers(bundle, album / "fresh", server.url, point=0)
     assert {x.answered_by for x in results.values()} == {"edge"}
-    assert "The server gives no features" in caplog.text
+    assert "it gives no features" in caplog.text
 
 
 def test_finetune_stores_what_teaching_needs(embedding_model, album, tmp_path):

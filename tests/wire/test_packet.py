@@ -9,7 +9,7 @@ from PIL import Image
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.codecs import compression
-from keras_janus.codecs.quantizer import Quantizer, Tables, Transform
+from keras_janus.codecs.quantizer import Quantizer
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.errors import TooLargeError, WireError
@@ -20,14 +20,12 @@ from keras_janus.wire.packet import Packets
 SCHEDULE = Schedule([4, 2, 0, 0], [0, 1, 0, 0], "weighted")
 RNG = np.random.default_rng(0)
 CUT = Activations(2, RNG.normal(size=(30, 32)).astype("f"), np.r_[np.ones(24), [2] * 6].astype("f"))
-ROTATION = np.linalg.qr(RNG.normal(size=(32, 32)))[0].astype("f")
-TRANSFORM = Transform(np.full(32, 0.1, "f"), ROTATION, np.geomspace(4, 0.2, 32).astype("f"))
 ROUTES = [(2, codec) for codec in TOKEN_CODECS] + [(0, codec) for codec in IMAGE_CODECS]
 
 
 @pytest.fixture(scope="module")
 def packets(tiny_bundle):
-    return Packets(BundleFolder.open(tiny_bundle).manifest, Tables({2: TRANSFORM}, "ab" * 32))
+    return Packets(BundleFolder.open(tiny_bundle).manifest)
 
 
 @pytest.fixture(scope="module")
@@ -60,11 +58,10 @@ def test_round_trip(packets, write, photo, point, codec):
     np.testing.assert_array_equal(state.sizes, CUT.sizes if point else [])
 
 
-@pytest.mark.parametrize("transform", [None, TRANSFORM])
-def test_outliers_do_not_flatten_the_rest(transform):
+def test_outliers_do_not_flatten_the_rest():
     tokens = CUT.values.copy()
     tokens[3, 5], tokens[7, 31], tokens[9] = 5000, -900, 0
-    quantizer = Quantizer(0.5, 1, transform)
+    quantizer = Quantizer(0.5, 1)
     back = quantizer.decode(quantizer.encode(tokens, CUT.sizes), *tokens.shape)
     assert np.abs(back - tokens).max() < 0.7
 
@@ -92,7 +89,6 @@ def test_refusals_name_their_cause(packets, write):
         "version 9": good[:4] + b"\x09" + good[5:],
         "checksum": good[:-1] + bytes([good[-1] ^ 1]),
         "model hash": resealed(good[:6] + bytes(16) + good[22:]),
-        "tables": resealed(write(codec="pca-fine").replace(b"\xab" * 8, bytes(8))),
         "too many tokens": write(schedule=Schedule([30, 0, 0, 0])),
         "leaves 37 tokens": write(schedule=Schedule([0] * 4)),
         "3 blocks": write(schedule=Schedule([0] * 3)),

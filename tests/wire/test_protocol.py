@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from keras_janus.bundle.calibration import read_tables
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.tokens import remaining_schedule
 from keras_janus.core.errors import WireError
@@ -50,7 +49,7 @@ def edited(data, changes):
 
 @pytest.fixture(scope="module")
 def packets():
-    return Packets(BUNDLE.manifest, read_tables(BUNDLE))
+    return Packets(BUNDLE.manifest)
 
 
 @quick

@@ -23,8 +23,8 @@ def roles(folder):
     ("damaged", "lost"),
     [
         ("edge", set()),
-        ("codec", {"codec"}),
-        ("measurements", {"measurements", "codec"}),
+        ("codec", set()),
+        ("measurements", {"measurements"}),
         ("distilled-onnx-weights", {"distilled-onnx", "distilled-onnx-weights"}),
         ("distilled", {"distilled", "distilled-onnx", "distilled-onnx-weights"}),
     ],
@@ -33,8 +33,8 @@ def test_one_damaged_file_takes_no_other_work_with_it(tuned, trained, caplog, da
     before = roles(trained)
     (trained / before[damaged]).write_bytes(b"damaged")
     after = kj.Bundle(kj.export_bundle(tuned, trained, None, runtime="onnx"))
-    assert before.keys() - roles(trained).keys() == lost
-    assert (before[damaged] in caplog.text) == bool(lost)
+    assert before.keys() - roles(trained).keys() == lost | {"codec"}  # Unused tables go.
+    assert (before[damaged] in caplog.text) == (damaged != "edge")
     assert set(STUDENTS) <= names(after) or all(name in caplog.text for name in STUDENTS)
     levels = after.info()["levels"]
     if damaged == "measurements":
@@ -49,7 +49,7 @@ def test_one_damaged_file_takes_no_other_work_with_it(tuned, trained, caplog, da
 def test_a_plain_copy_of_the_same_model_leaves_the_work(plain, trained, caplog):
     after = kj.Bundle(plain).export(trained)
     assert after.info()["levels"] == BEFORE["levels"]
-    assert roles(trained).keys() == roles(RELEASED / "bundle").keys()
+    assert roles(trained).keys() == roles(RELEASED / "bundle").keys() - {"codec"}
     assert not caplog.text
 
 

@@ -6,16 +6,6 @@ import keras_janus as kj
 from keras_janus.cloud.process import ServerProcess
 
 
-def test_other_tables_give_a_warning_and_the_plain_codec(tiny_bundle, calibrated, photo, caplog):
-    with (
-        ServerProcess(tiny_bundle, "--engine", "litert") as server,
-        kj.Client(calibrated.folder, server.url, point=2) as client,
-    ):
-        result = client.classify(photo)
-    assert (result.answered_by, result.plan.codec) == ("cloud", "quant")
-    assert "different codec tables" in caplog.text
-
-
 def test_a_running_client_outlives_its_calibration_files(calibrated, photo, tmp_path):
     folder = shutil.copytree(calibrated.folder, tmp_path / "bundle")
     with socket.socket() as reserved:
