@@ -7,13 +7,15 @@ import keras
 from keras import ops
 
 from keras_janus.core import checks
-from keras_janus.mec import blocks, joining, passes, runtimes
+from keras_janus.mec import blocks, joining, passes
 from keras_janus.mec.tiling import (
     Axis,
     Convolution,
     Size,
     at_least,
     choose_tile,
+    current_runtime,
+    is_saving,
     least_workspace_bytes,
 )
 
@@ -152,7 +154,7 @@ class MECConv2D(keras.layers.Conv2D):
             itemsize=_ITEMSIZES[keras.backend.standardize_dtype(dtype)],
             algorithm=algorithm,
             max_workspace_bytes=self.max_workspace_bytes,
-            runtime=runtimes.current(),
+            runtime=current_runtime(),
         )
         if self.max_workspace_bytes is not None:
             needed = least_workspace_bytes(conv)
@@ -196,7 +198,7 @@ def _why_over_limit(conv: Convolution) -> str | None:
             "TFLite's XNNPACK delegate, which is on by default, keeps buffers for every tile. "
             "Run the file without it, or use `Conv2D` with it"
         )
-    if runtimes.is_saving():
+    if is_saving():
         return (
             "a SavedModel holds a second copy of the output if it is converted, compiled with XLA "
             "or run on a GPU. For TFLite, use `tf.lite.TFLiteConverter.from_keras_model`"

@@ -7,8 +7,7 @@ from typing import Any
 from keras import ops
 
 from keras_janus.mec import blocks, joining, lowering
-from keras_janus.mec.runtimes import Runtime
-from keras_janus.mec.tiling import Axis, Convolution, Origin, Size, Tile, choose_tile
+from keras_janus.mec.tiling import Axis, Convolution, Origin, Runtime, Size, Tile, choose_tile
 
 Tensor = Any
 

@@ -1,13 +1,19 @@
-"""The geometry of a convolution, and how to cut its output into tiles that are lowered in turn."""
+"""The geometry of a convolution, and how to cut its output into tiles that are lowered in turn.
+
+Tiles are sized and joined differently for each runtime that a layer may be traced for.
+"""
 
 import bisect
 import math
+import traceback
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
+import keras
 from keras import ops
 
-from keras_janus.mec.runtimes import Runtime
+Runtime = Literal["eager", "tensorflow", "xla", "tflite", "portable"]
+"""A portable graph runs anywhere, and holds a second copy of the output to join its tiles."""
 
 Size = Any  # An int, or a scalar tensor where the size is not known until run time.
 Origin = tuple[Size, ...]  # A tile's first image, output row and output column.
@@ -210,3 +216,26 @@ def _even(extent: int, size: Size) -> Size:
         return 1
     count = at_least((size + extent - 1) // extent, 1)
     return at_least((size + count - 1) // count, 1)
+
+
+def current_runtime() -> Runtime:
+    if keras.backend.backend() != "tensorflow":
+        return "xla"
+    import tensorflow as tf
+
+    if tf.executing_eagerly():
+        return "eager"
+    if _is_called_from("tensorflow.lite.", "keras.src.export.litert"):
+        return "tflite"
+    return "xla" if tf.__internal__.get_enclosing_xla_context() else "tensorflow"
+
+
+def is_saving() -> bool:
+    """Whether the graph goes into a SavedModel, and from there to a runtime that is not known."""
+    return _is_called_from("tensorflow.python.saved_model.save", "keras.src.export.saved_model")
+
+
+def _is_called_from(*modules: str) -> bool:
+    """Exporters set no flag while they trace, so they are known by the call stack."""
+    names = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(modules) for name in names)
