@@ -1,6 +1,7 @@
 """A network that runs whole, with all that is needed to use it, and its file."""
 
 import json
+import math
 import os
 import zipfile
 from dataclasses import dataclass
@@ -8,15 +9,18 @@ from functools import cached_property
 from pathlib import Path
 
 import keras
+import numpy as np
+from keras import layers
 
-from keras_janus.cnn.work import count_multiply_adds
 from keras_janus.core.files import publish, staged
 from keras_janus.core.task import OutputKind
 from keras_janus.media.preprocessing import Preprocessing
+from keras_janus.vit.ecosystem.tracing import Call, trace
 
 FORMAT_VERSION = 1
 # An entry of the `.keras` archive that Keras itself ignores.
 _DESCRIPTION = "keras_janus_classifier.json"
+_KERNELS = ("kernel", "depthwise_kernel", "pointwise_kernel")
 
 
 @dataclass(frozen=True)
@@ -51,20 +55,38 @@ class Classifier:
 
     @cached_property
     def multiply_adds(self) -> int:
-        """The work for one image."""
-        return count_multiply_adds(self.model)
+        """Those of its convolutions, dense layers and attention, for one image."""
+        return sum(map(_work, trace(self.model, np.zeros((1, *self.image_shape), np.float32))))
 
     @property
-    def head(self) -> keras.layers.Dense | None:
+    def head(self) -> layers.Dense | None:
         """The dense layer that gives the logits, if the model ends in one."""
         last = self.model.layers[-1]
-        ends = isinstance(last, keras.layers.Dense) and last.output is self.model.outputs[0]
+        ends = isinstance(last, layers.Dense) and last.output is self.model.outputs[0]
         return last if ends else None
 
     @cached_property
     def backbone(self) -> keras.Model | None:
         """From pixels to the features that `head` reads. It shares `model`'s weights."""
         return None if self.head is None else keras.Model(self.model.inputs[0], self.head.input)
+
+
+def kernel_size(layer: keras.Layer) -> int:
+    """The number of weights by which a convolution or a dense layer multiplies."""
+    kernels = (getattr(layer, name, None) for name in _KERNELS)
+    return sum(math.prod(k.shape) for k in kernels if isinstance(k, keras.Variable))
+
+
+def _work(call: Call) -> int:
+    layer = call.layer
+    # A transposed convolution applies its kernel at each place of the input, and not the output.
+    places = call.input if isinstance(layer, layers.Conv2DTranspose) else call.output
+    count = math.prod(places.shape[:-1])
+    if isinstance(layer, layers.MultiHeadAttention):
+        denses = layer.query_dense, layer.key_dense, layer.value_dense, layer.output_dense
+        mixing = count * layer.num_heads * (layer.key_dim + (layer.value_dim or layer.key_dim))
+        return count * (sum(map(kernel_size, denses)) + mixing)
+    return count * kernel_size(layer)
 
 
 def save_classifier(classifier: Classifier, path: str | os.PathLike[str]) -> Path:
