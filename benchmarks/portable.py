@@ -64,7 +64,9 @@ def keras_classes(args, samples):
 
 
 def accuracy(args):
-    from keras_janus.export.portable.comparison import half_runner, runner
+    sys.path.append(str(Path(__file__).parents[1]))
+    from keras_janus.export.portable_file import runner
+    from tests.portable.float16 import half_runner
 
     samples = load_samples(args.images, args.bundle.manifest, 10_000)
     labels = np.array([sample.label for sample in samples])

@@ -44,7 +44,7 @@ def tflite(
     source = BundleFolder.open(model) if BundleFolder.is_at(model) else model
     precision = None if quantize is Weights.NONE else quantize.value
     size = write_portable(source, out, variant, cost, alpha, point, precision).stat().st_size
-    from keras_janus.export.portable.metadata import DESCRIPTION_FILE
+    from keras_janus.export.metadata import DESCRIPTION_FILE
 
     told = json.loads(zipfile.Path(out, DESCRIPTION_FILE).read_bytes())
     part = variant or (

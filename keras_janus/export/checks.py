@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 import keras
 import numpy as np
 
-from keras_janus.export.probes import probe_images
-
 # A FlatBuffer addresses 2 GiB. TensorFlow's converter writes float32 before it can quantise.
 MAX_BYTES = 2**31 - 2**24
 # The relative error past which a file counts as broken, not merely rounded. With int8, real ViTs
@@ -16,7 +14,7 @@ _ONNX_INT8_LIMIT = 0.2
 # For int8 where those figures do not hold: other networks, other merges, or too few outputs.
 LOOSE_LIMIT = 0.25
 _FEW_NUMBERS = 5
-_PROBES = 6
+_PROBES, _DISCS = 6, 60
 
 Outputs = Mapping[str, np.ndarray]
 # From a batch of one probe, whose values are from -1 to 1, to one output or several by name.
@@ -107,3 +105,27 @@ def _comparable(outputs: Outputs | np.ndarray, ordered: bool) -> Outputs:
     if "positions" in arrays:  # Moved from around 0, where their sum would be.
         sums["positions"] = sizes @ (arrays["positions"][0] + 1)
     return sums
+
+
+def probe_images(shape: tuple[int, ...], count: int) -> np.ndarray:
+    """Seeded made-up pictures from -1 to 1. `shape` ends in height, width and channels.
+
+    They have what photos have and noise lacks, so that tokens differ and merge as in a photo:
+    flat and shaded areas of every size, sharp edges, and a little grain.
+    """
+    rng, frame = np.random.default_rng(0), (1, 1, *shape)[-3:]
+    frames = count * int(np.prod(shape[:-3]))
+    pictures = [_picture(rng, *frame) for _ in range(frames)]
+    return np.array(pictures, np.float32).reshape(count, *shape)
+
+
+def _picture(rng: np.random.Generator, height: int, width: int, channels: int) -> np.ndarray:
+    y, x = np.mgrid[:height, :width] / max(height, width)
+    picture = np.zeros((height, width, channels))
+    for radius in 1.5 / np.arange(1, _DISCS + 1) ** 0.9:  # The first covers the picture.
+        down, across = y - rng.uniform(0, y.max()), x - rng.uniform(0, x.max())
+        inside = np.hypot(down, across) < radius
+        colour = rng.uniform(-0.6, 0.6) + rng.normal(0, 0.2, channels)
+        shade = (rng.normal() * down + rng.normal() * across) * 0.2 / radius
+        picture[inside] = colour + shade[inside, None]
+    return (picture + rng.normal(0, 0.03, (height, width, 1))).clip(-1, 1)

@@ -1,21 +1,18 @@
 """One edge model as one TFLite file."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import keras
-import numpy as np
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
 
 from keras_janus.core.files import write_atomically
 from keras_janus.export import checks, conversion
-from keras_janus.export.portable.writing import export_portable
+from keras_janus.export.portable_file import export_portable
 from keras_janus.export.precision import in_float32
 from keras_janus.vit.model import ViT
 from keras_janus.vit.splitting import ORIGINS, prune, split
-
-_SIGNATURE = "serving_default"
 
 
 def export_tflite(
@@ -39,6 +36,7 @@ def export_tflite(
             255, and a whole classifier gives `scores`.
 
     >>> import tempfile
+    >>> from ai_edge_litert.interpreter import Interpreter
     >>> from keras_janus import ViT
     >>> model = ViT((16, 16, 3), 4, 1, 1, 8, labels=["cat", "dog"])
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -71,28 +69,19 @@ def _verified_content(model: keras.Model, quantize: str | None) -> bytes:
         outputs = exact(images, training=False)
         return outputs if isinstance(outputs, dict) else {"logits": outputs}
 
-    spec = tf.TensorSpec((None, *shape), name="images")
-    function = tf.function(forward, autograph=False).get_concrete_function(spec)
-
-    def reference(images: np.ndarray) -> checks.Outputs:
-        return {name: x.numpy() for name, x in function(tf.constant(images)).items()}
-
-    content = conversion.convert({_SIGNATURE: function}, exact)
-    checks.verify(_runner(content), reference, shape, None)
+    content = conversion.convert(forward, exact, tf.TensorSpec((None, *shape), name="images"))
+    checks.verify(partial(conversion.run_file, content), forward, shape, None)
     if not (quantize and exact.weights):
         return content
-    content = conversion.to_int8(content)
+    content = conversion.with_int8_weights(content, conversion.DENSE_LAYERS)
     # Of any other model, such as a half that was loaded, we cannot tell whether it prunes.
     limit = None if model in ORIGINS or isinstance(model, ViT) else checks.LOOSE_LIMIT
     plain = _unpruned(model)
     apart = None if plain is None else lambda: _verified_content(plain, quantize)
-    checks.verify(_runner(content), reference, shape, quantize, limit=limit, apart=apart)
+    checks.verify(
+        partial(conversion.run_file, content), forward, shape, quantize, limit=limit, apart=apart
+    )
     return content
-
-
-def _runner(content: bytes) -> checks.Run:
-    run = Interpreter(model_content=content).get_signature_runner(_SIGNATURE)
-    return lambda images: run(images=images)
 
 
 def _unpruned(model: keras.Model) -> keras.Model | None:

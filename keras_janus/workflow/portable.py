@@ -43,7 +43,7 @@ def write_portable(
         if cost is not None:
             _warn_of_better_level(source, cost)
     from keras_janus.export.bundles import load_model
-    from keras_janus.export.portable.writing import export_portable
+    from keras_janus.export.portable_file import export_portable
     from keras_janus.vit.splitting import as_vit, split
 
     vit = as_vit(load_model(source if isinstance(source, str) else str(source.folder)))
@@ -81,17 +81,16 @@ def _write_variant(
         schedule = found
     bundle.require(network.keras_role)
     from keras_janus.cnn.classifier import Classifier
+    from keras_janus.export.metadata import asking
     from keras_janus.export.networks import keras_model
-    from keras_janus.export.portable.metadata import asking
-    from keras_janus.export.portable.writing import export_portable
-    from keras_janus.export.whole_portable import export_whole_portable
+    from keras_janus.export.portable_file import export_portable
     from keras_janus.vit.splitting import prune
 
     manifest, model = bundle.manifest, keras_model(bundle, network)
     told = asking(manifest.model_hash, manifest.preprocessing)
     told |= {"cost": network.cost(schedule), "labels": manifest.labels or model.labels}
     if isinstance(model, Classifier):
-        return export_whole_portable(model, out, quantize, **told)
+        return export_portable(model, out, quantize, **told)
     return export_portable(prune(model, schedule=schedule), out, quantize, **told)
 
 

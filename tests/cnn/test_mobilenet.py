@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from keras_janus.cnn.loading import load_network
-from keras_janus.export.portable.rules import operator_name, read_model
-from keras_janus.export.whole import run_file, serialize_whole
+from keras_janus.export.conversion import operator_name, read_model, run_file, serialize_whole
 from tests.checkpoints.inputs import noise, real_photo
 
 FIXTURES = Path(__file__).parent / "fixtures"

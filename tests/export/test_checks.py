@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from ai_edge_litert.tools import flatbuffer_utils
 
 import keras_janus as kj
 from keras_janus.export import checks, conversion, litert_writer
@@ -21,11 +20,12 @@ def error_of(export):
     return refusal.value.error
 
 
-def test_slightly_wrong_int8_scales_are_refused(tiny_model, tmp_path, monkeypatch):
-    def stretched(kernel):
-        whole, scales = int8_columns(kernel)
-        return whole, scales * np.float32(STRETCH)
+def stretched(kernel):
+    whole, scales = int8_columns(kernel)
+    return whole, scales * np.float32(STRETCH)
 
+
+def test_slightly_wrong_int8_scales_are_refused(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(litert_writer, "int8_columns", stretched)
     path, pruned = tmp_path / "model.tflite", kj.prune(tiny_model, cost=0.7)
     assert error_of(lambda: kj.export_bundle(tiny_model, tmp_path / "bundle")) < 0.25
@@ -35,14 +35,7 @@ def test_slightly_wrong_int8_scales_are_refused(tiny_model, tmp_path, monkeypatc
 
 
 def test_a_converted_files_are_too(tiny_model, tmp_path, monkeypatch):
-    def stretched(content, to_int8=conversion.to_int8):
-        model = flatbuffer_utils.read_model_from_bytearray(bytearray(to_int8(content)))
-        for tensor in model.subgraphs[0].tensors:
-            if tensor.quantization and tensor.quantization.scale is not None:
-                tensor.quantization.scale = tensor.quantization.scale * np.float32(STRETCH)
-        return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
-
-    monkeypatch.setattr(conversion, "to_int8", stretched)
+    monkeypatch.setattr(conversion, "int8_columns", stretched)
     edge = kj.split(tiny_model, 2, cost=0.7)[0]
     assert error_of(lambda: kj.export_tflite(edge, tmp_path / "edge.tflite", "int8")) < 0.25
 

@@ -16,8 +16,7 @@ from keras_janus.core.activations import Activations
 from keras_janus.core.files import write_atomically
 from keras_janus.core.plan import Cut, Level
 from keras_janus.core.profile import Line, Profile
-from keras_janus.export.checks import relative_error
-from keras_janus.export.probes import probe_images
+from keras_janus.export.checks import probe_images, relative_error
 from keras_janus.runtime import profiles
 from keras_janus.runtime.profiler import network_lines
 from keras_janus.runtime.registry import RUNTIMES, open_engine

@@ -5,8 +5,8 @@ from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 
 from keras_janus.cnn.loading import load_network
-from keras_janus.export import whole
-from keras_janus.export.portable.rules import operator_name, read_model
+from keras_janus.export import conversion
+from keras_janus.export.conversion import operator_name, read_model
 
 PIXELS = np.random.default_rng(1).integers(0, 256, (2, 12, 10, 3), np.uint8)
 
@@ -32,7 +32,7 @@ def classifier():
     ("precision", "tolerance", "size"), [(None, 1e-5, 80e3), ("int8", 0.02, 35e3)]
 )
 def test_the_file_matches_keras_on_xnnpack_alone(classifier, capfd, precision, tolerance, size):
-    content = whole.serialize_whole(classifier, precision)
+    content = conversion.serialize_whole(classifier, precision)
     assert capfd.readouterr() == ("", "")
     assert len(content) < size
     interpreter, pixels = (
@@ -56,11 +56,11 @@ def test_a_file_that_disagrees_is_not_returned(classifier, monkeypatch):
     def wrong(kernel):
         return np.ones(kernel.shape, np.int8), np.ones(kernel.shape[1], np.float32)
 
-    monkeypatch.setattr(whole, "int8_columns", wrong)
+    monkeypatch.setattr(conversion, "int8_columns", wrong)
     with pytest.raises(ValueError, match="int8 export disagrees"):
-        whole.serialize_whole(classifier, "int8")
+        conversion.serialize_whole(classifier, "int8")
 
 
 def test_an_unknown_precision_is_refused(classifier):
     with pytest.raises(ValueError, match="'float16'"):
-        whole.serialize_whole(classifier, "float16")
+        conversion.serialize_whole(classifier, "float16")

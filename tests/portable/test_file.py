@@ -16,13 +16,14 @@ import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.core.defaults import resolve_schedule
-from keras_janus.export import checks
+from keras_janus.export import checks, portable_graph
 from keras_janus.export.litert_writer import pack
-from keras_janus.export.portable import lowering, merging, network, rules
-from keras_janus.export.portable.comparison import half_runner, runner
+from keras_janus.export.portable_file import runner
 from keras_janus.vit.parts import parts_of
 from tests.conftest import DATA
 from tests.export.test_runtimes import BUILT, CHECKPOINTS, build
+from tests.portable import rules
+from tests.portable.float16 import half_runner
 from tests.portable.support import described, keras_outputs, noise
 
 FAMILIES = [name for name in (*CHECKPOINTS, *BUILT) if "videomae" not in name]
@@ -70,6 +71,10 @@ def test_each_family_equals_keras_and_suits_the_gpu_delegate(name, export, capsy
     tf.lite.experimental.Analyzer.analyze(model_content=content, gpu_compatibility=True)
     assert "looks compatible with GPU delegate" in capsys.readouterr().out
     assert "float16 arithmetic" not in caplog.text
+    rules.check_portable(content)
+    plain = export(kj.prune(model, alpha=0)).read_bytes()  # Rounding may choose other merges.
+    (exact,), (half,) = (run(plain)(pixels).values() for run in (runner, half_runner))
+    assert checks.relative_error(half, exact) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -80,6 +85,7 @@ def test_an_edge_half_gives_what_keras_gives(name, point, alpha, export):
     model = build(name)
     edge, pixels = kj.split(model, point, alpha)[0], noise(model)
     content, wanted = export(edge).read_bytes(), edge(model.preprocessing.normalize(pixels[None]))
+    rules.check_portable(content)
     for options in ({}, {"experimental_op_resolver_type": WITHOUT_XNNPACK}):
         got = runner(content, **options)(pixels)
         assert got.keys() == wanted.keys()
@@ -104,6 +110,7 @@ def test_an_edge_half_names_its_model_and_plan(tiny_model, tiny_bundle, export, 
 def test_smaller_weights_and_float16_arithmetic_keep_the_scores(pruned, photos, quantize, kind):
     model, paths = pruned
     content = paths[quantize].read_bytes()
+    rules.check_portable(content)
     tensors = rules.read_model(content).subgraphs[0].tensors
     stored = sum(np.prod(x.shape) for x in tensors if x.type == getattr(schema.TensorType, kind))
     assert stored == sum(np.prod(x.shape) for x in model.weights if x.name == "kernel")
@@ -138,9 +145,12 @@ def test_activations_in_the_thousands_survive_float16(export, caplog, monkeypatc
     caplog.clear()
     table.assign(table / 100)
     monkeypatch.setattr(
-        lowering, "_over_root", lambda x, how, e: x * ((x * x).reduce(how, -1) + e).apply("rsqrt")
+        portable_graph,
+        "_over_root",
+        lambda x, how, e: x * ((x * x).reduce(how, -1) + e).apply("rsqrt"),
     )
-    export(model)
+    wrong = half_runner(export(model).read_bytes())(noise(model))["scores"][0]
+    assert not np.allclose(wrong, got, atol=5e-3)
     assert "On a GPU, ask for float32" in caplog.text
 
 
@@ -190,12 +200,12 @@ def test_a_bundles_file_is_not_portable(tiny_bundle):
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_wrong_merging_leaves_the_old_file(tiny_model, export, tmp_path, monkeypatch, quantize):
-    def doubled(*arguments):
-        carried, sizes = merging.merge_tokens(*arguments)
+    def doubled(*arguments, merge=portable_graph.merge_tokens):
+        carried, sizes = merge(*arguments)
         return carried, sizes * 2
 
     (tmp_path / "model.tflite").write_bytes(b"old")
-    monkeypatch.setattr(network, "merge_tokens", doubled)
+    monkeypatch.setattr(portable_graph, "merge_tokens", doubled)
     with pytest.raises(ValueError, match="disagrees with Keras"):
         export(kj.split(tiny_model, 1, 0.6)[0], quantize)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

@@ -8,10 +8,9 @@ import keras_janus as kj
 from keras_janus.core.schedule import METHODS, cap_counts
 from keras_janus.export.graph import Function, argument
 from keras_janus.export.litert_writer import serialize
-from keras_janus.export.portable.float16 import emulated
-from keras_janus.export.portable.lowering import lowered
-from keras_janus.export.portable.merging import Tokens, drop_tokens, merge_tokens
+from keras_janus.export.portable_graph import Tokens, drop_tokens, lowered, merge_tokens
 from tests.model.oracle import prune_by_loops
+from tests.portable.float16 import emulated
 
 NAMES = ("tokens", "sizes", "keys", "importance")
 

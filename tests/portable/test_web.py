@@ -13,8 +13,8 @@ import keras_janus as kj
 from keras_janus.cloud.process import ServerProcess
 from keras_janus.core.task import TASKS
 from keras_janus.export.bundles import model_hash
-from keras_janus.export.portable.metadata import asking
-from keras_janus.export.whole_portable import export_whole_portable
+from keras_janus.export.metadata import asking
+from keras_janus.export.portable_file import export_portable
 from tests.portable.browser import (
     NEEDS,
     READY,
@@ -336,7 +336,7 @@ def test_a_small_network_sends_the_pixels_of_the_servers_model(
 ):
     small = small_network(labels=tiny_model.labels)
     behind = asking(model_hash(tiny_model), tiny_model.preprocessing)
-    path = export_whole_portable(small, tmp_path / "small.tflite", None, **behind)
+    path = export_portable(small, tmp_path / "small.tflite", None, **behind)
     with (
         page_server(path) as url,
         ServerProcess(tiny_bundle, "--engine", "litert", "--cors-origin", url) as running,

@@ -8,9 +8,8 @@ import tensorflow as tf
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.export.portable.comparison import runner
-from keras_janus.export.portable.metadata import asking
-from keras_janus.export.whole_portable import export_whole_portable
+from keras_janus.export.metadata import asking
+from keras_janus.export.portable_file import export_portable, runner
 from tests.portable.support import described, noise, small_network
 
 
@@ -26,7 +25,7 @@ def test_it_equals_keras_and_suits_the_gpu_delegate(
     tmp_path, capsys, caplog, quantize, channels, last, error, size
 ):
     small = small_network(channels, last)
-    content = export_whole_portable(small, tmp_path / "small.tflite", quantize).read_bytes()
+    content = export_portable(small, tmp_path / "small.tflite", quantize).read_bytes()
     pixels = noise(small) if channels == 3 else noise(small)[..., [0, 0, 0]]
     logits = small.model(small.preprocessing.batch(Image.fromarray(pixels)))
     got = runner(content)(pixels)["scores"]
@@ -40,7 +39,7 @@ def test_it_equals_keras_and_suits_the_gpu_delegate(
 def test_it_describes_itself_as_a_vit_does_and_names_the_servers_model(tiny_model, tmp_path):
     vit = described(kj.export_tflite(tiny_model, tmp_path / "vit.tflite", portable=True))
     behind = asking(vit["model_hash"], tiny_model.preprocessing)
-    path = export_whole_portable(small_network(), tmp_path / "small.tflite", None, **behind)
+    path = export_portable(small_network(), tmp_path / "small.tflite", None, **behind)
     own = described(path)
     assert own.pop("server") == {"fit": vit["fit"], "channels": 3}
     assert own.keys() == vit.keys()

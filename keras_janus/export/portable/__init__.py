@@ -1,1 +1,1 @@
-"""One plan as a TFLite file for phones and browsers."""
+# MOVED

@@ -4,33 +4,19 @@ from collections.abc import Iterator
 
 from ai_edge_litert import schema_py_generated as schema
 
+from keras_janus.export.conversion import operator_name, read_model
 from keras_janus.export.litert_writer import FLOAT16_VERSION, KEEP_RANK_VERSION, PER_CHANNEL_VERSION
-from keras_janus.export.portable.lowering import RANK
+from keras_janus.export.portable_file import OPERATORS
+from keras_janus.export.portable_graph import RANK
 
-# All of these are on the list of TFLite's GPU delegate.
-OPERATORS = (
-    *("ABS", "ADD", "BATCH_MATMUL", "CONCATENATION", "CONV_2D", "COS", "DEQUANTIZE", "DIV"),
-    *("FLOOR", "FULLY_CONNECTED", "GELU", "LOG", "LOGISTIC", "MAXIMUM", "MEAN", "MINIMUM", "MUL"),
-    *("REDUCE_MAX", "RELU", "RESHAPE", "RSQRT", "SIN", "SLICE", "SOFTMAX", "SQRT", "SQUARE"),
-    *("SUB", "SUM", "TANH", "TRANSPOSE"),
-)
-_NAMES = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {number: name for name, number in vars(schema.TensorType).items() if name.isupper()}
-
-
-def read_model(content: bytes) -> schema.ModelT:
-    return schema.ModelT.InitFromPackedBuf(content, 0)
-
-
-def operator_name(code: schema.OperatorCodeT) -> str:
-    return _NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
 
 
 def check_portable(content: bytes) -> None:
     """Raises with every rule that the file breaks."""
     broken = list(dict.fromkeys(_broken_rules(read_model(content))))
     if broken:
-        raise ValueError(f"The file is not portable, so it was not saved: {'; '.join(broken)}")
+        raise ValueError(f"The file is not portable: {'; '.join(broken)}")
 
 
 def _broken_rules(model: schema.ModelT) -> Iterator[str]:
@@ -46,6 +32,10 @@ def _broken_rules(model: schema.ModelT) -> Iterator[str]:
             yield f"a tensor has rank {len(shape)}"
         if kind != "FLOAT32" and not (stored and kind in ("FLOAT16", "INT8", "INT32")):
             yield f"a {'constant' if stored else 'computed'} tensor is {kind}"
+    yield from _broken_by_operators(model, graph)
+
+
+def _broken_by_operators(model: schema.ModelT, graph: schema.SubGraphT) -> Iterator[str]:
     for operator in graph.operators:
         code = model.operatorCodes[operator.opcodeIndex]
         name, needed = operator_name(code), _version(code, operator, graph)

@@ -12,13 +12,15 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
+from keras_janus.cnn.classifier import Classifier
 from keras_janus.core.defaults import schedule_for_cost
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule, alpha_grid, capped, relative_cost
-from keras_janus.export.bundles import model_hash
-from keras_janus.export.portable.network import INPUT
+from keras_janus.export.conversion import read_model, repacked
+from keras_janus.export.portable_graph import INPUT
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.vit.model import ViT
 
@@ -31,19 +33,31 @@ _RGB = _FEATURES = _NORMALIZATION = _DESCRIPTIONS = b"\1"
 _IMAGE = _AXIS_LABELS = b"\2"
 
 
-def describe(model: ViT, plan: Cut, quantize: str | None) -> dict[str, Any]:
-    """The contents of `keras_janus.json`."""
-    geometry = model.geometry
+def describe(model: ViT | Classifier, plan: Cut | None, quantize: str | None) -> dict[str, Any]:
+    """The contents of a portable file's `keras_janus.json`, but for its `model_hash`.
+
+    A network without tokens has no `plan`, and reads as a whole, unpruned model of no blocks.
+    """
+    pruning: dict[str, Any] = {
+        "point": 1,
+        "num_layers": 0,
+        "schedule": None,
+        "cost": 1.0,
+        "pruning": {},
+    }
+    if isinstance(model, ViT) and plan:
+        pruning = {
+            "point": plan.point,
+            "num_layers": model.num_layers,
+            "schedule": plan.schedule.get_config(),
+            "cost": relative_cost(plan.schedule, model.geometry),
+            "pruning": _pruning_parameter(plan.schedule, model.geometry),
+        }
     return {
         "format": FORMAT,
         "version": VERSION,
-        "model_hash": model_hash(model),
         "quantize": quantize,
-        "point": plan.point,
-        "num_layers": geometry.num_layers,
-        "schedule": plan.schedule.get_config(),
-        "cost": relative_cost(plan.schedule, geometry),
-        "pruning": _pruning_parameter(plan.schedule, geometry),
+        **pruning,
         "output_kind": model.output_kind,
         "channels": model.image_shape[-1],
         "fit": fit_of(model.preprocessing),
@@ -64,6 +78,21 @@ def fit_of(recipe: Preprocessing) -> dict[str, Any]:
     config = recipe.get_config()
     fit = {key: config[key] for key in ("size", "resize", "interpolation")}
     return fit | {"round_crop": True} if recipe.resize and recipe.round_crop else fit
+
+
+def with_metadata(content: bytes, name: str, description: dict[str, Any]) -> bytes:
+    """A file from the converter, with its tensors named as in its signature, and described."""
+    model = read_model(content)
+    graph, (signature,) = model.subgraphs[0], model.signatureDefs
+    for entry in (*signature.inputs, *signature.outputs):
+        graph.tensors[entry.tensorIndex].name = entry.name
+    outputs = [graph.tensors[index].name.decode() for index in graph.outputs]
+    files = packed_files(description, outputs)
+    entry = schema.MetadataT("TFLITE_METADATA", len(model.buffers))
+    model.metadata = [*(model.metadata or ()), entry]
+    standard = tflite_metadata(name, outputs, files)
+    model.buffers.append(schema.BufferT(np.frombuffer(standard, np.uint8)))
+    return with_files(repacked(model), files)
 
 
 def packed_files(description: dict[str, Any], outputs: Iterable[str]) -> dict[str, str]:

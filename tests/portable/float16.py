@@ -4,12 +4,21 @@ import copy
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import OpResolverType
 
+from keras_janus.export.conversion import operator_name, read_model
 from keras_janus.export.litert_writer import pack
-from keras_janus.export.portable.rules import operator_name, read_model
+from keras_janus.export.portable_file import runner
 
 _SMALLEST_NORMAL = 2.0**-14
 _ONLY_MOVE_VALUES = ("RESHAPE", "TRANSPOSE", "SLICE", "CONCATENATION", "DEQUANTIZE")
+
+
+def half_runner(content: bytes, **options: object):
+    """As `runner`, in emulated float16 arithmetic."""
+    # XNNPACK would remove a cast to float16 and back.
+    plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return runner(emulated(content), experimental_op_resolver_type=plain, **options)
 
 
 def emulated(content: bytes) -> bytes:

@@ -1,0 +1,216 @@
+"""Writing a file for phones and browsers, once it has matched Keras."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from keras_janus.cnn.classifier import Classifier
+from keras_janus.core.files import write_atomically
+from keras_janus.core.plan import Cut
+from keras_janus.core.schedule import Schedule
+from keras_janus.core.task import TASKS
+from keras_janus.export import checks, conversion, metadata
+from keras_janus.export.bundles import model_hash
+from keras_janus.export.litert_writer import serialize
+from keras_janus.export.portable_graph import INPUT, LUMA, lowered, network
+from keras_janus.export.precision import in_float32
+from keras_janus.vit.model import ViT
+from keras_janus.vit.splitting import ORIGINS, as_vit, split
+
+logger = logging.getLogger("keras_janus")
+
+# All of these are on the list of TFLite's GPU delegate. A ViT's file holds no others.
+OPERATORS = (
+    *("ABS", "ADD", "BATCH_MATMUL", "CONCATENATION", "CONV_2D", "COS", "DEQUANTIZE", "DIV"),
+    *("FLOOR", "FULLY_CONNECTED", "GELU", "LOG", "LOGISTIC", "MAXIMUM", "MEAN", "MINIMUM", "MUL"),
+    *("REDUCE_MAX", "RELU", "RESHAPE", "RSQRT", "SIN", "SLICE", "SOFTMAX", "SQRT", "SQUARE"),
+    *("SUB", "SUM", "TANH", "TRANSPOSE"),
+)
+# What that delegate has for convolutional networks too.
+_ON_GPUS = {
+    *(*OPERATORS, "AVERAGE_POOL_2D", "DEPTHWISE_CONV_2D", "HARD_SWISH", "LEAKY_RELU"),
+    *("MAX_POOL_2D", "PAD", "PRELU", "RELU6", "RESIZE_BILINEAR", "STRIDED_SLICE"),
+}
+_WEIGHT_BYTES = {None: 4, "float16": 2, "int8": 1}
+_RESOLUTION = 1e-4  # How near 1 a score still tells its logit.
+
+
+def export_portable(
+    model: keras.Model | Classifier, path: Path, quantize: str | None, **told: object
+) -> Path:
+    """`export_tflite` with `portable=True`. What is `told` goes into the file's description."""
+    if quantize not in _WEIGHT_BYTES:
+        raise ValueError(
+            f"`quantize` must be None, 'float16' or 'int8'. Received: quantize={quantize!r}"
+        )
+    logger.info("Writing the portable file, and checking it against Keras")
+    if isinstance(model, Classifier):
+        content = _classifier_file(model, quantize, told)
+    else:
+        vit, plan = _plan_of(model)
+        content = _vit_file(in_float32(vit), plan, quantize, told)
+        _warn_of_overflow(content, vit)
+    write_atomically(path, content)
+    return path
+
+
+def runner(content: bytes, **options: object) -> Callable[[np.ndarray], checks.Outputs]:
+    """A function from one image's RGB pixels to the file's outputs, on LiteRT."""
+    run = Interpreter(model_content=content, **options).get_signature_runner()
+    return lambda pixels: run(**{INPUT: pixels[None].astype(np.float32)})
+
+
+def _plan_of(model: keras.Model) -> tuple[ViT, Cut]:
+    if isinstance(model, keras.Model) and model in ORIGINS:
+        vit, plan = ORIGINS[model]
+    elif isinstance(getattr(model, "output", None), dict) and "tokens" in model.output:
+        raise ValueError(
+            "A portable edge half records the whole model's hash, which a saved half does not "
+            f"know. Load the whole model and `split` it again. Received: {model.name!r}"
+        )
+    else:
+        vit = as_vit(model)
+        plan = Cut(vit.geometry.edge_only, vit.schedule)
+    if len(vit.image_shape) != 3 or vit.image_shape[-1] != len(vit.preprocessing.mean):
+        kind = "a video model" if len(vit.image_shape) == 4 else "a model"
+        raise ValueError(
+            "A portable file takes one RGB or grey image. "
+            f"Received: {kind} with image_shape={vit.image_shape}"
+        )
+    if plan.point == 0:
+        raise ValueError(
+            "At point 0 the edge computes nothing: send the pixels to the server. Received: point=0"
+        )
+    return vit, plan
+
+
+def _vit_file(vit: ViT, plan: Cut, quantize: str | None, told: dict[str, object]) -> bytes:
+    edge = split(vit, plan.point, schedule=plan.schedule)[0]
+    if (size := _WEIGHT_BYTES[quantize] * edge.count_params()) > checks.MAX_BYTES:
+        raise ValueError(
+            f"A TFLite file holds at most 2 GiB. Received: {size / 2**30:.2f} GiB of "
+            f"{quantize or 'float32'} weights in {vit.name!r}"
+        )
+    function = lowered(network(vit, plan))
+    description = metadata.describe(vit, plan, quantize) | {"model_hash": model_hash(vit)} | told
+    files = metadata.packed_files(description, function.outputs)
+    standard = metadata.tflite_metadata(vit.name, function.outputs, files)
+    content = serialize({"serving_default": function}, quantize, TFLITE_METADATA=standard)
+
+    def apart() -> None:
+        _vit_file(vit, Cut(plan.point, Schedule([0] * vit.num_layers)), quantize, {})
+        if 4 * edge.count_params() <= checks.MAX_BYTES:
+            _vit_file(vit, plan, None, {})
+        else:  # No float32 file can hold these weights.
+            _verify(content, edge, vit, quantize, limit=checks.LOOSE_LIMIT)
+
+    _verify(
+        content, edge, vit, quantize, apart=apart if quantize and plan.schedule.prunes else None
+    )
+    return metadata.with_files(content, files)
+
+
+def _classifier_file(model: Classifier, quantize: str | None, told: dict[str, object]) -> bytes:
+    """Unless it is `told` another, its hash is this network's own, which no server has."""
+    checks.check_exportable(model.model, None)
+    preprocessing, kind = model.preprocessing, model.output_kind
+
+    def forward(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+        if len(preprocessing.mean) == 1:
+            pixels = tf.nn.conv2d(pixels, LUMA.astype(np.float32).reshape(1, 1, 3, 1), 1, "VALID")
+        mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
+        # Centring first suits float16.
+        normalised = (pixels - mean / preprocessing.scale) * (preprocessing.scale / std)
+        logits = model.model(normalised, training=False)
+        if kind == "embedding":
+            return {"embedding": logits}
+        return {"scores": getattr(tf.nn, kind)(logits)}
+
+    spec = tf.TensorSpec((1, *preprocessing.size, 3), name=INPUT)
+    content = conversion.convert(forward, model.model, spec)
+    told = {"model_hash": hashlib.sha256(content).hexdigest()} | told
+    if quantize == "int8":
+        content = conversion.with_int8_weights(content)
+    elif quantize == "float16":
+        content = conversion.with_float16_weights(content)
+    limit = checks.LOOSE_LIMIT if quantize == "int8" else None
+    with conversion.quiet():
+        _verify(
+            content,
+            lambda x: {"logits": model.model(x, training=False)},
+            model,
+            quantize,
+            limit=limit,
+        )
+    operators = map(conversion.operator_name, conversion.read_model(content).operatorCodes)
+    if others := sorted(set(operators) - _ON_GPUS):
+        logger.warning("A phone's GPU may leave these operators to its CPU: %s", ", ".join(others))
+    description = metadata.describe(model, None, quantize) | told
+    return metadata.with_metadata(content, model.name, description)
+
+
+def _verify(
+    content: bytes,
+    forward: Callable[[np.ndarray], checks.Outputs],
+    model: ViT | Classifier,
+    quantize: str | None,
+    limit: float | None = None,
+    apart: Callable[[], object] | None = None,
+) -> None:
+    """As `checks.verify`. `forward` is the part of `model` that the file holds, in Keras."""
+    run, preprocessing, kind = runner(content), model.preprocessing, model.output_kind
+
+    def in_file(probe: np.ndarray) -> checks.Outputs | np.ndarray:
+        outputs = run(_pixels(probe[0]))
+        return _like_logits(outputs["scores"], kind) if "scores" in outputs else outputs
+
+    def in_keras(probe: np.ndarray) -> checks.Outputs | np.ndarray:
+        seen = _pixels(probe) if len(preprocessing.mean) == 3 else _pixels(probe) @ LUMA[:, None]
+        outputs = forward(preprocessing.normalize(seen.astype(np.float32)))
+        if "logits" not in outputs:
+            return outputs
+        logits = keras.ops.convert_to_numpy(outputs["logits"])
+        if kind == "embedding":
+            return {"embedding": logits}
+        return _like_logits(TASKS[kind].scores(logits), kind)
+
+    checks.verify(in_file, in_keras, (*preprocessing.size, 3), quantize, limit=limit, apart=apart)
+
+
+def _pixels(probe: np.ndarray) -> np.ndarray:
+    return np.rint(127.5 * (probe + 1))
+
+
+def _like_logits(values: np.ndarray, kind: str) -> np.ndarray:
+    """Scores on a scale where an error is near that of the logits."""
+    logs = np.log(values.clip(1e-30))
+    logits = logs - (logs.mean() if kind == "softmax" else np.log((1 - values).clip(_RESOLUTION)))
+    # Near a tie these are all but 0, where a harmless error would be a large share of them.
+    return np.append(logits, 1)
+
+
+def _warn_of_overflow(content: bytes, vit: ViT) -> None:
+    """Mobile GPUs compute in float16, where a value above 65,504 is infinite."""
+    interpreter = Interpreter(
+        model_content=content,
+        experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        experimental_preserve_all_tensors=True,
+    )
+    interpreter.allocate_tensors()
+    graph = conversion.read_model(content).subgraphs[0]
+    pixels = _pixels(checks.probe_images((*vit.preprocessing.size, 3), 1))
+    interpreter.set_tensor(graph.inputs[0], pixels)
+    interpreter.invoke()
+    peak = max(np.abs(interpreter.get_tensor(x.outputs[0])).max() for x in graph.operators)
+    if peak > np.finfo(np.float16).max:
+        logger.warning(
+            "This model computes values up to %.3g, which overflow float16 arithmetic. On a GPU, "
+            "ask for float32 precision.",
+            peak,
+        )
