@@ -39,29 +39,10 @@ _SYSTEM_FOLDERS = frozenset(
 def find_inputs(folder: Path, videos: bool | None = False) -> Iterator[Path]:
     """Yields the images, the videos, or with None both, under `folder` in name order.
 
-    Hidden and stray files are passed over. A file counts by its name or by its content, so that
+    Hidden and stray files are skipped. A file counts by its name or by its content, so that
     a damaged photo is reported by whoever reads it, not silently skipped. Links are followed, and
     no folder is entered twice. One that cannot be read gives a warning.
     """
-
-    def wanted(path: Path) -> bool:
-        suffix = path.suffix.lower()
-        named = (videos is not False and suffix in VIDEO_SUFFIXES) or (
-            not videos and suffix in IMAGE_SUFFIXES
-        )
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                return False
-        except OSError as error:  # Such as a link to a drive that is not mounted.
-            if not named:
-                _report(error)
-            return named
-        return (
-            named
-            or (videos is not False and is_video(path))
-            or (not videos and looks_like_image(path))
-        )
-
     root = folder.resolve()
     seen = {root}
 
@@ -84,7 +65,7 @@ def find_inputs(folder: Path, videos: bool | None = False) -> Iterator[Path]:
             name for name in sorted(folders) if _is_shown(name) and entered(Path(parent, name))
         ]
         for name in sorted(names):
-            if not name.startswith(".") and wanted(Path(parent, name)):
+            if not name.startswith(".") and _is_wanted(Path(parent, name), videos):
                 yield Path(parent, name)
 
 
@@ -95,6 +76,23 @@ def is_list(path: Path, *, alone: bool = False) -> bool:
     if named and path.is_file():  # A look into a pipe would use up its first bytes.
         return not looks_like_image(path) and not is_video(path)
     return named and not path.is_dir()
+
+
+def _is_wanted(path: Path, videos: bool | None) -> bool:
+    suffix = path.suffix.lower()
+    named = (videos is not False and suffix in VIDEO_SUFFIXES) or (
+        not videos and suffix in IMAGE_SUFFIXES
+    )
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            return False
+    except OSError as error:  # Such as a link to a drive that is not mounted.
+        if not named:
+            _report(error)
+        return named
+    return (
+        named or (videos is not False and is_video(path)) or (not videos and looks_like_image(path))
+    )
 
 
 def _is_shown(name: str) -> bool:

@@ -2,13 +2,14 @@
 
 import functools
 import io
+import random
+import re
 import struct
+from collections.abc import Callable
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
-
-from keras_janus.media import jpeg
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin
 
 MAX_PIXELS = 250_000_000
 
@@ -20,6 +21,14 @@ _DRAFT_ABOVE_PIXELS = 2_000_000
 # Bytes a pixel at the peak, for decoders that keep pictures of their own beside Pillow's.
 _DECODER_BYTES = {"WEBP": 20, "AVIF": 24, "HEIF": 24, "TIFF": 14}
 
+# JPEG's markers.
+_END = b"\xff\xd9"
+_SCAN = 0xDA
+_FIRST_RESTART = 0xD0
+_SCAN_HEADER = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]([\x01-\x04])")
+_RESTART = re.compile(rb"\xff([\xd0-\xd7\xda])")
+_NOISE = random.Random(0).randbytes(256).replace(b"\xff", b"")
+
 
 class ImageFileReader:
     """Reads the header at once, and the pixels on `decode`."""
@@ -27,7 +36,7 @@ class ImageFileReader:
     def __init__(self, file: BinaryIO, min_side: int | None, max_pixels: int) -> None:
         self._file, self._min_side, self._max_pixels = file, min_side, max_pixels
         self._image = image = open_image(file)
-        self._coefficient_bytes = jpeg.coefficient_bytes(image, file)
+        self._coefficient_bytes = _coefficient_bytes(image, file)
         # Decoding at a reduced size saves a progressive JPEG no memory.
         _check_size(image, min(max_pixels, MAX_PIXELS) if self._coefficient_bytes else MAX_PIXELS)
         self._full_width = image.width
@@ -65,9 +74,9 @@ class ImageFileReader:
         try:
             image.load()
         except OSError:
-            if image.format != "JPEG" or not jpeg.lacks_only_its_end(self._data(), self._load):
+            if image.format != "JPEG" or not _lacks_only_its_end(self._data(), self._load):
                 raise
-            return self._load(self._data() + jpeg.END)
+            return self._load(self._data() + _END)
         if "transparency" in image.info:
             self._match_transparent_colour(layout)
         return image
@@ -140,3 +149,52 @@ def _check_size(image: Image.Image, limit: int) -> None:
         raise ValueError(
             f"its {image.width} x {image.height} pixels are past the limit of {limit:,}"
         )
+
+
+def _coefficient_bytes(image: Image.Image, file: BinaryIO) -> int:
+    """What a JPEG of several scans holds until the last, whatever size it is decoded at.
+
+    It is 0 for one scan, and for other formats.
+    """
+    if not isinstance(image, JpegImagePlugin.JpegImageFile):
+        return 0
+    file.seek(_first_scan(file) + 4)
+    if file.read(1) == bytes([image.layers]) and not image.info.get("progressive"):
+        return 0
+    shares = [across * down for _, across, down, _ in image.layer]
+    return 2 * (image.width + 32) * (image.height + 32) * sum(shares) // max(*shares, 1)
+
+
+def _lacks_only_its_end(data: bytes, decode: Callable[[bytes], Image.Image]) -> bool:
+    """Whether a JPEG's picture is all there, so that noise after it makes no difference."""
+    start, finished = _first_scan(io.BytesIO(data)), 0
+    for scan in _SCAN_HEADER.finditer(data, start):
+        components = scan[1][0]
+        at = scan.end() + 2 * components
+        first, last, bits = data[at : at + 3].ljust(3, b"\xff")
+        if bits & 15 == 0:  # No later scan refines these coefficients.
+            finished += components * (last - first + 1)
+    # Where a restart marker is due, a decoder skips whatever comes before it.
+    previous = b"".join(_RESTART.findall(data, start))[-1:] or bytes([_SCAN])
+    due = _FIRST_RESTART + (0 if previous[0] == _SCAN else (previous[0] + 1) % 8)
+    data, noise = data.removesuffix(b"\xff"), _NOISE + bytes([0xFF, due]) + _NOISE
+    try:
+        plain, noisy = (decode(data + tail + _END).histogram() for tail in (b"", noise))
+    except OSError:
+        return False
+    channels = len(plain) // 256
+    return plain == noisy and finished >= 64 * channels
+
+
+def _first_scan(file: BinaryIO) -> int:
+    """Where the picture's first scan starts, past any thumbnail with scans of its own."""
+    file.seek(2)
+    previous = 0
+    while byte := file.read(1):
+        if previous == 0xFF and byte[0] == _SCAN:
+            return file.tell() - 2
+        has_length = previous == 0xFF and 0xC0 <= byte[0] < 0xFF and not 0xD0 <= byte[0] <= 0xD9
+        if has_length:
+            file.seek(max(int.from_bytes(file.read(2)) - 2, 0), io.SEEK_CUR)
+        previous = byte[0]
+    return file.tell()

@@ -1,6 +1,7 @@
 """The one image loader: whatever people save or cameras give, as upright 8-bit RGB."""
 
 import io
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +10,14 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from keras_janus.media.colours import to_rgb
 from keras_janus.media.image_files import MAX_PIXELS, ImageFileReader, is_heif, open_image
+
+logger = logging.getLogger("keras_janus")
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)  # A file's path, or its bytes.
+_BACKGROUND = (255, 255, 255)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -45,7 +48,7 @@ def load_image(
     progressive JPEG's full size.
     """
     if isinstance(source, np.ndarray):
-        return to_rgb(_from_array(source), "the array")
+        return _to_rgb(_from_array(source), "the array")
     if isinstance(source, Image.Image):
         with _naming(getattr(source, "filename", "") or "the PIL image") as name:
             return _upright_rgb(source, name, borrowed=True)
@@ -100,7 +103,7 @@ def _upright_rgb(image: Image.Image, name: str, *, borrowed: bool = False) -> Im
         turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
     except Exception:  # No orientation, or EXIF data past reading.
         turn = None
-    upright = to_rgb(image, name)
+    upright = _to_rgb(image, name)
     if turn is not None:
         upright = upright.transpose(turn)
     if stale := _ORIENTATION_KEYS.intersection(upright.info):
@@ -121,3 +124,71 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if pixels.shape[2:] == (4,) and not pixels[..., 3].any():  # Padding, as in BGRX.
         pixels = pixels[..., :3]
     return Image.fromarray(np.ascontiguousarray(pixels))
+
+
+def _to_rgb(image: Image.Image, name: str) -> Image.Image:
+    """Any of Pillow's modes as 8-bit RGB, on white."""
+    image.load()
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _to_eight_bits(image, name)
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        image = _through_profile(image)
+    if image.has_transparency_data and not _is_padding(image):
+        colours = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, _BACKGROUND)
+        image.paste(colours, mask=colours)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _is_padding(image: Image.Image) -> bool:
+    """Whether the fourth byte is only the zero with which screens and cameras pad a pixel."""
+    if image.mode != "RGBA" or image.getbbox():
+        return False
+    return image.format == "BMP" or (image.format is None and bool(image.getbbox(alpha_only=False)))
+
+
+def _to_eight_bits(image: Image.Image, name: str) -> Image.Image:
+    # Pillow's own conversion clips at 255, which turns a 16-bit photo white.
+    values = np.nan_to_num(np.array(image, np.float32), copy=False)
+    if image.mode.startswith("I;16"):
+        white = _sixteen_bit_white(image, int(values.max()), name)
+    else:  # These modes do not record their range.
+        white = next((top for top in (1, 255) if values.max() <= top), 65535)
+    if "transparency" in image.info:
+        values[values == image.info["transparency"]] = white
+    values *= 255 / white
+    return Image.fromarray(np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8))
+
+
+def _sixteen_bit_white(image: Image.Image, brightest: int, name: str) -> int:
+    """Cameras store 10, 12 or 14 bits in 16, and do not always say so."""
+    tags = getattr(image, "tag_v2", {})
+    bits = int(np.max(tags.get(ExifTags.Base.BitsPerSample, 16)))
+    stated = int(np.max(tags.get(ExifTags.Base.MaxSampleValue, 0)))
+    # Some writers give the brightest pixel as the maximum, so only a whole number of bits counts.
+    if stated >= max(brightest, 255) and stated & (stated + 1) == 0:
+        return stated
+    if bits < 16:
+        return (1 << bits) - 1
+    if brightest in (255, 1023, 4095, 16383):
+        logger.warning("%s has 16 bits but stops at %d, which is read as white", name, brightest)
+        return brightest
+    if 0 < brightest < 4095:
+        logger.warning(
+            "%s has 16 bits but stops at %d, and so is nearly black. "
+            "If its camera has fewer bits, scale it first",
+            name,
+            brightest,
+        )
+    return 65535
+
+
+def _through_profile(image: Image.Image) -> Image.Image:
+    from PIL import ImageCms
+
+    try:
+        inks = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
+        screen = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+    except (OSError, ImageCms.PyCMSError):
+        return image  # A broken profile leaves the plain conversion.

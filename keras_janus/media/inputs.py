@@ -13,8 +13,7 @@ from keras_janus.media.images import (
     load_image,
 )
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.media.video import VideoError, is_video, read_clips
-from keras_janus.media.video.decoder import open_video
+from keras_janus.media.video import VideoError, is_video, open_video, read_clips
 
 # An image, or a clip: a video, an array of frames, or a list of images.
 InputSource = ImageSource | Sequence[ImageSource]
@@ -66,7 +65,7 @@ def decoding_bytes(
     if len(image_shape) == 3:
         return image_decoding_bytes(data, preprocessing.min_side, max_pixels)
     with open_video(data, max_pixels) as video:
-        return video.track.decoding_bytes()
+        return video.decoding_bytes()
 
 
 def input_batch(

@@ -9,8 +9,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from keras_janus.media.images import load_image
 from keras_janus.media.inputs import input_pixels
-from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.media.regions import crop
+from keras_janus.media.preprocessing import Preprocessing, crop
 
 # How a camera that writes each orientation stores an upright picture, by the EXIF standard.
 STORED = {

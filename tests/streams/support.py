@@ -13,8 +13,7 @@ from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.network import Network, Origin
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import follow, only_results
-from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.media.regions import check_regions
+from keras_janus.media.preprocessing import Preprocessing, check_regions
 from keras_janus.teaching.heads import Heads
 
 

@@ -18,8 +18,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.stream_camera import PASSWORD, RtspCamera, film, now_ms, stamp_of
-from keras_janus.media.streams import feed_packets, feeds, opening
-from keras_janus.media.streams.addresses import without_secrets
+from keras_janus.media import decoding
+from keras_janus.media.streams import feeds, opening
 from keras_janus.media.video import VideoError
 from tests.streams.support import eventually, released, serving, slowly, until, values, watched
 from tests.video.films import number_of, numbered, write
@@ -66,27 +66,6 @@ def test_a_wrong_password_raises_and_is_not_shown(camera):
 
 
 @pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("rtsp://admin:hunter2@cam:554/live", "rtsp://cam:554/live"),
-        ("rtsp://admin:hun@ter/2#@cam/live", "rtsp://cam/live"),
-        ("http://cam/video.cgi?user=a&pwd=hunter2", "http://cam/video.cgi"),
-        ("http://cam/video.cgi?user=a&pwd=x@hunter2", "http://..."),
-        ("rtsp://cam/user=admin_password=hunter2_channel=1.sdp", "rtsp://cam"),
-        ("admin:hunter2@cam/live", "cam/live"),
-        ("rtsps://cam:7441/hunter2?enableSrtp", "rtsps://cam:7441/..."),
-        ("https://cam/hls/hunter2/index.m3u8", "https://cam/hls/..."),
-        ("https://cam/live/hunter.m3u8", "https://cam/live/..."),
-        ("https://cam/live/73914620", "https://cam/live/..."),
-        ("https://cam/x@hunter2/live", "https://..."),
-        ("rtsp://cam/Streaming/Channels/101", "rtsp://cam/Streaming/Channels/101"),
-    ],
-)
-def test_names_hold_no_password(url, shown):
-    assert without_secrets(url) == shown
-
-
-@pytest.mark.parametrize(
     "url",
     [
         "rtsp:/a:hunter2@cam",
@@ -111,8 +90,8 @@ def test_a_file_over_http_drops_nothing_and_ends(tmp_path):
 
 
 def test_a_silent_mjpeg_camera_is_reconnected_with_a_growing_wait(monkeypatch, caplog):
-    monkeypatch.setattr(feed_packets, "SILENCE_SECONDS", 2.0)
-    monkeypatch.setattr(feed_packets, "FIRST_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(decoding, "SILENCE_SECONDS", 2.0)
+    monkeypatch.setattr(feeds, "FIRST_WAIT_SECONDS", 0.1)
     visits, over = [], threading.Event()
 
     class Camera(BaseHTTPRequestHandler):
@@ -163,7 +142,10 @@ def test_a_camera_in_a_pipe_is_live():
 
 
 def test_a_slow_decoder_skips_to_a_key_frame(monkeypatch):
-    monkeypatch.setattr(feeds, "_decode", slowly(feeds._decode, 0.15))
+    decode = decoding.Decoder.decode
+    monkeypatch.setattr(
+        decoding.Decoder, "decode", lambda *given: time.sleep(0.15) or decode(*given)
+    )
     with piped_camera() as pipe, closing(watched(pipe, stamp_of, shape=SHAPE, live=True)) as stream:
         results = until(stream, lambda result: result.seconds > 2)
     assert len(results) < 40 < len(results) + sum(r.dropped for r in results)
@@ -195,6 +177,6 @@ def test_a_camera_that_says_try_again_is_waited_for(tmp_path, monkeypatch, caplo
         assert values(watched(9999, number_of, live=False)) == list(range(20))
         assert (len(opened), caplog.messages) == (1, [])
     else:
-        monkeypatch.setattr(feed_packets, "SILENCE_SECONDS", 0.05)
+        monkeypatch.setattr(decoding, "SILENCE_SECONDS", 0.05)
         with pytest.raises(VideoError, match="silent"):
             next(watched(9999))

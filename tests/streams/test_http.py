@@ -204,7 +204,7 @@ def test_live_hls_is_reconnected(tmp_path, caplog):
         closing(watched(f"{url}/live.m3u8", number_of)) as stream,
     ):
         assert until(stream, lambda result: result.logits[0] >= 20)[-1].age_ms is not None
-    assert re.match(r"Lost .* returned 404", caplog.messages[0])
+    assert re.match(r"Lost .* answers 404", caplog.messages[0])
 
 
 @pytest.mark.parametrize("name", ["index0.ts", "index.m3u8"])

@@ -132,7 +132,7 @@ def test_memory_does_not_grow_with_the_length(tmp_path):
 
 
 def test_bytes_are_decoded_from_the_nearest_key_frame_within_a_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr("keras_janus.media.video.clips.MAX_DECODED_PIXELS", 60 * 32 * 48)
+    monkeypatch.setattr("keras_janus.media.video.MAX_DECODED_PIXELS", 60 * 32 * 48)
     usual, sparse = (write(tmp_path / f"{gop}.mp4", 616, gop=gop) for gop in (12, 1000))
     assert clip_numbers(usual.read_bytes(), 4, 1) == clip_numbers(sparse, 4, 1)
     with pytest.raises(VideoError, match="key frames are too far apart"):

@@ -1,18 +1,24 @@
-"""A stream's frames, and choosing among them by their times."""
+"""A stream's frames: reading them ahead, and choosing among them by their times."""
 
 import math
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from keras_janus.media.decoding import TIME_SLACK, Packet
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import CLIP_FPS
-from keras_janus.media.video.decoder import TIME_SLACK
+
+_POLL_SECONDS = 0.1
+# A thread that waits on a silent source cannot be interrupted, and is left to its own timeout.
+_RELEASE_SECONDS = 1.0
 
 
 @dataclass
@@ -82,3 +88,74 @@ def windows(
 
 def _tick(frame: TimedFrame, fps: float) -> int:
     return math.floor((frame.seconds + TIME_SLACK) * fps)
+
+
+Item = TypeVar("Item", TimedFrame, Packet)
+
+
+def read_ahead(
+    items: Generator[Item, None, None], stop: threading.Event, idle: Item | None = None
+) -> Generator[Item, None, None]:
+    """Reads `items` on a thread of its own, so that a slow consumer builds no backlog.
+
+    It yields what `items` yields, and then raises what that raised. An item that is not live
+    waits for the one before it to be taken. A live one never waits, and may replace all that are
+    waiting. Setting `stop` closes `items`, and leaving early sets it. While none comes, `idle` is
+    yielded ten times a second.
+    """
+    queue: _Queue[Item] = _Queue(stop)
+    thread = threading.Thread(
+        target=queue.fill, args=[items], name="keras-janus-source", daemon=True
+    )
+    try:
+        thread.start()
+        yield from iter(partial(queue.take, idle), None)
+    except BaseException:
+        stop.set()
+        raise
+    finally:
+        # The collector may close this generator on any thread.
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(_RELEASE_SECONDS)
+    if queue.errors:
+        raise queue.errors.pop()
+
+
+class _Queue(Generic[Item]):
+    def __init__(self, stop: threading.Event) -> None:
+        self.errors: list[BaseException] = []
+        self._waiting: deque[Item] = deque()
+        self._stop, self._changed, self._ended = stop, threading.Condition(), False
+
+    def fill(self, items: Generator[Item, None, None]) -> None:
+        try:
+            with closing(items):
+                for item in items:
+                    self._offer(item)
+                    if self._stop.is_set():
+                        break
+        except BaseException as error:
+            self.errors.append(error)
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def take(self, idle: Item | None) -> Item | None:
+        waiting = self._waiting
+        with self._changed:
+            while not (waiting or self._ended or self._stop.is_set()):
+                if not self._changed.wait(_POLL_SECONDS) and idle and not waiting:
+                    return idle
+            self._changed.notify_all()
+            return waiting.popleft() if waiting and not self._stop.is_set() else None
+
+    def _offer(self, item: Item) -> None:
+        waiting = self._waiting
+        with self._changed:
+            if item.live and waiting and item.replaces(waiting[0]):
+                item.dropped += sum(1 + old.dropped for old in waiting)
+                waiting.clear()
+            waiting.append(item)
+            self._changed.notify_all()
+            while waiting and not item.live and not self._stop.is_set():
+                self._changed.wait(_POLL_SECONDS)

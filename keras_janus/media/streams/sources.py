@@ -1,13 +1,14 @@
-"""Whatever a user gives as a stream, as frames with times."""
+"""Whatever a user gives as a stream, as frames with times, and a preview of its regions."""
 
 import io
+import itertools
 import logging
 import math
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -15,19 +16,26 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from keras_janus.core.checks import is_integer, is_number
+from keras_janus.core.files import write_atomically
+from keras_janus.core.http import without_secrets
+from keras_janus.core.terminal import printable
 from keras_janus.media.images import ENCODED, ImageError, ImageSource, load_image
-from keras_janus.media.streams import addresses
+from keras_janus.media.preprocessing import Region, pixel_box
+from keras_janus.media.streams import opening
 from keras_janus.media.streams.feeds import feed_frames
-from keras_janus.media.streams.frames import TimedFrame, held, thinned
-from keras_janus.media.streams.open_files import binary_file, can_seek
+from keras_janus.media.streams.frames import TimedFrame, held, read_ahead, thinned
 from keras_janus.media.video import VideoError, VideoSource, read_frames
 
 logger = logging.getLogger("keras_janus")
 
 StreamSource = VideoSource | int | IO[bytes] | Iterable[ImageSource | tuple[float, ImageSource]]
 Reader = Callable[[threading.Event], Generator[TimedFrame, None, None]]
+
+_PREVIEW_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+_COLOURS = ("yellow", "cyan", "magenta", "lime", "orange")
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ def reader_of(source: StreamSource, options: Options) -> Reader:
     """Checks `source`. Nothing is opened until the reader is called and iterated."""
     item: Any = source
     if address := _address_of(item):
-        live = False if options.live is None and can_seek(address.file) else options.live
+        live = False if options.live is None and opening.can_seek(address.file) else options.live
         return _thinning(partial(feed_frames, address, live), options.wanted_fps)
     if isinstance(item, io.BytesIO):
         item = item.getvalue()
@@ -74,33 +82,36 @@ def _thinning(reader: Reader, fps: float | None) -> Reader:
     return read
 
 
-def _address_of(source: Any) -> addresses.Address | None:
+def _address_of(source: Any) -> opening.Address | None:
     if is_integer(source):
-        return addresses.camera_address(int(source))
+        return opening.camera_address(int(source))
     if _is_open_file(source):
-        return addresses.file_address(binary_file(source))
-    if not isinstance(source, str | os.PathLike):
-        return None
-    text, path = os.fspath(source), Path(source)
+        return opening.file_address(source)
+    return _named_address(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+
+
+def _named_address(text: str) -> opening.Address | None:
+    """None for a plain file."""
+    path = Path(text)
     if text == "-":
         if os.isatty(0):
             raise VideoError("Standard input is a terminal: pipe a video into it")
-        return addresses.pipe_address(text)
+        return opening.pipe_address(text)
     if re.match(r"\s*[A-Za-z][\w+]+://", text):
-        return addresses.url_address(text)
+        return opening.url_address(text)
     if path.is_char_device():
-        return addresses.camera_address(text)
+        return opening.camera_address(text)
     if path.is_fifo():
-        return addresses.pipe_address(text)
+        return opening.pipe_address(text)
     if path.is_dir():
         raise VideoError(f"{text} is a folder, and a stream is one video or camera")
     if path.exists():
         return None
     if text.isdecimal():
-        return addresses.camera_address(int(text))
+        return opening.camera_address(int(text))
     # It may be a mistyped URL, with a password.
     mistyped = re.search(r":.*@|[?&].*=|^\s*[\w.+-]{2,}:[/\d]", text)
-    name = addresses.without_secrets(text.strip()) if mistyped else text
+    name = without_secrets(text) if mistyped else text
     raise VideoError(f"Cannot read {name}: it is no file, and no URL such as rtsp://host/path")
 
 
@@ -156,3 +167,28 @@ def _given_frames(
             untimed = not (timed or live or options.fps)
             yield TimedFrame(float(seconds), held(pixels), live, now, skipped, untimed)
             last, skipped = seconds, 0
+
+
+def save_preview(source: StreamSource, regions: Mapping[str, Region], path: Path) -> None:
+    """Saves the first frame with `regions` drawn on it, by which to place them."""
+    if path.suffix.lower() not in _PREVIEW_FORMATS:
+        raise ValueError(f"A frame is saved as {', '.join(_PREVIEW_FORMATS)}. Received: {path}")
+    stop = threading.Event()
+    with closing(read_ahead(reader_of(source, Options())(stop), stop)) as frames:
+        if (frame := next(frames, None)) is None:
+            raise VideoError("The stream has no frames")
+        image = load_image(frame.load())
+    _draw(image, regions)
+    image.save(buffer := io.BytesIO(), _PREVIEW_FORMATS[path.suffix.lower()])
+    write_atomically(path, buffer.getvalue())
+
+
+def _draw(image: Image.Image, regions: Mapping[str, Region]) -> None:
+    pen, line = ImageDraw.Draw(image), max(min(image.size) // 200, 1)
+    for (name, region), colour in zip(regions.items(), itertools.cycle(_COLOURS)):
+        left, top, right, bottom = pixel_box(region, image.size)
+        pen.rectangle((left, top, right - 1, bottom - 1), outline=colour, width=line)
+        corner, size = (left + 3 * line, top + 2 * line), max(10 * line, 12)
+        pen.text(
+            corner, printable(name), colour, font_size=size, stroke_width=line, stroke_fill="black"
+        )
