@@ -17,6 +17,8 @@ logger = logging.getLogger("keras_janus")
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)  # A file's path, or its bytes.
+# A recording of one JPEG after another starts as a photo does, so only its name tells.
+MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
 _BACKGROUND = (255, 255, 255)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -75,7 +77,9 @@ def image_decoding_bytes(
 
 
 def looks_like_image(path: Path) -> bool:
-    """Whether the file starts as an image does, whatever its name."""
+    """Whether the file starts as an image does, under any name but a Motion JPEG recording's."""
+    if path.suffix.lower() in MJPEG_SUFFIXES:
+        return False
     try:
         with path.open("rb") as file:
             if is_heif(file.read(12)):

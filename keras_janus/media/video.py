@@ -20,7 +20,7 @@ import numpy as np
 from keras_janus.core.checks import positive_integer, positive_number
 from keras_janus.media import decoding
 from keras_janus.media.decoding import TIME_SLACK, Decoder, Frame, Packet, Track, VideoError
-from keras_janus.media.images import ENCODED, MAX_PIXELS
+from keras_janus.media.images import ENCODED, MAX_PIXELS, MJPEG_SUFFIXES
 from keras_janus.media.preprocessing import Preprocessing
 
 VideoSource = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -62,7 +62,7 @@ def is_video(source: VideoSource) -> bool:
         if not Path(source).is_file():
             return False
         with Path(source).open("rb") as file:
-            return is_video(file.read(_HEADER_BYTES))
+            return _container_format(file.read(_HEADER_BYTES), os.fspath(source)) is not None
     except OSError:
         return False
 
@@ -173,7 +173,7 @@ class VideoFile:
 
     def __init__(self, file: BinaryIO, name: str, max_pixels: int) -> None:
         header = file.read(_HEADER_BYTES)
-        self._format = _container_format(header)
+        self._format = _container_format(header, name)
         if self._format is None:
             raise VideoError("it is not a video in a known format" if header else "it is empty")
         self._file, self._max_pixels, self._size = file, max_pixels, file.seek(0, os.SEEK_END)
@@ -295,8 +295,10 @@ def _end_of_packets(track: Track) -> float | None:
     return max(ends, default=None)
 
 
-def _container_format(header: bytes) -> str | None:
+def _container_format(header: bytes, file_name: str = "") -> str | None:
     """FFmpeg's name for the video container that starts with `header`, if it is one of ours."""
+    if header.startswith(b"\xff\xd8\xff") and file_name.lower().endswith(MJPEG_SUFFIXES):
+        return "mjpeg"
     if header[4:8] == b"ftyp":
         return None if header[8:12].startswith(_NOT_VIDEO_BRANDS) else "mov"
     if header[:1] == b"\0" and header[4:8] in (b"moov", b"mdat", b"wide", b"free"):

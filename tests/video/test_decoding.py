@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from keras_janus.media.folders import find_inputs
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.media.video import VideoError, is_video, read_clips, read_frames
 
@@ -116,7 +117,8 @@ def test_wide_pixels_are_made_square(tmp_path):
 def test_memory_does_not_grow_with_the_length(tmp_path):
     script = """if True:
         import sys
-        from keras_janus.media.preprocessing import Preprocessing
+        from keras_janus.media.folders import find_inputs
+from keras_janus.media.preprocessing import Preprocessing
         from keras_janus.media.video import read_clips, read_frames
         for path in sys.argv[1:]:
             frames = sum(1 for _ in read_frames(path))
@@ -212,6 +214,16 @@ def test_a_bare_stream_has_the_rate_that_its_encoder_states(tmp_path):
     path = write(tmp_path / "film.h264", 46, codec="libx264")
     assert frame_numbers(path, 2) == [0, 15, 30, 45]
     assert clip_numbers(path, 4, 2) == [[2, 6, 10, 14], [32, 36, 40, 44]]
+
+
+def test_a_recording_of_jpegs_is_a_video_by_its_name(tmp_path):
+    with (path := tmp_path / "clip.MJPEG").open("wb") as file:
+        for index in range(30):
+            Image.fromarray(numbered(index)).save(file, "JPEG")
+    assert frame_numbers(path) == list(range(30))
+    assert frame_numbers(path, 1) == [0, 25]
+    assert clip_numbers(path, 2, 1, clip_fps=12.5) == [[14, 16]]
+    assert (list(find_inputs(tmp_path)), list(find_inputs(tmp_path, videos=True))) == ([], [path])
 
 
 def test_flat_grey_is_not_a_transport_streams_sync_byte(tmp_path):
