@@ -13,11 +13,17 @@ from keras_janus.core.plan import Level
 from keras_janus.core.schedule import Schedule, engine_token_counts
 
 VERSION = 1
+# The stages that take nearly all of a frame. On a quiet machine their R² is above 0.9.
+BLOCK_STAGES = ("attend", "mlp")
+LEAST_R2 = 0.8
 
 
 @dataclass(frozen=True)
 class Line:
-    """`base + slope * tokens`. `r2` is the share of the samples' variance that it explains."""
+    """`base + slope * tokens`. `r2` is the share of the samples' variance that it explains.
+
+    It is None where there was next to no variance, or the line is no fit.
+    """
 
     base: float = 0.0
     slope: float = 0.0
@@ -59,6 +65,12 @@ class Profile:
     image_codecs: dict[str, CodecCost]
     token_codecs: dict[str, CodecCost]
     error: float = 0.0
+
+    @property
+    def bad_fits(self) -> dict[str, float]:
+        """The R² of each of a block's stages whose times were mostly noise."""
+        shares = {kind: self.stages[kind].r2 for kind in BLOCK_STAGES if kind in self.stages}
+        return {kind: r2 for kind, r2 in shares.items() if r2 is not None and r2 < LEAST_R2}
 
     def cumulative_ms(self, schedule: Schedule, geometry: Geometry) -> list[float]:
         """The time from the normalised image to each split point, 0 to N + 1."""

@@ -1,7 +1,9 @@
-"""Timing a real engine and the codecs, to fit a latency model."""
+"""Timing a real engine and the codecs, to fit a latency model.
+
+Other programs can only add to a time, so of several timings of the same work the shortest counts.
+"""
 
 import functools
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,14 +18,22 @@ from keras_janus.core.calibration import default_levels
 from keras_janus.core.clock import now_ms
 from keras_janus.core.defaults import least_cost, resolve_schedule, schedule_for_cost
 from keras_janus.core.network import Network
-from keras_janus.core.profile import CodecCost, Line, Profile
+from keras_janus.core.profile import BLOCK_STAGES, LEAST_R2, CodecCost, Line, Profile
 from keras_janus.core.schedule import Schedule, alpha_grid
-from keras_janus.runtime.engine import Engine, OnStage
+from keras_janus.runtime.engine import Engine
 from keras_janus.wire.packet import overhead_bytes
 
 _ROUNDS = 5
-_SECONDS = 4.0  # A slow machine stops after the round that passes this.
-_LONG_MS = 30.0  # Timing is not repeated past this.
+_USUAL_MS = 4_000  # A slow machine stops after the round that passes this.
+# While the fit is bad, the rounds go on: at least the first number, and then within both limits.
+_LEAST_RETRIES, _MOST_RETRIES, _PATIENCE_MS = 2, 30, 12_000
+_LONG_MS = 30.0  # A codec's timing is not repeated past this.
+# A tiny model's or a GPU's times hardly depend on the tokens, so R² says nothing of them. A line
+# that is this close to the times is good whatever its R².
+_CLOSE_MS, _CLOSE_SHARE = 0.04, 0.05
+
+_Run = tuple[Network, Schedule]
+_Lap = tuple[float, str, int]  # A stage's milliseconds, kind and input tokens.
 
 
 def warm_up(engine: Engine, manifest: Manifest) -> None:
@@ -48,33 +58,37 @@ def sketch(engine: Engine, manifest: Manifest) -> Profile:
     timer, loaded = _Timer(engine, manifest), _loaded(engine, manifest)
     # A lower resolution's stages, and a distilled one's, are the model's on fewer tokens.
     for network in [x for x in loaded if not x.is_separate][:1]:
-        timer.time_stages(network, _schedules_near(network, 0.7, 0.3))
-    timer.time_wholes([network for network in loaded if network.is_separate])
-    return Profile(engine.name, timer.lines(), {}, {})
+        timer.staged = [(network, schedule) for schedule in _schedules_near(network, 0.7, 0.3)]
+    timer.wholes = _typical_runs([network for network in loaded if network.is_separate])
+    timer.run_round()
+    return timer.estimate() if timer.fit().bad_fits else timer.fit()
 
 
-def measure(engine: Engine, manifest: Manifest) -> Profile:
-    """The whole profile of a warm engine. It takes a few seconds."""
+def measure(engine: Engine, manifest: Manifest) -> tuple[Profile, dict[str, float]]:
+    """The whole profile of a warm engine, and its `bad_fits`. It takes a few seconds.
+
+    If there are any, the machine is too busy, and the profile is an estimate in place of the fit.
+    """
     model, geometry = manifest.model, manifest.geometry
-    pixels = sample_pixels(manifest.image_shape)
-    schedules = [
-        level.schedule for level in default_levels([replace(model, schedule=model.unpruned)])
-    ]
-    timer = _Timer(engine, manifest)
+    levels = default_levels([replace(model, schedule=model.unpruned)])
+    schedules = [level.schedule for level in levels]
     steepest = resolve_schedule(geometry, alpha_grid(geometry)[-1], None, schedules[0])
-    unseen, started = [], time.perf_counter()
-    for _ in range(_ROUNDS):
-        timer.time_stages(model, list(dict.fromkeys([*schedules[::2], schedules[-1]])))
-        timer.time_wholes(_loaded(engine, manifest)[1:])
-        for schedule in (steepest, *schedules[1:-1:4]):
-            unseen.append((schedule, _time(engine.run, model.frame(pixels), schedule, runs=1)[0]))
-        if time.perf_counter() - started > _SECONDS:
-            break
-    stages = timer.lines() | {"preprocess": Line(_time(_preprocess, manifest, pixels)[0])}
-    costs = _image_costs(manifest, pixels), _token_costs(manifest)
-    profile = Profile(engine.name, stages, *costs)
-    errors = [abs(profile.cumulative_ms(s, geometry)[-1] / actual - 1) for s, actual in unseen]
-    return replace(profile, error=float(np.median(errors)))
+    timer = _Timer(engine, manifest)
+    timer.staged = [(model, x) for x in dict.fromkeys([*schedules[::2], schedules[-1]])]
+    timer.wholes = _typical_runs(_loaded(engine, manifest)[1:])
+    timer.held_out = [(model, x) for x in (steepest, *schedules[1:-1:4])]
+    _run_rounds(timer)
+    bad_fits = timer.fit().bad_fits
+    profile = timer.estimate() if bad_fits else timer.fit()
+    pixels = sample_pixels(manifest.image_shape)
+    profile = replace(
+        profile,
+        stages=profile.stages | {"preprocess": Line(_time(_preprocess, manifest, pixels)[0])},
+        image_codecs=_image_costs(manifest, pixels),
+        token_codecs=_token_costs(manifest),
+        error=timer.error_of(profile),
+    )
+    return profile, bad_fits
 
 
 def sample_pixels(shape: tuple[int, ...]) -> np.ndarray:
@@ -89,38 +103,92 @@ def sample_pixels(shape: tuple[int, ...]) -> np.ndarray:
 
 
 class _Timer:
-    """Times the model stage by stage, and other networks as a whole."""
+    """Repeats some runs, and keeps the shortest time of each of their stages.
+
+    A stage often escapes other programs where a whole frame never does. The `staged` runs give the
+    stages' lines, the `wholes` give the other networks' lines, and the `held_out` test them.
+    """
 
     def __init__(self, engine: Engine, manifest: Manifest) -> None:
+        self.staged: list[_Run] = []
+        self.wholes: list[_Run] = []
+        self.held_out: list[_Run] = []
         self._engine, self._manifest = engine, manifest
         self._pixels = functools.cache(sample_pixels)
-        self._samples: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
-        self._wholes: list[tuple[Network, Schedule, float]] = []
+        self._laps: dict[_Run, list[_Lap]] = {}
 
-    def time_stages(self, network: Network, schedules: list[Schedule]) -> None:
-        for schedule in schedules:
-            self._run(network, schedule, self._lap)
+    def run_round(self) -> None:
+        for run in (*self.staged, *self.wholes, *self.held_out):
+            laps = self._time_stages(*run)
+            self._laps[run] = list(map(min, laps, self._laps.get(run, laps)))
 
-    def time_wholes(self, networks: list[Network]) -> None:
-        for network in networks:
-            for schedule in _typical_schedules(network):
-                self._run(network, schedule)
-                self._wholes.append((network, schedule, now_ms() - self._clock))
+    def fit(self) -> Profile:
+        return self._profile(_fitted_line)
 
-    def lines(self) -> dict[str, Line]:
-        stages = {
-            kind: Line.fit(list(times), [float(np.median(each)) for each in times.values()])
-            for kind, times in self._samples.items()
-        }
-        return stages | network_lines(self._manifest, stages, self._wholes)
+    def estimate(self) -> Profile:
+        """For when no fit is good: a block's time is in proportion to its tokens."""
+        return self._profile(_proportional_line)
 
-    def _run(self, network: Network, schedule: Schedule, on_stage: OnStage | None = None) -> None:
-        pixels, self._clock = self._pixels(_pixels_shape(network)), now_ms()
-        self._engine.run(network.frame(pixels), schedule, network=network.name, on_stage=on_stage)
+    def error_of(self, profile: Profile) -> float:
+        errors = [
+            profile.cumulative_ms(schedule, network.exported)[-1] / self._ms(network, schedule) - 1
+            for network, schedule in self.held_out
+        ]
+        return float(np.median(np.abs(errors)))
 
-    def _lap(self, kind: str, amount: float) -> None:
-        self._samples[kind][amount].append(now_ms() - self._clock)
-        self._clock = now_ms()
+    def _profile(self, block_line: Callable[[np.ndarray, np.ndarray], Line]) -> Profile:
+        samples: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for run in self.staged:
+            for ms, kind, tokens in self._laps[run]:
+                samples[kind][tokens].append(ms)
+        stages = {}
+        for kind, times in samples.items():
+            line: Callable[..., Line] = block_line if kind in BLOCK_STAGES else Line.fit
+            medians = [np.median(each) for each in times.values()]
+            stages[kind] = line(np.array(list(times)), np.array(medians))
+        wholes = [(*run, self._ms(*run)) for run in self.wholes]
+        stages |= network_lines(self._manifest, stages, wholes)
+        return Profile(self._engine.name, stages, {}, {})
+
+    def _ms(self, network: Network, schedule: Schedule) -> float:
+        return sum(ms for ms, _, _ in self._laps[network, schedule])
+
+    def _time_stages(self, network: Network, schedule: Schedule) -> list[_Lap]:
+        pixels, laps = self._pixels(_pixels_shape(network)), list[_Lap]()
+        started = now_ms()
+
+        def lap(kind: str, tokens: int) -> None:
+            nonlocal started
+            laps.append((now_ms() - started, kind, tokens))
+            started = now_ms()
+
+        self._engine.run(network.frame(pixels), schedule, network=network.name, on_stage=lap)
+        return laps
+
+
+def _run_rounds(timer: _Timer) -> None:
+    started = now_ms()
+    for _ in range(_ROUNDS):
+        timer.run_round()
+        if now_ms() - started > _USUAL_MS:
+            break
+    for retries in range(_MOST_RETRIES):
+        out_of_time = retries >= _LEAST_RETRIES and now_ms() - started > _PATIENCE_MS
+        if out_of_time or not timer.fit().bad_fits:
+            break
+        timer.run_round()
+
+
+def _fitted_line(tokens: np.ndarray, times: np.ndarray) -> Line:
+    line = Line.fit(tokens.tolist(), times.tolist())
+    r2 = line.r2 or 0.0
+    scatter_ms = times.std() * np.sqrt(max(1 - r2, 0))
+    is_close = scatter_ms < max(_CLOSE_MS, _CLOSE_SHARE * times.mean())
+    return replace(line, r2=None if is_close and r2 < LEAST_R2 else r2)
+
+
+def _proportional_line(tokens: np.ndarray, times: np.ndarray) -> Line:
+    return Line(0.0, float(np.median(times / tokens)))
 
 
 def network_lines(
@@ -152,6 +220,10 @@ def _loaded(engine: Engine, manifest: Manifest) -> list[Network]:
 
 def _pixels_shape(network: Network) -> tuple[int, ...]:
     return (*network.image_shape[:-3], *network.preprocessing.size, network.image_shape[-1])
+
+
+def _typical_runs(networks: list[Network]) -> list[_Run]:
+    return [(network, schedule) for network in networks for schedule in _typical_schedules(network)]
 
 
 def _typical_schedules(network: Network) -> list[Schedule]:
@@ -198,10 +270,10 @@ def _token_costs(manifest: Manifest) -> dict[str, CodecCost]:
     return costs
 
 
-def _time(function: Callable[..., Any], *args: Any, runs: int = 3) -> tuple[float, Any]:
+def _time(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     times: list[float] = []
-    while len(times) < runs and sum(times) < _LONG_MS:
+    while len(times) < 3 and sum(times) < _LONG_MS:
         start = now_ms()
         result = function(*args)
         times.append(now_ms() - start)
-    return float(np.median(times)), result
+    return min(times), result

@@ -14,10 +14,10 @@ from pathlib import Path
 from keras_janus import __version__
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.codecs.registry import IMAGE_CODECS
+from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.files import cache_folder, write_atomically
 from keras_janus.core.heap import trim_heap
-from keras_janus.core.profile import Profile
+from keras_janus.core.profile import LEAST_R2, Profile
 from keras_janus.core.threads import resolve_threads
 from keras_janus.runtime import profiler
 from keras_janus.runtime.engine import Engine
@@ -26,13 +26,26 @@ from keras_janus.runtime.registry import RUNTIMES, open_engine, usable_runtimes
 logger = logging.getLogger("keras_janus")
 
 
+class BusyMachineError(ValueError):
+    """No good fit could be had. `estimate` will do for a program that corrects it as it runs."""
+
+    def __init__(self, estimate: Profile, bad_fits: dict[str, float]) -> None:
+        found = " and ".join(f"{r2:.3f} for {kind}" for kind, r2 in bad_fits.items())
+        super().__init__(
+            f"This machine is too busy to profile {estimate.engine}: a stage's time must follow "
+            f"its tokens with an R² of at least {LEAST_R2}. Received: {found}. "
+            "Stop other programs, or use fewer threads."
+        )
+        self.estimate = estimate
+
+
 def profile_path(
     manifest: Manifest, engine: str, threads: int | None, providers: Sequence[str] = ()
 ) -> Path:
     """Where this machine keeps the profile. Weights do not matter to it; shapes and versions do."""
     runtime = RUNTIMES.get(engine)
     release = runtime.release() if runtime else version("tensorflow")
-    software = [__version__, release, list(providers), list(IMAGE_CODECS)]
+    software = [__version__, release, list(providers), [*IMAGE_CODECS, *TOKEN_CODECS]]
     machine = [platform.node(), platform.machine(), os.cpu_count(), resolve_threads(threads)]
     gpus = _gpus() if providers or not runtime else None
     model: list[object] = [manifest.architecture, manifest.quantize]
@@ -45,17 +58,27 @@ def profile_path(
 
 
 def read_profile(path: Path) -> Profile | None:
-    """The stored profile, or None if there is no usable one."""
+    """The stored profile, or None if there is no readable one."""
     try:
         return Profile.from_json(json.loads(path.read_bytes()))
     except (OSError, ValueError, AttributeError):
         return None
 
 
+def _good_profile(path: Path) -> Profile | None:
+    stored = read_profile(path)
+    return None if stored is None or stored.bad_fits else stored
+
+
 def make_profile(path: Path, engine: Engine, manifest: Manifest) -> Profile:
-    """Measures a warm engine, and stores the profile if the cache can be written."""
+    """Measures a warm engine, and stores the profile if the cache can be written.
+
+    In place of a bad fit it raises a `BusyMachineError`, and what was stored before stays.
+    """
     logger.info("Profiling %s on this machine", engine.name)
-    profile = profiler.measure(engine, manifest)
+    profile, bad_fits = profiler.measure(engine, manifest)
+    if bad_fits:
+        raise BusyMachineError(profile, bad_fits)
     try:
         write_atomically(path, json.dumps(profile.to_json(), indent=1).encode())
     except OSError as error:
@@ -70,11 +93,13 @@ def fastest(
     slowness: Callable[[str, Profile], float] = lambda _name, _profile: 1.0,
     *,
     rough: bool = False,
+    strict: bool = False,
 ) -> tuple[Engine, Profile]:
     """The fastest of the engines that `paths` names, warm, with its profile.
 
     One engine at a time is in memory. `slowness` weighs their times. With `rough`, a profile that
-    is not stored and decides nothing here is only sketched.
+    is not stored and decides nothing here is only sketched. Where the machine is too busy to
+    profile, `strict` raises. Otherwise an estimate stands in, since frames must still be answered.
     """
     loaded: dict[str, Engine] = {}
 
@@ -87,11 +112,17 @@ def fastest(
         return loaded[name]
 
     def profile_of(name: str) -> Profile:
-        if stored := read_profile(paths[name]):
+        if stored := _good_profile(paths[name]):
             return stored
         if rough and len(paths) == 1:
             return profiler.sketch(warm(name), manifest)
-        return make_profile(paths[name], warm(name), manifest)
+        try:
+            return make_profile(paths[name], warm(name), manifest)
+        except BusyMachineError as error:
+            if strict:
+                raise
+            logger.info("This machine is too busy to profile, so %s starts on an estimate", name)
+            return error.estimate
 
     def frame_ms(name: str) -> float:
         times = profiles[name].cumulative_ms(manifest.schedule, manifest.geometry)
@@ -109,18 +140,20 @@ def edge_engine(
     providers: Sequence[str] = (),
     *,
     rough: bool = False,
+    strict: bool = False,
     only: Collection[str | None] | None = None,
 ) -> tuple[Engine, Profile]:
     """The bundle on the fastest runtime that `runtime` allows, warm, with its profile.
 
     It loads `only` the networks of those names, unless a profile to be stored needs them all.
+    `rough` and `strict` are as for `fastest`.
     """
     manifest, names = bundle.manifest, usable_runtimes(bundle, runtime, providers)
     paths = {name: profile_path(manifest, name, threads, providers) for name in names}
-    if not (rough and len(paths) == 1) and not all(map(read_profile, paths.values())):
+    if not (rough and len(paths) == 1) and not all(map(_good_profile, paths.values())):
         only = None
     load = functools.partial(open_engine, bundle, threads=threads, providers=providers, only=only)
-    return fastest(manifest, paths, load, rough=rough)
+    return fastest(manifest, paths, load, rough=rough, strict=strict)
 
 
 @functools.cache
