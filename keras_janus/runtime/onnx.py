@@ -1,9 +1,8 @@
 """An ONNX file's stages on ONNX Runtime. `export/onnx_writer.py` describes the file."""
 
+import io
 import json
-import logging
 import os
-import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -13,8 +12,6 @@ import numpy as np
 
 from keras_janus.runtime.pages import load_mapped
 from keras_janus.runtime.stages import Runner
-
-logger = logging.getLogger("keras_janus")
 
 VERSION = 1
 WITHOUT_INT8 = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
@@ -37,13 +34,15 @@ def open_file(path: Path, threads: int, providers: Sequence[str]) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
-    with redirect_stdout(sys.stderr):  # It prints why a provider failed, and goes on without it.
+    if providers:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with redirect_stdout(io.StringIO()) as printed:  # Why a provider failed, if one does.
         session, release_pages = load_mapped(
             lambda: onnxruntime.InferenceSession(path, options, list(providers) or [_CPU]), ".bin"
         )
     release_pages()
-    if failed := [name for name in providers if name not in session.get_providers()]:
-        logger.warning("%s did not start, so %s runs", failed[0], session.get_providers()[0])
+    if providers:
+        _require_providers(session, providers, printed.getvalue())
     described = session.get_modelmeta().custom_metadata_map
     if int(described["version"]) > VERSION:
         raise ValueError(f"{path} has version {described['version']}. Upgrade keras_janus.")
@@ -60,6 +59,22 @@ def open_file(path: Path, threads: int, providers: Sequence[str]) -> Runner:
         return dict(zip(outputs, session.run(results[: len(outputs)], feed), strict=True))
 
     return run
+
+
+def _require_providers(session: Any, providers: Sequence[str], printed: str) -> None:
+    """Left to itself, ONNX Runtime goes on with the CPU in each of these cases."""
+    if failed := [name for name in providers if name not in session.get_providers()]:
+        cause = " ".join(printed.replace("*", "").split()) or "Check its driver and libraries."
+        raise ValueError(
+            f"Each provider must start, and {failed[0]} did not. {cause} "
+            f"Received: providers={list(providers)}"
+        )
+    if not any(part.ep_name in providers for part in session.get_provider_graph_assignment_info()):
+        raise ValueError(
+            "A provider must have kernels for this model, and all of it would run on the CPU. "
+            f"Received: providers={list(providers)}"
+        )
+    session.disable_fallback()  # For a failure in a later run.
 
 
 def _module() -> Any:

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.util
-import logging
 import os
 import shutil
 import tempfile
@@ -19,8 +18,6 @@ from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.runtime import litert, onnx
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.stages import NamedStages, Runner
-
-logger = logging.getLogger("keras_janus")
 
 
 @dataclass(frozen=True)
@@ -99,10 +96,9 @@ def open_engine(
     """The bundle's networks on `runtime`, or `only` those of some names."""
     manifest, chosen = bundle.manifest, RUNTIMES[runtime]
     if manifest.quantize and (gpus := [x for x in providers if x in onnx.WITHOUT_INT8]):
-        logger.warning(
-            "%s has no kernels for this bundle's int8 products, which then run on the CPU. "
-            "Export with `--quantize none` for it",
-            gpus[0],
+        raise ValueError(
+            f"{gpus[0]} has no kernels for int8 products, so they would run on the CPU. Export "
+            f"with `--quantize none` for it. Received: a bundle in {manifest.quantize}"
         )
 
     @functools.cache

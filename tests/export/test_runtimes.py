@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from dataclasses import replace
 
 import keras
 import numpy as np
@@ -189,25 +188,3 @@ def test_one_slow_run_does_not_reorder_the_variants(both):
     lines = network_lines(manifest, stages, runs)
     for network in ms:
         assert lines[f"variant {network}"](network.cost(unpruned)) == pytest.approx(2 * ms[network])
-
-
-@pytest.mark.parametrize("quantize", [None, "int8"])
-def test_a_provider_that_cannot_do_the_work_is_named(both, monkeypatch, caplog, capsys, quantize):
-    import onnxruntime
-
-    cuda, bundle = (
-        "CUDAExecutionProvider",
-        replace(both, manifest=replace(both.manifest, quantize=quantize)),
-    )
-    session = onnxruntime.InferenceSession
-
-    def without_cuda(path, options, _providers):  # As where CUDA's libraries are missing.
-        print("EP Error: falling back")
-        return session(path, options, ["CPUExecutionProvider"])
-
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda])
-    monkeypatch.setattr(onnxruntime, "InferenceSession", without_cuda)
-    open_engine(bundle, "onnx", providers=[cuda])
-    assert f"{cuda} did not start, so CPUExecutionProvider runs" in caplog.text
-    assert ("no kernels" in caplog.text) == bool(quantize)
-    assert not capsys.readouterr().out
