@@ -141,7 +141,10 @@ class ArchiveFile:
 def open_archive_file(path: Path, model: str, settings: str) -> Iterator[ArchiveFile]:
     """Locks and reads `path`, or makes it. Raises unless this run can go on from it."""
     if path.exists() and not path.is_file():
-        raise ValueError(f"--predictions must name a regular file. Received: {path}")
+        raise ValueError(
+            "--predictions must name a regular file, which a stopped run can go on from. "
+            f"`--json` prints answers for a pipe. Received: {path}"
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     is_new = not os.path.lexists(path)
     with path.open("a+b", buffering=0) as file:

@@ -61,7 +61,7 @@ def evaluate_bundle(
         if path:
             check_output_file(flag, path, inputs)
             path.parent.mkdir(parents=True, exist_ok=True)
-    if predictions and report and predictions.resolve() == report.resolve():
+    if predictions and report and _same_file(predictions, report):
         raise ValueError(f"--predictions and --report need a file each. Received twice: {report}")
 
     engine, profile = edge_engine(bundle, *engine_options, rough=True)
@@ -79,3 +79,9 @@ def evaluate_bundle(
         write_report(report, bundle.folder.resolve().name, found)
         logger.info("Wrote %s", report)
     return found.rows()
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return one.resolve() == other.resolve()
