@@ -18,8 +18,8 @@ class Quality:
     is the mean divergence; plans are ranked by it, as it is steadier on a few hundred images.
     The true agreement is at least `lower`, with 95% confidence.
 
-    The figures were measured on `images` images. With none they are a prior, as they are when
-    `borrowed` from a measurement of something similar.
+    The figures were measured on `images` images. With none they are a default estimate, as they
+    are when `borrowed` from a measurement of something similar.
     """
 
     agreement: float

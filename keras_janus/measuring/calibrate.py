@@ -16,9 +16,8 @@ from keras_janus import __version__
 from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
-from keras_janus.core.calibration import Calibration
 from keras_janus.core.network import Origin
-from keras_janus.core.plan import Level, Plan
+from keras_janus.core.plan import Calibration, Level, Plan
 from keras_janus.core.progress import track
 from keras_janus.core.saved_work import SavedWork
 from keras_janus.core.schedule import Schedule

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_janus.core.calibration import default_levels, level_within, lower_resolutions
-from keras_janus.core.plan import Level, Plan
+from keras_janus.core.plan import Level, Plan, default_levels, level_within, lower_resolutions
 from keras_janus.core.progress import track
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.bench import Bench

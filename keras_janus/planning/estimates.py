@@ -1,16 +1,131 @@
-"""What a device has learnt of itself, its link and its server."""
+"""What a device has learnt of itself, its link and its server, and when it measures the link.
 
+The caller supplies the clock.
+"""
+
+import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from keras_janus.planning import spread
-from keras_janus.planning.link import LinkEstimate
-from keras_janus.planning.spread import Spread
-from keras_janus.planning.table import Choice, PlanTable
+from keras_janus.planning.strategy import Choice, Strategy
+
+COLD_START_MBPS = 10.0
+_WINDOW = 5
+_MAX_AGE_MS = 2000.0
+PROBE_TIMEOUT_MS = 1000.0
+LEAST_PADDING, MOST_PADDING = 8192, 65_536
+_INTERVAL_MS = 1000.0
+_LOG_RATIOS = np.concatenate([np.arange(-6, -1, 0.1), np.arange(-1, 1, 0.01), np.arange(1, 6, 0.1)])
+_RATIOS = np.exp(_LOG_RATIOS)
+
+
+class Spread:
+    """The chance that a time exceeds a multiple of its prediction.
+
+    Before anything is observed, log(time / prediction) follows a logistic law of scale `usual`, and
+    for a share `rare` of times one of scale `wide`. That counts as `weight` observations. An
+    observation is blurred by `blur`, and fades over about `memory` later ones.
+    """
+
+    def __init__(
+        self, usual: float, rare: float, wide: float, weight: float, blur: float, memory: float
+    ) -> None:
+        self._weight, self._blur, self._kept = weight, blur, 1 - 1 / memory
+        self._assumed = (1 - rare) * _logistic_tail(0.0, usual) + rare * _logistic_tail(0.0, wide)
+        self._tail = self._assumed
+        self._observed, self._count = np.zeros_like(self._tail), 0.0
+
+    def beyond(self, ratios: np.ndarray | float) -> np.ndarray:
+        return np.interp(ratios, _RATIOS, self._tail, left=1.0)
+
+    def exceeded_by(self, chance: float) -> float:
+        """The multiple that only this share of times exceed."""
+        return float(np.interp(-chance, -self._tail, _RATIOS))
+
+    def observe(self, ratio: float) -> None:
+        self._add(_logistic_tail(np.log(max(ratio, 1e-9)), self._blur))
+
+    def observe_at_least(self, ratio: float) -> None:
+        """Counts a wait that was given up, as the times that are longer than it."""
+        self._add(np.minimum((self._tail + 1e-9) / (self.beyond(ratio) + 1e-9), 1.0))
+
+    def _add(self, tail: np.ndarray) -> None:
+        self._observed = self._kept * self._observed + tail
+        self._count = self._kept * self._count + 1
+        self._tail = (self._observed + self._weight * self._assumed) / (self._count + self._weight)
+
+
+# Chosen on the even-numbered runs of the traces that docs/simulation.md names.
+edge_spread = partial(Spread, usual=0.04, rare=0.04, wide=0.15, weight=16, blur=0.015, memory=200)
+link_spread = partial(Spread, usual=0.08, rare=0.1, wide=1.0, weight=4, blur=0.05, memory=50)
+
+
+def _logistic_tail(centre: float, scale: float) -> np.ndarray:
+    return 0.5 - 0.5 * np.tanh((_LOG_RATIOS - centre) / (2 * scale))
+
+
+@dataclass
+class _Transfer:
+    at_ms: float
+    rate: float
+    is_bound: bool
+
+
+class LinkEstimate:
+    """Round-trip time and uplink bandwidth, from whole round trips.
+
+    A send call returns once the kernel has the bytes, so its duration says nothing. What counts is
+    the time until the reply, less the time that the server reports having spent.
+    """
+
+    def __init__(self, cold_start_mbps: float = COLD_START_MBPS) -> None:
+        self._cold = cold_start_mbps * 125
+        self._pings: deque[float] = deque(maxlen=_WINDOW)
+        self._rates: deque[_Transfer] = deque(maxlen=_WINDOW)
+        self.may_be_faster = True
+
+    @property
+    def rtt_ms(self) -> float:
+        return statistics.median_low(self._pings) if self._pings else 0.0
+
+    @property
+    def jitter_ms(self) -> float:
+        """The shortest transfer that can be told from the round trip's own variation."""
+        return max(self.rtt_ms / 4, 0.5)
+
+    @property
+    def bytes_per_ms(self) -> float:
+        """The harmonic mean of recent transfers."""
+        if not self._rates:
+            return self._cold
+        return len(self._rates) / sum(1 / transfer.rate for transfer in self._rates)
+
+    def observe_ping(self, network_ms: float) -> None:
+        self._pings.append(max(network_ms, 0.0))
+
+    def observe_transfer(self, now_ms: float, size: int, network_ms: float) -> None:
+        """Records that `size` bytes went up, and a reply came back, in `network_ms`."""
+        if network_ms < self.rtt_ms:
+            self.observe_ping(network_ms)
+        sending, noise = network_ms - self.rtt_ms, self.jitter_ms
+        # A transfer lost in the round trip's jitter shows only that the link is at least so fast.
+        self.may_be_faster = sending <= noise
+        rate = max(size / noise, self.bytes_per_ms) if self.may_be_faster else size / sending
+        while self._rates and now_ms - self._rates[0].at_ms > _MAX_AGE_MS:
+            self._rates.popleft()
+        for transfer in self._rates:
+            if self.may_be_faster and transfer.is_bound:
+                transfer.rate = max(transfer.rate, rate)
+        self._rates.append(_Transfer(now_ms, rate, self.may_be_faster))
+
+    def forget_bandwidth(self) -> None:
+        """Drops transfers from before a failure, which say nothing of the link after it."""
+        self._rates.clear()
 
 
 @dataclass(frozen=True)
@@ -39,8 +154,8 @@ class Conditions:
     edge_slowdown: float = 1.0
     cloud_slowdown: float = 1.0
     size_factors: Mapping[str | None, float] = field(default_factory=dict)
-    edge: Spread = field(default_factory=lambda: Spread(spread.EDGE))
-    link: Spread = field(default_factory=lambda: Spread(spread.LINK))
+    edge: Spread = field(default_factory=edge_spread)
+    link: Spread = field(default_factory=link_spread)
     late_loss: float = 1.0
 
     def reply_ms(self, size: float, cloud_ms: float) -> float:
@@ -48,22 +163,19 @@ class Conditions:
         sending_ms = size / max(self.bytes_per_ms, 1e-9)
         return sending_ms + cloud_ms * self.cloud_slowdown + (self.rtt_ms + self.queue_ms + 1e-3)
 
-    def replies_ms(self, table: PlanTable) -> np.ndarray:
+    def replies_ms(self, strategy: Strategy) -> np.ndarray:
         """`reply_ms` of every remote plan."""
-        factors = np.array([self.size_factors.get(codec, 1.0) for codec in table.codecs])
-        sizes = table.remote.size * factors[table.codec_index]
-        return np.asarray(self.reply_ms(sizes, table.remote.cloud_ms))
+        factors = np.array([self.size_factors.get(codec, 1.0) for codec in strategy.codecs])
+        sizes = strategy.remote.size * factors[strategy.codec_index]
+        return np.asarray(self.reply_ms(sizes, strategy.remote.cloud_ms))
 
 
 class Estimates:
-    """Turns observed times into `Conditions`. The caller supplies the clock.
-
-    `resize_ms` is what resizing the last frame took.
-    """
+    """Turns observed times into `Conditions`. `resize_ms` is the last frame's resizing."""
 
     def __init__(self) -> None:
         self.link, self.link_up = LinkEstimate(), False
-        self._edge_spread, self._link_spread = Spread(spread.EDGE), Spread(spread.LINK)
+        self._edge_spread, self._link_spread = edge_spread(), link_spread()
         self._edge_slowdown = 1.0
         self._cloud_slowdowns: deque[float] = deque([1.0], maxlen=5)
         self._size_factors: dict[str | None, float] = {}
@@ -123,3 +235,41 @@ class Estimates:
             self.link.forget_bandwidth()
         self.link_up, self._queue_ms = True, exchange.queue_ms
         self.link.observe_transfer(now_ms, exchange.size, exchange.network_ms)
+
+
+class Probing:
+    """When to measure the link, and with how many bytes. One probe at a time is under way.
+
+    A probe is an empty round trip, and then a padded one unless the padding is 0.
+    """
+
+    def __init__(self) -> None:
+        self.padding = LEAST_PADDING
+        self._next_ms, self._failures = -math.inf, 0
+
+    def due(self, now_ms: float, sending: bool = False) -> bool:
+        """Frames that are `sending` measure all but the round trip, so fewer probes are needed."""
+        return now_ms >= self._next_ms + _INTERVAL_MS * sending
+
+    def started(self) -> None:
+        self._next_ms = math.inf
+
+    def put_off(self, now_ms: float) -> None:
+        """A probe failed, or would be of no use now."""
+        self._next_ms = now_ms + _INTERVAL_MS / 4
+
+    def succeeded(self, now_ms: float, padded: Exchange | None, link: LinkEstimate) -> None:
+        self._next_ms = now_ms + _INTERVAL_MS
+        if padded:  # Padding that is lost in the jitter cannot show how fast the link is.
+            jitters = (padded.network_ms - link.rtt_ms) / link.jitter_ms
+            wanted = padded.size * (2 if jitters <= 1 else 1 if jitters <= 4 else 0)
+            self.padding = min(max(wanted, LEAST_PADDING), MOST_PADDING)
+
+    def frame_answered(self) -> None:
+        self._failures = 0
+
+    def frame_unanswered(self, now_ms: float) -> None:
+        if self._next_ms < math.inf:
+            # A server that answers probes but not frames is tried less and less often.
+            self._next_ms = now_ms + min(50.0 * (2 ** min(self._failures, 6) - 1), 2000.0)
+        self._failures += 1

@@ -1,41 +1,127 @@
-"""One frame's state machine: events in, actions out. It has no clock, thread or socket."""
+"""One frame's state machine: events in, actions out. It has no clock, thread or socket.
+
+State       Event     Next state
+New         Ready     First pass if a small network or a cascade goes first; else Cutting, Finishing
+First pass  Computed  After a small network: as from New, or as below if it was the plan.
+                      In a cascade: Done if sure or out of time; else Cutting or Finishing
+Cutting     Computed  Waiting; Covering if the small network has yet to run
+Covering    Computed  Waiting, or as after its Failed if the server has failed meanwhile
+Waiting     Time up   Racing. If that beats no answer at hand: Waiting, until the last moment.
+                      At the last moment, and in a cascade: as after Failed
+Waiting     Failed    Finishing, or Done if nothing in time beats the answer at hand
+Racing      Failed    Finishing
+Racing and Finishing are Done when Computed. Covering, Waiting and Racing are Done when Replied.
+Once an answer is at hand, Time up ends First pass, Cutting, Racing and Finishing with that answer.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from keras_janus.core.network import Network
-from keras_janus.planning.cascades import DEFAULT_THRESHOLD
-from keras_janus.planning.events import (
-    Action,
-    Answer,
-    Cancel,
-    Computed,
-    Failed,
-    Observation,
-    Probe,
-    Ready,
-    Replied,
-    Run,
-    Send,
-    SetTimer,
-    TimeUp,
-)
-from keras_janus.planning.planner import Planner, Strategy
-from keras_janus.planning.table import Choice
+from keras_janus.core.plan import Plan
+from keras_janus.planning.estimates import Exchange
+from keras_janus.planning.options import DEFAULT_THRESHOLD
+from keras_janus.planning.planner import Planner
+from keras_janus.planning.strategy import Choice, Strategy
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The frame is decoded, and resizing it for its opening network took `resize_ms`."""
+
+    resize_ms: float = 0.0
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A `Run` ended: with a packet of `size` bytes, or with an answer of this `margin`."""
+
+    size: int = 0
+    margin: float = 1.0
+
+
+@dataclass(frozen=True)
+class Replied:
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The server will not answer."""
+
+
+@dataclass(frozen=True)
+class TimeUp:
+    """The timer's moment has come."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Do the edge's part of `choice`, packing included. With `from_cut`, go on from the last.
+
+    `stage` names its time in the result. Only a run that is `judged` needs its answer's margin.
+    If its network needs other pixels than those at hand, they should take `resize_ms` more.
+    """
+
+    choice: Choice
+    stage: str = "edge"
+    from_cut: bool = False
+    judged: bool = False
+    resize_ms: float = 0.0
+
+
+@dataclass(frozen=True)
+class Send:
+    """Send the packet. The server may drop it after `useful_ms`."""
+
+    useful_ms: float
+
+
+@dataclass(frozen=True)
+class SetTimer:
+    """Replaces any earlier timer."""
+
+    at_ms: float
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Give up the request, the run and the timer, whichever are under way."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Measure the link in the background, and tell the planner."""
+
+    padding: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The frame set out on `first`, and ends with the output of `final`.
+
+    When answering first, that output is sure if its margin is at least `sure_from`.
+    """
+
+    first: Plan
+    final: Plan
+    sure_from: float | None = None
+
+
+Observation = Ready | Computed | Replied | Failed | TimeUp
+Action = Run | Send | SetTimer | Cancel | Probe | Answer
 
 
 class State(Enum):
     NEW = auto()
-    STANDBY = auto()  # A small network runs before the frame is planned.
-    FINISHING = auto()  # The edge runs to the end, and nothing else is under way.
+    FIRST_PASS = auto()  # A small network, or a cascade's first level, gives an answer to hold.
     CUTTING = auto()  # The edge runs to the cut, and packs.
     COVERING = auto()  # The server has the image, and a small network runs meanwhile.
-    WAITING = auto()  # The server has the frame, and the timer is the fallback's start.
+    WAITING = auto()  # The server has the frame, and the edge is idle.
     RACING = auto()  # The fallback runs while the server still has the frame.
-    FIRST_PASS = auto()
-    ASKING = auto()  # The server has the frame, and the answer at hand is the only fallback.
-    SECOND_PASS = auto()
+    FINISHING = auto()  # The edge runs to the end, and nothing else is under way.
     DONE = auto()
 
 
@@ -51,7 +137,7 @@ class FrameMachine:
     def __init__(self, planner: Planner, strategy: Strategy, due_ms: float | None) -> None:
         self._planner, self._strategy, self._due_ms = planner, strategy, due_ms
         self.state, self._opening = State.NEW, strategy.usual.plan.level.network
-        self._sends_first = self._failed = False
+        self._sends_first = self._planned = self._failed = False
         self._held: Choice | None = None
         self._sure_from: float | None = None
         self._resize_ms = 0.0  # What the first network with other pixels than its own will add.
@@ -90,15 +176,15 @@ class FrameMachine:
         self._sends_first = False
         if standby := planner.standby(strategy, left_ms):
             judged = strategy.rules.answers_first
-            return State.STANDBY, self._run(standby, "standby", judged=judged)
+            return State.FIRST_PASS, self._run(standby, "standby", judged=judged)
         return self._plan(Computed())
 
     def _hold(self, done: Computed) -> Step:
         self._held = self._running
-        return self._plan(done)
+        return self._judge(done) if self._planned else self._plan(done)
 
     def _plan(self, standby: Computed) -> Step:
-        self._budget_ms, held = self._left_ms, self._held
+        self._planned, self._budget_ms, held = True, self._left_ms, self._held
         self._first = choice = self._planner.choose(self._strategy, self._left_ms, held)
         sends, link_up = choice.plan.codec is not None, self._planner.estimates.link_up
         # While the link is up, sent and unsure frames decide later whether to measure it.
@@ -111,16 +197,16 @@ class FrameMachine:
 
     def _send(self, packed: Computed) -> Step:
         self._sent, self._sent_ms = self._running, self._now_ms
-        conditions, standby = self._planner.estimates.conditions(), self._strategy.table.standby
+        self._may_race = not self._first.cascades
+        conditions, standby = self._planner.estimates.conditions(), self._strategy.standby
         self._reply_ms = conditions.reply_ms(packed.size, self._sent.cloud_ms)
         if self._sends_first and standby:
             return State.COVERING, [Send(self._budget_ms or 0.0), *self._run(standby, "standby")]
         if (wait_ms := self._wait_ms()) is None:  # Packing took the time that was left.
             return self._take_held()
-        slowest_ms = float(self._strategy.table.fallback_ms[self._sent.row, -1])
+        slowest_ms = float(self._strategy.fallback_ms[self._sent.row, -1])
         send = Send(max(wait_ms + 2 * slowest_ms, self._left_ms or 0.0))
-        state = State.ASKING if self._first.cascades else State.WAITING
-        return state, [send, SetTimer(self._now_ms + wait_ms)]
+        return State.WAITING, [send, SetTimer(self._now_ms + wait_ms)]
 
     def _wait_ms(self) -> float | None:
         """How much longer to wait for the server. None if the answer at hand is due already."""
@@ -141,13 +227,16 @@ class FrameMachine:
             return self._fall_back(Failed())
         return State.WAITING, [SetTimer(self._now_ms + wait_ms)]
 
-    def _race(self, _: TimeUp) -> Step:
+    def _race(self, event: TimeUp) -> Step:
+        if not self._may_race:
+            return self._fall_back(event)
         if run := self._fallback():
             return State.RACING, run
+        self._may_race = False
         last_ms = self._planner.last_moment_ms(None, self._left_ms or 0.0)
-        return State.ASKING, [SetTimer(self._now_ms + last_ms)]
+        return State.WAITING, [SetTimer(self._now_ms + last_ms)]
 
-    def _fall_back(self, _: Failed) -> Step:
+    def _fall_back(self, _: Failed | TimeUp) -> Step:
         self._give_up()
         run = self._fallback()
         return (State.FINISHING, [Cancel(), *run]) if run else self._take_held()
@@ -155,6 +244,9 @@ class FrameMachine:
     def _fallback(self) -> list[Action]:
         """Nothing, if no way to finish that is in time beats the answer at hand."""
         held, sent = self._held, self._sent
+        if self._first.cascades:
+            second = self._planner.second_pass(self._strategy, self._first, self._left_ms)
+            return self._run(second, "second_pass") if second else []
         way = self._planner.fallback(self._strategy, sent, self._left_ms, held)
         if held and way.error >= held.error:
             return []
@@ -184,19 +276,11 @@ class FrameMachine:
         if first.margin >= threshold:
             return self._answer(self._first)
         second = self._planner.second_opinion(self._strategy, self._first, self._left_ms)
-        if second and second.plan.codec:
-            return State.CUTTING, self._run(second, "edge")
-        return self._pass_again(second, *self._probe())
-
-    def _stop_asking(self, _: Failed | TimeUp) -> Step:
-        self._give_up()
-        second = self._planner.second_pass(self._strategy, self._first, self._left_ms)
-        return self._pass_again(second, Cancel())
-
-    def _pass_again(self, second: Choice | None, *before: Action) -> Step:
         if second is None:
-            return self._take_held(*before)
-        return State.SECOND_PASS, [*before, *self._run(second, "second_pass")]
+            return self._take_held(*self._probe())
+        if second.plan.codec:
+            return State.CUTTING, self._run(second, "edge")
+        return State.FINISHING, [*self._probe(), *self._run(second, "second_pass")]
 
     def _stop_running(self, _: TimeUp) -> Step:
         if self._held is None:  # No timer was set for this run.
@@ -238,7 +322,8 @@ class FrameMachine:
 
 _TABLE: dict[tuple[State, type], Callable[[FrameMachine, Any], Step]] = {
     (State.NEW, Ready): FrameMachine._start,
-    (State.STANDBY, Computed): FrameMachine._hold,
+    (State.FIRST_PASS, Computed): FrameMachine._hold,
+    (State.FIRST_PASS, TimeUp): FrameMachine._stop_running,
     (State.FINISHING, Computed): FrameMachine._take_own,
     (State.FINISHING, TimeUp): FrameMachine._stop_running,
     (State.CUTTING, Computed): FrameMachine._send,
@@ -253,11 +338,4 @@ _TABLE: dict[tuple[State, type], Callable[[FrameMachine, Any], Step]] = {
     (State.RACING, Failed): FrameMachine._go_on_alone,
     (State.RACING, Computed): FrameMachine._win_race,
     (State.RACING, TimeUp): FrameMachine._stop_running,
-    (State.FIRST_PASS, Computed): FrameMachine._judge,
-    (State.FIRST_PASS, TimeUp): FrameMachine._stop_running,
-    (State.ASKING, Replied): FrameMachine._take_reply,
-    (State.ASKING, Failed): FrameMachine._stop_asking,
-    (State.ASKING, TimeUp): FrameMachine._stop_asking,
-    (State.SECOND_PASS, Computed): FrameMachine._take_own,
-    (State.SECOND_PASS, TimeUp): FrameMachine._stop_running,
 }

@@ -1,17 +1,37 @@
-"""The plans from which a policy may choose."""
+"""What the user allows, and the plans and cascades that come of it."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from keras_janus.codecs.registry import codec_at
 from keras_janus.core import checks
-from keras_janus.core.calibration import Calibration, level_for_cost
-from keras_janus.core.defaults import resolve_schedule
-from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, DEFAULT_TOKEN_CODEC, Level, Plan, Route
+from keras_janus.core.defaults import least_cost, resolve_schedule
+from keras_janus.core.plan import (
+    DEFAULT_IMAGE_CODEC,
+    DEFAULT_TOKEN_CODEC,
+    Calibration,
+    Cascade,
+    Level,
+    Plan,
+    Route,
+    level_for_cost,
+)
+from keras_janus.core.profile import Profile
+from keras_janus.core.quality import EXACT, share_interval
 from keras_janus.core.schedule import Schedule, alpha_grid, capped
 
 # No frame is sent on a level that agrees on less than this, where another network does its cost.
 RUINOUS_AGREEMENT = 0.5
+DEFAULT_AGREEMENT = 0.96
+_DEFAULT_COST = 0.5
+# What ViT-B needs at half the work, for a level that has not been calibrated.
+DEFAULT_THRESHOLD, DEFAULT_UNSURE_CODEC = 0.3, "jpeg95"
+# A second pass costs no bytes, so at the default target and above it serves up to this share of
+# frames even where fewer would do.
+_WORTH_A_SECOND_PASS = 0.14
+# Uncalibrated, the first level takes at most this share of a mean cost.
+_FIRST_SHARE = 0.75
 _CHOICES = {
     "policy": ("adaptive", "janus"),
     "codec": (None, DEFAULT_TOKEN_CODEC, "float32", "lzw"),
@@ -177,3 +197,148 @@ def _default_codec(point: int, rules: Rules) -> str:
     if point == 0:
         return "lzw" if rules.codec in ("float32", "lzw") else DEFAULT_IMAGE_CODEC
     return rules.codec or DEFAULT_TOKEN_CODEC
+
+
+def cascade_plans(
+    calibration: Calibration,
+    rules: Rules,
+    codecs: Collection[str] | None = None,
+    edge: Profile | None = None,
+) -> tuple[Allowed, dict[Plan, tuple[Cascade, ...]]]:
+    """The plans, and the cascades of each local one: for the server, if any, and for the edge.
+
+    `local` holds the first level, and the cheaper ones that a deadline may force.
+    """
+    levels = allowed_plans(calibration, Rules(point=rules.point), None).local
+    found = routes(calibration, rules, codecs or ())
+    nearest = [route for route in found if route.point == found[0].point]
+    table, target = CascadeTable(calibration), agreement_target(rules)
+    if rules.mean_cost is not None:
+        on_edge = table.by_cost(rules.mean_cost, rules.cost)
+        first, second = Plan(on_edge.first), on_edge.second
+        # Any of the lossy codecs may be the best in the time left.
+        ways = [x for x in nearest if not codec_at(x.point, x.codec).lossless] or nearest
+        cascades: tuple[Cascade, ...] = (on_edge,)
+    else:
+        cost = rules.cost if rules.fixes_level else _default_cost(levels[0].level)
+        asked = Rules(alpha=rules.alpha, cost=cost)
+        first, second = allowed_plans(calibration, asked, None).local[0], levels[0]
+        cascades, ways = (table.by_agreement(first.level, target),), []
+        if nearest and edge:
+            asking = table.fewest_bytes(first.level, target, nearest, edge)
+            cascades, ways = (asking, *cascades), [asking.second.route or nearest[0]]
+    fixed = rules.fixes_level or rules.min_agreement is not None
+    standby = standby_plan(calibration, rules, first)
+    cheaper = [x for x in levels if x.cost < first.cost and (not fixed or x == standby)]
+    # The cheaper levels replace the one that the threshold was chosen for.
+    threshold = max(cascades[0].threshold, DEFAULT_THRESHOLD)
+    after = {x: (Cascade(x.level, threshold, second),) for x in cheaper} | {first: cascades}
+    local = (first, *(replace(plan, relaxed=False) for plan in cheaper))
+    passes = [plan for plan in levels if plan.cost <= second.cost and plan != second]
+    remote = tuple(levels[0].sent_by(route) for route in ways)
+    return Allowed(local, remote, (second, *passes), standby), after
+
+
+def agreement_target(rules: Rules) -> float:
+    if rules.min_agreement is not None:
+        return rules.min_agreement
+    return DEFAULT_AGREEMENT if rules.mean_cost is None else 0.0
+
+
+def least_agreement(cascade: Cascade) -> float | None:
+    """What its agreement is at least, with 95% confidence, or None if it was not measured."""
+    if cascade.agreement is None:
+        return None
+    if not cascade.share:
+        return cascade.first.quality.at_least
+    return share_interval(cascade.agreement, cascade.images)[0]
+
+
+class CascadeTable:
+    """A bundle's cascades, to be read by mean cost or by agreement.
+
+    Where calibration has measured none, a reading gives one with the default threshold.
+    """
+
+    def __init__(self, calibration: Calibration) -> None:
+        self._levels, self._measured = calibration.levels, calibration.cascades
+        self._whole = Plan(calibration.levels[0])
+
+    def by_cost(self, mean_cost: float, first_cost: float | None = None) -> Cascade:
+        """The best agreement on the edge within `mean_cost`, from a level within `first_cost`."""
+        most = min(mean_cost, first_cost or 1)
+        firsts = [level for level in self._levels if level.cost <= most]
+        if not firsts:
+            least = math.ceil(1000 * min(level.cost for level in self._levels)) / 1000
+            raise ValueError(
+                f"This bundle's cheapest level costs {least}. `keras-janus add` and `distill` give "
+                f"it cheaper ones. Received: mean_cost={mean_cost}"
+                + (f", cost={first_cost}" if first_cost else "")
+            )
+        on_edge = [x for x in self._measured if x.second.codec is None]
+        tried = {x.first.network for x in on_edge}
+        rows = [x for x in on_edge if x.first.cost <= most and x.mean_cost <= mean_cost]
+        rows += [Cascade.alone(x, self._whole) for x in firsts if x.quality.known]
+        if rows and (firsts[0] is self._levels[0] or any(x.network in tried for x in firsts)):
+            return max(rows, key=lambda x: (x.agreement, x.first.quality == EXACT, -x.mean_cost))
+        untried = [x for x in firsts if x.network.is_separate and x.network not in tried]
+        modest = [x for x in firsts if x.cost <= _FIRST_SHARE * mean_cost] or firsts[-1:]
+        first = min(untried or modest, key=lambda level: level.quality.loss)
+        half = _default_cost(first)
+        second = Plan(level_for_cost(self._levels, half)) if first.cost < half / 2 else self._whole
+        return Cascade(first, DEFAULT_THRESHOLD, second if second.level != first else self._whole)
+
+    def by_agreement(self, first: Level, target: float, route: Route | None = None) -> Cascade:
+        """The fewest second opinions that reach `target`, or else those that come closest.
+
+        The exported model gives them: on the edge, or on the server by `route`.
+        """
+        rows = self._rows(first, Plan(self._whole.level, route))
+        needed = max(rows, key=lambda x: (min(least_agreement(x) or 0.0, target), -(x.share or 0)))
+        if route or target < DEFAULT_AGREEMENT:
+            return needed
+        few = [x for x in rows if (x.share or 0) <= _WORTH_A_SECOND_PASS + 0.005]
+        return max(needed, few[-1], key=lambda x: x.threshold)
+
+    def fewest_bytes(
+        self, first: Level, target: float, among: list[Route], edge: Profile
+    ) -> Cascade:
+        """`by_agreement`, on the route that reaches `target` with the fewest bytes."""
+        if not any(x.first.key == first.key for x in self._measured):
+            among = [route for route in among if route.codec == DEFAULT_UNSURE_CODEC] or among
+            among = [min(among, key=lambda route: route.quality.loss)]
+
+        def shortfall_and_bytes(route: Route) -> tuple[float, float]:
+            found = self.by_agreement(first, target, route)
+            size = route.size or edge.codec(route.codec, route.point).size(1)
+            return max(target - (least_agreement(found) or 0.0), 0.0), (found.share or 0) * size
+
+        return self.by_agreement(first, target, min(among, key=shortfall_and_bytes))
+
+    def _rows(self, first: Level, second: Plan) -> list[Cascade]:
+        """The cascades from `first` to the exported model, by rising share.
+
+        For a route that thresholds were not measured with, all that it loses is laid on the unsure
+        frames, and the figure is only as sure as the fewer of the two sets of images make it.
+        """
+        own = [x for x in self._measured if x.first.key == first.key]
+        rows = [replace(x, second=second) for x in own if x.second == second]
+        if second.route and not rows:
+            codec = second.route.quality
+            rows = [
+                replace(
+                    x,
+                    second=second,
+                    agreement=max((x.agreement or 0) - (1 - codec.agreement), 0.0),
+                    images=min(x.images, codec.images or x.images),
+                )
+                for x in own
+                if x.second == self._whole
+            ]
+        if not rows and not (first.quality.known and first.quality.loss == 0):
+            return [Cascade(first, DEFAULT_THRESHOLD, second)]
+        return [Cascade.alone(first, second), *sorted(rows, key=lambda x: x.threshold)]
+
+
+def _default_cost(level: Level) -> float:
+    return max(_DEFAULT_COST, least_cost(level.network.exported))

@@ -83,7 +83,7 @@ class Comparison:
         self.policies = all_policies(calibration, edge, cloud, has_margins, mean_cost)
         self._preprocess_ms = edge.stage_ms("preprocess")
         alone = next(policy for policy in self.policies if policy.name == "edge-only")
-        times = self._preprocess_ms + alone.strategy.table.local.edge_ms
+        times = self._preprocess_ms + alone.strategy.local.edge_ms
         self.fastest_edge_ms, self.unpruned_edge_ms = float(times.min()), float(times[0])
 
     def replays(self, traces: Sequence[TraceFile], deadlines_ms: Sequence[float]) -> list[Replay]:

@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 
 from keras_janus.codecs.registry import IMAGE_CODECS
-from keras_janus.core.calibration import Calibration
-from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Cascade, Level, Plan, Route
+from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Profile
 from keras_janus.core.schedule import Schedule, capped
-from keras_janus.planning.cascades import cascade_for_cost
-from keras_janus.planning.options import Allowed, Rules, standby_plan
-from keras_janus.planning.planner import Strategy
-from keras_janus.planning.table import PlanTable
+from keras_janus.planning.options import Allowed, CascadeTable, Rules, standby_plan
+from keras_janus.planning.strategy import Strategy
 
 _USUAL_MEAN_COST = 0.125
 
@@ -49,7 +46,7 @@ def all_policies(
 
     def among(local: tuple[Plan, ...], *remote: Plan, threshold: float = 0) -> Strategy:
         after = {x: (Cascade(x.level, threshold, jpeg),) for x in local if threshold}
-        return Strategy(Rules(), PlanTable(Allowed(local, remote, (device,)), edge, cloud, after))
+        return Strategy(Rules(), Allowed(local, remote, (device,)), edge, cloud, after)
 
     def by(rules: Rules, server: bool = True) -> Strategy:
         codecs = [*cloud.image_codecs, *cloud.token_codecs] if server else None
@@ -72,7 +69,7 @@ def all_policies(
         baselines.append(("small", "The small network alone", among((small,))))
     if small and has_margins:
         usual = max(mean_cost or _USUAL_MEAN_COST, 2 * small.cost)
-        threshold = cascade_for_cost(calibration, usual, small.cost).threshold
+        threshold = CascadeTable(calibration).by_cost(usual, small.cost).threshold
         asking = among((small,), jpeg, threshold=threshold)
         baselines.append(("small-jpeg", "It sends the frames that it is unsure of", asking))
     clients = [

@@ -13,12 +13,11 @@ from functools import partial
 import numpy as np
 
 from keras_janus.core.plan import Plan
-from keras_janus.planning import events, least_alpha
-from keras_janus.planning.estimates import Conditions, Exchange
+from keras_janus.planning import frame as events
+from keras_janus.planning.estimates import LEAST_PADDING, PROBE_TIMEOUT_MS, Conditions, Exchange
 from keras_janus.planning.frame import FrameMachine
-from keras_janus.planning.planner import Planner
-from keras_janus.planning.probing import LEAST_PADDING, PROBE_TIMEOUT_MS
-from keras_janus.planning.table import Choice
+from keras_janus.planning.planner import Planner, least_alpha
+from keras_janus.planning.strategy import Choice
 from keras_janus.simulation.outcomes import Outcomes
 from keras_janus.simulation.policies import Policy
 from keras_janus.simulation.traces.trace import BYTES_PER_MS_PER_MBPS, Trace
@@ -87,7 +86,7 @@ class Simulator:
         left_ms = self.deadline_ms - self.preprocess_ms
         if (usual := self.policy.strategy.usual).cascades:
             return self._ask_if_unsure(usual, start_ms, image)
-        choice = least_alpha.choose(self.policy.strategy.table, told, left_ms)
+        choice = least_alpha(self.policy.strategy, told, left_ms)
         now, plan = now + choice.edge_ms, choice.plan
         if plan.codec is None:
             return Record(start_ms, image, plan, plan, now - start_ms)
@@ -100,7 +99,7 @@ class Simulator:
         took_ms, plan = self.preprocess_ms + first.edge_ms, first.plan
         if self.outcomes.margin(image, plan) >= first.cascades[0].threshold:
             return Record(start_ms, image, plan, plan, took_ms)
-        (sent,) = self.policy.strategy.table.remote.choices
+        (sent,) = self.policy.strategy.remote.choices
         size, took_ms = self.outcomes.size(image, sent.plan), took_ms + self.preprocess_ms
         sent_ms = took_ms + sent.edge_ms
         latency_ms = sent_ms + self.round_trip_ms(start_ms + sent_ms, size) + sent.cloud_ms
@@ -115,7 +114,7 @@ class _Client:
     def __init__(self, setup: Simulator, start_ms: float) -> None:
         self._setup, self._planner = setup, Planner()
         self._news: tuple[float, Callable[[], None]] | None = None
-        if setup.policy.strategy.table.remote:
+        if setup.policy.strategy.remote:
             self._probe(start_ms - _LEAD_MS, LEAST_PADDING)
 
     def frame(self, start_ms: float, image: int) -> Record:

@@ -257,7 +257,7 @@ class Bundle:
         """
         from keras_janus.datasets.image_lists import labelled_entries
         from keras_janus.measuring.calibrate import calibrate, calibration_samples
-        from keras_janus.planning.cascades import cascade_for_cost
+        from keras_janus.planning.options import CascadeTable
 
         bundle, limit = self._open(), positive_integer("max_images", max_images)
         if not (is_number(minutes) and minutes >= 0):
@@ -269,7 +269,7 @@ class Bundle:
         seen = seen or min(chosen.seen, len(samples))
         done = read_calibration(calibrate(bundle, samples, minutes, threads, runtime, seen))
         least = min(level.cost for level in done.levels) if done.cascades else 1
-        best = {x: cascade_for_cost(done, x, None) for x in _SHOWN_MEAN_COSTS if x >= least}
+        best = {x: CascadeTable(done).by_cost(x, None) for x in _SHOWN_MEAN_COSTS if x >= least}
         return {
             "cascades": [{"mean_cost": x, **describe_cascade(y)} for x, y in best.items()],
             "levels": list(map(describe_level, done.levels)),

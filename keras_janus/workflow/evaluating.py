@@ -6,8 +6,8 @@ from pathlib import Path
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.photos import read_photos
-from keras_janus.core.calibration import level_for_cost
 from keras_janus.core.files import check_output_file
+from keras_janus.core.plan import level_for_cost
 from keras_janus.datasets.image_lists import labelled_entries, list_images
 from keras_janus.edge import notices
 from keras_janus.edge.device import Device

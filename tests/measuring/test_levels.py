@@ -8,8 +8,7 @@ from scipy.special import rel_entr, softmax
 
 import keras_janus as kj
 from keras_janus.bundle.shot import Shot
-from keras_janus.core.calibration import default_levels
-from keras_janus.core.plan import Level, Plan
+from keras_janus.core.plan import Level, Plan, default_levels
 from keras_janus.core.quality import EXACT
 from keras_janus.datasets.image_lists import Sample
 from keras_janus.measuring.bench import Bench, Score, Scores

@@ -1,4 +1,4 @@
-"""The state machine's promises, over random links, faults and orders of events."""
+"""The state machine's guarantees, over random links, faults and orders of events."""
 
 import functools
 from dataclasses import replace
@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from keras_janus.core.plan import Level
 from keras_janus.core.profile import Line
 from keras_janus.core.quality import Quality
-from keras_janus.planning import events
+from keras_janus.planning import frame as events
 from keras_janus.planning.estimates import Exchange
 from keras_janus.planning.frame import FrameMachine, State
 from keras_janus.planning.options import Rules
-from keras_janus.planning.planner import Strategy
+from keras_janus.planning.strategy import Strategy
 from tests.planning.support import SMALL, WITH_SMALL, connected, profile, strategy
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -58,7 +58,7 @@ def play(planner, plans, start, deadline, fate, margin, slowdown=1):
 @given(RULES, st.floats(1.25, 6), st.lists(st.tuples(FATES, st.floats(0, 1)), max_size=12))
 def test_one_answer_a_frame_and_in_time_whenever_an_edge_plan_is(rules, slack, frames):
     plans, planner = plans_for(**rules), connected()
-    deadline = slack * plans.table.local.edge_ms.min()
+    deadline = slack * plans.local.edge_ms.min()
     for index, (fate, margin) in enumerate(frames):
         (end,) = play(planner, plans, 1000 * index, deadline, fate, margin)
         assert end <= 1000 * index + deadline
@@ -72,8 +72,8 @@ def test_one_answer_a_frame_and_in_time_whenever_an_edge_plan_is(rules, slack, f
 )
 def test_with_a_small_network_no_slow_spell_and_no_link_makes_a_frame_late(rules, deadline, frames):
     plans, planner = plans_for(calibration=WITH_SMALL, **rules), connected()
-    if not plans.rules.answers_first or plans.table.standby:
-        deadline = min(deadline, 3.9 * plans.usual.edge_ms)  # Beyond that, none stands by.
+    if not plans.rules.answers_first or plans.standby:
+        deadline = min(deadline, 3.9 * plans.usual.edge_ms)  # Beyond that, none runs first.
     for index, (fate, margin, slowdown) in enumerate(frames):
         fresh = planner if index % 2 else connected()
         (end,) = play(fresh, plans, 1000 * index, deadline, fate, margin, slowdown)
@@ -99,7 +99,7 @@ def test_a_network_that_cannot_be_stopped_starts_only_if_it_will_end_in_time(lef
     edge = profile(0.1)
     edge = replace(edge, stages=edge.stages | {"variant medium": Line(47)})
     plans = Strategy.of(levels, Rules(), edge, edge, None)
-    assert connected().choose(plans, left_ms, plans.table.standby).plan.variant == variant
+    assert connected().choose(plans, left_ms, plans.standby).plan.variant == variant
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,10 @@ from dataclasses import replace
 import pytest
 
 from keras_janus.bundle.calibration import default_calibration
-from keras_janus.core.calibration import below_measured, level_for_cost
+from keras_janus.core.defaults import family_of
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.network import Origin
-from keras_janus.core.plan import Level
-from keras_janus.core.priors import family_of
+from keras_janus.core.plan import Level, below_measured, level_for_cost
 from keras_janus.core.quality import Quality
 from keras_janus.edge.notices import warn_of_setup
 from tests.planning.support import DEFAULTS, MODEL, connected, strategy
@@ -70,7 +69,7 @@ def test_a_family_that_minds_merging_keeps_to_a_lower_resolution(architecture, n
 @pytest.mark.parametrize("cost", [None, 0.3, 0.29])
 def test_no_deadline_makes_dinov2_merge_alone_where_that_ruins_it(cost):
     plans = strategy(calibration=default_calibration(networks(DINOV2)), cost=cost)
-    table = plans.table
+    table = plans
     ways = [*table.local.choices, *table.remote.choices]
     ways += [way for each in table.fallbacks for way in each.choices]
     assert min(way.plan.cost for way in ways) <= 0.3

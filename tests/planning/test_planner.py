@@ -3,14 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from keras_janus.core.calibration import Calibration
-from keras_janus.core.plan import Cascade, Level, Plan, Route
+from keras_janus.core.plan import Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Line
 from keras_janus.core.quality import EXACT, Quality
-from keras_janus.planning import spread
-from keras_janus.planning.cascades import least_agreement
-from keras_janus.planning.estimates import Exchange
-from keras_janus.planning.link import LinkEstimate
+from keras_janus.planning.estimates import Exchange, LinkEstimate, edge_spread
+from keras_janus.planning.options import least_agreement
 from tests.planning.support import DEFAULTS, SMALL, connected, strategy
 
 DEFAULT = strategy()
@@ -37,7 +34,7 @@ def test_a_tiny_payload_does_not_lower_the_estimate():
 
 
 def test_the_spread_learns_the_share_of_slow_times():
-    learnt, ratios = spread.Spread(spread.EDGE), np.tile([1.0] * 9 + [2.0], 100)
+    learnt, ratios = edge_spread(), np.tile([1.0] * 9 + [2.0], 100)
     for ratio in ratios:
         learnt.observe(ratio)
     assert learnt.beyond(np.array([0.5, 1.5, 3])) == pytest.approx([1, 0.1, 0], abs=0.015)
@@ -121,7 +118,7 @@ def calibrated():
 )
 def test_the_threshold_with_the_fewest_bytes_that_reaches_the_target(target, codec, margin, alone):
     plans = strategy(calibration=calibrated(), offload="unsure", min_agreement=target)
-    assert plans.table.codecs == [codec]
+    assert plans.codecs == [codec]
     asking, passing = plans.usual.cascades
     assert (asking.threshold, passing.threshold) == (margin, alone)
     assert (least_agreement(asking) < (target or 0.96)) == (target == 0.99)
@@ -132,12 +129,12 @@ def test_a_codec_that_was_lucky_on_few_images_is_not_trusted_with_unsure_frames(
     accuracy, lucky = calibrated(), Quality(47 / 48, 0.05, images)
     codecs = tuple(replace(x, quality=lucky) if x.codec == "jpeg50" else x for x in accuracy.routes)
     plans = strategy(calibration=replace(accuracy, routes=codecs), offload="unsure")
-    assert plans.table.codecs == [codec]
+    assert plans.codecs == [codec]
 
 
 def test_min_agreement_goes_by_the_lower_bound():
     def levels(floor):
-        return len(strategy(calibration=calibrated(), min_agreement=floor).table.local)
+        return len(strategy(calibration=calibrated(), min_agreement=floor).local)
 
     assert (levels(0.92), levels(0.93)) == (2, 1)
 
@@ -146,6 +143,6 @@ def test_a_cost_takes_the_most_accurate_level_within_it():
     accuracy = calibrated().plus([Level(SMALL, SMALL.schedule, Quality(0.95, 0.02, 100))])
     for cost, point, variant in [(1, None, None), (0.6, None, "small"), (0.6, 2, None)]:
         plans = strategy(calibration=accuracy, cost=cost, point=point)
-        assert plans.table.remote.choices[0].plan.cost <= cost
-        assert {choice.plan.variant for choice in plans.table.remote.choices} == {None}
-        assert [x.plan.variant for x in plans.table.local.choices[:1]] == [variant] * (not point)
+        assert plans.remote.choices[0].plan.cost <= cost
+        assert {choice.plan.variant for choice in plans.remote.choices} == {None}
+        assert [x.plan.variant for x in plans.local.choices[:1]] == [variant] * (not point)

@@ -5,14 +5,13 @@ import numpy as np
 import pytest
 
 from keras_janus.core.schedule import capped, token_counts
-from keras_janus.planning import least_alpha, least_loss
-from keras_janus.planning.estimates import Conditions
-from keras_janus.planning.spread import Prior, Spread
+from keras_janus.planning.estimates import Conditions, Spread
+from keras_janus.planning.planner import least_alpha, least_loss
 from tests.planning.support import BASE, DEFAULTS, JPEG_BYTES, TOKEN_BYTES, strategy
 
 POINTS = [0, 1, 2, 3, 5, 7, 9, 12, 13]
 # Times that keep to their predictions.
-EXACT = Spread(Prior(0.002, 0, 1, 1, 1, 1))
+EXACT = Spread(0.002, 0, 1, 1, 1, 1)
 
 
 def latency(merges, point, now, jpeg="jpeg90", drops=(0,) * 12):
@@ -34,7 +33,7 @@ def situations(count):
 
 @pytest.mark.parametrize("allow_images", [True, False])
 def test_the_papers_rule_against_brute_force(allow_images):
-    table = strategy(policy="janus", allow_images=allow_images).table
+    table = strategy(policy="janus", allow_images=allow_images)
     points = POINTS[not allow_images :]
     for now, deadline in situations(60):
         tried = []
@@ -45,7 +44,7 @@ def test_the_papers_rule_against_brute_force(allow_images):
                 break
         time, point, alpha = tried[-1] if tried[-1][0] <= deadline else min(tried)
         now = replace(now, edge=EXACT, link=EXACT)
-        choice = least_alpha.choose(table, now, deadline)
+        choice = least_alpha(table, now, deadline)
         assert (choice.plan.point, choice.plan.alpha) == (point, alpha)
         reply_ms = now.reply_ms(choice.size, choice.cloud_ms) * (point < 13)
         assert choice.edge_ms + reply_ms == pytest.approx(time, abs=0.01)
@@ -53,7 +52,7 @@ def test_the_papers_rule_against_brute_force(allow_images):
 
 @pytest.mark.parametrize("floor", [None, 0.95])
 def test_with_exact_times_the_least_loss_is_the_best_plan_in_time(floor):
-    table, accuracy = strategy(min_agreement=floor).table, DEFAULTS
+    table, accuracy = strategy(min_agreement=floor), DEFAULTS
     routes, hopeless = [(13, None, 1.0, 0.0)], 0
     routes += [(c.point, c.codec, c.quality.agreement, c.quality.loss) for c in accuracy.routes]
     for now, deadline in situations(60):
@@ -69,7 +68,7 @@ def test_with_exact_times_the_least_loss_is_the_best_plan_in_time(floor):
             if point in POINTS and x.quality.agreement * agreement >= (floor or 0)
         }
         exact = replace(now, edge=EXACT, link=EXACT)
-        plan = least_loss.choose(table, exact, deadline, race=False).plan
+        plan = least_loss(table, exact, deadline, race=False).plan
         loss, time = plans[plan.point, plan.schedule, plan.codec]
         if in_time := [each[0] for each in plans.values() if each[1] <= 0.96 * deadline]:
             assert time <= deadline
@@ -82,8 +81,8 @@ def test_with_exact_times_the_least_loss_is_the_best_plan_in_time(floor):
 
 
 def test_the_expected_loss_is_what_sampled_frames_lose():
-    table, rng, deadline = strategy().table, np.random.default_rng(0), 120.0
-    now = Conditions(2000, 15, link=Spread(Prior(0.3, 0, 1, 1, 1, 1)), edge=EXACT)
+    table, rng, deadline = strategy(), np.random.default_rng(0), 120.0
+    now = Conditions(2000, 15, link=Spread(0.3, 0, 1, 1, 1, 1), edge=EXACT)
     replies = np.exp(rng.logistic(0, 0.3, 20_000))
 
     def sampled(choice):
@@ -95,20 +94,18 @@ def test_the_expected_loss_is_what_sampled_frames_lose():
         return choice.error + missed * max(instead - choice.error, 0)
 
     losses = [sampled(choice) for choice in (*table.local.choices, *table.remote.choices)]
-    chosen = least_loss.choose(table, now, deadline, race=True)
+    chosen = least_loss(table, now, deadline, race=True)
     assert chosen.plan.codec
     assert sampled(chosen) < min(losses) + 0.001 < np.median(losses) / 2
 
 
 def test_no_deadline_prunes_nothing():
-    table = strategy().table
-    assert not any(
-        least_alpha.choose(table, now, None).plan.schedule.prunes for now, _ in situations(20)
-    )
+    table = strategy()
+    assert not any(least_alpha(table, now, None).plan.schedule.prunes for now, _ in situations(20))
 
 
 def test_fallbacks_keep_what_was_already_computed():
-    table = strategy(allow_images=False).table
+    table = strategy(allow_images=False)
     for choice in table.remote.choices:
         ways, done = table.fallbacks[choice.row], slice(choice.plan.point + 1)
         assert (np.diff(ways.edge_ms) > 0).all()

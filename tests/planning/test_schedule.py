@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from keras_janus import Schedule
-from keras_janus.core.calibration import default_levels
+from keras_janus.core.plan import default_levels
 from keras_janus.core.schedule import alpha_grid, capped, relative_cost, token_counts
 from tests.planning.support import BASE, MODEL
 

@@ -3,8 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from keras_janus.core.calibration import Calibration
-from keras_janus.core.plan import Route
+from keras_janus.core.plan import Calibration, Route
 from keras_janus.core.quality import EXACT
 from keras_janus.simulation.policies import Policy
 from keras_janus.simulation.simulator import Simulator

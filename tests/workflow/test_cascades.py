@@ -12,7 +12,7 @@ import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.process import ServerProcess
-from keras_janus.planning.cascades import cascade_for_cost
+from keras_janus.planning.options import CascadeTable
 from keras_janus.runtime.stages import NamedStages
 from keras_janus.vit.variants import resized
 from tests.workflow.support import colour_logits, colour_network
@@ -22,7 +22,7 @@ MEAN_COST = 0.2
 
 @pytest.fixture(scope="module")
 def cascade(cascading):
-    return cascade_for_cost(read_calibration(BundleFolder.open(cascading)), MEAN_COST, None)
+    return CascadeTable(read_calibration(BundleFolder.open(cascading))).by_cost(MEAN_COST)
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +44,10 @@ def test_it_is_the_best_within_the_mean_cost(cascading, cascade):
     assert cascade.first.network.name == "colours"
     assert cascade.first.cost + cascade.share * cascade.second.cost <= MEAN_COST
     assert cascade.agreement > cascade.first.quality.agreement
-    found = [cascade_for_cost(stored, cost, None).agreement for cost in (0.001, 0.05, 0.2, 0.5, 1)]
+    found = [CascadeTable(stored).by_cost(cost).agreement for cost in (0.001, 0.05, 0.2, 0.5, 1)]
     assert found == sorted(found)
     assert (found[0], found[-1]) == (cascade.first.quality.agreement, 1)
-    assert cascade_for_cost(stored, 1, 0.1).first == cascade.first
+    assert CascadeTable(stored).by_cost(1, 0.1).first == cascade.first
 
 
 def test_the_device_gives_the_second_opinion(cascading, by_hand, caplog):

@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
 
-from keras_janus.core.plan import Cascade, Level, Plan
-from keras_janus.core.priors import ERRORS_A_NAT
+from keras_janus.core.defaults import ERRORS_A_NAT
+from keras_janus.core.plan import Calibration, Cascade, Level, Plan
 from keras_janus.core.profile import Profile
 from keras_janus.core.schedule import Schedule, cap_counts, engine_token_counts, token_counts
-from keras_janus.planning.options import Allowed
+from keras_janus.planning.options import Allowed, Rules, allowed_plans, cascade_plans
 
 T = TypeVar("T")
 
@@ -59,18 +59,22 @@ class Columns:
         return len(self.choices)
 
 
-class PlanTable:
-    """`restarts` are the ways for the edge to answer from the start, and `fallbacks[row]` those to
+class Strategy:
+    """What a device may do with one server, under the user's `rules`.
+
+    `restarts` are the ways for the edge to answer from the start, and `fallbacks[row]` those to
     finish a remote plan, fastest first. `cascades` follow the local plans.
     """
 
     def __init__(
         self,
+        rules: Rules,
         allowed: Allowed,
         edge: Profile,
         cloud: Profile,
         cascades: Mapping[Plan, tuple[Cascade, ...]] | None = None,
     ) -> None:
+        self.rules = rules
         self._geometry = geometry = allowed.fallbacks[0].level.network.exported
         self._edge, self._cloud = edge, cloud
         times = functools.cache(lambda s: [p.cumulative_ms(s, geometry) for p in (edge, cloud)])
@@ -87,6 +91,32 @@ class PlanTable:
         self.fallbacks = [from_cut(plan.point, plan.level) for plan in allowed.remote]
         self.fallback_ms = _padded([each.edge_ms for each in self.fallbacks])
         self.fallback_error = _padded([each.error for each in self.fallbacks])
+
+    @classmethod
+    def of(
+        cls,
+        calibration: Calibration,
+        rules: Rules,
+        edge: Profile,
+        cloud: Profile,
+        codecs: Collection[str] | None,
+    ) -> "Strategy":
+        """`codecs` are those that the server reads, or None if there is no server."""
+        if codecs is not None:
+            ours, theirs = ({*side.image_codecs, *side.token_codecs} for side in (edge, cloud))
+            codecs = ours & theirs & set(codecs)
+        if rules.answers_first:
+            allowed, cascades = cascade_plans(calibration, rules, codecs, edge)
+            return cls(rules, allowed, edge, cloud, cascades)
+        allowed = allowed_plans(calibration, rules, codecs)
+        if not allowed.local and not allowed.remote:  # The server lacks the forced codec.
+            allowed = allowed_plans(calibration, rules, None)
+        return cls(rules, allowed, edge, cloud)
+
+    @property
+    def usual(self) -> Choice:
+        """What the edge runs when time is no concern."""
+        return (self.local.choices or self.restarts)[0]
 
     def _from_start(self, plan: Plan, cascades: tuple[Cascade, ...] = ()) -> Choice:
         return Choice(plan, max(self._edge.level_ms(plan.level), 1e-3), cascades=cascades)
@@ -134,8 +164,8 @@ class PlanTable:
             drops.append(drop)
             tokens -= merge + drop
         schedule = Schedule(merges, drops, begun.method if begun.prunes else goal.method)
-        prior = level.network.prior(schedule)
-        worst = max(level.quality, target.quality, prior, key=lambda each: each.loss)
+        estimate = level.network.prior(schedule)
+        worst = max(level.quality, target.quality, estimate, key=lambda each: each.loss)
         return Plan(Level(level.network, schedule, replace(worst, borrowed=True)))
 
 
