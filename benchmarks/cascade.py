@@ -1,6 +1,6 @@
 """Top-1 against mean time, from the file to the answer: our cascades beside stock models.
 
-    pip install -e . --group bench
+    pip install -e . --group evaluator
     python benchmarks/cascade.py accuracy imagenet BUNDLE --images eval.csv --fit calibration.csv
     python benchmarks/cascade.py time imagenet BUNDLE --images eval.csv --fit calibration.csv
     python benchmarks/cascade.py time groceries BUNDLE --images half.csv --fit calibration.csv \\

@@ -1,6 +1,6 @@
 """Accuracy and batch-1 latency of a ViT-B bundle's levels, beside other runtimes. Linux only.
 
-    pip install -e ".[onnx]" --group bench
+    pip install -e ".[onnx]" --group evaluator
     python benchmarks/edge.py accuracy BUNDLE --images eval.csv --calibration calibration.csv
     python benchmarks/edge.py time BUNDLE --images eval.csv --calibration calibration.csv
 

@@ -21,10 +21,11 @@ import numpy as np
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.shot import Shot
+from keras_janus.core.files import write_atomically
 from keras_janus.datasets.image_lists import Sample, load_samples
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.comparison import Assumptions, Comparison
-from keras_janus.simulation.report import write_report
+from keras_janus.simulation.reports import comparison_page
 from keras_janus.simulation.traces.files import read_trace
 
 BUILD = Path("build")
@@ -70,7 +71,7 @@ def run(name, comparison, traces, deadlines):
     fastest, slowest = comparison.fastest_edge_ms, comparison.unpruned_edge_ms
     print(f"{name}: edge plans take {fastest:.0f} to {slowest:.0f} ms\n")
     replays = comparison.replays(traces, deadlines)
-    write_report(BUILD / f"traces-{name}.html", name, comparison, replays)
+    write_atomically(BUILD / f"traces-{name}.html", comparison_page(name, comparison, replays))
     (BUILD / f"traces-{name}.json").write_text(json.dumps([replay.metrics for replay in replays]))
     cells = itertools.groupby(replays, lambda r: (r.source.name, f"{r.deadline_ms:g}"))
     return {key: {r.policy.name: r.metrics for r in cell} for key, cell in cells}

@@ -18,6 +18,13 @@ def calibrate(
     minutes: Annotated[
         float, typer.Option(min=0, help="Measure as many images as fit in this time, 200 at least.")
     ] = 4.5,
+    codecs: Annotated[
+        str,
+        typer.Option(
+            help="Codecs matter only with a server. `quick` tries them on 48 images, `all` on "
+            "every image, and `none` skips them."
+        ),
+    ] = "quick",
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
     device_out: DeviceOut = None,
@@ -30,6 +37,7 @@ def calibrate(
             images,
             max_images=max_images,
             minutes=minutes,
+            codecs=codecs,
             file_column=file_column,
             label_column=label_column,
             runtime=runtime,
@@ -51,7 +59,7 @@ def calibrate(
         ),
     )
     if found["cascades"]:
-        print("\nCascades, each the best of many on these images, and so a little flattered.\n")
+        print("\nCascades, each the best of many on these images, and so a little overestimated.\n")
         shares = "second_share", "agreement", "top1"
         print_table(
             [
@@ -74,10 +82,14 @@ def calibrate(
             ),
             text=2,
         )
-    print("\nCodecs, for sending frames to a server.\n")
-    print_table(
-        ["Codec", "Point", "Bytes a token or image", *headings],
-        ([x["codec"], str(x["point"]), f"{x['bytes']:.0f}", *figures(x)] for x in found["codecs"]),
-    )
-    print("\nImages that the model itself was trained on flatter these figures.")
+    if found["codecs"]:
+        print("\nCodecs, for sending frames to a server.\n")
+        print_table(
+            ["Codec", "Point", "Bytes a token or image", *headings],
+            (
+                [x["codec"], str(x["point"]), f"{x['bytes']:.0f}", *figures(x)]
+                for x in found["codecs"]
+            ),
+        )
+    print("\nOn images that the model itself was trained on, these figures are overestimates.")
     say(f"Calibrated {bundle}.")

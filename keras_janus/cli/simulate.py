@@ -61,11 +61,10 @@ def simulate(
     from keras_janus.bundle.folder import BundleFolder
     from keras_janus.bundle.shot import Shot
     from keras_janus.core.clock import check_deadline
-    from keras_janus.core.files import check_output_file
+    from keras_janus.core.files import check_output_file, write_atomically
     from keras_janus.datasets.image_lists import Sample, list_images, load_samples
     from keras_janus.runtime.profiler import sample_pixels
-    from keras_janus.simulation.comparison import Assumptions, Comparison
-    from keras_janus.simulation.metrics import headings, table_row
+    from keras_janus.simulation.comparison import Assumptions, Comparison, policy_table
     from keras_janus.simulation.traces.files import pings_beside, read_trace
     from keras_janus.simulation.traces.tables import Units
     from keras_janus.teaching.heads import Heads
@@ -136,12 +135,10 @@ def simulate(
         else:
             say()
             say(f"{name} at {deadline:g} ms (simulated)")
-            print_table(
-                headings(comparison.outcomes.labelled), (table_row(r.metrics) for r in cell)
-            )
+            print_table(*policy_table([r.metrics for r in cell]))
     if report:
-        from keras_janus.simulation.report import write_report
+        from keras_janus.simulation.reports import comparison_page
 
-        write_report(report, bundle.resolve().name, comparison, replays)
+        write_atomically(report, comparison_page(bundle.resolve().name, comparison, replays))
         logger.info("Wrote %s", report)
     raise typer.Exit(int(len(sources) < len(trace)))

@@ -18,8 +18,8 @@ from keras_janus.core.task import SOFTMAX, Task
 from keras_janus.core.terminal import cost_text
 from keras_janus.datasets.entries import Entry
 from keras_janus.edge.device import Device
-from keras_janus.edge.result import Result
-from keras_janus.measuring.bench import Bench, Outcome, Score, Scores
+from keras_janus.measuring.evaluator import Evaluator, Outcome, Score, Scores
+from keras_janus.measuring.predictions import COLUMNS, csv_row
 
 logger = logging.getLogger("keras_janus")
 
@@ -56,11 +56,11 @@ class Evaluation:
     def label(self, index: int) -> str:
         return self.manifest.labels[index] if self.manifest.labels else str(index)
 
-    def beside(self, strangers: "Evaluation") -> "Evaluation":
-        """With the share of `strangers`, which are of no class, that each level refuses."""
+    def beside(self, unknown: "Evaluation") -> "Evaluation":
+        """With the share of `unknown`'s images, which are of no class, that each level refuses."""
         answers = [
             replace(own, more=own.more | _estimate("unknown_refused", theirs.scores.unknown == 1))
-            for own, theirs in zip(self.answers, strangers.answers, strict=True)
+            for own, theirs in zip(self.answers, unknown.answers, strict=True)
         ]
         return replace(self, answers=answers)
 
@@ -91,6 +91,16 @@ class Evaluation:
             **answers.more,
         }
 
+    def as_csv(self) -> bytes:
+        """A row for each image and level, in the list's order."""
+        rows = [csv_row(COLUMNS)]
+        for image, (entry, truth) in enumerate(zip(self.entries, self.truths, strict=True)):
+            for each in self.answers:
+                index, probability = each.scores.answer[image], each.scores.probability[image]
+                answer = index, self.label(index), f"{probability:.6g}"
+                rows.append(csv_row([entry.name, each.cost, truth, *answer, each.variant]))
+        return b"".join(rows)
+
 
 def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[list[str]]]:
     """The headings and cells in which the terminal and the report show an evaluation's rows."""
@@ -108,19 +118,19 @@ def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[l
         return value + f" ({least} to {most})".replace("%", "") * (low < high)
 
     cells = [
-        [name_of(row), cost_text(row["cost"]), f"{row['ms']:.1f}", *(cell(row, k) for k in shown)]
+        [_name_of(row), cost_text(row["cost"]), f"{row['ms']:.1f}", *(cell(row, k) for k in shown)]
         for row in rows
     ]
     return ["Model", "Cost", "ms", *shown.values()], cells
 
 
-def name_of(row: dict[str, Any]) -> str:
+def _name_of(row: dict[str, Any]) -> str:
     then = f", then {row['second_cost']:.2f}" if row.get("second_share") else ""
     return (row["variant"] or "exported") + then
 
 
 def evaluate(
-    bench: Bench,
+    evaluator: Evaluator,
     levels: Sequence[Level],
     entries: Sequence[Entry],
     truths: Sequence[int | None],
@@ -130,7 +140,7 @@ def evaluate(
 
     One image at a time is in memory, and a bad one is skipped.
     """
-    manifest, task = bench.manifest, bench.manifest.task
+    manifest, task = evaluator.manifest, evaluator.manifest.task
     plans, runs = list(map(Plan, levels)), [_CascadeRun(*x) for x in (cascades or {}).items()]
     read: list[int] = []
     timed: list[Shot] = []
@@ -141,7 +151,7 @@ def evaluate(
         except ValueError as error:
             logger.warning("Skipped. %s", error)
         else:
-            reference, *found = bench.run(shot, [bench.exported, *plans])
+            reference, *found = evaluator.run(shot, [evaluator.exported, *plans])
             rows.append([Score.of(task, x, reference.logits, truths[number]) for x in found])
             read.append(number)
             waiting.append((entries[number], reference.logits, truths[number]))
@@ -153,7 +163,7 @@ def evaluate(
     if not read:
         raise ValueError(f"None of the {len(entries)} files could be read")
     shots = [timed[turn % len(timed)] for turn in range(_TIMED_FRAMES)]
-    times = [[_frame_ms(bench, level, x) for level in levels] for x in track(shots, "Timing")]
+    times = [[_frame_ms(evaluator, level, x) for level in levels] for x in track(shots, "Timing")]
     answers = [
         Answers(
             level.cost,
@@ -161,12 +171,12 @@ def evaluate(
             float(ms),
             Scores(own),
             level.quality.agreement if level.quality.known and level.quality != EXACT else None,
-            Plan(level) == bench.exported,
+            Plan(level) == evaluator.exported,
         )
         for level, ms, *own in zip(levels, np.median(times, axis=0), *rows, strict=True)
     ]
     kept = [entries[number] for number in read], [truths[number] for number in read]
-    return Evaluation(manifest, bench.engine.name, *kept, answers + [x.summary() for x in runs])
+    return Evaluation(manifest, evaluator.engine.name, *kept, answers + [x.summary() for x in runs])
 
 
 class _CascadeRun:
@@ -186,7 +196,8 @@ class _CascadeRun:
             result = self._device.answer(Shot(entry.path, manifest), started_ms, None)
             found = Outcome(result.logits, unknown=result.unknown)
             self._scores.append(Score.of(manifest.task, found, reference, truth))
-            self._figures.append(self._figures_of(result))
+            stages = result.stages_ms
+            self._figures.append((result.latency_ms, stages["preprocess"], "second_pass" in stages))
 
     def summary(self) -> Answers:
         cascade, (total_ms, preparing_ms, again) = self._cascade, np.transpose(self._figures)
@@ -204,17 +215,12 @@ class _CascadeRun:
         ms, name = float(np.mean(total_ms - preparing_ms)), cascade.first.network.name
         return Answers(cost, name, ms, Scores(self._scores), cascade.agreement, more=more)
 
-    @staticmethod
-    def _figures_of(result: Result) -> tuple[float, float, bool]:
-        stages = result.stages_ms
-        return result.latency_ms, stages["preprocess"], "second_pass" in stages
 
-
-def _frame_ms(bench: Bench, level: Level, shot: Shot) -> float:
+def _frame_ms(evaluator: Evaluator, level: Level, shot: Shot) -> float:
     """The time from the resized image to the answer, once the runtime has this level's shapes."""
     for _ in range(2):
         started = time.perf_counter()
-        bench.engine.run(shot.frame(level.network), level.schedule, network=level.network.name)
+        evaluator.engine.run(shot.frame(level.network), level.schedule, network=level.network.name)
     return 1e3 * (time.perf_counter() - started)
 
 

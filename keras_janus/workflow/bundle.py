@@ -243,6 +243,7 @@ class Bundle:
         *,
         max_images: int = 400,
         minutes: float = 4.5,
+        codecs: str = "quick",
         file_column: str | None = None,
         label_column: str | None = None,
         runtime: str = "auto",
@@ -254,26 +255,30 @@ class Bundle:
 
         Args:
             minutes: As many images are measured as fit in this time, and 200 at least.
+            codecs: They matter only with a server. "quick" tries them on 48 images, and one on
+                all. With "all" each sees every image, and with "none" they keep their figures.
         """
         from keras_janus.datasets.image_lists import labelled_entries
-        from keras_janus.measuring.calibrate import calibrate, calibration_samples
+        from keras_janus.measuring.calibrate import CODEC_CHOICES, calibrate, calibration_samples
         from keras_janus.planning.options import CascadeTable
 
         bundle, limit = self._open(), positive_integer("max_images", max_images)
         if not (is_number(minutes) and minutes >= 0):
             raise ValueError(f"`minutes` must be at least 0. Received: minutes={minutes!r}")
+        if codecs not in CODEC_CHOICES:
+            raise ValueError(f"`codecs` must be in {CODEC_CHOICES}. Received: codecs={codecs!r}")
         record, columns = read_photos(bundle, bundle.manifest.networks), (file_column, label_column)
         answers = Heads.read(bundle := learned(bundle)).manifest
         chosen, classes = labelled_entries(Path(images), answers, *columns, "calibrating", record)
         samples, seen = calibration_samples(bundle, chosen.photos, classes, limit)
         seen = seen or min(chosen.seen, len(samples))
-        done = read_calibration(calibrate(bundle, samples, minutes, threads, runtime, seen))
+        done = read_calibration(calibrate(bundle, samples, minutes, threads, runtime, seen, codecs))
         least = min(level.cost for level in done.levels) if done.cascades else 1
-        best = {x: CascadeTable(done).by_cost(x, None) for x in _SHOWN_MEAN_COSTS if x >= least}
+        best = {x: CascadeTable(done).by_cost(x) for x in _SHOWN_MEAN_COSTS if x >= least}
         return {
             "cascades": [{"mean_cost": x, **describe_cascade(y)} for x, y in best.items()],
             "levels": list(map(describe_level, done.levels)),
-            "codecs": list(map(describe_route, done.routes)),
+            "codecs": [describe_route(route) for route in done.routes if route.size],
         }
 
     def evaluate(
@@ -302,19 +307,22 @@ class Bundle:
             predictions: A CSV file for each answer.
             report: An HTML page to write.
         """
-        from keras_janus.workflow.evaluating import evaluate_bundle
+        from keras_janus.simulation.entry_points import evaluate_bundle
 
         return evaluate_bundle(
             self._open(),
             Path(images),
-            _listed(cost),
-            _listed(mean_cost),
-            (runtime, threads, (providers,) if isinstance(providers, str) else providers),
-            columns=(file_column, label_column),
+            costs=_listed(cost),
+            mean_costs=_listed(mean_cost),
             unknown=Path(unknown) if unknown else None,
             known_share=known_share,
             predictions=Path(predictions) if predictions else None,
             report=Path(report) if report else None,
+            file_column=file_column,
+            label_column=label_column,
+            runtime=runtime,
+            providers=_listed(providers),
+            threads=threads,
         )
 
     def export(
@@ -426,8 +434,9 @@ class Bundle:
         return BundleFolder.open(self._path)
 
 
-def _listed(costs: Costs) -> list[float]:
-    return [] if costs is None else np.atleast_1d(np.array(costs, object)).tolist()
+def _listed(given: object) -> list[Any]:
+    """An argument that takes none, one or several."""
+    return [] if given is None else np.atleast_1d(np.array(given, object)).tolist()
 
 
 def _require_keras(method: str) -> None:

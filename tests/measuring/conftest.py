@@ -5,7 +5,7 @@ import pytest
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.datasets.image_lists import load_samples
-from keras_janus.measuring.bench import Bench
+from keras_janus.measuring.evaluator import Evaluator
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
 
@@ -16,9 +16,9 @@ def samples(tiny_bundle, photos):
 
 
 @pytest.fixture(scope="package")
-def bench(tiny_bundle):
+def evaluator(tiny_bundle):
     bundle = BundleFolder.open(tiny_bundle)
-    return Bench(bundle.manifest, EnginePool(open_engine(bundle, threads=1)))
+    return Evaluator(bundle.manifest, EnginePool(open_engine(bundle, threads=1)))
 
 
 @pytest.fixture
@@ -49,6 +49,6 @@ def calibrated(tiny_bundle, photos, tmp_path_factory, cli):
     ]
     done = cli("calibrate", folder, "--images", photos, *flags)
     assert "only 12 images" in done.stderr
-    assert "flatter" in done.stdout
+    assert "overestimates" in done.stdout
     assert "\n0.4 " in done.stdout.partition("--mean-cost")[2]
     return BundleFolder.open(folder)

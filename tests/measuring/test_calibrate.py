@@ -1,6 +1,5 @@
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,10 +16,9 @@ from keras_janus.core.quality import EXACT, Quality
 from keras_janus.core.schedule import capped
 from keras_janus.datasets.image_lists import load_samples
 from keras_janus.measuring import calibrate as calibration
-from keras_janus.measuring.bench import Bench, Score, Scores
 from keras_janus.measuring.calibrate import calibrate
-from keras_janus.measuring.codec_trials import measured_routes, worth_trying
-from keras_janus.measuring.levels import image_plans
+from keras_janus.measuring.evaluator import Evaluator
+from keras_janus.wire.packet import Packets
 
 
 def test_the_levels_descend_count_every_image_and_reach_the_device(calibrated):
@@ -39,38 +37,49 @@ def test_the_levels_descend_count_every_image_and_reach_the_device(calibrated):
     assert read_calibration(BundleFolder.open(calibrated.folder.parent / "d")) == accuracy
 
 
-def test_every_image_codec_is_recorded_with_its_packets_size(calibrated, bench, samples):
+def test_every_image_codec_is_recorded_with_its_packets_size(calibrated, evaluator, samples):
     records = {x.codec: x for x in read_calibration(calibrated).routes if x.point == 0}
     assert records.keys() == IMAGE_CODECS.keys() >= {"webp90", "avif90"}
-    cut, model, write = bench.sent(0, "webp90").flat, bench.manifest.model, bench.packets.write
+    cut, model, write = (
+        evaluator.sent(0, "webp90").flat,
+        evaluator.manifest.model,
+        evaluator.packets.write,
+    )
     sizes = [len(write(cut, x.shot.pixels(model), x.shot.frame(model))) for x in samples]
     assert records["webp90"].size == pytest.approx(np.mean(sizes))
     assert records["jpeg50"].quality.loss > records["jpeg95"].quality.loss > 0
     assert records["lzw"].quality == EXACT
 
 
-def test_a_point_that_is_not_tried_gets_its_worse_neighbour(bench):
-    plans = [bench.sent(point, "quant") for point in (1, 2, 3)]
-    wide = [SimpleNamespace(point=point) for point in (1, 2, 3, 5, 7, 9, 12)]
-    deep = SimpleNamespace(geometry=replace(bench.geometry, num_layers=12))
-    assert [plan.point for plan in worth_trying(deep, wide)] == [1, 5, 9, 12]
-    scores = {plan: Scores([Score(1, 0, 9)]) for plan in image_plans(bench)}
-    scores |= {plans[0]: Scores([Score(1, 0.1, 370)]), plans[2]: Scores([Score(0, 0.3, 740)])}
-    *_, between, last = measured_routes(bench, plans, scores)
-    assert (between.point, between.size, between.quality.loss) == (2, 15, last.quality.loss)
-    assert (between.quality.known, last.quality.known) == (False, True)
-
-
-@pytest.mark.parametrize(("minutes", "tried"), [(0, 2), (60, 6)])
-def test_minutes_cut_the_codec_trials_and_spare_a_small_set(
-    bundle, samples, monkeypatch, minutes, tried
+@pytest.mark.parametrize(
+    ("codecs", "tried", "swept"),
+    [("quick", 2, {"jpeg95"}), ("all", 6, {"jpeg95", "webp90", "avif90"})],
+)
+def test_most_codecs_see_only_the_first_images_unless_all_are_asked_for(
+    bundle, samples, monkeypatch, codecs, tried, swept
 ):
-    monkeypatch.setattr(calibration, "_LEAST_CODEC_TRIALS", 2)
+    monkeypatch.setattr(calibration, "_FIRST_IMAGES", 2)
     monkeypatch.setattr(calibration, "_IMAGES_PER_STEP", 2)
-    accuracy = read_calibration(calibrate(bundle, samples, minutes, threads=1))
-    counts = {x.codec: x.quality.images for x in accuracy.routes}
-    assert (counts["jpeg50"], counts["quant"], counts["webp90"]) == (tried, tried, 12)
-    assert accuracy.levels[-1].quality.images == 12
+    accuracy = read_calibration(calibrate(bundle, samples[:6], threads=1, codecs=codecs))
+    counts = {(x.point, x.codec): x.quality.images for x in accuracy.routes}
+    points = bundle.manifest.geometry.candidate_points()[1:-1]
+    assert {counts[point, "quant"] for point in points} == {tried}
+    assert (counts[0, "jpeg50"], counts[0, "webp90"], counts[0, "jpeg95"]) == (tried, tried, 6)
+    assert accuracy.levels[-1].quality.images == 6
+    assert {x.second.codec for x in accuracy.cascades} == {None, "lzw", "webp-exact", *swept}
+
+
+def test_without_codecs_nothing_is_packed_and_their_figures_stay(
+    bundle, calibrated, photos, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Packets, "write", lambda *_: pytest.fail("A packet was written"))
+    for source in (bundle, calibrated):
+        copy = kj.Bundle(shutil.copytree(source.folder, tmp_path / str(source is bundle)))
+        found = copy.calibrate(photos, max_images=4, codecs="none", threads=1)
+        assert (found["levels"][-1]["images"], bool(found["codecs"])) == (4, source is calibrated)
+        assert read_calibration(BundleFolder.open(copy)).routes == read_calibration(source).routes
+    with pytest.raises(ValueError, match="Received: codecs='some'"):
+        copy.calibrate(photos, codecs="some")
 
 
 @pytest.mark.parametrize(("minutes", "measured"), [(0, 8), (60, 12)])
@@ -85,21 +94,21 @@ def test_minutes_bound_a_large_set_and_each_figure_counts_what_it_saw(
 
 
 def test_a_stopped_run_resumes_to_the_same_figures(bundle, calibrated, samples, monkeypatch):
-    scored, real_score = [], Bench.score
+    scored, real_score = [], Evaluator.score
 
-    def score(bench, sample, plans):
+    def score(evaluator, sample, plans):
         if any(plan.codec for plan in plans):  # Choosing the resolutions sends nothing.
             scored.append(sample.name)
-            if len(scored) == 8:
+            if len(scored) == 10:
                 raise KeyboardInterrupt
-        return real_score(bench, sample, plans)
+        return real_score(evaluator, sample, plans)
 
-    monkeypatch.setattr(Bench, "score", score)
+    monkeypatch.setattr(Evaluator, "score", score)
     with pytest.raises(KeyboardInterrupt):
         calibrate(bundle, samples, threads=1)
     assert BundleFolder.open(bundle.folder) == bundle
     assert read_calibration(calibrate(bundle, samples, threads=1)) == read_calibration(calibrated)
-    assert len(scored) == 8 + 6
+    assert len(scored) == 10 + 4  # The first step of eight images was kept.
     assert not list((cache_folder() / "calibration").iterdir())
 
 

@@ -11,30 +11,36 @@ from keras_janus.bundle.shot import Shot
 from keras_janus.core.plan import Level, Plan, default_levels
 from keras_janus.core.quality import EXACT
 from keras_janus.datasets.image_lists import Sample
-from keras_janus.measuring.bench import Bench, Score, Scores
-from keras_janus.measuring.levels import find_cascades, image_plans, measured, sweep
-from keras_janus.measuring.resolutions import choose_resolutions
+from keras_janus.measuring.evaluator import Evaluator, Score, Scores
+from keras_janus.measuring.levels import (
+    choose_resolutions,
+    find_cascades,
+    image_plans,
+    measured,
+    sweep,
+)
 
 HARD = kj.Schedule([17, 9, 4, 0], method="weighted")
 
 
-def test_shared_blocks_run_once_and_change_no_answer(bench, samples, monkeypatch):
-    (model, smaller, _), shot = bench.manifest.networks, samples[0].shot
+def test_shared_blocks_run_once_and_change_no_answer(evaluator, samples, monkeypatch):
+    (model, smaller, _), shot = evaluator.manifest.networks, samples[0].shot
     schedules = [
         kj.Schedule([0, 5, 0, 0]),
         kj.Schedule([0, 5, 3, 0]),
         kj.Schedule([0, 5, 3, 0], method="weighted"),
         kj.Schedule([0, 5, 3, 0], [0, 0, 2, 0]),
     ]
-    plans = [bench.exported, *(Plan(Level.unmeasured(model, x)) for x in schedules)]
-    plans += [Plan(Level.unmeasured(smaller)), bench.sent(2, "lzw", schedules[1])]
+    plans = [evaluator.exported, *(Plan(Level.unmeasured(model, x)) for x in schedules)]
+    plans += [Plan(Level.unmeasured(smaller)), evaluator.sent(2, "lzw", schedules[1])]
     alone = [
-        bench.engine.run(shot.frame(x.level.network), x.schedule, network=x.variant) for x in plans
+        evaluator.engine.run(shot.frame(x.level.network), x.schedule, network=x.variant)
+        for x in plans
     ]
-    stages, blocks = bench.engine.models[None][0], []
+    stages, blocks = evaluator.engine.models[None][0], []
     attend = stages.attend
     monkeypatch.setattr(stages, "attend", lambda x, n: blocks.append(n) or attend(x, n))
-    found = bench.run(shot, plans)
+    found = evaluator.run(shot, plans)
     np.testing.assert_allclose([x.logits for x in found], [x.values for x in alone], atol=1e-6)
     assert len(blocks) == 4 + 3 + 2 + 3 + 2 + 4
     assert [x.size > 0 for x in found] == [False] * 6 + [True]
@@ -43,7 +49,7 @@ def test_shared_blocks_run_once_and_change_no_answer(bench, samples, monkeypatch
     assert (gaps + np.eye(6) > 1e-5).all()
 
 
-def test_levels_and_their_cascades_match_keras_and_pillow(bench, tiny_model):
+def test_levels_and_their_cascades_match_keras_and_pillow(evaluator, tiny_model):
     def probabilities(model, pixels):
         return softmax(np.asarray(model(model.preprocessing.normalize(np.array(pixels)))), axis=1)
 
@@ -53,14 +59,19 @@ def test_levels_and_their_cascades_match_keras_and_pillow(bench, tiny_model):
 
     rng = np.random.default_rng(0)  # Noise suffers from pruning and codecs, as the photos do not.
     pixels = list(rng.integers(0, 256, (25, *tiny_model.image_shape), np.uint8))
-    model, mild = bench.manifest.model, kj.prune(tiny_model, cost=0.7)
+    model, mild = evaluator.manifest.model, kj.prune(tiny_model, cost=0.7)
     whole = probabilities(tiny_model, pixels)
     pruned = probabilities(kj.prune(tiny_model, schedule=HARD), pixels)
     labels = [*whole.argmax(1)[:10].tolist(), *[None] * 15]
-    given = [Sample("", Shot(x, bench.manifest), y) for x, y in zip(pixels, labels, strict=True)]
-    levels = [bench.exported.level, *(Level.unmeasured(model, x) for x in (mild.schedule, HARD))]
-    scores = bench.scores(given, [*map(Plan, levels), bench.sent(0, "webp90")])
-    first, _, level = levels = [measured(bench, level, scores) for level in levels]
+    given = [
+        Sample("", Shot(x, evaluator.manifest), y) for x, y in zip(pixels, labels, strict=True)
+    ]
+    levels = [
+        evaluator.exported.level,
+        *(Level.unmeasured(model, x) for x in (mild.schedule, HARD)),
+    ]
+    scores = evaluator.scores(given, [*map(Plan, levels), evaluator.sent(0, "webp90")])
+    first, _, level = levels = [measured(evaluator, level, scores) for level in levels]
 
     assert (first.quality, first.top1) == (EXACT, 1)
     same = pruned.argmax(1) == whole.argmax(1)
@@ -72,7 +83,7 @@ def test_levels_and_their_cascades_match_keras_and_pillow(bench, tiny_model):
 
     coded = probabilities(tiny_model, list(map(as_webp, pixels)))
     seconds = {None: whole, "lzw": whole, "webp-exact": whole, "webp90": coded}
-    cascades = [x for x in find_cascades(bench, levels, scores) if x.first == level]
+    cascades = [x for x in find_cascades(evaluator, levels, scores) if x.first == level]
     sent = [x.share for x in cascades if x.second.codec == "webp90"]
     assert sent == pytest.approx(np.arange(1, 13) / 25)
     assert {x.second.level for x in cascades} == set(levels[:2])
@@ -87,14 +98,16 @@ def test_levels_and_their_cascades_match_keras_and_pillow(bench, tiny_model):
         )
 
 
-def test_a_codec_that_flips_unsure_frames_lowers_the_agreement_and_ties_stay_together(bench):
+def test_a_codec_that_flips_unsure_frames_lowers_the_agreement_and_ties_stay_together(evaluator):
     def cascades(margins):
         first, coarse = [0, 1, 1, 1, 1, 1, 1, 1, 1, 0], [1, 0, 0, 0, *[1] * 6]
         own, theirs = (
             Scores([Score(x, 0, 0, y) for x, y in zip(each, margins, strict=True)])
             for each in (first, coarse)
         )
-        found = sweep(bench.exported.level, own, bench.exported, theirs, np.arange(1, 26) / 50)
+        found = sweep(
+            evaluator.exported.level, own, evaluator.exported, theirs, np.arange(1, 26) / 50
+        )
         return [(x.share, x.agreement) for x in found]
 
     margins = [0.1, 0.2, 0.2, 0.2, 0.6, 0.7, 0.8, 0.9, 1.0, 1.0]
@@ -102,37 +115,39 @@ def test_a_codec_that_flips_unsure_frames_lowers_the_agreement_and_ties_stay_tog
     assert cascades([1.0] * 10) == []
 
 
-def with_losses(bench, monkeypatch, losses):
+def with_losses(evaluator, monkeypatch, losses):
     def scores(_samples, plans):
         return {plan: Scores([Score(1, loss) for loss in losses(plan)]) for plan in plans}
 
-    monkeypatch.setattr(bench, "scores", scores)
-    return choose_resolutions(bench, [], lambda items, _: items)
+    monkeypatch.setattr(evaluator, "scores", scores)
+    return choose_resolutions(evaluator, [], lambda items, _: items)
 
 
 @pytest.mark.parametrize("below", [0, 0.5])
-def test_a_lower_resolution_is_kept_only_where_it_loses_less(bench, monkeypatch, below):
+def test_a_lower_resolution_is_kept_only_where_it_loses_less(evaluator, monkeypatch, below):
     def losses(plan):
         return [0.01 + 9 * (plan.cost > below) if plan.variant else 1 - plan.cost]
 
     levels, defaults = (
-        with_losses(bench, monkeypatch, losses),
-        default_levels(bench.manifest.networks),
+        with_losses(evaluator, monkeypatch, losses),
+        default_levels(evaluator.manifest.networks),
     )
     assert [bool(x.network.name) for x in levels] == [x.cost <= below for x in defaults[1:]]
     assert all(x.cost <= y.cost for x, y in zip(levels, defaults[1:], strict=True))
 
 
-def test_one_image_does_not_decide_for_a_lower_resolution(bench, monkeypatch):
+def test_one_image_does_not_decide_for_a_lower_resolution(evaluator, monkeypatch):
     levels = with_losses(
-        bench, monkeypatch, lambda x: [0.02] * 12 if x.variant else [0.7, *[0] * 11]
+        evaluator, monkeypatch, lambda x: [0.02] * 12 if x.variant else [0.7, *[0] * 11]
     )
     assert {level.network.name for level in levels} == {None}
 
 
-def test_engines_side_by_side_answer_as_one_does_and_in_order(bundle, bench, samples):
-    plans = [Plan(replace(bench.exported.level, schedule=HARD)), *image_plans(bench)[:1]]
-    several = Bench.for_batches(bundle, "litert", threads=3)
-    found, wanted = ([x.loss for x in y.scores(samples, plans).values()] for y in (several, bench))
+def test_engines_side_by_side_answer_as_one_does_and_in_order(bundle, evaluator, samples):
+    plans = [Plan(replace(evaluator.exported.level, schedule=HARD)), *image_plans(evaluator)[:1]]
+    several = Evaluator.for_batches(bundle, "litert", threads=3)
+    found, wanted = (
+        [x.loss for x in y.scores(samples, plans).values()] for y in (several, evaluator)
+    )
     assert len(set(wanted[0])) == len(samples)
     np.testing.assert_array_equal(found, wanted)

@@ -5,8 +5,7 @@ import pytest
 
 from keras_janus.core.plan import Calibration, Route
 from keras_janus.core.quality import EXACT
-from keras_janus.simulation.policies import Policy
-from keras_janus.simulation.simulator import Simulator
+from keras_janus.simulation.simulator import Policy, Simulator
 from keras_janus.simulation.traces.trace import Trace
 from tests.planning.support import DEFAULTS, JPEG_BYTES, strategy
 
