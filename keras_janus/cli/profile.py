@@ -16,20 +16,20 @@ def profile(
 ) -> None:
     """Fit this machine's latency model afresh for each runtime, and keep it."""
     from keras_janus.bundle.folder import BundleFolder
+    from keras_janus.core.profile import Profile
     from keras_janus.core.threads import resolve_threads
-    from keras_janus.runtime import profiler, profiles, registry
+    from keras_janus.runtime import profiles, registry
+    from keras_janus.workflow.bundle import Bundle
 
     threads, providers, opened = resolve_threads(threads), provider or (), BundleFolder.open(bundle)
     manifest = opened.manifest
     for name in registry.usable_runtimes(opened, runtime, providers):
-        engine = registry.open_engine(opened, name, threads, providers)
-        profiler.warm_up(engine, manifest)
-        path = profiles.profile_path(manifest, name, threads, providers)
-        fitted = profiles.make_profile(path, engine, manifest)
-        del engine
+        found = Bundle(bundle).profile(runtime=name, providers=providers, threads=threads)
         if as_json:
-            print(json.dumps(fitted.to_json()))
+            print(json.dumps(found))
             continue
+        fitted = Profile.from_json(found)
+        path = profiles.profile_path(manifest, name, threads, providers)
         lines = {k: line for k, line in fitted.stages.items() if not k.startswith("variant")}
         for kind, costs in [("image", fitted.image_codecs), ("tokens", fitted.token_codecs)]:
             lines |= {f"encode {kind} as {codec}": cost.encode for codec, cost in costs.items()}

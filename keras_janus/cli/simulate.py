@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -12,13 +11,17 @@ from keras_janus.cli.columns import DecimalMark, FileColumn, LabelColumn, RateCo
 from keras_janus.cli.common import AsJson, BundleArgument, Threads, print_table
 from keras_janus.core.terminal import say
 
-logger = logging.getLogger("keras_janus")
-
 
 def simulate(
     bundle: BundleArgument,
-    trace: Annotated[list[Path], typer.Option(help="A network trace. May be repeated.")],
     deadline_ms: Annotated[list[float], typer.Option(help="A deadline. May be repeated.")],
+    trace: Annotated[
+        list[Path] | None, typer.Option(help="A network trace. May be repeated.")
+    ] = None,
+    mbps: Annotated[
+        list[float] | None,
+        typer.Option(help="A constant link's Mbit/s, in place of --trace. May be repeated."),
+    ] = None,
     images: Annotated[
         Path | None,
         typer.Option(help="A CSV of files and labels, or a folder. Optional with --latency-only."),
@@ -57,88 +60,41 @@ def simulate(
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare scheduling policies on network traces."""
-    from keras_janus.bundle.folder import BundleFolder
-    from keras_janus.bundle.shot import Shot
-    from keras_janus.core.clock import check_deadline
-    from keras_janus.core.files import check_output_file, write_atomically
-    from keras_janus.datasets.image_lists import Sample, list_images, load_samples
-    from keras_janus.runtime.profiler import sample_pixels
-    from keras_janus.simulation.comparison import Assumptions, Comparison, policy_table
-    from keras_janus.simulation.traces.files import pings_beside, read_trace
-    from keras_janus.simulation.traces.tables import Units
-    from keras_janus.teaching.heads import Heads
+    """Compare scheduling policies on network traces, or on a constant link."""
+    from keras_janus.simulation.comparison import policy_table
+    from keras_janus.workflow.bundle import Bundle
 
-    opened, units = (
-        BundleFolder.open(bundle),
-        Units(time_unit, rate_unit, interval_ms, decimal_mark),
+    rows = Bundle(bundle).simulate(
+        deadline_ms=deadline_ms,
+        mbps=mbps,
+        trace=trace,
+        images=images,
+        latency_only=latency_only,
+        rtt_ms=rtt_ms,
+        cloud_speedup=cloud_speedup,
+        edge_slowdown=edge_slowdown,
+        server_load=server_load,
+        frames=frames,
+        max_images=max_images,
+        mean_cost=mean_cost,
+        report=report,
+        interval_ms=interval_ms,
+        time_unit=time_unit,
+        rate_unit=rate_unit,
+        decimal_mark=decimal_mark,
+        time_column=time_column,
+        rate_column=rate_column,
+        file_column=file_column,
+        label_column=label_column,
+        threads=threads,
+        skip_unreadable=True,
     )
-    assumptions = Assumptions(
-        cloud_speedup, edge_slowdown, frames, latency_only, server_load, mean_cost
-    )
-    for deadline in deadline_ms:
-        check_deadline(deadline)
-    if images is None and not latency_only:
-        raise ValueError("Give --images, or --latency-only to do without accuracy")
-    columns = {"file_column": file_column, "label_column": label_column}
-    if report:
-        videos = opened.manifest.takes_video
-        listed = (
-            [images, *(x.path for x in list_images(images, videos=videos, **columns))]
-            if images
-            else []
-        )
-        pings = filter(None, map(pings_beside, trace))
-        check_output_file("--report", report, [*trace, *pings, *listed, *opened.paths])
-    sources = []
-    for path in trace:
-        try:
-            sources.append(
-                read_trace(path, units, rtt_ms, time_column=time_column, rate_column=rate_column)
-            )
-        except ValueError as error:
-            logger.error("%s", error)
-            continue
-        logger.info("%s: %s", path, sources[-1].understood)
-        for warning in sources[-1].warnings:
-            logger.warning("%s: %s", path, warning)
-    if not sources:
-        raise typer.Exit(1)
-    if images:
-        samples = load_samples(
-            images,
-            Heads.read(opened).manifest,
-            max_images,
-            file_column=file_column,
-            label_column=label_column,
-        )
+    if as_json:
+        print(*map(json.dumps, rows), sep="\n")
     else:
-        samples = [
-            Sample("noise", Shot(sample_pixels(opened.manifest.image_shape), opened.manifest))
-        ]
-    if not latency_only and any(sample.label is None for sample in samples):
-        logger.info("An image without a label goes by its agreement with the unpruned model")
-    comparison = Comparison(opened, samples, assumptions, threads)
-    logger.info(
-        "Simulated edge plans take %.1f to %.1f ms",
-        comparison.fastest_edge_ms,
-        comparison.unpruned_edge_ms,
-    )
-    replays = comparison.replays(sources, deadline_ms)
-    for (name, deadline), cell in itertools.groupby(
-        replays, lambda r: (r.source.name, r.deadline_ms)
-    ):
-        if as_json:
-            print(
-                *(json.dumps(replay.metrics | replay.source.summary) for replay in cell), sep="\n"
-            )
-        else:
+        for cell, same in itertools.groupby(rows, lambda row: (row["trace"], row["deadline_ms"])):
             say()
-            say(f"{name} at {deadline:g} ms (simulated)")
-            print_table(*policy_table([r.metrics for r in cell]))
-    if report:
-        from keras_janus.simulation.reports import comparison_page
-
-        write_atomically(report, comparison_page(bundle.resolve().name, comparison, replays))
-        logger.info("Wrote %s", report)
-    raise typer.Exit(int(len(sources) < len(trace)))
+            say("{} at {:g} ms (simulated)".format(*cell))
+            print_table(*policy_table(list(same)))
+    skipped = set(map(str, trace or ())) - {row["trace"] for row in rows}
+    raise typer.Exit(int(bool(skipped)))

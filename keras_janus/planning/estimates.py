@@ -181,6 +181,11 @@ class Estimates:
         self._size_factors: dict[str | None, float] = {}
         self._queue_ms = self.resize_ms = 0.0
 
+    def assume(self, mbps: float, rtt_ms: float, resize_ms: float) -> None:
+        """Starts from figures that are given, in place of a probe's."""
+        self.link, self.link_up, self.resize_ms = LinkEstimate(mbps), True, resize_ms
+        self.link.observe_ping(rtt_ms)
+
     def conditions(self, standby: Choice | None = None) -> Conditions:
         return Conditions(
             self.link.bytes_per_ms,

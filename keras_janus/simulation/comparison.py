@@ -10,7 +10,7 @@ import numpy as np
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.codecs.registry import IMAGE_CODECS
-from keras_janus.core.checks import positive_number
+from keras_janus.core import checks
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Profile
 from keras_janus.core.progress import track
@@ -27,6 +27,7 @@ from keras_janus.simulation.traces.files import TraceFile
 from keras_janus.teaching.heads import Heads
 
 _USUAL_MEAN_COST = 0.125
+_MOST_FRAMES = 1_000_000
 _COLUMNS = {
     "policy": ("Policy", "{}"),
     "correct_on_time": ("{right} and on time", "{:.1%}"),
@@ -121,12 +122,20 @@ class Assumptions:
     mean_cost: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("cloud_speedup", "edge_slowdown", "frames"):
-            positive_number(name, getattr(self, name))
-        if not 0 <= self.server_load < 1:
+        checks.positive_number("cloud_speedup", self.cloud_speedup)
+        checks.positive_number("edge_slowdown", self.edge_slowdown)
+        checks.positive_integer("frames", self.frames, _MOST_FRAMES)
+        if not (checks.is_number(self.server_load) and 0 <= self.server_load < 1):
             raise ValueError(
-                f"`server_load` must be from 0 to below 1. Received: {self.server_load}"
+                "`server_load` must be from 0 to below 1. "
+                f"Received: server_load={self.server_load!r}"
             )
+        Rules(mean_cost=self.mean_cost)  # Raises as `Client` would.
+
+    def machines(self, here: Profile) -> tuple[Profile, Profile]:
+        """The edge's profile and the cloud's."""
+        cloud_slowdown = 1 / self.cloud_speedup / (1 - self.server_load)
+        return here.slowed(self.edge_slowdown), here.slowed(cloud_slowdown)
 
 
 @dataclass(frozen=True)
@@ -153,8 +162,7 @@ class Comparison:
         manifest, self.assumptions = bundle.manifest, assumptions
         self.geometry = manifest.geometry
         engine, profile = edge_engine(bundle, threads=threads)
-        edge = profile.slowed(assumptions.edge_slowdown)
-        cloud = profile.slowed(1 / assumptions.cloud_speedup / (1 - assumptions.server_load))
+        edge, cloud = assumptions.machines(profile)
         evaluator = Evaluator(manifest, EnginePool(engine), Heads.read(bundle))
         self.outcomes = Outcomes(evaluator, samples, assumptions.latency_only)
         has_margins = evaluator.manifest.task.has_classes and not assumptions.latency_only
@@ -173,7 +181,7 @@ class Comparison:
     def replays(self, traces: Sequence[TraceFile], deadlines_ms: Sequence[float]) -> list[Replay]:
         cells, played = list(itertools.product(traces, deadlines_ms, self.policies)), []
         with single_blas_thread():
-            for source, deadline, policy in track(cells, "Simulating"):
+            for source, deadline, policy in track(cells, "Simulating", "replays"):
                 setup = Simulator(
                     policy, self.outcomes, source.trace, deadline, self._preprocess_ms
                 )

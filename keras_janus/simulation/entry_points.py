@@ -5,19 +5,38 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.photos import read_photos
+from keras_janus.bundle.shot import Shot
+from keras_janus.core import checks
+from keras_janus.core.clock import check_deadline
 from keras_janus.core.files import check_output_file, write_atomically
 from keras_janus.core.plan import level_for_cost
-from keras_janus.datasets.image_lists import labelled_entries, list_images
+from keras_janus.core.profile import Profile
+from keras_janus.datasets.image_lists import Sample, labelled_entries, list_images, load_samples
 from keras_janus.edge import notices
 from keras_janus.edge.device import Device
 from keras_janus.edge.model import Model
 from keras_janus.measuring.evaluate import evaluate
 from keras_janus.measuring.evaluator import Evaluator
 from keras_janus.planning.options import Rules
+from keras_janus.planning.strategy import Strategy
+from keras_janus.runtime import profiler, profiles, registry
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
+from keras_janus.simulation.comparison import Assumptions, Comparison
+from keras_janus.simulation.simulator import Forecast, forecast
+from keras_janus.simulation.traces.files import (
+    DEFAULT_RTT_MS,
+    MAX_MBPS,
+    TraceFile,
+    pings_beside,
+    read_trace,
+)
+from keras_janus.simulation.traces.readings import Units
+from keras_janus.simulation.traces.trace import Trace
+from keras_janus.teaching.heads import Heads
 
 logger = logging.getLogger("keras_janus")
 
@@ -89,3 +108,134 @@ def _check_outputs(predictions: Path | None, report: Path | None, inputs: list[P
             raise ValueError(
                 f"--predictions and --report need a file each. Received twice: {report}"
             )
+
+
+def profile_bundle(
+    bundle: BundleFolder, runtime: str, providers: Sequence[str], threads: int | None
+) -> Profile:
+    """Measures and keeps each runtime's profile, and returns the fastest one's."""
+    manifest = bundle.manifest
+
+    def measure(name: str) -> Profile:
+        path = profiles.profile_path(manifest, name, threads, providers)
+        engine = registry.open_engine(bundle, name, threads, providers)
+        profiler.warm_up(engine, manifest)
+        return profiles.make_profile(path, engine, manifest)
+
+    fitted = map(measure, registry.usable_runtimes(bundle, runtime, providers))
+    return min(fitted, key=lambda x: x.cumulative_ms(manifest.schedule, manifest.geometry)[-1])
+
+
+def plan_frame(
+    bundle: BundleFolder,
+    rules: Rules,
+    assumptions: Assumptions,
+    *,
+    deadline_ms: float | None,
+    mbps: float,
+    rtt_ms: float,
+    threads: int | None,
+) -> Forecast:
+    """As `Bundle.plan`. The server is taken to read every codec that this machine has."""
+    deadline_ms, mbps = check_deadline(deadline_ms), _check_mbps(mbps)
+    rtt_ms = checks.non_negative_number("rtt_ms", rtt_ms)
+    edge, cloud = assumptions.machines(edge_engine(bundle, threads=threads, only=[None])[1])
+    codecs = [*cloud.image_codecs, *cloud.token_codecs]
+    strategy = Strategy.of(read_calibration(bundle), rules, edge, cloud, codecs)
+    return forecast(strategy, deadline_ms, mbps, rtt_ms, edge.stage_ms("preprocess"))
+
+
+def read_links(
+    traces: Sequence[Path],
+    rates: Sequence[float],
+    units: Units,
+    *,
+    rtt_ms: float | None,
+    time_column: str | None,
+    rate_column: str | None,
+    skip_unreadable: bool,
+) -> list[TraceFile]:
+    """The `traces`, or else a constant link for each of `rates`."""
+    if bool(traces) == bool(rates):
+        raise ValueError(
+            "Give either --trace, or --mbps for a constant link. "
+            f"Received: trace={list(map(str, traces)) or None}, mbps={rates or None}"
+        )
+    if rtt_ms is not None:
+        checks.non_negative_number("rtt_ms", rtt_ms)
+    links = [_constant_link(mbps, DEFAULT_RTT_MS if rtt_ms is None else rtt_ms) for mbps in rates]
+    for path in traces:
+        try:
+            link = read_trace(path, units, rtt_ms, time_column=time_column, rate_column=rate_column)
+        except ValueError as error:
+            if not skip_unreadable or len(traces) == 1:
+                raise
+            logger.error("%s", error)
+            continue
+        links.append(link)
+        logger.info("%s: %s", path, link.understood)
+        for warning in link.warnings:
+            logger.warning("%s: %s", path, warning)
+    if not links:
+        raise ValueError(f"None of the {len(traces)} traces could be read")
+    return links
+
+
+def _constant_link(mbps: float, rtt_ms: float) -> TraceFile:
+    trace = Trace.steady(_check_mbps(mbps), rtt_ms)
+    return TraceFile(f"{mbps:g} Mbit/s", trace, f"A constant link; round trip {rtt_ms:g} ms")
+
+
+def _check_mbps(mbps: float) -> float:
+    if not (checks.is_number(mbps) and 0 < mbps <= MAX_MBPS):
+        raise ValueError(
+            f"`mbps` must be above 0 and at most {MAX_MBPS:,.0f}. Received: mbps={mbps!r}"
+        )
+    return float(mbps)
+
+
+def simulate_bundle(
+    bundle: BundleFolder,
+    links: Sequence[TraceFile],
+    deadlines_ms: Sequence[float],
+    assumptions: Assumptions,
+    *,
+    images: Path | None,
+    max_images: int,
+    file_column: str | None,
+    label_column: str | None,
+    report: Path | None,
+    traces: Sequence[Path],
+    threads: int | None,
+) -> list[dict[str, Any]]:
+    """As `Bundle.simulate`. The report may not overwrite an image, or one of `traces`."""
+    deadlines_ms = [checks.positive_number("deadline_ms", x) for x in deadlines_ms or [None]]
+    max_images, manifest = checks.positive_integer("max_images", max_images), bundle.manifest
+    if images is None and not assumptions.latency_only:
+        raise ValueError(
+            "Give --images, or --latency-only to do without accuracy. "
+            "Received: images=None, latency_only=False"
+        )
+    columns = {"file_column": file_column, "label_column": label_column}
+    if report:  # A device lacks Matplotlib, and should learn so before the work.
+        from keras_janus.simulation.reports import comparison_page
+
+        inputs = [*traces, *filter(None, map(pings_beside, traces)), *bundle.paths]
+        if images:
+            listed = list_images(images, videos=manifest.takes_video, **columns)
+            inputs += [images, *(entry.path for entry in listed)]
+        _check_outputs(None, report, inputs)
+    if images:
+        samples = load_samples(images, Heads.read(bundle).manifest, max_images, **columns)
+    else:
+        samples = [Sample("noise", Shot(profiler.sample_pixels(manifest.image_shape), manifest))]
+    if not assumptions.latency_only and any(sample.label is None for sample in samples):
+        logger.info("An image without a label is scored by its agreement with the unpruned model")
+    comparison = Comparison(bundle, samples, assumptions, threads)
+    fastest_ms, unpruned_ms = comparison.fastest_edge_ms, comparison.unpruned_edge_ms
+    logger.info("Simulated edge plans take %.1f to %.1f ms", fastest_ms, unpruned_ms)
+    replays = comparison.replays(links, deadlines_ms)
+    if report:
+        write_atomically(report, comparison_page(bundle.folder.resolve().name, comparison, replays))
+        logger.info("Wrote %s", report)
+    return [replay.metrics | replay.source.summary for replay in replays]

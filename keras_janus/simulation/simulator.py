@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_janus.codecs.registry import codec_at
 from keras_janus.core.activations import Activations
-from keras_janus.core.plan import Plan
+from keras_janus.core.plan import Cut, Plan
 from keras_janus.core.progress import track
 from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.image_lists import Sample
@@ -195,6 +195,33 @@ class Simulator:
         answer = sent.plan if latency_ms <= self.deadline_ms else plan
         latency_ms = max(min(latency_ms, self.deadline_ms), sent_ms)
         return Record(start_ms, image, plan, answer, latency_ms, sent.plan, size, sent.cloud_ms)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast(Cut):
+    """The plan that a frame sets out on, and its time from the call to the answer."""
+
+    predicted_ms: float
+
+
+def forecast(
+    strategy: Strategy, deadline_ms: float | None, mbps: float, rtt_ms: float, preprocess_ms: float
+) -> Forecast:
+    """Follows one frame up to its plan, on a client that knows its link and has had no delay."""
+    planner = Planner()
+    planner.estimates.assume(mbps, rtt_ms, preprocess_ms)
+    frame = FrameMachine(planner, strategy, deadline_ms)
+    frame.open(0.0)
+    now_ms = preprocess_ms
+    event: events.Observation = events.Ready(preprocess_ms)
+    while isinstance(action := frame.handle(now_ms, event)[-1], events.Run):
+        choice, event = action.choice, events.Computed()
+        now_ms += action.resize_ms + choice.edge_ms
+        if action.stage != "standby":  # A small network may run before the frame is planned.
+            break
+    if choice.plan.codec:
+        now_ms += planner.estimates.conditions().reply_ms(choice.size, choice.cloud_ms)
+    return Forecast(**vars(choice.plan.flat), predicted_ms=float(now_ms))
 
 
 class _Client:

@@ -35,6 +35,7 @@ from keras_janus.teaching.report import class_report
 if TYPE_CHECKING:
     from keras_janus.cnn.loading import Source
     from keras_janus.cnn.recipes import Recipe
+    from keras_janus.simulation.simulator import Forecast
 
 logger = logging.getLogger("keras_janus")
 
@@ -322,6 +323,150 @@ class Bundle:
             label_column=label_column,
             runtime=runtime,
             providers=_listed(providers),
+            threads=threads,
+        )
+
+    def profile(
+        self, *, runtime: str = "auto", providers: Sequence[str] = (), threads: int | None = None
+    ) -> Row:
+        """Fits this machine's latency model afresh, and keeps it for all that plans by it.
+
+        Returns it as `profile --json` prints it. Of several runtimes all are fitted, and the
+        fastest one's is returned.
+
+        >>> import keras_janus as kj
+        >>> attention = kj.Bundle("bundle/").profile()["stages"]["attend"]
+        >>> attention["base"] + 17 * attention["slope"] > 0  # Milliseconds for 17 tokens.
+        True
+        """
+        from keras_janus.simulation.entry_points import profile_bundle
+
+        return profile_bundle(self._open(), runtime, _listed(providers), threads).to_json()
+
+    def plan(
+        self,
+        *,
+        deadline_ms: float | None,
+        mbps: float,
+        rtt_ms: float = 40,
+        cloud_speedup: float = 1,
+        edge_slowdown: float = 1,
+        policy: str = "adaptive",
+        allow_images: bool = True,
+        codec: str | None = None,
+        min_agreement: float | None = None,
+        threads: int | None = None,
+    ) -> "Forecast":
+        """What a `Client` would do with a frame on this link, by this machine's profile.
+
+        It needs no server. Returns a plan as `result.plan` is, with `alpha`, `point`, `codec`,
+        `schedule`, `variant` and `cost`, and its `predicted_ms` from the call to the answer. That
+        is over the deadline if no plan is in time.
+
+        Args:
+            mbps: The uplink's rate in Mbit/s.
+            rtt_ms: The link's round trip.
+            cloud_speedup: The idle server's speed over this machine's.
+            edge_slowdown: The device's time over this machine's.
+            policy: As for `Client`, like the arguments after it. "janus" is the paper's scheduler.
+                The levels of "adaptive" are not the paper's, so pruned ones have no `alpha`.
+
+        >>> import keras_janus as kj
+        >>> plan = kj.Bundle("bundle/").plan(
+        ...     deadline_ms=10_000, mbps=50, edge_slowdown=100_000, policy="janus"
+        ... )
+        >>> plan.alpha, plan.point, plan.predicted_ms > 40  # The server gets the image.
+        (0.0, 0, True)
+        """
+        from keras_janus.planning.options import Rules
+        from keras_janus.simulation.comparison import Assumptions
+        from keras_janus.simulation.entry_points import plan_frame
+
+        return plan_frame(
+            self._open(),
+            Rules(policy, allow_images=allow_images, codec=codec, min_agreement=min_agreement),
+            Assumptions(cloud_speedup, edge_slowdown, server_load=0),
+            deadline_ms=deadline_ms,
+            mbps=mbps,
+            rtt_ms=rtt_ms,
+            threads=threads,
+        )
+
+    def simulate(
+        self,
+        *,
+        deadline_ms: float | Sequence[float],
+        mbps: float | Sequence[float] | None = None,
+        trace: PathLike | Sequence[PathLike] | None = None,
+        images: PathLike | None = None,
+        latency_only: bool = False,
+        rtt_ms: float | None = None,
+        cloud_speedup: float = 1,
+        edge_slowdown: float = 1,
+        server_load: float = 0.2,
+        frames: int = 800,
+        max_images: int = 400,
+        mean_cost: float | None = None,
+        report: PathLike | None = None,
+        skip_unreadable: bool = False,
+        interval_ms: float | None = None,
+        time_unit: str | None = None,
+        rate_unit: str | None = None,
+        decimal_mark: str | None = None,
+        time_column: str | None = None,
+        rate_column: str | None = None,
+        file_column: str | None = None,
+        label_column: str | None = None,
+        threads: int | None = None,
+    ) -> list[Row]:
+        """Compares the policies on each link at each deadline. Returns `simulate --json`'s rows.
+
+        Args:
+            mbps: The rate of a constant link, in place of a `trace` file. The arguments from
+                `interval_ms` to `rate_column` say how to read a file, as the command's flags do.
+            latency_only: Skips accuracy, and then needs no `images`.
+            rtt_ms: The round trip. By default the trace's pings, or else 40.
+            cloud_speedup: As for `plan`, like `edge_slowdown`.
+            server_load: The share of the server that other work takes.
+            frames: For each link and deadline.
+            mean_cost: Also compares the cascade of this mean cost.
+            report: An HTML page to write.
+            skip_unreadable: Logs a trace that cannot be read, and goes on with the others.
+
+        >>> import keras_janus as kj
+        >>> bundle = kj.Bundle("bundle/")
+        >>> rows = bundle.simulate(mbps=5, deadline_ms=30, latency_only=True, frames=20)
+        >>> {row["policy"]: row["missed"] for row in rows}["cloud-jpeg"]  # The round trip is 40 ms.
+        1.0
+        """
+        from keras_janus.simulation.comparison import Assumptions
+        from keras_janus.simulation.entry_points import read_links, simulate_bundle
+        from keras_janus.simulation.traces.readings import Units
+
+        bundle, traces = self._open(), [Path(path) for path in _listed(trace)]
+        assumptions = Assumptions(
+            cloud_speedup, edge_slowdown, frames, latency_only, server_load, mean_cost
+        )
+        links = read_links(
+            traces,
+            _listed(mbps),
+            Units(time_unit, rate_unit, interval_ms, decimal_mark),
+            rtt_ms=rtt_ms,
+            time_column=time_column,
+            rate_column=rate_column,
+            skip_unreadable=skip_unreadable,
+        )
+        return simulate_bundle(
+            bundle,
+            links,
+            _listed(deadline_ms),
+            assumptions,
+            images=Path(images) if images else None,
+            max_images=max_images,
+            file_column=file_column,
+            label_column=label_column,
+            report=Path(report) if report else None,
+            traces=traces,
             threads=threads,
         )
 
