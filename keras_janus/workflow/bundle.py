@@ -372,11 +372,10 @@ class Bundle:
                 The levels of "adaptive" are not the paper's, so pruned ones have no `alpha`.
 
         >>> import keras_janus as kj
-        >>> plan = kj.Bundle("bundle/").plan(
-        ...     deadline_ms=10_000, mbps=50, edge_slowdown=100_000, policy="janus"
-        ... )
-        >>> plan.alpha, plan.point, plan.predicted_ms > 40  # The server gets the image.
-        (0.0, 0, True)
+        >>> bundle = kj.Bundle("bundle/")
+        >>> plan = bundle.plan(deadline_ms=500, mbps=5, rtt_ms=900, policy="janus")
+        >>> plan.alpha, plan.codec, plan.predicted_ms < 500  # Nothing is pruned, or sent.
+        (0.0, None, True)
         """
         from keras_janus.planning.options import Rules
         from keras_janus.simulation.comparison import Assumptions

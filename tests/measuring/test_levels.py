@@ -120,7 +120,7 @@ def with_losses(evaluator, monkeypatch, losses):
         return {plan: Scores([Score(1, loss) for loss in losses(plan)]) for plan in plans}
 
     monkeypatch.setattr(evaluator, "scores", scores)
-    return choose_resolutions(evaluator, [], lambda items, _: items)
+    return choose_resolutions(evaluator, [])
 
 
 @pytest.mark.parametrize("below", [0, 0.5])

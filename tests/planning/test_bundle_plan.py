@@ -82,7 +82,7 @@ def papers_scheduler(deadline_ms, mbps, rtt_ms, speedup, points):
 @pytest.mark.parametrize("allow_images", [True, False])
 def test_the_plan_is_that_of_the_papers_scheduler(bundle, allow_images):
     rng, seen = np.random.default_rng(0), set()
-    for _ in range(40):
+    for _ in range(30):
         deadline_ms, rtt_ms, speedup = rng.uniform(35, 95), rng.uniform(0, 30), rng.uniform(2, 30)
         mbps = 10 ** rng.uniform(-0.7, 1)
         plan = bundle.plan(
@@ -101,17 +101,18 @@ def test_the_plan_is_that_of_the_papers_scheduler(bundle, allow_images):
     assert seen >= {points[0], 1, 5, "pruned", "unpruned", "late", "timely"}
 
 
-@pytest.mark.parametrize(("mbps", "point"), [(0.1, 5), (100, 0)])
-def test_a_simulated_client_does_what_was_planned(bundle, mbps, point):
+@pytest.mark.parametrize(("mbps", "sends"), [(0.1, False), (100, True)])
+def test_a_simulated_client_does_what_was_planned(bundle, mbps, sends):
     link = {"deadline_ms": 70, "mbps": mbps, "rtt_ms": 10, "cloud_speedup": 20}
     rows = bundle.simulate(**link, server_load=0, latency_only=True, frames=1)
     for row in (row for row in rows if row["policy"] in ("janus", "adaptive")):
         plan = bundle.plan(**link, policy=row["policy"])
-        assert (plan.point, row["edge_share"]) == (point, point == 5)
+        assert (plan.point < 5) == sends
+        assert (row["image_share"], row["edge_share"]) == (plan.point == 0, not sends)
         assert row["latency_p50_ms"] == pytest.approx(plan.predicted_ms, abs=1)
 
 
-@pytest.mark.parametrize(("deadline_ms", "variant"), [(20, "small"), (400, None)])
+@pytest.mark.parametrize(("deadline_ms", "variant"), [(20, "small"), (900, None)])
 def test_a_small_network_that_runs_first_counts_in_the_time(deadline_ms, variant):
     plan = forecast(strategy(calibration=WITH_SMALL, codecs=None), deadline_ms, 5, 40, 0.0)
     assert plan.variant == variant

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import keras_janus as kj
 from keras_janus.core.plan import Calibration, Route
 from keras_janus.core.quality import EXACT
 from keras_janus.simulation.simulator import Policy, Simulator
@@ -100,7 +101,10 @@ def test_without_labels_or_images_and_with_an_input_as_the_report(
     table = cli(*command, "--images", photos).stdout
     assert "Agreement" in table
     assert "Accuracy" not in table
-    assert "edge-only" in cli(*command, "--latency-only").stdout
+    assert "edge-only" in table
     assert "--images" in cli(*command, status=1).stderr
-    assert "overwrite" in cli(*command, "--latency-only", "--report", trace, status=1).stderr
+    with pytest.raises(ValueError, match="overwrite"):
+        kj.Bundle(tiny_bundle).simulate(
+            trace=trace, deadline_ms=100, latency_only=True, report=trace
+        )
     assert trace.read_text() == text
