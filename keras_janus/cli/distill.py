@@ -63,7 +63,7 @@ def distill(
             ),
         )
         print("\n`Before` is the best that the bundle did at that cost.")
-        print("Images that the model itself was trained on flatter these figures.")
+        print("Images that the model itself was trained on inflate these figures.")
         if student is not None and not rows[0]["kept"]:
             raise ValueError(
                 "The student hardly agrees with the model, or is no closer to it than what "

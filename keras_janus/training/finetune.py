@@ -1,6 +1,7 @@
 """`finetune`."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -12,19 +13,16 @@ from keras import ops
 
 from keras_janus.core.checks import positive_number
 from keras_janus.core.class_features import ClassFeatures, unit
+from keras_janus.core.saved_work import Run
 from keras_janus.datasets.data_set import DataSet
 from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.export.precision import in_float32
-from keras_janus.training.adapters import Adapted
-from keras_janus.training.augmenting import augmentation
 from keras_janus.training.classes import Examples, divide, read_labelled
-from keras_janus.training.features import all_features, cached_features
-from keras_janus.training.linear import Marks, fit_linear, marks
-from keras_janus.training.photos import Photos
-from keras_janus.training.run import Run
-from keras_janus.training.trainer import Trainer, require_tensorflow
+from keras_janus.training.heads import ValidationMetrics, fit_linear, head_of
+from keras_janus.training.loop import Trainer, require_tensorflow
+from keras_janus.training.photos import Features, Photos, all_features, cached_features
+from keras_janus.training.trainable import LoRA
 from keras_janus.vit.model import ViT
-from keras_janus.vit.parts import parts_of
 from keras_janus.vit.shapes import Tensor
 from keras_janus.vit.splitting import as_vit, prune
 from keras_janus.vit.variants import with_new_head
@@ -37,13 +35,9 @@ _FEATURES_SHARE, _MOST_FEATURES = 0.6, 20_000
 _MOST_EPOCHS = 40
 # For `teach`, the finished model's features are kept for this many photos a class, time allowing.
 _KEPT_A_CLASS, _LEAST_KEPT_A_CLASS, _KEEPING_SHARE = 32, 2, 0.07
-_FEW_IMAGES = 2000
-_NOISE = 0.01
+_NOISE = 0.01  # Held-out accuracy may fall by this much for a lower loss.
 _CHECK = 3  # Keras takes this many times as long as the int8 engine, for a held-out image.
 _BETWEEN_CHECKS = 8  # Training goes on for this many times as long as a check takes.
-_NO_TIME = (
-    "The head is trained, but there was too little time for the backbone. More minutes may help"
-)
 
 
 def finetune(
@@ -103,66 +97,10 @@ def trained_classifier(
         tell(line)
     identity = ["finetune", backbone_hash, model.schedule.get_config(), examples.identity]
     with Run(identity, minutes, started) as run:
-        _train(model, examples, run)
+        _FineTuning(model, examples, run).train()
         model.photo_record = examples.record
         yield model
         run.discard()
-
-
-def _train(model: ViT, examples: Examples, run: Run) -> None:
-    labels = examples.labels
-    photos, held_out = (
-        Photos(side.paths, model.preprocessing, model.image_shape)
-        for side in (examples.training, examples.held_out)
-    )
-    if not (held := run.load("held-out")):
-        (found,) = all_features(model, [(held_out, len(held_out))], "Running held-out images")
-        held = dict(zip(("numbers", "features"), found, strict=True))
-        run.save("held-out", held)
-    most = min(len(photos), _MOST_FEATURES)
-    cached = cached_features(model, photos, most, run, _FEATURES_SHARE, len(labels))
-    targets, held_targets = (
-        examples.training.targets[cached["numbers"]],
-        examples.held_out.targets[held["numbers"]],
-    )
-    if unseen := sorted(set(range(len(labels))) - set(targets.tolist())):
-        names = ", ".join(repr(labels[index]) for index in unseen[:5])
-        logger.warning("No image of %d classes could be read: %s", len(unseen), names)
-    kernel, bias = fit_linear(
-        cached["features"], targets, held["features"], held_targets, len(labels)
-    )
-    parts_of(model).head.classifier.set_weights([kernel, bias])
-    distinct = min(examples.distinct, len(held_targets))
-    first = marks(held["features"] @ kernel + bias, held_targets)._replace(images=distinct)
-    logger.info("With only the head trained, on %d images: %s", len(targets), first)
-
-    def check(twin: keras.Model) -> Marks:
-        logits = []
-        for numbers in np.array_split(held["numbers"], -(-len(held_targets) // 4)):
-            inputs = model.preprocessing.normalize(held_out.read(numbers)[1])
-            logits.append(twin.predict_on_batch(inputs))
-        return marks(np.concatenate(logits), held_targets)._replace(images=distinct)
-
-    seconds = _CHECK * len(held_targets) * float(cached["seconds"])
-    affordable = int(_KEEPING_SHARE * run.seconds / float(cached["seconds"]))
-    count = min(max(affordable, _LEAST_KEPT_A_CLASS * len(labels)), _KEPT_A_CLASS * len(labels))
-    most = _KEPT_A_CLASS * len(labels)
-    kept = [(x["numbers"][:n], x["features"][:n]) for x, n in ((cached, most), (held, None))]
-    if run.left > 3 * seconds or run.load("training"):
-        sizes = min(count, len(photos)), len(held_out)
-        times = seconds, sum(sizes) * float(cached["seconds"])
-        if _train_backbone(model, photos, examples.training.targets, run, check, *times, first):
-            sets = zip((photos, held_out), sizes, strict=True)
-            kept = all_features(model, sets, "Keeping what `teach` needs")
-    else:
-        logger.warning(_NO_TIME)
-    (trained, rows), (fresh, fresh_rows) = kept
-    model._class_features = ClassFeatures(
-        unit(np.concatenate([rows, fresh_rows])),
-        np.concatenate([examples.training.targets[trained], examples.held_out.targets[fresh]]),
-        np.repeat([False, True], [len(trained), len(fresh)]),
-        model_hash(model),
-    )
 
 
 def _untrained(
@@ -191,59 +129,124 @@ def _untrained(
     return with_new_head(prune(vit, cost=cost), labels, share=not given), model_hash(vit)
 
 
-def _train_backbone(
-    model: ViT,
-    photos: Photos,
-    targets: np.ndarray,
-    run: Run,
-    check: Callable[[keras.Model], Marks],
-    check_seconds: float,
-    afterwards: float,
-    first: Marks,
-) -> bool:
-    """Leaves `model` with the weights that do best in `check`. False if those are its own."""
-    adapted = Adapted([model])
-    trainer, (twin,) = Trainer(adapted, _cross_entropy, _PEAK_RATE), adapted.models
-    # With more minutes the head has been fitted again, and may beat the best so far.
-    if not (best := run.load("best")) or first.loss < Marks(*best["marks"]).loss:
-        run.save("best", trainer.state(optimizer=False) | {"marks": np.array(first)})
-    trainer.restore(run.load("training"))
+class _FineTuning:
+    """Trains `model` in place: its head on fixed features, and then its backbone, time allowing."""
 
-    def keep_if_best() -> None:
-        found = check(twin)
-        logger.info("After %d images with the backbone: %s", trainer.images, found)
-        # Mere sureness lowers the loss too, so accuracy must hold as well.
-        holds = found.accuracy >= first.accuracy - _NOISE
-        if holds and found.loss < Marks(*run.load("best")["marks"]).loss:
-            run.save("best", trainer.state(optimizer=False) | {"marks": np.array(found)})
+    def __init__(self, model: ViT, examples: Examples, run: Run) -> None:
+        self._model, self._examples, self._run = model, examples, run
+        self._photos = Photos(examples.training.paths, model.preprocessing, model.image_shape)
+        self._held_out = Photos(examples.held_out.paths, model.preprocessing, model.image_shape)
 
-    augment, batches = augmentation(), trainer.micro_batches(len(photos))
-    until, checked = 0.98 * run.seconds - check_seconds - afterwards, run.spent
-    pause = max(_BETWEEN_CHECKS * check_seconds, (until - run.spent) / 10)
-    for share_of_time in run.steps("training", "Training", until, trainer.state):
-        epochs = trainer.images / len(photos)
-        if epochs >= _MOST_EPOCHS:
-            run.finish("training", trainer.state())
-            break
-        # Even views are crops that are not mirrored: a class may be a word, or an arrow.
-        batch, view = next(batches), 2 * (int(epochs) + 1)
-        found, pixels = photos.read(batch + view * len(photos))
-        if len(found):
-            inputs = model.preprocessing.normalize(augment(pixels))
-            done = max(share_of_time, epochs / _MOST_EPOCHS)
-            trainer.step(twin, inputs, targets[batch[found]], done)
-        if trainer.images and checked + pause < run.spent < until - pause / 2:
-            keep_if_best()
+    def train(self) -> None:
+        run, classes = self._run, len(self._examples.labels)
+        held = self._held_out_features()
+        most = min(len(self._photos), _MOST_FEATURES)
+        trained = cached_features(self._model, self._photos, most, run, _FEATURES_SHARE, classes)
+        first = self._fit_head(trained, held)
+
+        most_kept = _KEPT_A_CLASS * classes
+        affordable = int(_KEEPING_SHARE * run.seconds / trained.seconds)
+        kept = min(max(affordable, _LEAST_KEPT_A_CLASS * classes), most_kept, len(self._photos))
+        keeping_seconds = (kept + len(self._held_out)) * trained.seconds
+        check_seconds = _CHECK * len(held.numbers) * trained.seconds
+        if run.left <= 3 * check_seconds and not run.load("training"):
+            logger.warning(
+                "The head is trained, but there was too little time for the backbone. More minutes "
+                "may help"
+            )
+        elif self._train_backbone(held.numbers, first, check_seconds, keeping_seconds):
+            sets = (self._photos, kept), (self._held_out, len(self._held_out))
+            trained, held = all_features(self._model, sets, "Keeping what `teach` needs")
+        self._keep_for_teaching(trained.numbers[:most_kept], trained.values[:most_kept], held)
+
+    def _held_out_features(self) -> Features:
+        if saved := self._run.load("held-out"):
+            return Features(saved["numbers"], saved["values"])
+        sets = [(self._held_out, len(self._held_out))]
+        (held,) = all_features(self._model, sets, "Running held-out images")
+        self._run.save("held-out", {"numbers": held.numbers, "values": held.values})
+        return held
+
+    def _fit_head(self, trained: Features, held: Features) -> ValidationMetrics:
+        labels = self._examples.labels
+        targets = self._examples.training.targets[trained.numbers]
+        held_targets = self._examples.held_out.targets[held.numbers]
+        if unseen := sorted(set(range(len(labels))) - set(targets.tolist())):
+            names = ", ".join(repr(labels[index]) for index in unseen[:5])
+            logger.warning("No image of %d classes could be read: %s", len(unseen), names)
+        kernel, bias = fit_linear(trained.values, targets, held.values, held_targets, len(labels))
+        head_of(self._model).set_weights([kernel, bias])
+        metrics = self._metrics(held.values @ kernel + bias, held.numbers)
+        logger.info("With only the head trained, on %d images: %s", len(targets), metrics)
+        return metrics
+
+    def _metrics(self, logits: np.ndarray, numbers: np.ndarray) -> ValidationMetrics:
+        """For the held-out photos of these `numbers`. Copies count once in the interval."""
+        metrics = ValidationMetrics.of(logits, self._examples.held_out.targets[numbers])
+        return metrics._replace(images=min(self._examples.distinct, len(numbers)))
+
+    def _validate(self, model: keras.Model, numbers: np.ndarray) -> ValidationMetrics:
+        logits = []
+        for batch in np.array_split(numbers, math.ceil(len(numbers) / 4)):
+            pixels = self._held_out.read(batch)[1]
+            logits.append(model.predict_on_batch(self._model.preprocessing.normalize(pixels)))
+        return self._metrics(np.concatenate(logits), numbers)
+
+    def _train_backbone(
+        self, held: np.ndarray, first: ValidationMetrics, check_seconds: float, afterwards: float
+    ) -> bool:
+        """Keeps the weights that do best on the `held` photos. False if those are the first."""
+        run, lora = self._run, LoRA([self._model])
+        trainer = Trainer(lora, _cross_entropy, _PEAK_RATE)
+        until, checked = 0.98 * run.seconds - check_seconds - afterwards, run.spent
+        pause = max(_BETWEEN_CHECKS * check_seconds, (until - run.spent) / 10)
+
+        def keep_if_best(metrics: ValidationMetrics) -> None:
+            best = run.load("best")
+            if not best or metrics.loss < ValidationMetrics(*best["metrics"]).loss:
+                run.save("best", trainer.state(optimizer=False) | {"metrics": np.array(metrics)})
+
+        def check() -> None:
+            nonlocal checked
+            found = self._validate(lora.models[0], held)
+            logger.info("After %d images with the backbone: %s", trainer.images, found)
+            # Mere sureness lowers the loss too, so accuracy must hold as well.
+            if found.accuracy >= first.accuracy - _NOISE:
+                keep_if_best(found)
             checked = run.spent
-    if trainer.images:
-        keep_if_best()
-    if trainer.images < min(len(photos), _FEW_IMAGES):
-        logger.warning("%s. It saw %d of the %d images", _NO_TIME, trainer.images, len(photos))
-    best = run.load("best")
-    logger.info("Kept the best weights: %s", Marks(*best["marks"]))
-    trainer.restore(best)
-    adapted.fold()
-    return not np.allclose(best["marks"], first)
+
+        def check_if_due() -> None:
+            if trainer.images and checked + pause < run.spent < until - pause / 2:
+                check()
+
+        # With more minutes the head has been fitted again, and may beat the best so far.
+        keep_if_best(first)
+        trainer.train(
+            run,
+            until,
+            self._photos,
+            np.arange(len(self._photos)),
+            self._examples.training.targets.take,
+            augmented_epochs=_MOST_EPOCHS,
+            after_step=check_if_due,
+        )
+        if trainer.images:
+            check()
+        best = run.load("best")
+        logger.info("Kept the best weights: %s", ValidationMetrics(*best["metrics"]))
+        trainer.restore(best)
+        lora.fold()
+        return not np.allclose(best["metrics"], first)
+
+    def _keep_for_teaching(self, numbers: np.ndarray, rows: np.ndarray, held: Features) -> None:
+        """`teach` weighs lessons against the features of the model's own classes."""
+        training, held_out = self._examples.training, self._examples.held_out
+        self._model._class_features = ClassFeatures(
+            unit(np.concatenate([rows, held.values])),
+            np.concatenate([training.targets[numbers], held_out.targets[held.numbers]]),
+            np.repeat([False, True], [len(numbers), len(held.numbers)]),
+            model_hash(self._model),
+        )
 
 
 def _cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:

@@ -1,96 +1,175 @@
-"""What a separate student's features are trained to give: the model's features, and its logits."""
+"""A classifier's head: fitted in closed form, and made to give a bundle's classes."""
 
-from dataclasses import dataclass
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from keras import ops
+from keras import activations
 
-from keras_janus.core.saved_work import Arrays
-from keras_janus.training.linear import fit_ridge
-from keras_janus.vit.shapes import Tensor
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.cnn.classifier import Classifier
+from keras_janus.core.quality import share_interval
+from keras_janus.core.task import SOFTMAX
+from keras_janus.datasets.labels import class_order
+from keras_janus.export.networks import Model
+from keras_janus.export.precision import in_float32
+from keras_janus.vit.ecosystem.tracing import sublayers
+from keras_janus.vit.model import ViT
+from keras_janus.vit.parts import parts_of
+from keras_janus.vit.splitting import prune
+from keras_janus.vit.variants import altered
 
-_TEMPERATURE = 2
-_ERROR_WEIGHT = 4  # A student that leans on the scores alone does worse on new photos.
-_LENGTH = 3  # Of the scaled features. It sets how fast the heads learn, beside the backbone.
+logger = logging.getLogger("keras_janus")
+
+_SMOOTHING = 0.02  # The share of held-out labels that a head must expect to be wrong.
+_TWO_SIDED_95 = 1.96
 
 
-@dataclass(frozen=True)
-class Answers:
-    """For the photos of these `numbers`, the model's `features`, and a label or -1.
+class ValidationMetrics(NamedTuple):
+    """The mean cross-entropy, and top-1."""
 
-    `kernel` and `bias` are the model's head, and `seconds` is its time for one photo.
+    loss: float
+    accuracy: float
+    images: int
+
+    @classmethod
+    def of(cls, logits: np.ndarray, targets: np.ndarray) -> "ValidationMetrics":
+        given = SOFTMAX.scores(logits)[np.arange(len(targets)), targets]
+        right = logits.argmax(axis=1) == targets
+        return cls(-np.log(given.clip(1e-12)).mean(), right.mean(), len(targets))
+
+    def __str__(self) -> str:
+        low, high = share_interval(self.accuracy, self.images, _TWO_SIDED_95)
+        interval = f"{low:.1%} to {high:.1%} at 95%, from {self.images:.0f} images"
+        return f"held-out accuracy {self.accuracy:.1%} ({interval}), loss {self.loss:.3f}"
+
+
+def fit_linear(
+    features: np.ndarray,
+    targets: np.ndarray,
+    held_features: np.ndarray,
+    held_targets: np.ndarray,
+    num_classes: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel and the bias of linear discriminant analysis.
+
+    The held-out images set only how sure the head is.
     """
+    centre = features.mean(axis=0, dtype=np.float32)
+    residuals, counts = features - centre, np.bincount(targets, minlength=num_classes)
+    floor = 1e-4 * float(residuals.var()) + 1e-12
+    means = np.zeros((num_classes, features.shape[1]), np.float32)
+    np.add.at(means, targets, residuals)
+    means /= counts.clip(1)[:, None]
+    residuals -= means[targets]
+    covariance = (residuals.T @ residuals).astype(np.float64) / len(residuals)
+    shrinkage = min(0.5 * len(centre) / len(targets), 1)  # Fewer images estimate it worse.
+    covariance += np.eye(len(centre)) * (shrinkage * covariance.diagonal().mean() + floor)
+    kernel = np.linalg.solve(covariance, means.T)
+    bias = -np.sum((means / 2 + centre) * kernel.T, axis=1)
+    # A class's count enters as a prior. Without an image, that rules it out.
+    prior = np.log(counts.clip(1e-9) / counts.max())
+    logits = held_features @ kernel + bias
 
-    numbers: np.ndarray
-    features: np.ndarray
-    labels: np.ndarray
-    kernel: np.ndarray
-    bias: np.ndarray
-    seconds: float
+    def loss(scale: float) -> float:
+        """The smoothed cross-entropy at this inverse temperature."""
+        logs = np.log(SOFTMAX.scores(scale * logits + prior).clip(1e-300))
+        own = logs[np.arange(len(logs)), held_targets]
+        return -((1 - _SMOOTHING) * own.mean() + _SMOOTHING * logs[:, counts > 0].mean())
 
-    def targets(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Features and logits. A labelled photo's class changes places with the model's answer."""
-        features, labels = self.features[places].astype(np.float32), self.labels[places]
-        logits, rows = features @ self.kernel + self.bias, np.flatnonzero(labels >= 0)
-        pairs = np.stack([labels[rows], logits[rows].argmax(axis=1)])
-        logits[rows, pairs] = logits[rows, pairs[::-1]]
-        return features, logits
-
-
-def fit_heads(
-    features: np.ndarray, answers: Answers, places: np.ndarray, kernel: np.ndarray, bias: np.ndarray
-) -> Arrays:
-    """Heads fitted to the student's `features` for the answers at `places`, and their scales.
-
-    Its own head, `kernel` and `bias`, counts as far as it explains the model's logits.
-    """
-    (theirs, logits), own = answers.targets(places), features @ kernel + bias
-    varying = own - own.mean(axis=0)
-    gain = max(float(np.sum(varying * logits) / (np.sum(varying**2) + 1e-12)), 0)
-    centre, spread = features.mean(axis=0), _spread(features) * features.shape[1] ** 0.5 / _LENGTH
-    scaled = (features - centre) / spread
-    projection, offset = fit_ridge(scaled, theirs)
-    rest, rest_bias = fit_ridge(scaled, logits - gain * own)
-    return {
-        "width": np.array(theirs.shape[1]),
-        "centre": centre,
-        "spread": np.array(spread),
-        "kernel": np.hstack([projection, rest + gain * spread * kernel]),
-        "bias": np.hstack([offset, rest_bias + gain * (centre @ kernel + bias)]),
-        "scale": np.repeat([_spread(theirs), _spread(logits)], [theirs.shape[1], logits.shape[1]]),
-    }
+    scale = min(np.geomspace(0.1, 100, 60) / max(logits.std(axis=1).mean(), 1e-12), key=loss)
+    return (scale * kernel).astype(np.float32), (scale * bias + prior).astype(np.float32)
 
 
-class Heads:
-    """One dense layer for both. It works in scaled units, so that one rate suits any two models."""
+def fit_ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Ridge regression's kernel and bias. Its penalty is the features' total variance."""
+    centre, mean = features.mean(axis=0), targets.mean(axis=0)
+    residuals, wanted = features - centre, targets - mean
+    wide = len(centre) > len(features)  # Then the smaller system is that of the images.
+    gram = (residuals @ residuals.T if wide else residuals.T @ residuals).astype(np.float64)
+    gram += np.eye(len(gram)) * (float(residuals.var(axis=0).sum()) + 1e-12)
+    solved = np.linalg.solve(gram, wanted if wide else residuals.T @ wanted).astype(np.float32)
+    kernel = residuals.T @ solved if wide else solved
+    return kernel, mean - centre @ kernel
 
-    def __init__(self, fitted: Arrays) -> None:
-        self._width = int(fitted["width"])
-        self._centre, self._spread, self._scale = (
-            fitted[name].astype(np.float32) for name in ("centre", "spread", "scale")
+
+def under_new_head(source: Model, manifest: Manifest) -> Model:
+    """A copy of `source` for the bundle's classes. Its head is its own for those, or else zero."""
+    count, labels = manifest.num_outputs, list(manifest.labels) if manifest.labels else None
+    task: dict[str, Any] = {"labels": labels, "output_kind": manifest.output_kind}
+    model: Model
+    if isinstance(source, ViT):
+        model = altered(in_float32(source), num_classes=count, **task)
+        own = head_of(source).get_weights() if source.num_classes else []
+    else:
+        copy = _cloned(source.model)
+        head = replace(source, model=copy).head
+        if source.output_kind != "embedding" and head and head.activation is activations.linear:
+            features, own = head.input, head.get_weights()
+        else:
+            features, own = copy.outputs[0], [np.eye(source.num_outputs)]
+        name = f"classifier_after_{len(copy.layers)}"  # No other layer may have it.
+        logits = keras.layers.Dense(count, dtype="float32", name=name)(features)
+        model = replace(source, model=keras.Model(copy.inputs[0], logits, name=copy.name), **task)
+    weights = [np.zeros(weight.shape) for weight in head_of(model).weights]
+    if source.output_kind != "embedding" and own[0].shape[-1] == count:
+        with suppress(ValueError):  # It has as many classes, but others.
+            order = class_order(source.labels, manifest.labels, count)
+            weights[: len(own)] = [weight[..., order] for weight in own]
+    head_of(model).set_weights(weights)
+    return model
+
+
+def _cloned(model: keras.Model) -> keras.Model:
+    copy = keras.models.clone_model(model)
+    copy.set_weights(model.get_weights())
+    copy.trainable = True
+    for layer in sublayers(copy):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()  # It computes with copies of its weights.
+    return copy
+
+
+def head_of(model: Model) -> keras.layers.Dense:
+    return model.head if isinstance(model, Classifier) else parts_of(model).head.classifier
+
+
+def in_class_order(model: Model, manifest: Manifest) -> Model:
+    """`model` with its outputs in the bundle's order. The model that was given does not change."""
+    count = model.num_outputs if isinstance(model, Classifier) else model.num_classes or 0
+    if count != manifest.num_outputs:
+        raise ValueError(
+            f"The network must have the bundle's {manifest.num_outputs} classes, or be trained "
+            f"for them by `distill --student`. Received: {count} classes"
         )
-        starts = (fitted[name] / self._scale for name in ("kernel", "bias"))
-        self.variables = [keras.Variable(start, dtype="float32") for start in starts]
+    if model.output_kind != manifest.output_kind:
+        raise ValueError(
+            f"The network's scores must be the bundle's kind, {manifest.output_kind}. "
+            f"Received: {model.output_kind}"
+        )
+    if not (model.labels and manifest.labels):
+        logger.info("Not both have names for their classes, so these are matched by index")
+    order = class_order(model.labels, manifest.labels, count)
+    labels = list(manifest.labels) if manifest.labels else model.labels
+    if isinstance(model, Classifier):
+        return replace(model if order == sorted(order) else _reordered(model, order), labels=labels)
+    vit = prune(in_float32(model))
+    if order == sorted(order):
+        return vit
+    copy = altered(vit, labels=labels, output_kind=vit.output_kind)
+    head = head_of(copy)
+    head.set_weights([weight[..., order] for weight in head.get_weights()])
+    return copy
 
-    def loss(self, targets: Tensor, features: Tensor) -> Tensor:
-        """The squared errors of both, plus the cross-entropy of softened class scores.
 
-        That suits sigmoids too: SigLIP's scores are often all near 0, and their order counts.
-        """
-        (kernel, bias), scaled = self.variables, (features - self._centre) / self._spread
-        outputs, wanted = ops.matmul(scaled, kernel) + bias, ops.concatenate(targets, axis=1)
-        errors = ops.split(ops.square(outputs - wanted / self._scale), [self._width], axis=1)
-        theirs, ours = (x[:, self._width :] / _TEMPERATURE for x in (wanted, outputs * self._scale))
-        scores = ops.categorical_crossentropy(ops.softmax(theirs), ours, from_logits=True)
-        return _ERROR_WEIGHT * sum(map(ops.mean, errors)) + ops.mean(scores)
-
-    def classifier(self) -> list[np.ndarray]:
-        """The kernel and the bias that give logits from the features as they come."""
-        kernel, bias = ((x.numpy() * self._scale)[..., self._width :] for x in self.variables)
-        return [kernel / self._spread, bias - self._centre @ kernel / self._spread]
-
-
-def _spread(values: np.ndarray) -> float:
-    """How much a column varies. Photos that are all alike must not make it nothing."""
-    return float(np.sqrt(max(values.var(axis=0).mean(), 1e-4 * np.mean(values**2), 1e-12)))
+def _reordered(model: Classifier, order: list[int]) -> Classifier:
+    if (old := model.head) is None:
+        logits = keras.ops.take(model.model.outputs[0], order, axis=-1)
+    else:
+        head = keras.layers.Dense(len(order), use_bias=old.use_bias, name=old.name)
+        logits = head(old.input)
+        head.set_weights([weight[..., order] for weight in old.get_weights()])
+    return replace(model, model=keras.Model(model.model.inputs[0], logits))

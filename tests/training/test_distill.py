@@ -19,7 +19,7 @@ from keras_janus.core.schedule import relative_cost
 from keras_janus.core.task import EMBEDDING, SOFTMAX
 from keras_janus.export.portable.comparison import runner
 from keras_janus.measuring.bench import Bench
-from keras_janus.training.students import make_students
+from keras_janus.training.students import smaller_copies
 
 
 def distilled_levels(bundle):
@@ -58,7 +58,7 @@ def test_a_killed_run_goes_on_and_gives_an_ordinary_model(paint, clock, tmp_path
     fresh = sorted(paint(tmp_path / "fresh", 30, seed=1).iterdir())
     wanted, *found = (
         each(each.preprocess(fresh)).numpy()
-        for each in (model, loaded, *make_students(model, [0.4]))
+        for each in (model, loaded, *smaller_copies(model, [0.4]))
     )
     trained, untrained = (EMBEDDING.loss(x, wanted).mean() for x in found)
     assert trained < untrained / 2
@@ -89,7 +89,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
     fresh = sorted(paint(tmp_path / "fresh", 40, seed=1).iterdir())
     rows = [bench.run(Shot(path, device.manifest), plans) for path in fresh]
     wanted, *found = np.swapaxes([[outcome.logits for outcome in row] for row in rows], 0, 1)
-    untrained = make_students(model, [0.3, 0.2])
+    untrained = smaller_copies(model, [0.3, 0.2])
     for trained, rival in zip(found, untrained, strict=True):
         both = trained, rival(rival.preprocess(fresh)).numpy()
         ours, theirs = (SOFTMAX.loss(x, wanted).mean() for x in both)

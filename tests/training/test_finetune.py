@@ -12,12 +12,12 @@ from typer.testing import CliRunner
 import keras_janus as kj
 from keras_janus.cli.app import app
 from keras_janus.core.photo_record import PhotoRecord, photo_id
+from keras_janus.core.saved_work import Run
 from keras_janus.core.schedule import relative_cost
-from keras_janus.training import features, finetune
+from keras_janus.training import finetune
 from keras_janus.training.classes import divide, read_labelled
-from keras_janus.training.linear import fit_linear, marks
-from keras_janus.training.photos import Photos
-from keras_janus.training.run import Run
+from keras_janus.training.heads import ValidationMetrics, fit_linear
+from keras_janus.training.photos import Photos, cached_features
 from keras_janus.vit.variants import with_new_head
 
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "red": (90, 0, 0)}
@@ -39,10 +39,10 @@ def album(paint, tmp_path):
     return write
 
 
-def marks_on(model, folder):
+def metrics_on(model, folder):
     paths = sorted(folder.rglob("*.bmp"))
     targets = np.array([model.labels.index(path.parent.name) for path in paths])
-    return marks(model(model.preprocess(paths)).numpy(), targets)
+    return ValidationMetrics.of(model(model.preprocess(paths)).numpy(), targets)
 
 
 def test_the_command_skips_a_bad_image_and_fits_the_head(backbone, album, clock, tmp_path, caplog):
@@ -60,7 +60,7 @@ def test_the_command_skips_a_bad_image_and_fits_the_head(backbone, album, clock,
     assert model.labels == list(TINTS)
     assert (len(model.photo_record.trained_on), len(model.photo_record.held_out)) == (135, 15)
     assert 0.7 < relative_cost(model.schedule, model.geometry) <= 0.8
-    assert marks_on(model, album("fresh", 30, seed=1)).accuracy > 0.8
+    assert metrics_on(model, album("fresh", 30, seed=1)).accuracy > 0.8
 
 
 def test_the_best_weights_outlast_a_kill_and_worse_ones(
@@ -79,7 +79,7 @@ def test_the_best_weights_outlast_a_kill_and_worse_ones(
     assert 80 < clock.seconds < 90 + 31
     first, *later, kept = map(float, re.findall(r"loss (\d+\.\d+)", caplog.text))
     assert kept == min(later) < first < later[-1]
-    assert marks_on(model, held_out).loss == pytest.approx(kept, abs=0.002)
+    assert metrics_on(model, held_out).loss == pytest.approx(kept, abs=0.002)
     assert all(map(np.array_equal, backbone.get_weights(), weights))
 
 
@@ -89,7 +89,7 @@ def test_a_killed_run_is_not_resumed_once_two_classes_have_swapped(backbone, alb
         kj.finetune(backbone, photos, minutes=1)
     for old, new in (("red", "was"), ("blue", "red"), ("was", "blue")):
         (photos / old).rename(photos / new)
-    assert marks_on(kj.finetune(backbone, photos, minutes=0.01), photos).accuracy > 0.8
+    assert metrics_on(kj.finetune(backbone, photos, minutes=0.01), photos).accuracy > 0.8
 
 
 def test_tuning_again_names_what_is_lost_and_remembers_the_photos(backbone, album, caplog):
@@ -113,17 +113,19 @@ def test_tuning_again_names_what_is_lost_and_remembers_the_photos(backbone, albu
 
 
 def test_more_minutes_bring_more_photos(backbone, paint, clock, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(features, "_LEAST_PHOTOS", 32)
-    monkeypatch.setattr(features, "extractor", lambda _: nullcontext(lambda x: x[:, 0, 0]))
+    monkeypatch.setattr("keras_janus.training.photos._LEAST_PHOTOS", 32)
+    monkeypatch.setattr(
+        "keras_janus.training.photos.extractor", lambda _: nullcontext(lambda x: x[:, 0, 0])
+    )
     paths = sorted(paint(tmp_path / "photos", 150).iterdir())
     photos = Photos(paths, backbone.preprocessing, backbone.image_shape)
 
     def reached(minutes, loading=0):
         caplog.clear()
         with Run("name", minutes, clock.seconds - loading) as run:
-            found = features.cached_features(backbone, photos, 150, run, 0.2)
-        np.testing.assert_array_equal(found["features"], photos.read(found["numbers"])[1][:, 0, 0])
-        return len(found["numbers"])
+            found = cached_features(backbone, photos, 150, run, 0.2)
+        np.testing.assert_array_equal(found.values, photos.read(found.numbers)[1][:, 0, 0])
+        return len(found.numbers)
 
     assert reached(0.1, loading=10) == reached(0.1) == 32
     assert "only 32 of the 150 images" in caplog.text
@@ -136,11 +138,11 @@ def test_the_head_nears_the_best_possible_classifier():
     centres, mixing = random.normal(size=(4, 6)), random.normal(size=(6, 6))
     targets = random.integers(4, size=6000)
     plain = centres[targets] + random.normal(size=(6000, 6))
-    best = marks(plain @ centres.T - (centres**2).sum(axis=1) / 2, targets)
+    best = ValidationMetrics.of(plain @ centres.T - (centres**2).sum(axis=1) / 2, targets)
     features = 10 * (plain @ mixing + 5)
     parts = (features[:800], targets[:800], features[800:1200], targets[800:1200])
     kernel, bias = fit_linear(*parts, 5)  # No image has the fifth class.
-    found = marks(features @ kernel + bias, targets)
+    found = ValidationMetrics.of(features @ kernel + bias, targets)
     assert found.accuracy > best.accuracy - 0.03
     assert found.loss < best.loss + 0.08
 

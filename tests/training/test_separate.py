@@ -17,11 +17,12 @@ from keras_janus.cnn.loading import load_network
 from keras_janus.core.quality import Quality
 from keras_janus.core.task import SOFTMAX
 from keras_janus.export.networks import keras_model
-from keras_janus.training import bundles
-from keras_janus.training.backbones import under_new_head
-from keras_janus.training.heads import Answers, Heads, fit_heads
-from keras_janus.training.linear import fit_ridge
-from keras_janus.training.unfrozen import Unfrozen
+from keras_janus.training import storing
+from keras_janus.training.heads import fit_ridge, under_new_head
+from keras_janus.training.photos import Features
+from keras_janus.training.planning import replaced_by_distill
+from keras_janus.training.students import Answers, Heads, fit_heads
+from keras_janus.training.trainable import Unfrozen
 from keras_janus.vit.parts import parts_of
 
 TINTS = {"red": (150, 0, 0), "green": (0, 150, 0), "blue": (0, 0, 150)}
@@ -123,12 +124,12 @@ def test_a_killed_command_goes_on_and_needs_no_labels(bundle, paint, clock, tmp_
     assert sum(result.label == "blue" for result in results) >= 9
 
 
-def test_labels_outweigh_the_model_and_a_stranger_is_not_kept(
+def test_labels_outweigh_the_model_and_a_student_near_chance_is_not_kept(
     bundle, paint, tmp_path, caplog, monkeypatch
 ):
     # A real model is useless at a student's cost, but this tiny one is not.
     useless = Quality.of(np.zeros(9), np.full(9, 99), SOFTMAX)
-    monkeypatch.setattr(bundles, "_rivals", lambda *_: defaultdict(lambda: useless))
+    monkeypatch.setattr(storing, "_rivals", lambda *_: defaultdict(lambda: useless))
     caplog.set_level(logging.INFO, "keras_janus")
     photos, before, student = tmp_path / "photos", bundle.info(), small_cnn()
     weights = student.get_weights()
@@ -140,10 +141,13 @@ def test_labels_outweigh_the_model_and_a_stranger_is_not_kept(
     assert row["top1"] > 0.8 > 0.2 > row["agreement"]
     assert all(map(np.array_equal, student.get_weights(), weights))
     assert len(list((tmp_path / "cache" / "training").iterdir())) == 1
+    assert not replaced_by_distill(BundleFolder.open(bundle).manifest.networks, student)
 
     (row,) = bundle.distill(photos, student=student, minutes=1, label_column="none")
     assert "Resuming" not in caplog.text
     assert (row["kept"], row["top1"]) == (True, None)
+    networks = BundleFolder.open(bundle).manifest.networks
+    assert [x.name for x in replaced_by_distill(networks, student)] == [row["variant"]]
 
 
 @pytest.mark.slow
@@ -170,10 +174,10 @@ def test_a_student_with_the_bundles_classes_starts_from_its_own_head(exported):
 
     # Four photos cannot show twelve features' weights, so only its own head can be right.
     features = np.random.default_rng(0).normal(size=(24, 12)).astype(np.float32)
-    lessons = Answers(np.arange(4), features[:4], np.full(4, -1), 2 * same[0], same[1], 1)
-    first = fit_heads(features[:4], lessons, np.arange(4), *same)
+    answers = Answers(Features(np.arange(4), features[:4]), np.full(4, -1), [2 * same[0], same[1]])
+    first = fit_heads(features[:4], answers, np.arange(4), *same)
     found, bias = Heads(first).classifier()
-    np.testing.assert_allclose(features @ found + bias, features @ lessons.kernel, atol=1e-4)
+    np.testing.assert_allclose(features @ found + bias, features @ answers.head[0], atol=1e-4)
 
 
 def test_a_new_head_reads_the_features_of_the_network_as_it_was(exported):

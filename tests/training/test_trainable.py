@@ -4,9 +4,9 @@ import pytest
 import keras_janus as kj
 from keras_janus.core.config import ViTConfig
 from keras_janus.core.schedule import relative_cost
-from keras_janus.training import adapters
-from keras_janus.training.layout import check_cost, layout
-from keras_janus.training.students import make_students
+from keras_janus.training import trainable
+from keras_janus.training.planning import check_cost, layout
+from keras_janus.training.students import smaller_copies
 
 FAMILIES = {
     "plain": {"num_classes": 3, "pre_logits_dim": 4},
@@ -19,27 +19,27 @@ FAMILIES = {
 @pytest.mark.parametrize(
     ("family", "dtype"), [*((name, "float32") for name in FAMILIES), ("plain", "bfloat16")]
 )
-def test_twins_start_as_their_models_and_fold_into_them(family, dtype, monkeypatch):
-    monkeypatch.setattr(adapters, "product_dtype", lambda: dtype)
+def test_lora_starts_as_the_models_and_folds_into_them(family, dtype, monkeypatch):
+    monkeypatch.setattr(trainable, "product_dtype", lambda: dtype)
     small = {"image_shape": (16, 16, 3), "num_layers": 1, "num_heads": 2, "hidden_dim": 8}
     model, random = kj.ViT(patch_size=4, **small | FAMILIES[family]), np.random.default_rng(0)
     original = model.get_weights()
     # The first two have one size, and so one embedding, which must be folded only once.
-    students = make_students(model, [0.9, 0.8, 0.3] if family == "plain" else [0.3])
+    students = smaller_copies(model, [0.9, 0.8, 0.3] if family == "plain" else [0.3])
     if dtype == "bfloat16":  # Rounding may change which tokens merge.
         students = [kj.prune(student, alpha=0) for student in students]
-    adapted = adapters.Adapted(students)
+    lora = trainable.LoRA(students)
     inputs = [random.normal(size=(2, *x.image_shape)).astype("float32") for x in students]
 
     def outputs(models):
         return np.array([model(x) for model, x in zip(models, inputs, strict=True)])
 
     before, tolerance = outputs(students), 1e-4 if dtype == "float32" else 0.1
-    np.testing.assert_allclose(outputs(adapted.models), before, atol=tolerance)
-    for variable in adapted.variables:
+    np.testing.assert_allclose(outputs(lora.models), before, atol=tolerance)
+    for variable in lora.variables:
         variable.assign_add(random.normal(0, 0.2, variable.shape))
-    trained = outputs(adapted.models)
-    adapted.fold()
+    trained = outputs(lora.models)
+    lora.fold()
     np.testing.assert_allclose(outputs(students), trained, atol=tolerance)
     assert np.abs(trained - before).max() > 0.3
     assert all(map(np.array_equal, model.get_weights(), original))

@@ -1,0 +1,274 @@
+"""All that training reads from a bundle and writes to it."""
+
+import gc
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from keras_janus.bundle.calibration import recover_calibration, with_calibration
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.writing import Writer, updating
+from keras_janus.cnn.loading import Source
+from keras_janus.core.calibration import Calibration, level_within
+from keras_janus.core.defaults import least_cost, schedule_for_cost
+from keras_janus.core.heap import trim_heap
+from keras_janus.core.network import Network, Origin
+from keras_janus.core.photo_record import PhotoRecord
+from keras_janus.core.plan import Level, Plan
+from keras_janus.core.quality import Quality
+from keras_janus.datasets.data_set import DataSet
+from keras_janus.datasets.entries import Entry
+from keras_janus.datasets.image_lists import Sample, class_indices, read_samples
+from keras_janus.datasets.selection import Selection
+from keras_janus.export.bundles import export_bundle, load_model
+from keras_janus.export.networks import Model, keras_model, network_of, with_networks
+from keras_janus.measuring.bench import Bench, Scores
+from keras_janus.measuring.levels import find_cascades, hardly_agrees, measured
+from keras_janus.teaching.learning import with_heads
+from keras_janus.teaching.own_classes import OwnPhoto, lacking_classes, with_classes
+from keras_janus.training.heads import in_class_order, under_new_head
+from keras_janus.training.planning import network_name, source_name
+from keras_janus.vit.model import ViT
+
+logger = logging.getLogger("keras_janus")
+
+_MOST_CHECKED = 100
+
+# The true class of each photo that has one.
+Classes = Mapping[Path, int | None]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A trained level, and the best that the bundle could do at its cost, on the same images.
+
+    One that is `near_chance` gives the model's answer hardly more often than chance would.
+    """
+
+    level: Level
+    rival: Quality
+    near_chance: bool = False
+
+    @property
+    def kept(self) -> bool:
+        return self.level.quality.loss < self.rival.loss and not self.near_chance
+
+
+def load_vit(bundle: BundleFolder, network: Network | None = None) -> ViT:
+    """The bundle's model, or one of its smaller copies."""
+    model = keras_model(bundle, network) if network else load_model(str(bundle.folder))
+    assert isinstance(model, ViT)
+    return model
+
+
+@contextmanager
+def temporary_bundle(model: ViT) -> Iterator[BundleFolder]:
+    with tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True) as folder:
+        yield BundleFolder.open(export_bundle(model, folder, quantize=None))
+
+
+def true_classes(bundle: BundleFolder, data: DataSet) -> Classes:
+    """By the labels of `data`, which must be the bundle's."""
+    usable = [entry for entry in data.photos if entry.split not in ("test", "other")]
+    try:
+        indices = class_indices(usable, bundle.manifest.labels, bundle.manifest.num_outputs)
+    except ValueError as error:
+        raise ValueError(f"{data.source}: {error}. `--label-column none` ignores labels") from error
+    return {entry.path: index for entry, index in zip(usable, indices, strict=True)}
+
+
+def copy_levels(bundle: BundleFolder, copies: Sequence[ViT]) -> list[Level]:
+    """A level for each smaller copy. Those of one size are one network, under two schedules."""
+    networks: dict[str, Network] = {}
+    levels = []
+    for copy in copies:
+        name = "distilled-{}x{}".format(*copy.image_shape[-3:-1])
+        networks.setdefault(name, network_of(bundle.manifest, name, Origin.DISTILLED, copy))
+        levels.append(Level.unmeasured(networks[name], copy.schedule))
+    return levels
+
+
+def new_student(bundle: BundleFolder, model: Model, source: Source) -> tuple[Model, Level]:
+    """A copy of `model` under a head for the bundle's classes, and its level."""
+    student = under_new_head(model, bundle.manifest)
+    return student, _separate_level(bundle.manifest, Origin.STUDENT, student, source)
+
+
+def add_network(
+    bundle: BundleFolder,
+    model: Model,
+    source: Source,
+    images: tuple[Sequence[Entry], Sequence[int | None]] | None = None,
+) -> tuple[BundleFolder, Level]:
+    """Stores `model`, which was loaded from `source`. It is measured on `images`, if given."""
+    model = in_class_order(model, bundle.manifest)
+    level = _separate_level(bundle.manifest, Origin.ADDED, model, source)
+    role, record = level.network.role, getattr(model, "photo_record", None)
+    photos = [OwnPhoto(x.path, label) for x, label in zip(*images, strict=True)] if images else []
+    with updating(bundle) as (writer, manifest):
+        if replaced := next((x for x in manifest.networks if x.role == role), None):
+            logger.warning("This replaces the bundle's network %s, and its figures", replaced)
+        before = recover_calibration(BundleFolder(bundle.folder, manifest))
+        trial = _with_files(writer, manifest, {level.network: model}, record, photos)
+        if images:
+            bench = _bench(trial)
+            samples = read_samples(*images, trial.manifest, _MOST_CHECKED)
+            level = measured(bench, level, bench.scores(samples, [bench.exported, Plan(level)]))
+        after = before.only(lambda network: network.role != role).plus([level])
+        return writer.commit(with_calibration(writer, trial.manifest, after)), level
+
+
+def store_if_better(
+    bundle: BundleFolder,
+    models: dict[Network, Model],
+    levels: Sequence[Level],
+    chosen: Selection,
+    classes: Classes,
+    regardless: bool = False,
+) -> tuple[BundleFolder, list[Verdict]]:
+    """Measures `levels` of `models` on the held-out photos, and empties `models` to save memory.
+
+    Those that beat the bundle's best at their cost, or all if `regardless`, replace the networks
+    of their role. If none does, the bundle stays as it is.
+    """
+    network, levels = levels[0].network, _distinct(levels)
+    photos = [OwnPhoto(x.path, classes.get(x.path), fresh=False) for x in chosen.photos]
+    photos += [OwnPhoto(x.path, classes.get(x.path), fresh=True) for x in chosen.held_out]
+    truths = [classes.get(entry.path) for entry in chosen.held_out]
+    with updating(bundle) as (writer, manifest):
+        former = BundleFolder(bundle.folder, manifest)
+        before = recover_calibration(former)
+        trial = _with_files(writer, manifest, models, chosen.record, photos)
+        samples = read_samples(chosen.held_out, truths, trial.manifest, len(truths))
+        rivals = _rivals(_bench(former), before, samples, levels)
+
+        others = _measured_alongside(before, network, regardless)
+        bench = _bench(trial)
+        scores = bench.scores(samples, [Plan(x) for x in (*others, *levels)])
+        verdicts = [
+            Verdict(measured(bench, x, scores), rivals[x.key], hardly_agrees(bench, x, scores))
+            for x in levels
+        ]
+        kept = [verdict.level for verdict in verdicts if verdict.kept or regardless]
+        if not kept:
+            return former, verdicts
+        after = _recalibrated(before, kept, others, bench, scores)
+        return _commit(writer, trial.manifest, kept, after), verdicts
+
+
+def free_memory() -> None:
+    """Models and engines are in cycles, and each holds a copy of the weights."""
+    gc.collect()
+    trim_heap()
+
+
+def _separate_level(manifest: Manifest, origin: Origin, model: Model, source: Source) -> Level:
+    """Its network is named after `source`. Raises unless it is cheaper than the bundle's model."""
+    name, told = network_name(manifest.networks, origin, source), source_name(source)
+    network = network_of(manifest, name, origin, model, told)
+    video, own = len(network.image_shape) != 3, manifest.model.cost(manifest.schedule)
+    if video or (cost := network.cost(network.schedule)) >= own:
+        found = "a video model" if video else f"{cost / own:.2f} times that"
+        raise ValueError(
+            "The network must take single images, and do less work than the bundle's model. "
+            f"Received: {told}, {found}"
+        )
+    return Level.unmeasured(network)
+
+
+def _with_files(
+    writer: Writer,
+    manifest: Manifest,
+    models: dict[Network, Model],
+    record: PhotoRecord | None,
+    photos: Sequence[OwnPhoto],
+) -> BundleFolder:
+    """The bundle as it would be with `models`, which is emptied. Nothing is committed.
+
+    The new networks answer with the bundle's lessons, which are weighed against `photos`.
+    """
+    role = next(iter(models)).role
+    manifest = with_networks(writer, manifest, models, record)
+    models.clear()
+    if photos:
+        lacking = [network for network in lacking_classes(manifest) if network.role == role]
+        manifest = with_classes(writer, manifest, lacking, photos)
+    return BundleFolder(writer.folder, with_heads(writer, manifest))
+
+
+def _measured_alongside(before: Calibration, new: Network, regardless: bool) -> list[Level]:
+    """The levels that stay and need figures from the same photos, the exported model's first."""
+    exported, *staying = before.only(lambda network: network.role != new.role).levels
+    # An estimate cannot be weighed against a measurement, so these photos settle the others too.
+    unmeasured = [level for level in staying if not (level.quality.known or regardless)]
+    second_passes = staying if new.is_separate else []
+    return _distinct([exported, *unmeasured, *second_passes])
+
+
+def _recalibrated(
+    before: Calibration,
+    kept: Sequence[Level],
+    others: Sequence[Level],
+    bench: Bench,
+    scores: Mapping[Plan, Scores],
+) -> Calibration:
+    """`before` with `kept` in the place of their role, and figures for `others` that had none."""
+    new = kept[0].network
+    if lost := [level for level in before.levels if level.network.role == new.role]:
+        told = ", ".join(f"{level.network} at cost {level.cost:.2f}" for level in lost)
+        logger.warning("The new levels replace the earlier ones: %s", told)
+    found = [measured(bench, level, scores) for level in others]
+    settled = [level for level, old in zip(found, others, strict=True) if not old.quality.known]
+    keys = {level.key for level in (*settled, *kept)}
+    cascades = [x for x in find_cascades(bench, [*found, *kept], scores) if x.first.key in keys]
+    after = before.only(lambda network: network.role != new.role).plus([*settled, *kept], cascades)
+    return replace(after, trained_on=frozenset()) if new.origin is Origin.DISTILLED else after
+
+
+def _commit(
+    writer: Writer, manifest: Manifest, kept: Sequence[Level], calibration: Calibration
+) -> BundleFolder:
+    """Leaves out the new networks of which no level was kept."""
+    role, used = kept[0].network.role, {level.network for level in kept}
+    manifest = manifest.without(lambda network: network.role == role and network not in used)
+    return writer.commit(with_calibration(writer, with_heads(writer, manifest), calibration))
+
+
+def _distinct(levels: Sequence[Level]) -> list[Level]:
+    return list({level.key: level for level in levels}.values())
+
+
+def _bench(bundle: BundleFolder) -> Bench:
+    free_memory()
+    return Bench.for_batches(bundle)
+
+
+def _rivals(
+    bench: Bench, before: Calibration, samples: Sequence[Sample], levels: Sequence[Level]
+) -> dict[object, Quality]:
+    """By each level's key, the best of the bundle's resolutions and networks at its cost."""
+    sizes = [network for network in bench.manifest.networks if not network.has_own_weights]
+    trained = [level for level in before.levels if level.network.has_own_weights]
+    groups = {
+        level.key: [Plan(_nearest(size, level.cost)) for size in sizes]
+        + [Plan(x) for x in trained if x.cost < level.cost + 0.01]
+        for level in levels
+    }
+    plans = list({plan: None for group in groups.values() for plan in group})
+    scores = bench.scores(samples, plans, "Measuring what the bundle has")
+    return {
+        key: min((scores[x].quality(bench.manifest.task) for x in group), key=lambda x: x.loss)
+        for key, group in groups.items()
+    }
+
+
+def _nearest(network: Network, cost: float) -> Level:
+    """`network` at `cost`, or as cheap as it gets."""
+    geometry = network.geometry
+    assert geometry is not None
+    least = schedule_for_cost(geometry, least_cost(geometry))
+    return level_within(network, cost) or Level.unmeasured(network, least)
