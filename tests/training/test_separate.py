@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from PIL import ExifTags, Image
 from typer.testing import CliRunner
 
 import keras_janus as kj
@@ -19,7 +20,7 @@ from keras_janus.core.task import SOFTMAX
 from keras_janus.export.networks import keras_model
 from keras_janus.training import storing
 from keras_janus.training.heads import fit_ridge, under_new_head
-from keras_janus.training.photos import Features
+from keras_janus.training.photos import Features, Photos
 from keras_janus.training.planning import replaced_by_distill
 from keras_janus.training.students import Answers, Heads, fit_heads
 from keras_janus.training.trainable import Unfrozen
@@ -160,6 +161,36 @@ def test_a_vit_learns_a_sigmoid_models_scores(paint, tmp_path):
     assert all(map(np.array_equal, student.get_weights(), weights))
     logits = logits_by_tint(bundle, tinted(paint, tmp_path / "new", 10, 1))
     assert np.mean((logits > 0) == np.eye(3, dtype=bool)[:, None]) > 0.9
+
+
+@pytest.mark.parametrize("command", ["finetune", "distill"])
+def test_portrait_photos_are_trained_on_upright(command, bundle, clock, tmp_path, monkeypatch):
+    photos, exif, random = tmp_path / "photos", Image.Exif(), np.random.default_rng(0)
+    exif[ExifTags.Base.Orientation] = 6  # As a phone held upright stores its photos.
+    for index in range(24):
+        fading = np.linspace(200, 0, 60)[:, None, None] + random.integers(0, 50, (60, 40, 3))
+        path = photos / list(TINTS)[index % 3] / f"{index}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.rot90(fading).astype(np.uint8)).save(path, exif=exif)
+    read, crops = Photos.read, []
+
+    def read_until_training(self, numbers):
+        found, pixels = read(self, numbers)
+        if min(numbers) >= 2 * len(self):
+            crops.extend(pixels)
+            raise clock.Killed
+        return found, pixels
+
+    monkeypatch.setattr(Photos, "read", read_until_training)
+    train = {
+        "finetune": lambda: kj.finetune(kj.ViT((16, 16, 3), 4, 1, 1, 8, 8), photos),
+        "distill": lambda: bundle.distill(photos, student=small_cnn()),
+    }
+    with pytest.raises(clock.Killed):
+        train[command]()
+    rows = np.mean(crops, axis=(2, 3))
+    assert len(rows) == 16
+    assert (rows[:, 0] > rows[:, -1] + 40).all()  # Bright at the top, as the photos are shown.
 
 
 def test_a_student_with_the_bundles_classes_starts_from_its_own_head(exported):
