@@ -26,7 +26,7 @@ from keras_janus.datasets.image_lists import Sample, class_indices, read_samples
 from keras_janus.datasets.selection import Selection
 from keras_janus.export.bundles import export_bundle, load_model
 from keras_janus.export.networks import Model, keras_model, network_of, with_networks
-from keras_janus.measuring.bench import Bench, Scores
+from keras_janus.measuring.evaluator import Evaluator, Scores
 from keras_janus.measuring.levels import find_cascades, hardly_agrees, measured
 from keras_janus.teaching.learning import with_heads
 from keras_janus.teaching.own_classes import OwnPhoto, lacking_classes, with_classes
@@ -115,9 +115,11 @@ def add_network(
         before = recover_calibration(BundleFolder(bundle.folder, manifest))
         trial = _with_files(writer, manifest, {level.network: model}, record, photos)
         if images:
-            bench = _bench(trial)
+            evaluator = _evaluator(trial)
             samples = read_samples(*images, trial.manifest, _MOST_CHECKED)
-            level = measured(bench, level, bench.scores(samples, [bench.exported, Plan(level)]))
+            level = measured(
+                evaluator, level, evaluator.scores(samples, [evaluator.exported, Plan(level)])
+            )
         after = before.only(lambda network: network.role != role).plus([level])
         return writer.commit(with_calibration(writer, trial.manifest, after)), level
 
@@ -144,19 +146,21 @@ def store_if_better(
         before = recover_calibration(former)
         trial = _with_files(writer, manifest, models, chosen.record, photos)
         samples = read_samples(chosen.held_out, truths, trial.manifest, len(truths))
-        rivals = _rivals(_bench(former), before, samples, levels)
+        rivals = _rivals(_evaluator(former), before, samples, levels)
 
         others = _measured_alongside(before, network, regardless)
-        bench = _bench(trial)
-        scores = bench.scores(samples, [Plan(x) for x in (*others, *levels)])
+        evaluator = _evaluator(trial)
+        scores = evaluator.scores(samples, [Plan(x) for x in (*others, *levels)])
         verdicts = [
-            Verdict(measured(bench, x, scores), rivals[x.key], hardly_agrees(bench, x, scores))
+            Verdict(
+                measured(evaluator, x, scores), rivals[x.key], hardly_agrees(evaluator, x, scores)
+            )
             for x in levels
         ]
         kept = [verdict.level for verdict in verdicts if verdict.kept or regardless]
         if not kept:
             return former, verdicts
-        after = _recalibrated(before, kept, others, bench, scores)
+        after = _recalibrated(before, kept, others, evaluator, scores)
         return _commit(writer, trial.manifest, kept, after), verdicts
 
 
@@ -213,7 +217,7 @@ def _recalibrated(
     before: Calibration,
     kept: Sequence[Level],
     others: Sequence[Level],
-    bench: Bench,
+    evaluator: Evaluator,
     scores: Mapping[Plan, Scores],
 ) -> Calibration:
     """`before` with `kept` in the place of their role, and figures for `others` that had none."""
@@ -221,10 +225,10 @@ def _recalibrated(
     if lost := [level for level in before.levels if level.network.role == new.role]:
         told = ", ".join(f"{level.network} at cost {level.cost:.2f}" for level in lost)
         logger.warning("The new levels replace the earlier ones: %s", told)
-    found = [measured(bench, level, scores) for level in others]
+    found = [measured(evaluator, level, scores) for level in others]
     settled = [level for level, old in zip(found, others, strict=True) if not old.quality.known]
     keys = {level.key for level in (*settled, *kept)}
-    cascades = [x for x in find_cascades(bench, [*found, *kept], scores) if x.first.key in keys]
+    cascades = [x for x in find_cascades(evaluator, [*found, *kept], scores) if x.first.key in keys]
     after = before.only(lambda network: network.role != new.role).plus([*settled, *kept], cascades)
     return replace(after, trained_on=frozenset()) if new.origin is Origin.DISTILLED else after
 
@@ -242,16 +246,16 @@ def _distinct(levels: Sequence[Level]) -> list[Level]:
     return list({level.key: level for level in levels}.values())
 
 
-def _bench(bundle: BundleFolder) -> Bench:
+def _evaluator(bundle: BundleFolder) -> Evaluator:
     free_memory()
-    return Bench.for_batches(bundle)
+    return Evaluator.for_batches(bundle)
 
 
 def _rivals(
-    bench: Bench, before: Calibration, samples: Sequence[Sample], levels: Sequence[Level]
+    evaluator: Evaluator, before: Calibration, samples: Sequence[Sample], levels: Sequence[Level]
 ) -> dict[object, Quality]:
     """By each level's key, the best of the bundle's resolutions and networks at its cost."""
-    sizes = [network for network in bench.manifest.networks if not network.has_own_weights]
+    sizes = [network for network in evaluator.manifest.networks if not network.has_own_weights]
     trained = [level for level in before.levels if level.network.has_own_weights]
     groups = {
         level.key: [Plan(_nearest(size, level.cost)) for size in sizes]
@@ -259,9 +263,9 @@ def _rivals(
         for level in levels
     }
     plans = list({plan: None for group in groups.values() for plan in group})
-    scores = bench.scores(samples, plans, "Measuring what the bundle has")
+    scores = evaluator.scores(samples, plans, "Measuring what the bundle has")
     return {
-        key: min((scores[x].quality(bench.manifest.task) for x in group), key=lambda x: x.loss)
+        key: min((scores[x].quality(evaluator.manifest.task) for x in group), key=lambda x: x.loss)
         for key, group in groups.items()
     }
 
