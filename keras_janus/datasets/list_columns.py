@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keras_janus.datasets.entries import Split
 from keras_janus.datasets.json_lists import is_json, json_rows
-from keras_janus.datasets.list_marks import one_hot_labels, split_column
+from keras_janus.datasets.list_marks import marked_unknown, one_hot_labels, split_column
 from keras_janus.datasets.numbers import is_number
 from keras_janus.datasets.tables import (
     TOP_ROWS,
@@ -91,7 +91,9 @@ def read_list(text: str, file_option: str | None, label_option: str | None) -> l
     if label_option is None:
         labels = one_hot_labels(headings, body, others, _best(headings, _label_rank, others))
         named = None if labels else _label_column(headings, body, others, files)
-    labels = labels or [[] if named is None else [row.cell(named)] for row in body]
+    if labels is None:
+        guesses = marked_unknown(headings, body, named)
+        labels = [[] if named is None or x.line in guesses else [x.cell(named)] for x in body]
     return [
         Listed(row.line, row.cell(files), label, split)
         for row, names, split in zip(body, labels, splits, strict=True)

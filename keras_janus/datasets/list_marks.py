@@ -11,6 +11,8 @@ logger = logging.getLogger("keras_janus")
 _SPLIT = vocabulary("split splits set subset partition usage phase stage dataset")
 _YES = vocabulary("1 1.0 1,0 true yes")
 _YES_OR_NO = _YES | vocabulary("0 0.0 0,0 false no") | {""}
+# A spreadsheet saves `False` in its own language.
+_NOT_MARKED = _YES_OR_NO - _YES | vocabulary("falsch faux falso onwaar falskt usann fałsz ложь")
 
 
 def split_column(
@@ -38,6 +40,27 @@ def split_column(
         if len(kinds) >= (1 if headed else 2) and (certain or not unknown):
             return column, [named.get(cell) for cell in cells]
     return None, [None] * len(rows)
+
+
+def marked_unknown(headings: Sequence[str], rows: Sequence[Row], labels: int | None) -> set[int]:
+    """The lines whose cell in the column `labels` is only a guess, in predictions that we wrote.
+
+    A photo that the model calls unknown still has the nearest class under `label` and `index`.
+    """
+    names = [heading.casefold() for heading in headings]
+    guessed = [i for i, name in enumerate(names) if name in ("label", "index")]
+    if "unknown" not in names or labels not in guessed:
+        return set()
+    marks = names.index("unknown")
+    lines = {row.line for row in rows if row.cell(marks).casefold() not in _NOT_MARKED}
+    if lines:
+        logger.warning(
+            "%d rows are marked unknown, such as line %d, and so have no label. To use one, "
+            "correct its label and clear its cell under `unknown`",
+            len(lines),
+            min(lines),
+        )
+    return lines
 
 
 def one_hot_labels(

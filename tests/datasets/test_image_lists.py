@@ -175,3 +175,36 @@ def test_bare_paths_may_hold_commas(listed, tmp_path, end):
     names = ["in/é.png", "Paris, May/1.png", 'in/"a";b.png', "Paris, May/gone.png"]
     touch(tmp_path, *names[:3])
     assert listed(end.join(names)) == [(name, None) for name in names]
+
+
+PREDICTIONS = """"file","cost","true_index","index","label","probability","variant","unknown"
+in/a b.png,1.0,4,3,cat,0.9,,{no}
+in/é.png,1.0,5,0,dog,0.4,,{yes}
+"""
+
+
+@pytest.mark.parametrize(("no", "yes"), [("False", "True"), ("", "TRUE"), ("FALSCH", "WAHR")])
+@pytest.mark.parametrize(
+    ("column", "labels"),
+    [
+        (None, ["cat", None]),
+        ("label", ["cat", None]),
+        ("4", ["3", None]),
+        ("true_index", ["4", "5"]),
+    ],
+)
+def test_a_prediction_that_is_marked_unknown_is_no_label(listed, caplog, no, yes, column, labels):
+    rows = listed(PREDICTIONS.format(no=no, yes=yes), label_column=column)
+    assert [label for _, label in rows] == labels
+    assert ("1 rows are marked unknown, such as line 3" in caplog.text) == (None in labels)
+
+
+def test_unknown_in_json_predictions_and_as_a_class(listed):
+    row = '{"file": "in/é.png", "label": "cat", "unknown": %s}\n'
+    assert [x for _, x in listed(row % "true" + row % "false" + row % "null")] == [
+        None,
+        "cat",
+        "cat",
+    ]
+    one_hot = "file,cat,unknown\nin/é.png,1,0\nin/a b.png,0,1\n"
+    assert [label for _, label in listed(one_hot)] == ["cat", "unknown"]
