@@ -10,8 +10,8 @@ FileColumn = Annotated[str | None, typer.Option(help=f"The list's column of file
 LabelColumn = Annotated[
     str | None,
     typer.Option(
-        help=f"The list's column of labels, {_HOW}, or the level of the class folders. "
-        "`none` ignores all labels."
+        help=f"The list's column of labels, {_HOW}, or the level of the class folders: a "
+        "number from 1, or `innermost`. `none` ignores all labels."
     ),
 ]
 TimeColumn = Annotated[str | None, typer.Option(help=f"The trace's column of times, {_HOW}.")]

@@ -4,29 +4,49 @@ import logging
 import os
 import unicodedata
 from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keras_janus.core.photo_record import PhotoRecord
-from keras_janus.datasets.entries import Entry, Split
-from keras_janus.datasets.folder_layouts import Doubt
-from keras_janus.datasets.layouts import from_folder, from_list
-from keras_janus.datasets.list_files import ARCHIVES
+from keras_janus.datasets.entries import (
+    INNERMOST,
+    Entry,
+    Folder,
+    Split,
+    folder_classes,
+    folder_splits,
+    mask_folders,
+)
+from keras_janus.datasets.list_columns import NoLabelColumnError
+from keras_janus.datasets.list_files import ARCHIVES, list_entries
 from keras_janus.datasets.selection import Purpose, Selection, select
+from keras_janus.datasets.tables import is_none
+from keras_janus.media.folders import find_inputs
 
 logger = logging.getLogger("keras_janus")
+
+# The lists that tools leave beside their photos, with their columns where they have no headings.
+_LISTS: dict[str, tuple[str | None, str | None]] = {
+    "_classes.csv": (None, None),  # Roboflow
+    "metadata.csv": (None, None),  # Hugging Face
+    "metadata.jsonl": (None, None),
+    "info.labels": (None, None),  # Edge Impulse
+    "val_annotations.txt": ("1", "2"),  # Tiny ImageNet
+}
 
 
 @dataclass(frozen=True)
 class DataSet:
     """What a folder or a list holds. No photo has been opened.
 
-    `doubts` are what to say before the classes are trained on.
+    `ambiguity` says why the folders may mean other classes. That matters only to learning new
+    classes: a model that has its own tells by their names.
     """
 
     source: Path
     photos: tuple[Entry, ...]
-    doubts: tuple[Doubt, ...] = ()
+    ambiguity: str | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -54,7 +74,7 @@ class DataSet:
           `record` trained on and its copies. If that leaves under `least`, they stay in.
         - "evaluating": `photos` is the test split, or else the validation split, or else all.
 
-        For the last two, pass `photos` to `class_indices` or `read_samples` in `image_lists`.
+        For the last two, pass `photos` to `class_indices` or `read_samples` in `samples`.
         """
         return select(self.source, self.photos, purpose, record, least)
 
@@ -69,13 +89,21 @@ def read_data_set(
     """Reads a folder or a list, and raises a `ValueError` if it has no photo.
 
     A list's columns may be given by heading or by number from 1. In a folder, a number as
-    `label_column` is the level of the class folders. `label_column="none"` ignores all labels.
+    `label_column` is the level of the class folders, and "innermost" means those that hold the
+    photos. `label_column="none"` ignores all labels.
     """
-    source, doubts = Path(source), list[Doubt]()
+    source, ambiguity = Path(source), None
     if source.is_dir():
-        entries, doubts = from_folder(source, videos, file_column, label_column)
+        paths = list(find_inputs(source, videos))
+        layout = FolderLayout(
+            source, {folder_of(x, source) for x in paths}, file_column, label_column
+        )
+        if layout.masks:
+            example = "/".join(min(layout.masks))
+            logger.warning("Folders of masks or thumbnails, such as %s, are left out", example)
+        entries, ambiguity = [x for path in paths for x in layout.entries(path)], layout.ambiguity
     else:
-        entries = from_list(source, file_column, label_column)
+        entries = _with_folder_splits(list_entries(source, file_column, label_column))
     if not entries:
         packed = [path.name for path in source.glob("*") if path.suffix.lower() in ARCHIVES]
         hint = f". Unpack the archive {min(packed)} first" if packed else ""
@@ -90,15 +118,16 @@ def read_data_set(
         split = None if lone else entry.split or rest
         same = (label, split) == (entry.label, entry.split)
         photos.append(entry if same else replace(entry, label=label, split=split))
-    return DataSet(source, tuple(photos), tuple(doubts))
+    return DataSet(source, tuple(photos), ambiguity)
 
 
 def check_labelled(data: DataSet, hint: str = "") -> None:
     """Raises unless its labels can be learned from. `hint` ends the message if it has none."""
-    for doubt in data.doubts:
-        if doubt.grave:
-            raise ValueError(f"{data.source}: {doubt.message}")
-        logger.warning("%s", doubt.message)
+    if data.ambiguity:
+        raise ValueError(
+            f"{data.source}: {data.ambiguity}. `--label-column N` takes the classes from the Nth "
+            f"level of folders, and `--label-column {INNERMOST}` from those that hold the photos"
+        )
     if not any(entry.label for entry in data.photos):
         lists = sorted(x for x in data.source.glob("*") if x.suffix.lower() in (".csv", ".tsv"))
         raise ValueError(
@@ -107,3 +136,106 @@ def check_labelled(data: DataSet, hint: str = "") -> None:
             + (f", such as {lists[-1]}" if lists else "")
             + hint
         )
+
+
+def folder_of(path: Path, source: Path) -> Folder:
+    return path.parts[len(source.parts) : -1]
+
+
+class FolderLayout:
+    """The labels and splits of the photos in `folders`, under `source`.
+
+    Folders' names give them, unless a known list among the folders does. Photos are asked about
+    one at a time, so that an archive's need not all be in memory.
+
+    Attributes:
+        masks: The folders of masks or thumbnails, whose files have no entry.
+        labels: All that occur.
+        ambiguity: As in `DataSet`.
+    """
+
+    def __init__(
+        self, source: Path, folders: set[Folder], file_column: str | None, label_column: str | None
+    ) -> None:
+        self._source, self.masks = source, mask_folders(folders)
+        splits = folder_splits(folders - self.masks)
+        used = [] if is_none(label_column) else [x for at, x in splits.values() if at != "other"]
+        classes, self.ambiguity = folder_classes(sorted(set(used)), label_column)
+        self._named = {folder: (classes.get(rest), at) for folder, (at, rest) in splits.items()}
+        self._listed: dict[Path, list[Entry]] = {}
+        for path in known_lists(source, splits):  # The innermost list counts.
+            self._listed |= _rows_by_file(path, file_column, label_column)
+        self._splits_by_list = self._splits_to_label_by_list()
+        if self._splits_by_list:
+            self.ambiguity = None
+
+    @property
+    def labels(self) -> list[str]:
+        named = [label for label, at in self._named.values() if at not in self._splits_by_list]
+        listed = [row.label for _, at, row in self._labelled_rows() if at in self._splits_by_list]
+        return sorted({label for label in named + listed if label})
+
+    def entries(self, path: Path) -> Iterator[Entry]:
+        """One for a photo, or one for each row that a known list has of it."""
+        if (folder := folder_of(path, self._source)) in self.masks:
+            return
+        name, (label, split) = "/".join((*folder, path.name)), self._named[folder]
+        for row in self._listed.get(path) or [Entry(path, name)]:
+            chosen = row.label if split in self._splits_by_list else label
+            yield Entry(path, name, chosen, None, split or row.split)
+
+    def _labelled_rows(self) -> Iterator[tuple[str | None, Split | None, Entry]]:
+        """The lists' rows, each after the label and the split that its folder gives."""
+        for path, rows in self._listed.items():
+            named = self._named.get(folder_of(path, self._source))
+            if named and path.is_relative_to(self._source) and path.is_file():
+                yield from ((*named, row) for row in rows if row.label)
+
+    def _splits_to_label_by_list(self) -> set[Split | None]:
+        """Where a list sorts the photos as their folders do, the folders still name the classes."""
+        rows = list(self._labelled_rows())
+        pairs = {(label, row.label) for label, _, row in rows}
+        ours, theirs = ({pair[side] for pair in pairs} for side in (0, 1))
+        if None not in ours and 1 < len(ours) == len(theirs) == len(pairs):
+            return set()
+        return {split for _, split, _ in rows}
+
+
+def known_lists(source: Path, folders: Collection[Folder]) -> Iterator[Path]:
+    """Those in and above `folders`, the outermost first."""
+    above = {folder[:depth] for folder in folders for depth in range(len(folder) + 1)}
+    paths = (source.joinpath(*folder, name) for folder in sorted(above) for name in _LISTS)
+    return filter(os.path.isfile, paths)
+
+
+def _rows_by_file(
+    path: Path, file_column: str | None, label_column: str | None
+) -> dict[Path, list[Entry]]:
+    """What the known list at `path` says of each photo."""
+    files, labels = _LISTS[path.name]
+    chosen = None if label_column == INNERMOST else label_column
+    try:
+        rows = list_entries(path, file_column or files, chosen or labels)
+    except NoLabelColumnError:  # Such a list may hold captions, and the folders the classes.
+        return _rows_by_file(path, file_column, "none")
+    except ValueError as error:
+        logger.warning("Skipped. %s", error)
+        return {}
+    found: dict[Path, list[Entry]] = {}
+    for row in rows:
+        found.setdefault(row.path, []).append(row)
+    return found
+
+
+def _with_folder_splits(entries: list[Entry]) -> list[Entry]:
+    """If a list has no column of splits, the folders in the photos' paths may name them."""
+    if any(entry.split for entry in entries):
+        return entries
+    folders = [entry.path.parts[:-1] for entry in entries]
+    levels = [len(set(names)) for names in zip(*set(folders), strict=False)]
+    shared = next((depth for depth, count in enumerate(levels) if count > 1), len(levels))
+    splits = folder_splits({folder[shared:] for folder in folders})
+    found = [splits[folder[shared:]][0] for folder in folders]
+    if "train" not in found:
+        return entries
+    return [replace(x, split=split) for x, split in zip(entries, found, strict=True)]

@@ -1,14 +1,11 @@
-"""Which columns of a list hold the files and their labels."""
+"""Which columns of a list hold the files, their labels and their splits."""
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from keras_janus.datasets.entries import Split
-from keras_janus.datasets.json_lists import is_json, json_rows
-from keras_janus.datasets.list_marks import marked_unknown, one_hot_labels, split_column
-from keras_janus.datasets.numbers import is_number
+from keras_janus.datasets.entries import Split, split_named
 from keras_janus.datasets.tables import (
     TOP_ROWS,
     Row,
@@ -16,6 +13,7 @@ from keras_janus.datasets.tables import (
     describe,
     is_heading,
     is_none,
+    is_number,
     named_column,
     split_rows,
     top_lines,
@@ -51,6 +49,11 @@ _NOT_LABEL = vocabulary(
     "predicted prediction pred confidence conf score prob probability count weight source "
     "annotator time date path file"
 )
+_SPLIT = vocabulary("split splits set subset partition usage phase stage dataset")
+_YES = vocabulary("1 1.0 1,0 true yes")
+_YES_OR_NO = _YES | vocabulary("0 0.0 0,0 false no") | {""}
+# A spreadsheet saves `False` in its own language.
+_NOT_MARKED = _YES_OR_NO - _YES | vocabulary("falsch faux falso onwaar falskt usann fałsz ложь")
 
 
 class Listed(NamedTuple):
@@ -64,14 +67,14 @@ def is_file_name(cell: str) -> bool:
     return bool(_FILE_NAME.search(cell))
 
 
-def read_list(text: str, file_option: str | None, label_option: str | None) -> list[Listed]:
+class NoLabelColumnError(ValueError):
+    """No column of a list is plainly that of labels, though some could be."""
+
+
+def read_rows(
+    headings: list[str], body: list[Row], file_option: str | None, label_option: str | None
+) -> list[Listed]:
     """The file, the label and the split in each row. A photo of two classes is there twice."""
-    if is_json(text):
-        headings, body = json_rows(text)
-        if file_option is None and not any(is_file_name(x) for row in body for x in row.cells):
-            raise ValueError("it is JSON, but not one object for each photo. Save it as CSV")
-    else:
-        headings, body = _table(text, (file_option, label_option))
     if not body:
         raise ValueError("no row names an image file")
     width = max(len(headings), *(len(row.cells) for row in body))
@@ -85,14 +88,14 @@ def read_list(text: str, file_option: str | None, label_option: str | None) -> l
     others = [i for i in range(width) if i not in (files, named)]
     # Under `label`, "train" and "test" are classes. Under `category`, they may be splits.
     unlabelled = [i for i in others if i >= len(headings) or _label_rank(headings[i]) < 3]
-    splitting, splits = split_column(headings, body, unlabelled)
+    splitting, splits = _split_column(headings, body, unlabelled)
     others = [i for i in others if i != splitting]
     labels = None
     if label_option is None:
-        labels = one_hot_labels(headings, body, others, _best(headings, _label_rank, others))
+        labels = _one_hot_labels(headings, body, others, _best(headings, _label_rank, others))
         named = None if labels else _label_column(headings, body, others, files)
     if labels is None:
-        guesses = marked_unknown(headings, body, named)
+        guesses = _marked_unknown(headings, body, named)
         labels = [[] if named is None or x.line in guesses else [x.cell(named)] for x in body]
     return [
         Listed(row.line, row.cell(files), label, split)
@@ -101,7 +104,8 @@ def read_list(text: str, file_option: str | None, label_option: str | None) -> l
     ]
 
 
-def _table(text: str, options: tuple[str | None, ...]) -> tuple[list[str], list[Row]]:
+def read_table(text: str, options: tuple[str | None, ...]) -> tuple[list[str], list[Row]]:
+    """The headings and the rows. `options` are headings that the user has named."""
     lines = top_lines(text)
     at_spaces = 2 * sum(
         bool(_FILE_THEN_SPACE.match(line[:1000])) and not is_file_name(line) for line in lines
@@ -178,9 +182,9 @@ def _label_column(
     if not headings and len(others) == 1:
         counts = ([str(n) for n in range(start, start + len(rows))] for start in (0, 1))
         if files == 1 and len(rows) > 2 and [row.cell(0) for row in rows] in counts:
-            logger.warning(
-                "The first column counts the rows, and is read as the labels. "
-                "`--label-column none` ignores it"
+            raise NoLabelColumnError(
+                "its first column counts the rows, and so may not be the labels. Give "
+                "`--label-column 1` if it is, or else `--label-column none`"
             )
         return others[0]
     best = _best(headings, _label_rank, others)
@@ -191,11 +195,12 @@ def _label_column(
             f"any of the columns {describe(headings, best)} may hold the labels. "
             "Say which with --label-column"
         )
+    # pandas and R write their row numbers first, under no heading.
+    others = [i for i in others if i or headings[:1] != [""]]
     if not best and others:
-        logger.warning(
-            "No column is headed 'label', so the images count as unlabelled. "
-            "--label-column names one of %s",
-            describe(headings, others),
+        raise NoLabelColumnError(
+            f"no column is headed 'label'. Name one of {describe(headings, others)} with "
+            "--label-column, or give `--label-column none`"
         )
     return best[0] if best else None
 
@@ -229,3 +234,71 @@ def _label_rank(heading: str) -> int:
     ):
         return 4
     return 3 if found & _LABEL else 2 * bool(found & _KIND)
+
+
+def _split_column(
+    headings: Sequence[str], rows: Sequence[Row], columns: Sequence[int]
+) -> tuple[int | None, list[Split | None]]:
+    """Which of `columns` names the splits, if any does, and each row's split."""
+    for column in columns:
+        heading = words(headings[column]) if column < len(headings) else []
+        cells = [row.cell(column).casefold() for row in rows]
+        values, headed = set(cells), bool(_SPLIT.intersection(heading))
+        # As fastai's `is_valid`.
+        flagged = heading[:1] == ["is"] and split_named(" ".join(heading[1:]), loosely=True)
+        if flagged and values <= _YES_OR_NO:
+            unflagged: Split = "test" if flagged == "train" else "train"
+            return column, [flagged if cell in _YES else unflagged for cell in cells]
+        named = {x: split_named(x, loosely=headed) for x in values - {""} if len(values) <= 20}
+        kinds, unknown = set(named.values()) - {None}, sorted(x for x in named if not named[x])
+        certain = bool({"split", "partition"}.intersection(heading))
+        if certain and unknown:
+            logger.warning(
+                "A split must be train, val or test. The column %s has %r",
+                describe(headings, [column]),
+                unknown[0],
+            )
+        if len(kinds) >= (1 if headed else 2) and (certain or not unknown):
+            return column, [named.get(cell) for cell in cells]
+    return None, [None] * len(rows)
+
+
+def _marked_unknown(headings: Sequence[str], rows: Sequence[Row], labels: int | None) -> set[int]:
+    """The lines whose cell in the column `labels` is only a guess, in predictions that we wrote.
+
+    A photo that the model calls unknown still has the nearest class under `label` and `index`.
+    """
+    names = [heading.casefold() for heading in headings]
+    guessed = [i for i, name in enumerate(names) if name in ("label", "index")]
+    if "unknown" not in names or labels not in guessed:
+        return set()
+    marks = names.index("unknown")
+    lines = {row.line for row in rows if row.cell(marks).casefold() not in _NOT_MARKED}
+    if lines:
+        logger.warning(
+            "%d rows are marked unknown, such as line %d, and so have no label. To use one, "
+            "correct its label and clear its cell under `unknown`",
+            len(lines),
+            min(lines),
+        )
+    return lines
+
+
+def _one_hot_labels(
+    headings: Sequence[str], rows: Sequence[Row], columns: Sequence[int], labels: Sequence[int]
+) -> list[list[str]] | None:
+    """Each row's classes, if the list has a column of 0 and 1 for each.
+
+    `labels` are the columns whose headings look like that of labels. A class may be `target`.
+    """
+    marks = [
+        column
+        for column in columns
+        if any(headings[column : column + 1])
+        and all(row.cell(column).casefold() in _YES_OR_NO for row in rows)
+    ]
+    if len(marks) < 2 or any(x not in marks or "label" in words(headings[x]) for x in labels):
+        return None
+    found = [[headings[x] for x in marks if row.cell(x).casefold() in _YES] for row in rows]
+    single = sum(len(names) == 1 for names in found) / len(rows)
+    return found if single > (0.8 if labels else 0.5) else None

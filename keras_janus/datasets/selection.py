@@ -1,30 +1,48 @@
-"""Which photos of a data set suit a purpose."""
+"""Which photos of a data set suit a purpose, and which are copies of one another.
+
+The photos to hold out are the same each time, and are never drawn without their copies.
+"""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
-from keras_janus.core.photo_record import PhotoRecord
-from keras_janus.datasets.copies import copy_groups, photo_ids
+import numpy as np
+from PIL import Image
+
+from keras_janus.core.photo_record import PhotoRecord, photo_id
+from keras_janus.core.progress import track
+from keras_janus.core.threads import resolve_threads
 from keras_janus.datasets.entries import Entry, Split
-from keras_janus.datasets.holding_out import (
-    Known,
-    held_out_first,
-    in_turns,
-    leading_groups,
-    tenth_of_each_class,
-)
+from keras_janus.media.images import load_image
 
 logger = logging.getLogger("keras_janus")
 
 Purpose = Literal["training", "distilling", "calibrating", "evaluating"]
+_Result = TypeVar("_Result")
 
 MIN_DISTILLED = 8
 _MOST_MEASURED = 300
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 400
 _NAMES = {"train": "train", "val": "validation", "test": "test"}
+
+# What tools add to the name of a photo that they augment.
+_AUGMENTED = re.compile(
+    r"(_(jpe?g|png|bmp|webp))?\.rf\.[0-9a-z]{6,}$"  # Roboflow
+    r"|^.+_original_(?=.+_[0-9a-f-]{36}$)|\.\w{3,4}_[0-9a-f-]{36}$"  # Augmentor
+    r"|[ _.-](aug|augmented|flip|flipped|mirrored|rot|rotated)[ _-]?\d{0,3}$"
+    r"|^(aug|augmented)[ _-](\d+[ _-](?=\D))?",
+    re.IGNORECASE,
+)
+_MOST_DECODED, _MOST_DECODED_BYTES = 10_000, 2_000_000_000
+_SIDE = 8
+_MOST_LEVELS, _MOST_OF_CONTRAST = 1.5, 0.15  # How far two copies' thumbnails are apart, as RMS.
+_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,16 @@ class Selection:
     distinct: int = 0
 
 
+class Known(NamedTuple):
+    """An identified photo. Copies share a `group`, and a model has `seen` all of it or none."""
+
+    number: int
+    entry: Entry
+    id: int
+    group: int
+    seen: bool
+
+
 def select(
     source: Path, entries: Sequence[Entry], purpose: Purpose, record: PhotoRecord | None, least: int
 ) -> Selection:
@@ -59,8 +87,8 @@ def select(
     found = _PURPOSES[purpose](entries, record, least)
     if found.seen:
         logger.warning(
-            "The model was trained on %d of the %d images to measure on, which flatters the "
-            "figures. Give it photos that it has not seen",
+            "The model was trained on %d of the %d images to measure on, so the figures are "
+            "overestimates. Give it photos that it has not seen",
             found.seen,
             len(found.held_out or found.photos),
         )
@@ -70,9 +98,9 @@ def select(
 def _training(entries: Sequence[Entry], record: PhotoRecord | None, _least: int) -> Selection:
     known = _identified([x for x in _of(entries, None, "train", "val", "test") if x.label], record)
     training, held_out = _apart(known)
-    held_out = held_out or _drawn(tenth_of_each_class, training)
+    held_out = held_out or _drawn(_tenth_of_each_class, training)
     return _trained(
-        known, in_turns(_without(training, held_out)), held_out, in_turns(held_out), record
+        known, _in_turns(_without(training, held_out)), held_out, _in_turns(held_out), record
     )
 
 
@@ -81,7 +109,7 @@ def _distilling(entries: Sequence[Entry], record: PhotoRecord | None, least: int
         raise ValueError(f"Distilling needs at least {MIN_DISTILLED} images. Received: {count}")
     known = _identified([replace(x, label=None) for x in entries if x.split != "other"], record)
     training, given = _apart(known)
-    training = held_out_first(training)
+    training = _held_out_first(training)
     earlier = {x.group for x in training if record and x.id in record.held_out and not x.seen}
     if 2 * sum(x.group in earlier for x in training) > len(training):
         earlier = set()  # These are the held-out photos themselves, and something must be learned.
@@ -94,13 +122,13 @@ def _distilling(entries: Sequence[Entry], record: PhotoRecord | None, least: int
             if len(drawn) < least or not (seen or given or earlier):
                 rest = _without(photos, drawn)
                 alike = [x for x in rest if x.seen == seen]
-                drawn += leading_groups(alike, tenth - len(drawn), len(rest) - 1)
+                drawn += _leading_groups(alike, tenth - len(drawn), len(rest) - 1)
         return drawn
 
     if not (held_out := _drawn(draw, training)):
         raise ValueError("Distilling needs different images. Received only copies of one")
     unseen = [x for x in held_out if not x.seen]
-    measured = in_turns(unseen if len(unseen) >= least else held_out)[:_MOST_MEASURED]
+    measured = _in_turns(unseen if len(unseen) >= least else held_out)[:_MOST_MEASURED]
     return _trained(known, _without(training, held_out), held_out, measured, record)
 
 
@@ -111,7 +139,7 @@ def _calibrating(entries: Sequence[Entry], record: PhotoRecord | None, least: in
     photos = next((x for x in (_of(unseen, "val"), unseen) if len(x) >= least), usable)
     _say("Calibrating on", photos)
     if seen and photos is unseen:
-        logger.info("Passing over %d images that the model was trained on, or copies", len(seen))
+        logger.info("Skipping %d images that the model was trained on, or copies", len(seen))
     return Selection(photos, seen=len(seen) if photos is usable else 0)
 
 
@@ -154,7 +182,8 @@ def _drawn(draw: Callable[[Sequence[Known]], list[Known]], photos: Sequence[Know
         return held_out
     if held_out := draw([photo._replace(group=-photo.id) for photo in photos]):
         logger.warning(
-            "The held-out images are near copies of those trained on, which flatters the figures"
+            "The held-out images are near copies of those trained on, so the figures are "
+            "overestimates"
         )
     return held_out
 
@@ -179,7 +208,7 @@ def _apart(known: Sequence[Known]) -> tuple[list[Known], list[Known]]:
     if staying := _without(shared, leaving):
         logger.warning(
             "%d training images, such as %s, have copies among the validation or test images. "
-            "Those copies are not held out, and will flatter any test on them",
+            "Those copies are not held out, and a test on them will overestimate",
             len(staying),
             staying[0].entry.name,
         )
@@ -214,3 +243,158 @@ def _say(action: str, photos: Sequence[Entry]) -> None:
     if names := [name for split, name in _NAMES.items() if split in splits]:
         which = " and ".join(names) + " split" + "s" * (len(names) > 1)
         logger.info("%s %d images of the %s", action, len(photos), which)
+
+
+def _tenth_of_each_class(photos: Sequence[Known]) -> list[Known]:
+    """By choice those that the model has not seen. Every class keeps a photo to train on."""
+    share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(photos))
+    labels = Counter(group for group, _ in {(x.group, x.entry.label) for x in photos})
+    held_out = []
+    for members in _shuffled(photos, _label):
+        # A photo with two labels has no right answer to be measured by.
+        plain = sorted((x for x in members if labels[x.group] == 1), key=lambda x: x.seen)
+        held_out += _leading_groups(plain, max(round(share * len(members)), 1), len(members) - 1)
+    return held_out
+
+
+def _leading_groups(photos: Sequence[Known], count: int, most: int) -> list[Known]:
+    """The first of `photos` with their copies: `count` or just over, and no more than `most`."""
+    groups = defaultdict(list)
+    for photo in photos:
+        groups[photo.group].append(photo)
+    taken: list[Known] = []
+    for members in groups.values():
+        # Near-identical frames may make one group of most of a class, which must be trained on.
+        if len(taken) < count and len(taken) + len(members) <= min(most, count + (most + 1) // 2):
+            taken += members
+    return taken
+
+
+def _in_turns(photos: Sequence[Known]) -> list[Known]:
+    """Shuffled, and through the classes in turns, so that any start of it has them all."""
+    return _interleaved(_shuffled(photos, _label), 0)
+
+
+def _held_out_first(photos: Sequence[Known]) -> list[Known]:
+    """Shuffled, beginning with those that `finetune` 0.2.0 held out of class folders.
+
+    Its models have no record, and a student is then still measured on photos that they never saw.
+    """
+    return _interleaved(_shuffled(photos, lambda x: x.entry.path.parent.name), 0.5)
+
+
+def _label(photo: Known) -> str | None:
+    return photo.entry.label
+
+
+def _shuffled(photos: Sequence[Known], key: Callable[[Known], str | None]) -> list[list[Known]]:
+    classes = defaultdict(list)
+    for index in np.random.default_rng(0).permutation(len(photos)).tolist():
+        classes[key(photos[index])].append(photos[index])
+    return list(classes.values())
+
+
+def _interleaved(classes: Sequence[Sequence[Known]], offset: float) -> list[Known]:
+    ranked = (((n + offset) / len(each), x) for each in classes for n, x in enumerate(each))
+    return [photo for _, photo in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def photo_ids(entries: Sequence[Entry]) -> list[int]:
+    return _for_each(photo_id, entries, "Identifying photos")
+
+
+def copy_groups(entries: Sequence[Entry], ids: Sequence[int]) -> list[int]:
+    """A number for each entry, which it shares with its copies.
+
+    Those are the same file, an augmented version by its name, or, in the same class, the same
+    picture saved again, resized, mirrored or turned.
+    """
+    leaders = list(range(len(entries)))
+
+    def leader(index: int) -> int:
+        while leaders[index] != index:
+            leaders[index] = leaders[leaders[index]]
+            index = leaders[index]
+        return index
+
+    names = [(x.split, x.label or x.path.parent, _AUGMENTED.sub("", x.path.stem)) for x in entries]
+    versions = {name for name, x in zip(names, entries, strict=True) if name[2] != x.path.stem}
+    by_name = [name if name in versions else index for index, name in enumerate(names)]
+    for one, other in (*_equal(ids), *_equal(by_name), *_alike(entries)):
+        leaders[leader(one)] = leader(other)
+    return [leader(index) for index in range(len(entries))]
+
+
+def _equal(keys: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
+    first: dict[Hashable, int] = {}
+    return ((i, first[key]) for i, key in enumerate(keys) if first.setdefault(key, i) != i)
+
+
+def _alike(entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
+    if len(entries) > _MOST_DECODED or sum(map(_size, entries)) > _MOST_DECODED_BYTES:
+        logger.info("The set is large, so its pictures are not compared, only its files and names")
+        return
+    thumbnails = _for_each(_thumbnail, entries, "Comparing photos")
+    classes: dict[str | None, dict[int, np.ndarray]] = defaultdict(dict)
+    for index, (entry, thumbnail) in enumerate(zip(entries, thumbnails, strict=True)):
+        if thumbnail is not None:
+            classes[entry.label][index] = thumbnail
+    for members in classes.values():
+        indices = list(members)
+        for one, other in _near(np.array(list(members.values()), np.float64)):
+            yield indices[one], indices[other]
+
+
+def _near(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Pairs each thumbnail with the first that is close to it, however that is turned."""
+    own = _signatures(thumbnails)
+    contrast = thumbnails[..., 0].std(axis=(1, 2))
+    limits = own.shape[1] * np.minimum(_MOST_OF_CONTRAST * contrast, _MOST_LEVELS) ** 2 + 1e-6
+    squares = (own**2).sum(axis=1)
+    for side in (thumbnails, thumbnails[:, ::-1]):
+        for turns in range(4):
+            turned = _signatures(np.rot90(side, turns, (1, 2)))
+            for start in range(0, len(own), _CHUNK):
+                rows, stop = slice(start, start + _CHUNK), start + _CHUNK
+                distances = squares[rows, None] + squares[:stop] - 2 * own[rows] @ turned[:stop].T
+                close = distances <= limits[rows, None]
+                for row in np.flatnonzero(close.any(axis=1)):
+                    yield start + int(row), int(close[row].argmax())
+
+
+def _signatures(thumbnails: np.ndarray) -> np.ndarray:
+    """The brightness of each cell, and the colour of each quarter, which JPEG keeps less well."""
+    count, half = len(thumbnails), _SIDE // 2
+    colours = thumbnails[..., 1:].reshape(count, 2, half, 2, half, 2).mean(axis=(2, 4))
+    return np.hstack([thumbnails[..., 0].reshape(count, -1), colours.reshape(count, -1)])
+
+
+def _thumbnail(path: Path) -> np.ndarray | None:
+    try:
+        image = load_image(path, min_side=8 * _SIDE)
+    except (ValueError, ImportError):  # A clip, or a bad file that its reader will report.
+        return None
+    return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).convert("YCbCr"))
+
+
+def _size(entry: Entry) -> int:
+    try:
+        return entry.path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _for_each(
+    read: Callable[[Path], _Result], entries: Sequence[Entry], title: str
+) -> list[_Result]:
+    def work(start: int) -> list[_Result]:
+        return [read(entry.path) for entry in entries[start : start + _CHUNK]]
+
+    starts = range(0, len(entries), _CHUNK)
+    pool = ThreadPoolExecutor(resolve_threads(None))
+    try:
+        futures = [pool.submit(work, start) for start in starts]
+        shown = track(futures, title, "batches")
+        return [result for future in shown for result in future.result()]
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,11 +1,13 @@
-"""Text files as rows of cells, and the columns that a user names."""
+"""Text files as rows of cells, numbers as each country writes them, and columns by name."""
 
 import csv
 import io
+import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from bs4 import UnicodeDammit
@@ -14,6 +16,13 @@ MAX_FILE_BYTES = 200_000_000
 # Titles, notes and headings lie within this many rows of the top.
 TOP_ROWS = 200
 _COMMENT = re.compile(r"#(\s|#|$)|sep=|```")
+
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+_SPACING = re.compile(r"(?<=\d)[ '\u2019_](?=\d{3}(?!\d))")
+# "1,234" or "1.234": a thousands separator to some, a decimal mark to others.
+_THREE_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_WITH_UNIT = re.compile(r"([-+.,\d].*?)(?<=\d)\s*([^\W\d_][^\d]*)")
+_MISSING = re.compile(r"[-\u2013\u2014?.]*|n/?a|-?nan|nat|null|none|<na>|#.*", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -37,9 +46,14 @@ def read_text(path: Path) -> str:
     if not data:
         raise ValueError("it is empty")
     text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
-    if re.search(r"[\x01-\x06]", text[:1000]):
-        raise ValueError("it is not a text file. Save a spreadsheet as CSV first")
-    return re.sub(r"\r\n?", "\n", re.sub(r"[\0\x1a\ufeff]", "", text))
+    # DOS ends a file with Ctrl-Z, and a power cut with zeros. Joined files each bring a BOM.
+    text = re.sub(r"[\x1a\ufeff]", "", text).rstrip("\0")
+    if "\0" in text or re.search(r"[\x01-\x06]", text[:1000]):
+        raise ValueError(
+            "it is not a text file in one encoding: UTF-8, UTF-16 with a byte order mark, or "
+            "Windows-1252. Save it as UTF-8, and a spreadsheet as CSV"
+        )
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def top_lines(text: str) -> list[str]:
@@ -127,3 +141,82 @@ def describe(headings: Sequence[str], columns: Sequence[int]) -> str:
 
 def _folded(heading: str) -> str:
     return "".join(words(heading))
+
+
+def is_missing(cell: str) -> bool:
+    """Whether the cell is empty, or says that it has no value."""
+    return bool(_MISSING.fullmatch(cell))
+
+
+def split_unit(cell: str) -> tuple[str, str]:
+    """`12 Mbps` as its number and its unit."""
+    match = _WITH_UNIT.fullmatch(cell) if cell[-1:].isalpha() and len(cell) < 80 else None
+    return (match[1], match[2]) if match else (cell, "")
+
+
+def parse_number(cell: str, mark: str = ".") -> float | None:
+    """The cell's value, or None unless it is a finite number with this decimal mark."""
+    text, grouping = _tidy(cell), ",."[mark == ","]
+    if grouping in text and not re.match(
+        rf"[+-]?\d{{1,3}}([{grouping}]\d{{2,3}})*[{grouping}]\d{{3}}(?!\d)", text
+    ):
+        return None
+    text = text.replace(grouping, "").replace(mark, ".")
+    return value if _NUMBER.fullmatch(text) and math.isfinite(value := float(text)) else None
+
+
+def is_number(cell: str) -> bool:
+    return parse_number(cell, ".") is not None or parse_number(cell, ",") is not None
+
+
+def shown_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark, if some cell can be read with only one of the two."""
+    for cell in cells:
+        if ("." in cell or "," in cell) and not _THREE_DIGITS.fullmatch(_tidy(cell)):
+            marks = [mark for mark in ".," if parse_number(cell, mark) is not None]
+            if len(marks) == 1:
+                return marks[0]
+    return None
+
+
+def likely_mark(
+    cells: Sequence[str], delimiter: str | None, small_unit: bool, warnings: list[str]
+) -> str:
+    """The decimal mark of a column in which every mark has three digits after it.
+
+    `small_unit` is one in which values run into thousands, such as kbit/s or ms.
+    """
+    marked = [cell for cell in map(_tidy, cells) if _THREE_DIGITS.fullmatch(cell)]
+    if not marked:
+        return "."
+    example, mark = marked[0], marked[0][-4]
+    values = [abs(float(cell.replace(",", "."))) for cell in marked]
+    largest_plain = max((float(cell) for cell in cells if cell.isdecimal()), default=0)
+    if largest_plain >= 1000:
+        return mark
+    # As in 970, 1.020, 985: the marked values carry on where the plain ones end.
+    grouped = largest_plain >= 100 and largest_plain > 10 * min(values) and min(values) < 10
+    if mark == "." and delimiter == ",":
+        if not (grouped and small_unit):
+            return mark
+        grouped = False
+    elif not grouped and small_unit:
+        if mark == "," and delimiter != ";":
+            grouped = True
+        elif median(values) < 100 and delimiter != " ":
+            raise ValueError(
+                f"the {mark!r} in {example} may be a decimal mark or a thousands separator. "
+                "Give the decimal mark with --decimal-mark"
+            )
+    if grouped or small_unit or (mark == "," and delimiter != ";"):
+        role = "thousands separator" if grouped else "decimal mark"
+        warnings.append(
+            f"The {mark!r} in {example} is read as a {role}; --decimal-mark says otherwise."
+        )
+    return ",."[mark == ","] if grouped else mark
+
+
+def _tidy(cell: str) -> str:
+    if cell.isascii() and " " not in cell and "'" not in cell and "_" not in cell:
+        return cell
+    return _SPACING.sub("", unicodedata.normalize("NFKC", cell)).replace("\u2212", "-")

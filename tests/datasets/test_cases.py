@@ -1,6 +1,6 @@
 import pytest
 
-from keras_janus.datasets.image_lists import class_indices, list_images
+from keras_janus.datasets.samples import class_indices, list_images
 from keras_janus.simulation.traces.files import read_trace
 from tests.datasets.cases import CASES, each_case, names_the_cause
 

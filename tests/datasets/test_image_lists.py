@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.datasets.image_lists import Entry, class_indices, list_images, load_samples
+from keras_janus.datasets.entries import Entry
+from keras_janus.datasets.samples import class_indices, list_images, load_samples
 
 NAMES = ["tench, Tinca tinca", "great white shark", "cardigan", "Cardigan, corgi", "crane", "crane"]
 
@@ -63,11 +64,12 @@ def test_spaces_in_names_and_labels(listed):
     assert listed("in/a b.png tench, Tinca tinca\n") == [("in/a b.png", "tench, Tinca tinca")]
 
 
-def test_row_numbers_are_not_labels_in_silence(listed, caplog):
+def test_row_numbers_are_no_labels_unless_the_flag_says_so(listed):
     rows = "0,in/é.png\n1,in/é.png\n2,in/é.png\n"
     assert listed(",0\n" + rows) == [("in/é.png", None)] * 3
-    assert [label for _, label in listed(rows)] == ["0", "1", "2"]
-    assert "counts the rows" in caplog.text
+    assert [label for _, label in listed(rows, label_column="1")] == ["0", "1", "2"]
+    with pytest.raises(ValueError, match=r"counts the rows.*--label-column 1"):
+        listed(rows)
 
 
 def test_an_entry_keeps_the_name_as_written(listed, tmp_path):
@@ -87,8 +89,8 @@ def test_options_name_the_columns(listed, caplog):
     assert listed(text, file_column="Right", label_column="4") == [("in/é.png", "2")]
     assert listed(text, file_column="1", label_column="none") == [("in/a b.png", None)]
     assert not caplog.text
-    assert listed(text, file_column="1") == [("in/a b.png", None)]
-    assert "3 'mine'" in caplog.text
+    with pytest.raises(ValueError, match=r"3 'mine'.*--label-column none"):
+        listed(text, file_column="1")
 
 
 @pytest.mark.parametrize(
@@ -143,13 +145,32 @@ def test_a_label_that_is_not_one_class_is_refused(labels, names, cause):
     ("folders", "expected", "warning"),
     [
         (["2019", "Holiday"], [None, None], "2 of 2 subfolders"),
-        (["tench", "Holiday", "Wedding"], [None] * 3, "all images count as unlabelled"),
         (["tench", "corgi", "misc"], [0, 3, None], "their images count as unlabelled: 'misc'"),
     ],
 )
 def test_folders_that_are_not_classes_say_so(folders, expected, warning, caplog):
     assert classes(folders, in_folders=True) == expected
     assert warning in caplog.text
+
+
+def test_one_class_among_albums_is_refused():
+    with pytest.raises(
+        ValueError, match=r"'tench' may be a label or an album.*--label-column none"
+    ):
+        classes(["tench", "Holiday", "Wedding"], in_folders=True)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "in/é.png,猫\n".encode("utf-16-le"),
+        b"file,label\r\n" + "in/é.png,cat\r\n".encode("utf-16-le"),  # PowerShell's `>>`.
+    ],
+)
+def test_text_that_does_not_say_its_encoding_is_refused(tmp_path, data):
+    (tmp_path / "list.csv").write_bytes(data)
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        list_images(tmp_path / "list.csv")
 
 
 def test_the_innermost_folder_is_the_class(tmp_path):

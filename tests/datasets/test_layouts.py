@@ -53,9 +53,9 @@ FOLDERS = {
 @pytest.mark.parametrize("case", FOLDERS)
 def test_folders(case, lay_out):
     wanted = dict(item.split("=") for item in FOLDERS[case].split())
-    photos = read_data_set(in_folders(lay_out, wanted)).photos
-    found = {x.name.removesuffix("/1.png"): f"{x.label or ''},{x.split or ''}" for x in photos}
-    assert found == wanted
+    data = read_data_set(in_folders(lay_out, wanted))
+    found = {x.name.removesuffix("/1.png"): f"{x.label or ''},{x.split or ''}" for x in data.photos}
+    assert (found, data.ambiguity) == (wanted, None)
 
 
 def test_masks_beside_images_are_left_out(lay_out, caplog):
@@ -65,18 +65,21 @@ def test_masks_beside_images_are_left_out(lay_out, caplog):
 
 
 @pytest.mark.parametrize(
-    ("folders", "classes", "warning"),
+    ("folders", "cause", "outer", "inner"),
     [
-        ("a a/more b", "a b more", "a/more is inside a folder that has photos"),
-        ("in/a in/b out/a out/b", "a b", "in/a and out/a, count as one class"),
-        ("a b c train test", "a b c test train", "classes, and not as splits"),
+        ("a a/more b", "a/more is inside a folder that has photos", "a b", "a b more"),
+        ("in/a in/b out/a out/b", "Either level .* in/a and out/a", "in out", "a b"),
+        ("a b c train test", "classes or splits", "a b c test train", "a b c test train"),
     ],
 )
-def test_a_doubtful_layout_keeps_its_meaning_with_a_warning(
-    folders, classes, warning, lay_out, caplog
+def test_a_layout_with_two_readings_is_refused_until_the_flag_chooses(
+    folders, cause, outer, inner, lay_out
 ):
-    assert read_labelled(in_folders(lay_out, folders.split())).classes == classes.split()
-    assert warning in caplog.text
+    root = in_folders(lay_out, folders.split())
+    with pytest.raises(ValueError, match=f"{cause}.*--label-column"):
+        read_labelled(root)
+    assert read_labelled(root, label_column="1").classes == outer.split()
+    assert read_labelled(root, label_column="innermost").classes == inner.split()
 
 
 def test_an_ambiguous_level_is_refused_until_it_is_named(lay_out):

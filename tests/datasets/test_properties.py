@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_janus.datasets.image_lists import class_indices, list_images
+from keras_janus.datasets.samples import class_indices, list_images
 from keras_janus.simulation.traces.files import read_trace
 from tests.datasets.cases import CASES
 

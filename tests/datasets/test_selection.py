@@ -54,7 +54,7 @@ def test_later_purposes_go_by_the_record_whatever_the_names(lay_out, tmp_path, c
         assert {x.path.with_suffix(".png").read_bytes() for x in entries} == held_out
         assert len(entries) == 14
     assert len(distilled.record.trained_on) == 126
-    assert "flatters" not in caplog.text
+    assert "overestimates" not in caplog.text
     assert flat.select("evaluating", tuned.record).seen == 63
     assert "trained on 63 of the 140 images" in caplog.text
 
@@ -69,7 +69,7 @@ def test_photos_that_were_trained_on_are_the_last_resort(purpose, lay_out, caplo
     assert (names(chosen.held_out or chosen.photos), chosen.seen, caplog.text) == (fresh, 0, "")
     chosen = data.select(purpose, PhotoRecord(frozenset(ids.values())))
     assert chosen.seen == len(chosen.held_out or chosen.photos) > 0
-    assert "flatters" in caplog.text
+    assert "overestimates" in caplog.text
 
 
 def test_without_a_record_distilling_holds_out_what_the_release_fine_tuned_without(lay_out):
