@@ -230,7 +230,7 @@ class _Clock:
         self._last: Packet | None = None
         self._stamp: Fraction | None = None
         self._seconds: Fraction | float = Fraction(0)
-        self._end = self._seconds
+        self._end: Fraction | float = Fraction(0)
 
     def times(self, picture: Any, packet: Packet) -> tuple[float, float]:
         """When the next picture is shown, and until when."""
