@@ -28,16 +28,15 @@ with atheris.instrument_imports(include=["keras_janus"]):
     from keras_janus.bundle.calibration import read_calibration
     from keras_janus.bundle.folder import MANIFEST, BundleFolder, checksum
     from keras_janus.bundle.manifest import BundleError
-    from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
     from keras_janus.core.activations import Activations
     from keras_janus.core.errors import WireError
     from keras_janus.core.plan import Cut
     from keras_janus.core.schedule import engine_token_counts
     from keras_janus.datasets.image_lists import class_indices, list_images
+    from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+    from keras_janus.runtime.packet import Packets
+    from keras_janus.runtime.protocol import InferRequest, read_call, read_response, write_request
     from keras_janus.simulation.traces.files import read_trace
-    from keras_janus.wire.inference import read_call
-    from keras_janus.wire.packet import Packets
-    from keras_janus.wire.protocol import InferRequest, read_response, write_request
 
 DATA = Path(__file__).parents[1] / "tests" / "data"
 BUNDLE = DATA / "formats" / "v1" / "bundle"

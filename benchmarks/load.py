@@ -36,7 +36,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.schedule import alpha_grid
 from keras_janus.edge.client import Client
 from keras_janus.runtime.profiler import sample_pixels

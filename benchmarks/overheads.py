@@ -23,8 +23,8 @@ from keras_janus.planning.events import Computed, Ready
 from keras_janus.planning.frame import FrameMachine, State
 from keras_janus.planning.options import Rules
 from keras_janus.planning.planner import Planner, Strategy
+from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.profiles import edge_engine
-from keras_janus.wire.packet import Packets
 
 
 def elapsed_ms(function, *args):

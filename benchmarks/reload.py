@@ -29,12 +29,12 @@ from load import progress, server_counts
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import writing
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Cut
+from keras_janus.runtime import protocol
+from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.profiler import sample_pixels
-from keras_janus.wire import protocol
-from keras_janus.wire.packet import Packets
 
 CLIENTS = 16
 MAX_GROWTH = 0.15

@@ -23,16 +23,16 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Cut
 from keras_janus.core.threads import resolve_threads
 from keras_janus.edge.connection import Cancellation, Connections
 from keras_janus.edge.remote import Remote
 from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.profiler import sample_pixels
 from keras_janus.runtime.registry import open_engine
-from keras_janus.wire.packet import Packets
 
 CLIENTS = 16
 TARGET = 0.9

@@ -12,23 +12,25 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keras_janus import __version__
-from keras_janus.cloud import metadata
-from keras_janus.cloud.bodies import Bodies
-from keras_janus.cloud.catalog import Catalog, Model, UnknownModelError
+from keras_janus.cloud import outputs
+from keras_janus.cloud.catalog import Catalog, Model
 from keras_janus.cloud.inputs import frames_of
-from keras_janus.cloud.memory import DecodingMemory
-from keras_janus.cloud.outputs import output, wanted_outputs
-from keras_janus.cloud.replies import refusal, with_headers
+from keras_janus.cloud.limits import Bodies, DecodingMemory
 from keras_janus.cloud.service import Finished, Service
 from keras_janus.cloud.settings import Settings
 from keras_janus.core.clock import now_ms
-from keras_janus.core.errors import MismatchError
-from keras_janus.wire import protocol
-from keras_janus.wire.inference import Call, read_call, write_answer
+from keras_janus.core.errors import MismatchError, UnknownModelError
+from keras_janus.core.terminal import printable
+from keras_janus.runtime import protocol
+
+_CLIENT_LEFT = 499
+_MAX_MESSAGE = 1000
+_PREFLIGHT_SECONDS = 7200  # The most that Chromium remembers.
 
 
 def create_app(
@@ -49,7 +51,7 @@ def create_app(
     app.add_route("/metrics", routes.prometheus, ["GET"])
     for kind in (HTTPException, ValueError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.refuse)
-    return with_headers(app, settings.cors_origin)
+    return _with_headers(app, settings.cors_origin)
 
 
 class _Routes:
@@ -68,30 +70,30 @@ class _Routes:
     async def server_metadata(self, request: Request) -> Response:
         await self._admit(request)
         return JSONResponse(
-            {"name": "keras-janus", "version": __version__, "extensions": metadata.EXTENSIONS}
+            {"name": "keras-janus", "version": __version__, "extensions": outputs.EXTENSIONS}
         )
 
     async def model_metadata(self, request: Request) -> Response:
         await self._admit(request)
         model, versions = self._named(request), len(self._catalog.models)
         queue_ms = self._service.queue_ms(model)
-        return JSONResponse(metadata.model_metadata(self._name, model, versions, queue_ms))
+        return JSONResponse(outputs.model_metadata(self._name, model, versions, queue_ms))
 
     async def model_config(self, request: Request) -> Response:
         await self._admit(request)
-        return JSONResponse(metadata.model_config(self._name, self._named(request)))
+        return JSONResponse(outputs.model_config(self._name, self._named(request)))
 
     async def info(self, request: Request) -> Response:
         await self._admit(request)
         model = self._devices_model(request)
-        return JSONResponse(metadata.info(self._name, model, self._service.queue_ms(model)))
+        return JSONResponse(outputs.info(self._name, model, self._service.queue_ms(model)))
 
     async def probe(self, request: Request) -> Response:
         await self._admit(request)
         with self._bodies.share() as read:
             await read(request)
         model = self._devices_model(request)
-        return JSONResponse(metadata.status(self._name, model, self._service.queue_ms(model)))
+        return JSONResponse(outputs.status(self._name, model, self._service.queue_ms(model)))
 
     async def prometheus(self, request: Request) -> Response:
         await self._admit(request)
@@ -104,16 +106,16 @@ class _Routes:
         with self._bodies.share() as read:
             body = await read(request)
             arrived = now_ms()
-            call = read_call(body, request.headers.get(protocol.HEADER_LENGTH))
+            call = protocol.read_call(body, request.headers.get(protocol.HEADER_LENGTH))
             del body  # The call has its own copy.
             return await self._answer(request, call, arrived)
 
     async def refuse(self, request: Request, error: Exception) -> Response:
-        response = refusal(request, error)
+        response = _refusal(request, error)
         self._service.metrics.errors.labels(response.status_code).inc()
         return response
 
-    async def _answer(self, request: Request, call: Call, arrived: float) -> Response:
+    async def _answer(self, request: Request, call: protocol.Call, arrived: float) -> Response:
         given, first = call.parameters, next(iter(call.inputs.get("packet", np.empty(0)).flat), b"")
         version, model = self._catalog.choose(
             request.path_params.get("version"),
@@ -122,11 +124,11 @@ class _Routes:
         )
         manifest = model.manifest
         frames = frames_of(call, manifest, model.packets, self._memory)
-        wanted = wanted_outputs(call, model)
+        wanted = outputs.wanted_outputs(call, model)
         answers = self._service.submit(model, frames, given.timeout and given.timeout / 1e3)
         finished = await _unless_client_leaves(request, answers)
         ends = [frame.outputs for frame in finished]
-        outputs = {name: output(name, classes, ends, manifest) for name, classes in wanted.items()}
+        arrays = {name: outputs.output(name, top, ends, manifest) for name, top in wanted.items()}
         server_ms = now_ms() - arrived
         self._service.metrics.latency.observe(server_ms / 1e3)
         told = {
@@ -134,8 +136,8 @@ class _Routes:
             "compute_ms": max(frame.compute_ms for frame in finished),
             "queue_ms": self._service.queue_ms(model),
         }
-        content, headers = write_answer(
-            call, outputs, model_name=self._name, model_version=version, parameters=told
+        content, headers = protocol.write_answer(
+            call, arrays, model_name=self._name, model_version=version, parameters=told
         )
         return Response(content, headers=headers)
 
@@ -185,3 +187,42 @@ async def _unless_client_leaves(
             if future:
                 future.cancel()
     return finished
+
+
+def _with_headers(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """Adds our header and the browsers'. It wraps all, since middleware never sees a 500."""
+    signature = protocol.SERVER_HEADER.encode(), __version__.encode()
+    if origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["Authorization", protocol.HEADER_LENGTH],
+            expose_headers=[protocol.HEADER_LENGTH, protocol.SERVER_HEADER, "Retry-After"],
+            max_age=_PREFLIGHT_SECONDS,
+        )
+
+    async def signed(scope: Scope, receive: Receive, send: Send) -> None:
+        async def sign(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], signature]
+            await send(message)
+
+        await app(scope, receive, sign)
+
+    return signed
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    """The reply for `error`. Its message may quote the request, and clients print it."""
+    code, message, headers = 500, f"The server failed: {type(error).__name__}", None
+    if isinstance(error, HTTPException):
+        code, message, headers = error.status_code, error.detail, error.headers
+        if code in (404, 405):  # The router's own.
+            message += f": {request.method} {request.scope['path']!r:.200}"
+    elif isinstance(error, ClientDisconnect):
+        code, message = _CLIENT_LEFT, "The client left"
+    elif isinstance(error, ValueError):
+        code, message = getattr(error, "status", 400), str(error)
+        headers = {"Retry-After": "1"} if code == 503 else None
+    return JSONResponse({"error": printable(message[:_MAX_MESSAGE])}, code, headers)

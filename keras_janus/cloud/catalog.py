@@ -1,9 +1,10 @@
-"""The bundles that a server holds: opening them, choosing one for a request, and reloading."""
+"""The bundles that a server holds: loading them on an engine, choosing one, and reloading."""
 
 import contextlib
 import functools
 import gc
 import logging
+import os
 import shutil
 import tempfile
 import threading
@@ -15,50 +16,50 @@ from pathlib import Path
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, is_cloud_role
-from keras_janus.cloud.engines import engine_names, open_engine
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
-from keras_janus.core.errors import MismatchError, WireError
+from keras_janus.core.errors import MismatchError, UnknownModelError
 from keras_janus.core.heap import trim_heap
+from keras_janus.core.profile import Profile
 from keras_janus.core.schedule import Schedule
-from keras_janus.runtime.profiler import feature_width
-from keras_janus.wire.packet import Packets, model_hash_of
+from keras_janus.core.threads import resolve_threads
+from keras_janus.runtime import profiler, profiles, registry
+from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.packet import Packets, model_hash_of
+from keras_janus.runtime.pool import EnginePool
 
 logger = logging.getLogger("keras_janus")
 
 _SHORTEST_HASH = 8
-
-
-class UnknownModelError(WireError):
-    """A name or a version that this server lacks."""
-
-    status = 404
+# A second Keras worker fills the cores that the first leaves idle between operations, at no cost
+# to a lone frame. A second worker of another runtime would take half of that frame's threads.
+_KERAS_WORKERS = 2
 
 
 class Model:
     """One bundle, ready to run. `slowdown` is its engine's recent time over the predicted time.
 
+    `batches` says whether an engine runs several frames faster together than one by one.
     `num_features` is 0 for an embedding model, and on the edge file of an earlier release.
     """
 
     def __init__(self, bundle: BundleFolder, settings: Settings) -> None:
-        engine_names(bundle, settings.engine, settings.provider)  # Its errors name this folder.
+        _engine_names(bundle, settings)  # Its errors name this folder.
         with _private_copy(bundle) as copy:
             self.packets = Packets(copy.manifest)
-            self.engine = open_engine(
-                copy, settings.engine, settings.threads, settings.workers, settings.provider
-            )
+            self.pool, self.profile = _open_pool(copy, settings)
+        self.batches = self.pool.engines[0].name not in registry.RUNTIMES
         if bundle.has(LESSONS_ROLE):
             logger.info(
                 "Devices apply lessons. The server answers without those of %s", bundle.folder
             )
         self.manifest, self.slowdown = bundle.manifest, 1.0
-        self.num_features = self.manifest.task.has_classes * feature_width(
-            self.engine.workers[0], self.manifest.model
+        self.num_features = self.manifest.task.has_classes * profiler.feature_width(
+            self.pool.engines[0], self.manifest.model
         )
-        self._cumulative_ms = functools.lru_cache(maxsize=256)(self.engine.profile.cumulative_ms)
+        self._cumulative_ms = functools.lru_cache(maxsize=256)(self.profile.cumulative_ms)
 
     def __str__(self) -> str:
-        return f"model {self.manifest.model_hash[:16]} on the {self.engine.profile.engine} engine"
+        return f"model {self.manifest.model_hash[:16]} on the {self.profile.engine} engine"
 
     def predicted_ms(self, schedule: Schedule, point: int) -> float:
         """What the profile says that finishing a frame takes."""
@@ -137,7 +138,7 @@ class Catalog:
 def check_bundles(folders: Sequence[Path], settings: Settings) -> None:
     """Finds what it can before the slow work of loading starts."""
     for folder in folders:
-        engine_names(BundleFolder.open(folder), settings.engine, settings.provider)
+        _engine_names(BundleFolder.open(folder), settings)
 
 
 @contextlib.contextmanager
@@ -175,3 +176,50 @@ def _free(retired: Sequence[weakref.ref[Model]]) -> None:
         trim_heap()
         if not in_use:
             return
+
+
+def _engine_names(bundle: BundleFolder, settings: Settings) -> list[str]:
+    """The engines that `settings` allow. Raises if the bundle or machine lacks what one needs."""
+    kind, providers = settings.engine, settings.provider
+    if providers or kind in registry.RUNTIMES:
+        return registry.usable_runtimes(bundle, kind, providers)
+    bundle.require("cloud")
+    return [*registry.usable_runtimes(bundle), "keras"] if kind == "auto" else ["keras"]
+
+
+def _open_pool(bundle: BundleFolder, settings: Settings) -> tuple[EnginePool, Profile]:
+    """Warm engines, and one's profile. "auto" is Keras on a GPU, and else whichever is fastest.
+
+    Keras's workers share one model. The others' are copies that divide the threads between them.
+    """
+    manifest = replace(bundle.manifest, networks=(bundle.manifest.model,))  # It runs no other.
+    threads, workers, providers = settings.threads, settings.workers, settings.provider
+    total, copies = resolve_threads(threads), workers or 1
+    share = max(total // copies, 1)
+
+    def load(name: str) -> Engine:
+        logger.info("Loading the %s engine", name)
+        if name != "keras":
+            return registry.open_engine(bundle, name, share, providers, only=[None])
+        if threads:  # TensorFlow reads this when it runs its first operation.
+            os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
+        from keras_janus.cloud.keras_stages import keras_engine
+
+        return keras_engine(bundle)
+
+    def slowness(name: str, profile: Profile) -> float:
+        if name == "keras":
+            return 0.0 if profile.engine.endswith("gpu") else 1.0
+        return 1 / min(copies, total)
+
+    paths = {
+        name: profiles.profile_path(manifest, name, total if name == "keras" else share, providers)
+        for name in _engine_names(bundle, settings)
+    }
+    first, profile = profiles.fastest(manifest, paths, load, slowness)
+    if first.name not in registry.RUNTIMES:
+        return EnginePool(*[first] * (workers or _KERAS_WORKERS)), profile
+    others = [load(first.name) for _ in range(copies - 1)]
+    for engine in others:
+        profiler.warm_up(engine, manifest)
+    return EnginePool(first, *others), profile

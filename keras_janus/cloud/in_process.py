@@ -14,7 +14,7 @@ from keras_janus.edge.model import Model
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import Call, Probed, Uplink
 from keras_janus.planning.estimates import Exchange
-from keras_janus.wire.packet import Packets
+from keras_janus.runtime.packet import Packets
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_janus.cloud.catalog import check_bundles
-from keras_janus.cloud.connections import IDLE_SECONDS, bind
+from keras_janus.cloud.limits import IDLE_SECONDS, bind
 from keras_janus.cloud.server import Hangups, url_of
 from keras_janus.cloud.settings import Fleet, Settings, check_machine, required_token
 from keras_janus.core.files import cache_folder
@@ -74,7 +74,7 @@ def local_cluster(cpus: int) -> Iterator[str]:
         )
         import ray
 
-        from keras_janus.cloud.ray_private import LOOPBACK_NODE
+        from keras_janus.cloud.ray_serve import LOOPBACK_NODE
 
         logger.info("Starting Ray on this machine")
         try:
@@ -107,8 +107,7 @@ def _run(
     import ray
     from ray import serve as ray_serve
 
-    from keras_janus.cloud.ray_private import proxy_options
-    from keras_janus.cloud.ray_serve import application
+    from keras_janus.cloud.ray_serve import application, proxy_options
 
     # Another cluster may yet grow, but this one would wait for the GPUs for ever.
     gpus = ray.cluster_resources().get("GPU", 0)

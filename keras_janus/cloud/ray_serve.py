@@ -6,10 +6,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ray import serve
+from ray import serve, util
+from ray.serve._private import replica
+from ray.serve.context import _get_global_client
 from starlette.types import ASGIApp
 
-from keras_janus.cloud import ray_private, server
+from keras_janus.cloud import server
 from keras_janus.cloud.app import create_app
 from keras_janus.cloud.catalog import Catalog
 from keras_janus.cloud.service import Service
@@ -19,6 +21,7 @@ from keras_janus.cloud.settings import (
     Settings,
     check_machine,
     environment_token,
+    is_loopback,
     required_token,
 )
 
@@ -77,8 +80,8 @@ def application(folders: Sequence[Path], settings: Settings, fleet: Fleet) -> An
 
 class _Replica:
     def __init__(self, folders: Sequence[Path], settings: Settings, token: str | None) -> None:
-        token = token or required_token(ray_private.proxy_options()["host"], settings.no_auth)
-        ray_private.keep_replica_on_loopback()
+        token = token or required_token(proxy_options()["host"], settings.no_auth)
+        keep_replica_on_loopback()
         check_machine(threads=settings.threads, workers=settings.workers)
         self._catalog = Catalog(folders, settings)
         self._service = Service(settings.max_queue, settings.max_batch)
@@ -92,3 +95,27 @@ class _Replica:
     async def reload(self) -> list[tuple[int, str]]:
         """Reads this replica's bundles again, while it serves."""
         return await asyncio.to_thread(server.reload, self._catalog, self._service)
+
+
+# Below is every private name of Ray that we use. Each stands in for something that Ray lacks.
+
+# The arguments of `ray.init` that start a node on loopback.
+LOOPBACK_NODE: dict[str, Any] = {"_node_ip_address": "127.0.0.1"}
+
+
+def proxy_options() -> dict[str, Any]:
+    """Where the cluster's proxies really listen."""
+    client: Any = _get_global_client()
+    return client.get_serve_details()["http_options"]
+
+
+def keep_replica_on_loopback() -> None:
+    """Once a replica is built, Ray opens a port for calls between deployments on every interface.
+    A node that is on loopback must not be reachable that way.
+    """
+    node, module = util.get_node_ip_address(), vars(replica)
+    if is_loopback(node) and (add_port := module.get("add_port_to_grpc_server")):
+        host = f"[{node}]" if ":" in node else node
+        module["add_port_to_grpc_server"] = lambda server, address: add_port(
+            server, address.replace("[::]", host)
+        )

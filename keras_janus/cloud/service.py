@@ -1,33 +1,29 @@
-"""The server's work, apart from HTTP: admit, decode, queue, compute."""
+"""The server's work, apart from HTTP: admit, decode, queue, compute, and count."""
 
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.registry import Collector
 
-from keras_janus.cloud.backlog import next_batch
 from keras_janus.cloud.catalog import Model
 from keras_janus.cloud.inputs import Decoded, RequestFrames
-from keras_janus.cloud.metrics import Metrics
 from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
-from keras_janus.core.errors import WireError
+from keras_janus.core.errors import ExpiredError, OverloadedError, WireError
 from keras_janus.core.schedule import Schedule
-
-
-class OverloadedError(WireError):
-    """The queue is full, or the server is closing."""
-
-    status = 503
-
-
-class ExpiredError(WireError):
-    """The request's deadline passed before its turn came."""
-
-    status = 504
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,8 @@ _Answer = Future[Finished]
 
 @dataclass(eq=False)
 class _Job:
+    """A decoded frame that waits. Those of equal `shape` can share a batch."""
+
     answer: _Answer
     model: Model
     state: Activations
@@ -60,10 +58,35 @@ class _Job:
         return self.profiled_ms * self.model.slowdown
 
 
+def next_batch(waiting: Sequence[_Job], now_ms: float, limit: int) -> list[_Job]:
+    """The oldest frame that can still be in time, and as many of its shape as make nobody late.
+
+    Serving strictly in order would, under overload, finish every frame just too late. A frame that
+    looks hopeless still runs when no other waits, since the prediction may be wrong.
+    A batch is taken to cost the sum of its frames. This reads no clock and takes no lock.
+    """
+    timely = [job for job in waiting if now_ms + job.predicted_ms <= job.expires_ms]
+    candidates = timely or waiting
+    batch: list[_Job] = []
+    ends_ms, latest_ms, passed_ms = now_ms, math.inf, 0.0
+    for job in candidates:
+        cost_ms = job.predicted_ms
+        fits = ends_ms + cost_ms <= min(latest_ms, job.expires_ms)
+        if not batch or (job.shape == batch[0].shape and fits):
+            batch.append(job)
+            ends_ms, latest_ms = ends_ms + cost_ms, min(latest_ms, job.expires_ms)
+            if len(batch) == limit:
+                break
+        else:  # Later frames overtake this one, so they must leave it time to run.
+            passed_ms += cost_ms
+            latest_ms = min(latest_ms, job.expires_ms - passed_ms)
+    return batch
+
+
 class Service:
     """One queue for every model. A request is admitted while it holds under `max_queue` frames.
 
-    Worker n runs a frame on the n-th engine of that frame's model.
+    A model whose pool has n engines is served by the first n workers, so none waits for an engine.
     """
 
     def __init__(self, max_queue: int = 32, max_batch: int = 8) -> None:
@@ -91,7 +114,7 @@ class Service:
                 raise OverloadedError("The server is shutting down")
             if self._admitted >= self._max_queue:
                 raise OverloadedError(f"The queue is full: it holds {self._admitted} frames")
-            self._start_workers(len(model.engine.workers))
+            self._start_workers(len(model.pool.engines))
             self._admitted += len(answers)
             for answer, decode in zip(answers, frames.decoders, strict=True):
                 self._undecoded[answer] = model, decode
@@ -104,7 +127,7 @@ class Service:
     def queue_ms(self, model: Model | None = None) -> float:
         """How long a frame that came now would wait."""
         with self._changed:
-            now, workers = now_ms(), len(model.engine.workers) if model else None
+            now, workers = now_ms(), len(model.pool.engines) if model else None
             running = [max(until - now, 0.0) for until in self._busy_until_ms[:workers]] or [0.0]
             waiting = sum(job.predicted_ms for job in self._jobs.values())
             return min(running) + waiting / len(running)
@@ -167,11 +190,11 @@ class Service:
             batch = self._take_batch(worker)
             self._busy_until_ms[worker] = now_ms() + sum(job.predicted_ms for job in batch)
         if batch:
-            self._run(worker, batch)
+            self._run(batch)
         return True
 
     def _jobs_for(self, worker: int) -> list[_Job]:
-        return [job for job in self._jobs.values() if worker < len(job.model.engine.workers)]
+        return [job for job in self._jobs.values() if worker < len(job.model.pool.engines)]
 
     def _take_batch(self, worker: int) -> list[_Job]:
         now = now_ms()
@@ -183,17 +206,18 @@ class Service:
         idle_workers = self._busy_until_ms.count(0.0)  # They share what waits, this one included.
         limit = min(self._max_batch, math.ceil(len(waiting) / idle_workers))
         batch = next_batch(waiting, now, limit)
-        if batch and not batch[0].model.engine.batches:
+        if batch and not batch[0].model.batches:
             del batch[1:]
         for job in batch:
             del self._jobs[job.answer]
         return [job for job in batch if job.answer.set_running_or_notify_cancel()]
 
-    def _run(self, worker: int, batch: list[_Job]) -> None:
+    def _run(self, batch: list[_Job]) -> None:
         model, started = batch[0].model, now_ms()
         try:
             states = [job.state for job in batch]
-            outputs = model.engine.workers[worker].finish(states, batch[0].schedule)
+            with model.pool.borrowed() as engine:
+                outputs = engine.finish(states, batch[0].schedule)
         except Exception as error:  # Not the sender's fault, even if it is a `ValueError`.
             for job in batch:
                 job.answer.set_exception(RuntimeError(f"The engine failed: {error!r}"))
@@ -214,3 +238,40 @@ class Service:
 def _refuse(answer: _Answer, error: Exception) -> None:
     if answer.set_running_or_notify_cancel():
         answer.set_exception(error)
+
+
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
+
+
+class Metrics(Collector):
+    """One server's metrics, in a registry of their own. `labels` go on every sample."""
+
+    def __init__(self, depth: Callable[[], float], delay_ms: Callable[[], float]) -> None:
+        self.labels: dict[str, str] = {}
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("janus_requests", "Inference requests.", registry=registry)
+        self.errors = Counter(
+            "janus_errors", "Refused or failed requests.", ["status"], registry=registry
+        )
+        self.frames = Counter("janus_frames", "Frames computed.", ["model_hash"], registry=registry)
+        self.reloads = Counter("janus_reloads", "Reloads ended.", ["outcome"], registry=registry)
+        self.latency = Histogram(
+            "janus_latency_seconds", "Whole body to answer.", buckets=_SECONDS, registry=registry
+        )
+        self.batch_size = Histogram(
+            "janus_batch_size", "Frames a run.", buckets=(1, 2, 4, 8, 16, 32), registry=registry
+        )
+        queued = Gauge("janus_queue_depth", "Frames admitted, not answered.", registry=registry)
+        queued.set_function(depth)
+        delay = Gauge("janus_queue_seconds", "A new request's predicted wait.", registry=registry)
+        delay.set_function(lambda: delay_ms() / 1e3)
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._registry.collect():
+            metric.samples = [s._replace(labels=s.labels | self.labels) for s in metric.samples]
+            yield metric
+
+    def exposition(self) -> bytes:
+        """The text that Prometheus scrapes."""
+        return generate_latest(self)

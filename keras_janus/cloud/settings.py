@@ -1,7 +1,6 @@
 """What a server is told, and the rule on who may reach it."""
 
 import ipaddress
-import math
 import os
 import re
 import ssl
@@ -9,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from keras_janus.cloud.engines import check_engine
-from keras_janus.core.checks import is_number, positive_integer
-from keras_janus.wire.protocol import TOKEN_VARIABLE
+from keras_janus.core.checks import non_negative_number, positive_integer
+from keras_janus.runtime.protocol import TOKEN_VARIABLE
+from keras_janus.runtime.registry import RUNTIMES
 
+ENGINES = ("auto", "keras", *RUNTIMES)
 DRAIN_SECONDS = 30
 _MAX_COUNT = 1_000_000
 _ORIGIN = r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?/?"
@@ -38,7 +38,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         _check_model_name(self.name)
-        check_engine(self.engine)
+        if self.engine not in ENGINES:
+            raise ValueError(f"`engine` must be in {ENGINES}. Received: engine={self.engine!r}")
         given = [name for name in ("threads", "workers") if getattr(self, name) is not None]
         _check_counts(self, "max_queue", "max_batch", *given)
         object.__setattr__(self, "cors_origin", tuple(map(_origin, _listed(self.cors_origin))))
@@ -58,10 +59,7 @@ class Fleet:
 
     def __post_init__(self) -> None:
         _check_counts(self, "replicas", *([] if self.max_replicas is None else ["max_replicas"]))
-        if not is_number(self.replica_gpus) or not 0 <= self.replica_gpus < math.inf:
-            raise ValueError(
-                f"`replica_gpus` must be 0 or more. Received: replica_gpus={self.replica_gpus!r}"
-            )
+        non_negative_number("replica_gpus", self.replica_gpus)
         if self.most < self.replicas:
             raise ValueError(
                 f"`max_replicas` must be at least `replicas`, {self.replicas}. "

@@ -1,1 +1,1 @@
-"""The ways to code pixels and tokens for the wire."""
+# MOVED

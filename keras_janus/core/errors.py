@@ -7,6 +7,12 @@ class WireError(ValueError):
     status = 400
 
 
+class UnknownModelError(WireError):
+    """A name or a version that this server lacks."""
+
+    status = 404
+
+
 class MismatchError(WireError):
     """The sender has another model."""
 
@@ -17,3 +23,15 @@ class TooLargeError(WireError):
     """A size past a stated limit."""
 
     status = 413
+
+
+class OverloadedError(WireError):
+    """The queue is full, or the server is closing."""
+
+    status = 503
+
+
+class ExpiredError(WireError):
+    """The request's deadline passed before its turn came."""
+
+    status = 504

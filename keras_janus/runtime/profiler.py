@@ -13,15 +13,15 @@ import numpy as np
 from PIL import Image
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.calibration import default_levels
 from keras_janus.core.clock import now_ms
 from keras_janus.core.defaults import least_cost, resolve_schedule, schedule_for_cost
 from keras_janus.core.network import Network
 from keras_janus.core.profile import BLOCK_STAGES, LEAST_R2, CodecCost, Line, Profile
 from keras_janus.core.schedule import Schedule, alpha_grid
+from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime.engine import Engine
-from keras_janus.wire.packet import overhead_bytes
+from keras_janus.runtime.packet import overhead_bytes
 
 _ROUNDS = 5
 _USUAL_MS = 4_000  # A slow machine stops after the round that passes this.
@@ -259,10 +259,10 @@ def _token_costs(manifest: Manifest) -> dict[str, CodecCost]:
     counts = [geometry.num_special + 1, min(geometry.num_tokens, 256)]
     costs = {}
     for name, codec in TOKEN_CODECS.items():
-        rows, coder = [], codec.coder(geometry.num_special)
+        rows, coder = [], codec.coder
         for count in counts:
             tokens, sizes = rng.standard_t(5, (count, width)).astype("f4"), np.ones(count, "f4")
-            encoding, payload = _time(coder.encode, tokens, sizes)
+            encoding, payload = _time(coder.encode, tokens, sizes, geometry.num_special)
             decoding, _ = _time(coder.decode, payload, count, width)
             size = len(payload) + overhead_bytes(geometry.num_layers, count, geometry.rotary)
             rows.append((encoding, decoding, size))

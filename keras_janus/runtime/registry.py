@@ -10,14 +10,14 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.network import Network
 from keras_janus.core.threads import after_fork, resolve_threads
-from keras_janus.runtime import litert, onnx
-from keras_janus.runtime.engine import Engine
-from keras_janus.runtime.stages import NamedStages, Runner
+from keras_janus.runtime.backends import WITHOUT_INT8, LiteRTFile, onnx_release, open_onnx
+from keras_janus.runtime.engine import Engine, NamedStages, Runner
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,10 @@ def weights_role(role: str) -> str:
 
 DEFAULT_RUNTIME = "litert"
 RUNTIMES = {
-    "litert": Runtime(litert.open_file, litert.release, "ai_edge_litert", "edge", ".tflite"),
-    "onnx": Runtime(onnx.open_file, onnx.release, "onnxruntime", "onnx", ".onnx", True),
+    "litert": Runtime(
+        LiteRTFile, lambda: version("ai-edge-litert"), "ai_edge_litert", "edge", ".tflite"
+    ),
+    "onnx": Runtime(open_onnx, onnx_release, "onnxruntime", "onnx", ".onnx", True),
 }
 _open_stages: weakref.WeakSet[NamedStages] = weakref.WeakSet()
 
@@ -95,7 +97,7 @@ def open_engine(
 ) -> Engine:
     """The bundle's networks on `runtime`, or `only` those of some names."""
     manifest, chosen = bundle.manifest, RUNTIMES[runtime]
-    if manifest.quantize and (gpus := [x for x in providers if x in onnx.WITHOUT_INT8]):
+    if manifest.quantize and (gpus := [x for x in providers if x in WITHOUT_INT8]):
         raise ValueError(
             f"{gpus[0]} has no kernels for int8 products, so they would run on the CPU. Export "
             f"with `--quantize none` for it. Received: a bundle in {manifest.quantize}"

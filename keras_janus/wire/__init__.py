@@ -1,1 +1,1 @@
-"""What crosses the network. Needs neither Keras nor TensorFlow."""
+# MOVED

@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.cloud.settings import Settings
 from tests.server.support import (
     RELEASED,
@@ -248,13 +248,13 @@ def test_joining_a_cluster_brings_tls_and_the_token(tiny_bundle, photo, tmp_path
 def test_ray_still_has_the_private_names_that_we_use(owner, name, text):
     module = importlib.import_module(owner)
     source = inspect.getsource(getattr(module, name) if name else module)
-    assert text in source, f"{owner} has changed: adapt keras_janus/cloud/ray_private.py"
+    assert text in source, f"{owner} has changed: adapt keras_janus/cloud/ray_serve.py"
 
 
 def test_a_replica_behind_an_open_proxy_needs_a_token(tiny_bundle, monkeypatch):
-    from keras_janus.cloud import ray_private, ray_serve
+    from keras_janus.cloud import ray_serve
 
-    monkeypatch.setattr(ray_private, "proxy_options", lambda: {"host": "0.0.0.0"})
+    monkeypatch.setattr(ray_serve, "proxy_options", lambda: {"host": "0.0.0.0"})
     with pytest.raises(ValueError, match="KERAS_JANUS_TOKEN"):
         ray_serve._Replica([tiny_bundle], Settings(), None)
 

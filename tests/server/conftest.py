@@ -6,10 +6,10 @@ import tritonclient.http as triton
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Cut
-from keras_janus.wire.packet import Packets
+from keras_janus.runtime.packet import Packets
 from tests.server.support import RELEASED, gated_server, message
 
 

@@ -19,11 +19,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import writing
-from keras_janus.cloud import connections, server
+from keras_janus.cloud import limits, server
 from keras_janus.cloud.app import create_app
 from keras_janus.cloud.catalog import Catalog
 from keras_janus.cloud.service import Service
 from keras_janus.cloud.settings import Settings
+from keras_janus.runtime.pool import EnginePool
 
 # What the first release stored: a bundle of another model than `tiny_bundle`'s, and its packets.
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
@@ -178,10 +179,11 @@ def gated_server(*folders, max_queue=32, max_batch=1, workers=1, token=None, **s
     """The real HTTP server, on a thread of this process. The first bundle's engine is gated."""
     settings = Settings(engine="litert", threads=1, **settings)
     catalog, service = Catalog(folders, settings), Service(max_queue, max_batch)
-    profiled = catalog.models[0].engine
-    engine = GatedEngine(profiled.workers[0])
-    catalog.models[0].engine = replace(profiled, workers=(engine,) * workers, batches=True)
-    with connections.bind("127.0.0.1", 0) as listener:
+    model = catalog.models[0]
+    engine = GatedEngine(model.pool.engines[0])
+    model.pool, model.batches = EnginePool(*[engine] * workers), True
+    del model  # A reload must be able to free it.
+    with limits.bind("127.0.0.1", 0) as listener:
         app = create_app(catalog, service, settings, token)
         running = server.http_server(app, listener, settings)
         listener.listen()

@@ -12,8 +12,8 @@ import weakref
 
 import pytest
 
-from keras_janus.cloud import bodies, connections, inputs, memory
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud import inputs, limits
+from keras_janus.cloud.server import ServerProcess
 from tests.server.support import (
     PATIENCE_SECONDS,
     Caller,
@@ -28,7 +28,7 @@ from tests.server.support import (
 
 
 def test_slow_and_half_closed_connections_hold_up_nobody(gated, good, assert_right, monkeypatch):
-    monkeypatch.setattr(bodies, "SILENCE_SECONDS", 3600)
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 3600)
     url, (body, headers) = gated(max_queue=1).url, good
     request = head(len(body), headers) + body
     with contextlib.ExitStack() as stack:
@@ -63,7 +63,7 @@ def test_slow_images_hold_up_no_packet(gated, good, photo, assert_right, monkeyp
 
 
 def test_a_stalled_body_gets_408(gated, monkeypatch):
-    monkeypatch.setattr(bodies, "SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 0.05)
     with raw_socket(gated().url, head(100) + b"{") as connection:
         assert reply_on(connection).status == 408
         assert connection.recv(1) == b""
@@ -71,13 +71,13 @@ def test_a_stalled_body_gets_408(gated, monkeypatch):
 
 @pytest.mark.parametrize("sent", [b"", b"POST /v2/mod"])
 def test_a_connection_with_no_request_is_closed(gated, monkeypatch, sent):
-    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "IDLE_SECONDS", 0.05)
     with contextlib.suppress(ConnectionError), raw_socket(gated().url, sent) as connection:
         assert connection.recv(1) == b""
 
 
 def test_a_connection_that_waits_for_the_engine_is_not_idle(gated, good, assert_right, monkeypatch):
-    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(limits, "IDLE_SECONDS", 0.5)
     busy = gated()
     waiting = busy.occupy(good)
     with raw_socket(busy.url) as younger:
@@ -87,7 +87,7 @@ def test_a_connection_that_waits_for_the_engine_is_not_idle(gated, good, assert_
 
 
 def test_the_longest_idle_connection_gives_way(gated, good, assert_right, monkeypatch, caplog):
-    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 4)
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 4)
     server = gated()
     waiting = server.occupy(good)
     oldest, older, newer = callers = [Caller(server.url) for _ in range(3)]
@@ -102,7 +102,7 @@ def test_the_longest_idle_connection_gives_way(gated, good, assert_right, monkey
 
 
 def test_a_stalled_tls_handshake_counts_as_idle(gated, monkeypatch, tmp_path):
-    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 1)
     chain, key = certificate(tmp_path)
     url, trusting = gated(tls_cert=chain, tls_key=key).url, ssl.create_default_context(cafile=chain)
     with raw_socket(url) as stalled, raw_socket(url) as plain:
@@ -141,7 +141,7 @@ def test_files_take_turns_within_the_decoding_memory(gated, photo, monkeypatch):
         running.pop()
         return decode(*arguments)
 
-    monkeypatch.setattr(memory, "MAX_DECODING_BYTES", 100 * 2**20)
+    monkeypatch.setattr(limits, "MAX_DECODING_BYTES", 100 * 2**20)
     monkeypatch.setattr(inputs, "decoding_bytes", lambda *_: next(needs) * 2**20)
     monkeypatch.setattr(inputs, "input_pixels", watched)
     url, request = gated().url, message(photo.read_bytes(), "image")
@@ -168,14 +168,14 @@ def test_a_failed_decoding_frees_its_picture_at_once():
         except OSError as error:
             raise ValueError("unreadable") from error
 
-    with pytest.raises(ValueError, match="unreadable") as kept, memory.DecodingMemory().reserve(1):
+    with pytest.raises(ValueError, match="unreadable") as kept, limits.DecodingMemory().reserve(1):
         load()
     assert kept.value.__cause__ is not None
     assert not pictures
 
 
 def test_a_queued_body_still_counts_against_the_allowance(gated, good, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", len(good[0]) + 10)
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", len(good[0]) + 10)
     server = gated()
     held = [server.occupy(good), server.enqueue(good)]
     assert Caller(server.url).post(*good).status == 503
@@ -185,7 +185,7 @@ def test_a_queued_body_still_counts_against_the_allowance(gated, good, monkeypat
 
 
 def test_large_uploads_share_an_allowance(gated, good, assert_right, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 3 * 2**20)
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 3 * 2**20)
     url, large = gated().url, bytes(2**21)
 
     def status():

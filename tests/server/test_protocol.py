@@ -14,8 +14,8 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
-from keras_janus.wire import protocol
+from keras_janus.cloud.server import ServerProcess
+from keras_janus.runtime import protocol
 from tests.server.support import Caller, message, tensors
 
 DOCS = Path(__file__).parents[2] / "docs" / "server.md"

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from keras_janus.cloud.backlog import next_batch
 from keras_janus.cloud.inputs import frames_of
-from keras_janus.cloud.memory import DecodingMemory
-from keras_janus.cloud.service import OverloadedError
-from keras_janus.wire.inference import read_call
+from keras_janus.cloud.limits import DecodingMemory
+from keras_janus.cloud.service import next_batch
+from keras_janus.core.errors import OverloadedError
+from keras_janus.runtime.protocol import read_call
 from tests.server.support import LENGTH, Caller, eventually, message, metric, tensors
 
 

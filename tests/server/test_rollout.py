@@ -14,7 +14,7 @@ import pytest
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.catalog import Catalog
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.cloud.settings import Settings
 from tests.server.support import (
     INFER,

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
-from keras_janus.cloud.server import serve
+from keras_janus.cloud.server import ServerProcess, serve
 from keras_janus.cloud.settings import Fleet, Settings, required_token
 from tests.server.support import INFER, LENGTH, Caller, certificate, from_cloud, message
 

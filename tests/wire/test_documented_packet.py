@@ -9,8 +9,8 @@ import numpy as np
 import zstandard
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.codecs.quantizer import Quantizer
-from keras_janus.wire.packet import Packets
+from keras_janus.runtime.codecs import Quantizer
+from keras_janus.runtime.packet import Packets
 
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
 BUNDLE = BundleFolder.open(RELEASED / "bundle")
@@ -77,8 +77,8 @@ def test_the_page_reads_wide_tokens_with_outliers():
     rng, width = np.random.default_rng(0), 400
     tokens = rng.normal(size=(9, width)).astype("f")
     tokens[[0, 0, 4, 8], [0, 77, 301, 399]] = 900, -3000, 500, -700
-    ours = Quantizer(0.5, 2)
-    payload = ours.encode(tokens, np.arange(1, 10, dtype="f"))
+    ours = Quantizer(0.5)
+    payload = ours.encode(tokens, np.arange(1, 10, dtype="f"), 2)
     expected = ours.decode(payload, 9, width)
     np.testing.assert_allclose(decode(payload, 9, width), expected, atol=1e-2)
 

@@ -3,19 +3,19 @@ import struct
 import zlib
 from dataclasses import replace
 
+import ncompress
 import numpy as np
 import pytest
 from PIL import Image
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.codecs import compression
-from keras_janus.codecs.quantizer import Quantizer
-from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.errors import TooLargeError, WireError
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
-from keras_janus.wire.packet import Packets
+from keras_janus.runtime import codecs
+from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS, Quantizer
+from keras_janus.runtime.packet import Packets
 
 SCHEDULE = Schedule([4, 2, 0, 0], [0, 1, 0, 0], "weighted")
 RNG = np.random.default_rng(0)
@@ -61,8 +61,8 @@ def test_round_trip(packets, write, photo, point, codec):
 def test_outliers_do_not_flatten_the_rest():
     tokens = CUT.values.copy()
     tokens[3, 5], tokens[7, 31], tokens[9] = 5000, -900, 0
-    quantizer = Quantizer(0.5, 1)
-    back = quantizer.decode(quantizer.encode(tokens, CUT.sizes), *tokens.shape)
+    quantizer = Quantizer(0.5)
+    back = quantizer.decode(quantizer.encode(tokens, CUT.sizes, 1), *tokens.shape)
     assert np.abs(back - tokens).max() < 0.7
 
 
@@ -103,9 +103,9 @@ def test_refusals_name_their_cause(packets, write):
 @pytest.mark.parametrize("limit", [1000, 10**6 - 1])
 def test_decompression_is_bounded(limit):
     with pytest.raises(TooLargeError):
-        compression.lzw_unpack(compression.lzw_pack(bytes(10**6)), limit)
+        codecs.lzw_unpack(ncompress.compress(bytes(10**6)), limit)
     with pytest.raises(TooLargeError):
-        compression.zstd_unpack(compression.zstd_pack([bytes(10**6)]), limit)
+        codecs.zstd_unpack(codecs.zstd_pack([bytes(10**6)]), limit)
 
 
 PICTURES = [name for name in IMAGE_CODECS if name != "lzw"]

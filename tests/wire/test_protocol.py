@@ -13,14 +13,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cloud.tokens import remaining_schedule
+from keras_janus.cloud.inputs import remaining_schedule
 from keras_janus.core.errors import WireError
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.schedule import Schedule, capped, token_counts
-from keras_janus.wire import protocol
-from keras_janus.wire.inference import read_call
-from keras_janus.wire.packet import Packets
-from keras_janus.wire.tensors import write_tensor
+from keras_janus.runtime import protocol
+from keras_janus.runtime.packet import Packets
+from keras_janus.runtime.protocol import read_call, write_tensor
 
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
 BUNDLE = BundleFolder.open(RELEASED / "bundle")

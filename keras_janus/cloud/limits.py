@@ -1,8 +1,4 @@
-"""The listening socket, which bounds the open connections and closes the idle ones.
-
-uvicorn does neither: it times a connection out only in silence after a reply, and never sees one
-that stalls in a TLS handshake. So connections are counted here, as they are accepted.
-"""
+"""Bounds on what clients can hold: connections, request bodies, and memory for decoding."""
 
 import asyncio
 import contextlib
@@ -10,14 +6,23 @@ import logging
 import math
 import socket
 import sys
+import threading
 import time
+import traceback
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from keras_janus.core.errors import OverloadedError, TooLargeError
+from keras_janus.core.heap import trim_heap
+
 logger = logging.getLogger("keras_janus")
+
 
 MAX_CONNECTIONS = 10_000
 IDLE_SECONDS = 75
@@ -37,7 +42,12 @@ class _Connection(socket.socket):
 
 
 class Listener(socket.socket):
-    """For asyncio's own event loop, which calls `accept`. All else happens on that loop too."""
+    """The listening socket, which bounds the open connections and closes the idle ones.
+
+    uvicorn does neither: it times a connection out only in silence after a reply, and never sees
+    one that stalls in a TLS handshake. So connections are counted here, as they are accepted. This
+    is for asyncio's own event loop, which calls `accept`. All else happens on that loop too.
+    """
 
     def __init__(self, family: int, kind: int, protocol: int) -> None:
         super().__init__(family, kind, protocol)
@@ -153,3 +163,103 @@ def _connection_limit() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, limits[1]))
             soft = hard
     return max(soft - _CLOSING - _OTHER_FILES, min(soft // 4, MAX_CONNECTIONS))
+
+
+MAX_BODY_BYTES = 32 * 2**20
+SILENCE_SECONDS = 10.0
+# Bodies share one allowance from their first byte to their answer. Small ones get twice as much,
+# so that a few senders of large files cannot shut out the devices.
+MAX_HELD_BYTES = 256 * 2**20
+SMALL_BODY_BYTES = 2**20
+
+
+class Bodies:
+    """Reads one event loop's request bodies, within limits of size, memory and silence."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @contextmanager
+    def share(self) -> Iterator[Callable[[Request], Awaitable[bytes]]]:
+        """Yields the call that reads a body, which counts as held until the block ends."""
+        size = 0
+
+        def hold(more: int) -> None:
+            nonlocal size
+            size += more
+            self._held += more
+            _check_size(size)
+            limit = MAX_HELD_BYTES * (2 if size <= SMALL_BODY_BYTES else 1)
+            if self._held > limit:
+                raise OverloadedError(f"The requests in hand are past the limit of {limit} bytes")
+
+        try:
+            yield lambda request: _read(request, hold)
+        finally:
+            self._held -= size
+
+
+async def _read(request: Request, hold: Callable[[int], None]) -> bytes:
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise HTTPException(415, f"Send the body uncompressed. Received: {encoding!r}")
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS) as silence:
+            async for chunk in request.stream():
+                hold(len(chunk))
+                body += chunk
+                silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+        return bytes(body)
+    except TimeoutError:
+        message = f"The body stalled for {SILENCE_SECONDS:g} s"
+        raise HTTPException(408, message, {"Connection": "close"}) from None
+    finally:
+        body.clear()  # An error's traceback would keep it.
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise TooLargeError(f"The body is past the limit of {MAX_BODY_BYTES} bytes: {size}")
+
+
+MAX_DECODING_BYTES = 2**30
+_WORTH_TRIMMING_BYTES = 2**26
+
+
+class DecodingMemory:
+    """One allowance for all the files that are being decoded. Threads get their shares in turn."""
+
+    def __init__(self) -> None:
+        self._limit = self._free = MAX_DECODING_BYTES
+        self._turn, self._released = threading.Lock(), threading.Condition()
+
+    @contextmanager
+    def reserve(self, size: int) -> Iterator[None]:
+        """Waits until `size` bytes are free, and holds them until the block ends."""
+        if size > self._limit:
+            raise TooLargeError(
+                f"Decoding this file would take {size / 2**20:.0f} MiB of memory, past the limit "
+                f"of {self._limit / 2**20:.0f} MiB. Send a smaller picture."
+            )
+        with self._turn, self._released:
+            self._released.wait_for(lambda: size <= self._free)
+            self._free -= size
+        try:
+            yield
+        except Exception as error:
+            _clear_locals(error)
+            raise
+        finally:
+            if size > _WORTH_TRIMMING_BYTES:
+                trim_heap()
+            with self._released:
+                self._free += size
+                self._released.notify()
+
+
+def _clear_locals(error: BaseException | None) -> None:
+    """A traceback would keep a half-decoded picture alive until the collector found it."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -1,0 +1,152 @@
+"""The packet in which a frame crosses the split. docs/formats.md gives its layout."""
+
+import struct
+import zlib
+
+import numpy as np
+
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.core.activations import Activations
+from keras_janus.core.errors import MismatchError, WireError
+from keras_janus.core.geometry import Geometry
+from keras_janus.core.plan import Cut
+from keras_janus.core.schedule import METHODS, Schedule, capped, engine_token_counts
+from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+
+MAGIC = b"JNSP"
+# Version 2 adds the tokens' rotary positions, and only a model that has them writes it.
+VERSION = 2
+# Magic, version, model hash, eight unused bytes, codec name, point, merge method, blocks, tokens.
+_HEADER = struct.Struct("<4sH16s8x12sHHHH")
+
+
+def overhead_bytes(num_layers: int, tokens: int, rotary: bool = False) -> int:
+    """A packet's size without its payload."""
+    return _HEADER.size + 4 * num_layers + (10 if rotary else 2) * tokens + 4
+
+
+def version_for(geometry: Geometry) -> int:
+    """The version of this model's packets."""
+    return 2 if geometry.rotary else 1
+
+
+def model_hash_of(packet: bytes) -> str:
+    """The start of the model's hash, in hex and unchecked."""
+    return packet[6:22].hex()
+
+
+class Packets:
+    """Writes and reads the packets of one model."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self._model = bytes.fromhex(manifest.model_hash)[:16]
+
+    def write(self, plan: Cut, pixels: np.ndarray, cut: Activations) -> bytes:
+        """Packs `pixels` for a plan of point 0, and otherwise the tokens of `cut`."""
+        codec, schedule = str(plan.codec), plan.schedule
+        if plan.point == 0:
+            payload = IMAGE_CODECS[codec].coder.encode(pixels)
+        else:
+            special = self.manifest.geometry.num_special
+            payload = TOKEN_CODECS[codec].coder.encode(cut.values, cut.sizes, special)
+        header = _HEADER.pack(
+            MAGIC,
+            version_for(self.manifest.geometry),
+            self._model,
+            codec.encode(),
+            plan.point,
+            METHODS.index(schedule.method),
+            len(schedule.merge),
+            len(cut.sizes),
+        )
+        counts = np.concatenate([schedule.merge, schedule.drop, cut.sizes]).astype("<u2")
+        places = b"" if cut.positions is None else cut.positions.astype("<f4").tobytes()
+        body = b"".join([header, counts.tobytes(), places, payload])
+        return body + struct.pack("<I", zlib.crc32(body))
+
+    def read(self, packet: bytes) -> tuple[Cut, Activations]:
+        """Unpacks untrusted bytes. Whatever is wrong with them raises a `WireError`."""
+        plan, sizes, payload = self._parse(packet)
+        manifest, codec = self.manifest, str(plan.codec)
+        if plan.point == 0:
+            pixels = IMAGE_CODECS[codec].coder.decode(payload, manifest.image_shape)
+            return plan, Activations(0, manifest.preprocessing.normalize(pixels))
+        positions = None
+        if manifest.geometry.rotary:
+            positions, payload = _split_positions(payload, len(sizes))
+        shape = (len(sizes), manifest.geometry.hidden_dim)
+        tokens = TOKEN_CODECS[codec].coder.decode(payload, *shape)
+        if not np.isfinite(tokens).all():
+            raise WireError("The packet's tokens hold non-finite values")
+        return plan, Activations(plan.point, tokens, sizes, positions)
+
+    def _check_envelope(self, packet: bytes) -> None:
+        """Raises unless `packet` is an undamaged one for this model."""
+        if packet[:4] != MAGIC:
+            raise WireError(f"Not a Janus packet: it starts with {packet[:4]!r}, not {MAGIC!r}")
+        if len(packet) < _HEADER.size + 4:
+            raise WireError(f"The packet is truncated: it has only {len(packet)} bytes")
+        _, version, model, *_ = _HEADER.unpack_from(packet)
+        if not 1 <= version <= VERSION:
+            raise WireError(f"Unknown packet version {version}: this reader knows 1 to {VERSION}")
+        if zlib.crc32(memoryview(packet)[:-4]) != int.from_bytes(packet[-4:], "little"):
+            raise WireError("The packet is corrupt: its checksum does not match")
+        if model != self._model:
+            raise MismatchError(
+                f"The packet's model hash is {model.hex()}, but this model's is {self._model.hex()}"
+            )
+        geometry = self.manifest.geometry
+        if version != version_for(geometry):
+            raise WireError(
+                f"This model's packets have version {version_for(geometry)}. Received: {version}"
+            )
+
+    def _parse(self, packet: bytes) -> tuple[Cut, np.ndarray, bytes]:
+        self._check_envelope(packet)
+        geometry = self.manifest.geometry
+        *_, name, point, method, blocks, count = _HEADER.unpack_from(packet)
+        if point > geometry.num_layers:
+            raise WireError(f"The point must be 0 to {geometry.num_layers}. Received: {point}")
+        codec = name.rstrip(b"\0").decode("ascii", "replace")
+        known = tuple(TOKEN_CODECS if point else IMAGE_CODECS)
+        if codec not in known:
+            raise WireError(f"The codec at point {point} must be in {known}. Received: {codec!r}")
+        if blocks != geometry.num_layers or method >= len(METHODS):
+            raise WireError(
+                f"Impossible schedule: {blocks} blocks and merge method {method}, "
+                f"for a model of {geometry.num_layers} blocks"
+            )
+        start = overhead_bytes(blocks, count) - 4
+        if len(packet) < start + 4:
+            raise WireError(f"The packet is truncated: it has only {len(packet)} bytes")
+        numbers = np.frombuffer(packet, "<u2", 2 * blocks + count, _HEADER.size)
+        merge, drop, sizes = np.split(numbers, [blocks, 2 * blocks])
+        plan = Cut(point, Schedule(merge.tolist(), drop.tolist(), METHODS[method]), codec)
+        self._check_counts(plan, sizes)
+        return plan, sizes.astype(np.float32), packet[start:-4]
+
+    def _check_counts(self, plan: Cut, sizes: np.ndarray) -> None:
+        geometry = self.manifest.geometry
+        if capped(plan.schedule, geometry) != plan.schedule:
+            raise WireError(f"Impossible schedule: it removes too many tokens. {plan.schedule}")
+        expected = engine_token_counts(plan.schedule, geometry)[plan.point] if plan.point else 0
+        if len(sizes) != expected:
+            raise WireError(
+                f"Impossible schedule: it leaves {expected} tokens at point {plan.point}, "
+                f"but the packet has {len(sizes)}"
+            )
+        if not sizes.all() or sizes.sum() > geometry.num_tokens:
+            raise WireError(
+                f"Token sizes must be at least 1 and add up to at most {geometry.num_tokens}. "
+                f"Received: smallest {sizes.min()}, sum {sizes.sum()}"
+            )
+
+
+def _split_positions(payload: bytes, count: int) -> tuple[np.ndarray, bytes]:
+    if len(payload) < 8 * count:
+        raise WireError("The packet is truncated: it ends within the tokens' positions")
+    positions = np.frombuffer(payload, "<f4", 2 * count).reshape(count, 2).copy()
+    if not (np.abs(positions) <= 1).all():
+        raise WireError("The packet's positions must be from -1 to 1")
+    return positions, payload[8 * count :]
