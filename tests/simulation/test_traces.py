@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from keras_janus.simulation.traces.readings import Units
 from keras_janus.simulation.traces.trace import Trace
 
 RATES = [12.5, 0, 2.25, 8]
+STATED = Units("s", "Mbit/s")
 IPERF = {
     "intervals": [
         {"sum": {"start": i / 10, "end": (i + 1) / 10, "bits_per_second": rate * 1e6}}
@@ -19,8 +21,6 @@ SPELLINGS = {
     "runs": "\n####\nRun 1\n12.5,0\n####\nRun 2\n2.25,8,\n",
     "timed runs": "####\nRun 1\n7.0,7.1\n12.5,0\n0,0.1\n2.25,8\n",
     "iperf3": json.dumps(IPERF),
-    "two columns": "0 12.5\n0.1 0\n0.2  2.25\n0.3 8\n",
-    "one column": "12.5\n0\n2.25\n8\n",
     "spreadsheet": "\ufeffDrive 3;\r\n;\r\nZeit (s);Rate (Mbit/s)\r\n"
     "0;12,5\r\n;\r\n0,1;0\r\n0,2;2,25\r\n0,3;8",
     "quoted commas": 'time_ms,rate_Mbps\n0,"12,5"\n100,0\n200,"2,25"\n300,8\n',
@@ -61,7 +61,7 @@ def test_every_spelling_gives_the_same_link(tmp_path, name, encoding):
     source = read(tmp_path, SPELLINGS[name], encoding)
     np.testing.assert_allclose(source.trace.mbps, RATES)
     assert source.trace.duration_ms == pytest.approx(400)
-    assert bool(source.warnings) == (name in ("two columns", "one column", "a coarse clock"))
+    assert bool(source.warnings) == (name == "a coarse clock")
 
 
 @pytest.mark.parametrize(
@@ -95,24 +95,17 @@ def test_times(tmp_path, times):
         ("Date,Time,Mbps\n45292,10:00:00,2\n45294,10:00:00,4\n", 3, 4 * 86400, None),
         ("Timestamp;DL_bitrate;UL_bitrate\n10:00:00;9;2.000\n10:00:01;9;4.000\n", 3, 2, None),
         ("date,ms,mbps\n2024-01-01,0,2\n2024-01-01,500,4\n", 3, 1, None),
-        ("Uplink throughput test\n0 2\n1 4\n", 3, 2, "no unit"),
-        ("Date,2024-01-01\n0,2\n1,4\n", 3, 2, "no unit"),
-        ("s,rx_mbps\n0,2\n1,4\n", 3, 2, "only if the server logged it"),
         ("time (hh:mm),Mbps\n09:14,2\n09:15,4\n", 3, 120, None),
         ("09:14:00 2 Mbps\n09:14:01 4 Mbps\n", 3, 2, None),
         ("s;Mbps\n0;1,125\n1;2\n", 1.5625, 2, None),
-        ("s\tkbps\n0\t850.125\n1\t149.875\n", 0.5, 2, "decimal mark"),
-        ("ms;Mbps\n0;2\n500;2\n1.000;5\n", 3, 1.5, "thousands separator"),
-        ("Rate (Mbit/s)\n12,5\n3,25\n2,25\n", 6, 0.3, "no times"),
-        (",upload_mbps\n0,2\n1,4\n", 3, 0.2, "no times"),
-        ("x,y,note\n0,2,a\n1,4,b\n", 3, 2, "2 'y' is read as the rate"),
+        ("ms;Mbps\n0;2\n500;2\n1.000;5\n", 3, 1.5, None),
+        ("2,Mbits/sec\n4,Mbits/sec\n", 3, 0.2, "no times"),
         ("s,mbps\n0,2\n1,#N/A\n2,2\n", 2, 4, "Line 3 holds no sample"),
         ("s,mbps\n0,2\n1,4\nTotal,6\nMean,3\n", 3, 2, "Line 4 holds no sample"),
         ("note,mbps,s\na,2,0\nb,4,1\nTotal,6,9\n", 3, 2, "Line 4 holds no sample"),
         ("s,kind,mbps\n0,mean,2\n1,mean,4\n", 3, 2, None),
         ("s,K B/s\n0,250\n1,500\n", 3, 2, None),
         ("2 Mbps;0 s\n4 Mbps;1 s\n", 3, 2, None),
-        ("s,kbps\n0,998\n1,2.000\n", 0.5, 2, "decimal mark"),
         ("s,direction,mbps\n0,down,90\n0,up,2\n1,down,90\n1,up,4\n", 3, 2, "2 rows of the down"),
         ("s,card,mbps\n0,a,1\n0,b,2\n1,a,3\n1,b,6\n", 3, 2, "Several rows have each time"),
         ("1\n" * 4, 48, 0.001, "Mahimahi"),
@@ -130,18 +123,58 @@ def test_layouts(tmp_path, text, mbps, seconds, warning):
     ("text", "arguments", "mbps", "seconds"),
     [
         ("s,download_mbps\n0,2\n1,4\n", {"rate_column": "Download Mbps"}, 3, 2),
-        ("My test\na,b,c\n7,0,2\n7,1,4\n", {"time_column": "b", "rate_column": "c"}, 3, 2),
-        ("2,7,0\n4,7,1\n", {"time_column": "3", "rate_column": "1"}, 3, 2),
-        ("s,mbps\n0,2\n1,4\n", {"time_column": "none"}, 3, 0.2),
+        (
+            "My test\na,b,c\n7,0,2\n7,1,4\n",
+            {"time_column": "b", "rate_column": "c", "units": STATED},
+            3,
+            2,
+        ),
+        ("2,7,0\n4,7,1\n", {"time_column": "3", "rate_column": "1", "units": STATED}, 3, 2),
+        ("s,mbps\n0,2\n1,4\n", {"time_column": "none", "units": Units(interval_ms=100)}, 3, 0.2),
         ("s;kbps\n0;2.000\n1;4.000\n", {"units": Units(decimal_mark=",")}, 3, 2),
         ("time,mbps\n09:14,2\n09:15,4\n", {"units": Units("s")}, 3, 2),
-        ("20\n" * 10, {"units": Units(rate="Mbps")}, 20, 1),
+        ("20\n" * 10, {"units": Units(rate="Mbps", interval_ms=100)}, 20, 1),
         ("20\n" * 10, {"units": Units("ms")}, 6, 0.02),
     ],
 )
 def test_options_settle_what_is_ambiguous(tmp_path, text, arguments, mbps, seconds):
     summary = read(tmp_path, text, **arguments).summary
     assert summary == pytest.approx({"trace_mean_mbps": mbps, "trace_seconds": seconds})
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "mbps", "seconds"),
+    [
+        ("0 12.5\n0.1 0\n0.2  2.25\n0.3 8\n", {"time_unit": "s", "rate_unit": "Mbps"}, 5.6875, 0.4),
+        ("12.5\n0\n2.25\n8\n", {"interval_ms": 100, "rate_unit": "Mbps"}, 5.6875, 0.4),
+        ("Uplink throughput test\n0 2\n1 4\n", {"time_unit": "s", "rate_unit": "Mbps"}, 3, 2),
+        ("Date,2024-01-01\n0,2\n1,4\n", {"time_unit": "s", "rate_unit": "Mbps"}, 3, 2),
+        ("time,mbps\n0,2\n15,4\n", {"time_unit": "s"}, 3, 30),
+        ("time_s,upload\n0,2000\n1,4000\n", {"rate_unit": "kbps"}, 3, 2),
+        ("0 s,2 Mbps\n1 s,4000 kbps\n2 s,3\n", {"rate_unit": "Mbps"}, 3, 3),
+        ("Rate (Mbit/s)\n12,5\n3,25\n2,25\n", {"interval_ms": 100}, 6, 0.3),
+        (",upload_mbps\n0,2\n1,4\n", {"interval_ms": 1000}, 3, 2),
+        ("upload\n2\n4\n", {"interval_ms": 1000, "rate_unit": "Mbps"}, 3, 2),
+        ("s,rx_mbps\n0,2\n1,4\n", {"rate_column": "rx_mbps"}, 3, 2),
+        ("x,y,note\n0 s,2 Mbps,a\n1 s,4 Mbps,b\n", {"time_column": "x", "rate_column": "y"}, 3, 2),
+        ("time_s,clock_s,mbps\n0,0,2\n9,1,4\n", {"time_column": "2"}, 3, 2),
+        ("s\tkbps\n0\t850.125\n1\t149.875\n", {"decimal_mark": "."}, 0.5, 2),
+        ("s\tkbps\n0\t850,125\n1\t149,875\n", {"decimal_mark": ","}, 0.5, 2),
+        ("s,kbps\n0,998\n1,2.000\n", {"decimal_mark": "."}, 0.5, 2),
+        ("s;Mbps\n0;150\n1;1,125\n", {"decimal_mark": ","}, 75.5625, 2),
+    ],
+)
+def test_what_a_file_leaves_unsaid_is_asked_for_at_once(tmp_path, text, flags, mbps, seconds):
+    with pytest.raises(ValueError, match="Cannot read") as error:
+        read(tmp_path, text)
+    asked = re.findall(r"--([a-z]+)-([a-z]+)", str(error.value))
+    assert set(map("_".join, asked)) == flags.keys()
+
+    units = Units(*map(flags.get, ("time_unit", "rate_unit", "interval_ms", "decimal_mark")))
+    columns = {name: flags.get(name) for name in ("time_column", "rate_column")}
+    source = read(tmp_path, text, units=units, **columns)
+    assert source.summary == pytest.approx({"trace_mean_mbps": mbps, "trace_seconds": seconds})
+    assert not source.warnings
 
 
 def test_an_unknown_column_lists_the_columns(tmp_path):
@@ -191,7 +224,7 @@ def test_pings_are_found_beside_the_rates(tmp_path):
     [
         ("", "it is empty"),
         ("time,rate\n", "no rows of numbers"),
-        ("0,1\n1,oops\n2,3\n", "line 2 has 'oops'"),
+        ("s,mbps\n0,1\n1,oops\n2,3\n", "line 3 has 'oops'"),
         ("time,rate\n0,\n0.5,\n", "column 2, holds no samples"),
         ("time_s\n0\n0.5\n", "no column of rates"),
         ("time_s,ping_ms\n0,30\n1,40\n", "no column of rates"),
@@ -207,12 +240,12 @@ def test_pings_are_found_beside_the_rates(tmp_path):
         ('time,mbps,note\n0,1,"open\n1,2,x\n', "line 2 has an unclosed quote"),
         ('Run 1\n"\n"1,2\n', "line 3 has an unclosed quote"),
         pytest.param('0,"1\n' + "1,2\n" * 40_000, "line 1 has an unclosed quote", id="long quote"),
-        ("0,1\n1,1e999\n2,3\n", "line 2"),
-        ("0,1\n1e300,2\n", "days"),
+        ("s,mbps\n0,1\n1,1e999\n2,3\n", "line 3"),
+        ("s,mbps\n0,1\n1e300,2\n", "days"),
         ("PK\x03\x04", "Save a spreadsheet as CSV"),
-        ("0,1\n2,1\n1,1\n", "backwards on line 3.*--time-column"),
+        ("s,mbps\n0,1\n2,1\n1,1\n", "backwards on line 4.*--time-column"),
         ("s,direction,mbps\n0,DL,9\n1,DL,9\n", "all of the downlink"),
-        ("0,1\n1,-4\n", "at least 0"),
+        ("s,mbps\n0,1\n1,-4\n", "at least 0"),
         ("Run 1\n1,2\n1,2,3\n", r"\[2, 3\]"),
         ('{"a": 1}', "iperf3"),
     ],

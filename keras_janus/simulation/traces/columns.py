@@ -15,7 +15,7 @@ from keras_janus.datasets.tables import (
 )
 from keras_janus.simulation.traces.headings import DOWN, OTHER, SHORT_UP, UP, rate_rank, time_rank
 from keras_janus.simulation.traces.readings import rate_unit_in
-from keras_janus.simulation.traces.times import has_date, is_stamp, time_unit_in
+from keras_janus.simulation.traces.times import has_date, is_date, is_stamp, time_unit_in
 
 
 @dataclass(frozen=True)
@@ -86,70 +86,80 @@ def find_table(
 
 
 def choose_columns(
-    table: Table, time_option: str | None, rate_option: str | None, warnings: list[str]
+    table: Table, time_option: str | None, rate_option: str | None
 ) -> tuple[int | None, int]:
     """The columns of the time, if there is one, and of the rate."""
-    headings, time, rate = table.headings, None, None
+    time = None
     if time_option is not None and not is_none(time_option):
-        time = named_column("--time-column", time_option, headings, table.width)
-    if rate_option is not None:
-        rate = named_column("--rate-column", rate_option, headings, table.width)
-    elif rates := _best(table, rate_rank, time):
-        if len(rates) > 1:
-            raise ValueError(
-                f"any of the columns {describe(headings, rates)} may be the uplink's rate. "
-                "Say which with --rate-column"
-            )
-        (rate,) = rates
-        if "rx" in words(table.notes[rate]):
-            warnings.append(
-                f"Column {describe(headings, rates)} is the uplink only if the server logged it."
-            )
-    days = [
-        i for i, cell in enumerate(table.body[0].cells) if has_date(cell) and not is_stamp(cell)
-    ]
-    if time_option is None and (times := _best(table, time_rank, rate, *days)):
-        time = times[0]
-        if len(times) > 1:
-            warnings.append(
-                f"Column {describe(headings, [time])} is read as the time; "
-                "--time-column says otherwise."
-            )
+        time = named_column("--time-column", time_option, table.headings, table.width)
+    if rate_option is None:
+        rate = _headed_rate(table, time)
+    else:
+        rate = named_column("--rate-column", rate_option, table.headings, table.width)
+    if time_option is None:
+        days = [i for i, cell in enumerate(table.body[0].cells) if is_date(cell)]
+        time = _best(table, time_rank, [rate, *days], "the time", "--time-column")
     if time == rate and rate is not None:
         raise ValueError("--time-column and --rate-column name the same column")
-    if rate is None or (time is None and time_option is None):
-        return _by_position(table, time, rate, time_option is None and time is None, warnings)
+    wants_time = time is None and time_option is None
+    if rate is None or wants_time:
+        return _by_position(table, time, rate, wants_time)
     return time, rate
 
 
-def _by_position(
-    table: Table, time: int | None, rate: int | None, wants_time: bool, warnings: list[str]
-) -> tuple[int | None, int]:
-    """Where headings do not say, a table must leave no choice: a rate, after at most a time."""
-    headings, top = table.headings, table.body[:TOP_ROWS]
+def _headed_rate(table: Table, time: int | None) -> int | None:
+    rate = _best(table, rate_rank, [time], "the uplink's rate", "--rate-column")
+    if rate is not None and "rx" in words(table.notes[rate]):
+        raise ValueError(
+            f"column {describe(table.headings, [rate])} is the uplink only if the server logged "
+            "it. If so, name it with --rate-column"
+        )
     down = [i for i, note in enumerate(table.notes) if DOWN.intersection(words(note))]
     if rate is None and down:
         raise ValueError(
-            f"it has no uplink, only the downlink in column {describe(headings, down)}. "
+            f"it has no uplink, only the downlink in column {describe(table.headings, down)}. "
             "To use that, name it with --rate-column"
         )
+    return rate
+
+
+def _best(
+    table: Table, rank: Callable[[str], int], taken: Sequence[int | None], what: str, flag: str
+) -> int | None:
+    """The column whose heading ranks highest, if any ranks. A tie is refused."""
+    ranks = [0 if i in taken else rank(note) for i, note in enumerate(table.notes)]
+    highest = max(ranks)
+    best = [i for i, value in enumerate(ranks) if value == highest > 0]
+    if len(best) > 1:
+        raise ValueError(
+            f"any of the columns {describe(table.headings, best)} may be {what}. "
+            f"Say which with {flag}"
+        )
+    return best[0] if best else None
+
+
+def _by_position(
+    table: Table, time: int | None, rate: int | None, wants_time: bool
+) -> tuple[int | None, int]:
+    """Columns without headings must leave no choice: a rate, after at most a time."""
+    headings, top = table.headings, table.body[:TOP_ROWS]
     spare = [
         i
         for i, note in enumerate(table.notes)
-        if i not in (time, rate, *down)
-        and not OTHER.intersection(words(note))
+        if i not in (time, rate)
+        and not (OTHER | DOWN).intersection(words(note))
         and not (rate_rank(note) or time_rank(note))
         and not (i == 0 and headings[:1] == [""])  # The index that pandas and R write.
         and 2 * sum(is_value(row.cell(i)) for row in top) >= len(top)
     ]
-    if len(spare) > wants_time + (rate is None):
+    wanted = {"time": "--time-column (or `none`)"} if wants_time else {}
+    if rate is None:
+        wanted["rate"] = "--rate-column"
+    if len(spare) > len(wanted) or (spare and headings):
         cause = "no heading says" if headings else "it has no headings to say"
-        wanted = [("time", "--time-column (or `none`)")] * wants_time
-        wanted += [("rate", "--rate-column")] * (rate is None)
-        names, flags = (" and ".join(parts) for parts in zip(*wanted, strict=True))
         raise ValueError(
-            f"{cause} which column of {describe(headings, spare)} holds the {names}. "
-            f"Say so with {flags}"
+            f"{cause} which column of {describe(headings, spare)} holds the "
+            f"{' and '.join(wanted)}. Say so with {' and '.join(wanted.values())}"
         )
     if rate is None:
         if not spare:
@@ -159,25 +169,7 @@ def _by_position(
             )
         first_unit = split_unit(top[0].cell(spare[0]))[1]
         rate = spare.pop(0 if rate_unit_in(first_unit) else -1)
-        if any(headings[rate : rate + 1]):
-            warnings.append(
-                f"Column {describe(headings, [rate])} is read as the rate; "
-                "--rate-column says otherwise."
-            )
-    if spare:
-        (time,) = spare
-        if any(headings[time : time + 1]):
-            warnings.append(
-                f"Column {describe(headings, [time])} is read as the time; "
-                "--time-column says otherwise."
-            )
-    return time, rate
-
-
-def _best(table: Table, rank: Callable[[str], int], *taken: int | None) -> list[int]:
-    ranks = [0 if i in taken else rank(note) for i, note in enumerate(table.notes)]
-    best = max(ranks)
-    return [i for i, value in enumerate(ranks) if value == best > 0]
+    return spare[0] if spare else time, rate
 
 
 def _may_be_header(row: Row, values: int, width: int, spaced: bool) -> bool:

@@ -1,11 +1,11 @@
 """The times and rates in a table's chosen columns."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
 from keras_janus.datasets.numbers import (
-    likely_mark,
     parse_number,
     shown_mark,
     split_unit,
@@ -27,9 +27,9 @@ from keras_janus.simulation.traces.readings import (
 from keras_janus.simulation.traces.rows import sample_rows
 from keras_janus.simulation.traces.times import (
     date_in,
+    evident_unit,
     has_date,
     is_stamp,
-    likely_unit,
     stamps_ms,
     time_unit_in,
 )
@@ -39,8 +39,6 @@ _TOOLS = {
     "G-NetTrack": ({"timestamp", "dlbitrate", "ulbitrate"}, "kbit/s"),
     "speedtest-cli": ({"timestamp", "sponsor", "serverid", "download", "upload"}, "bit/s"),
 }
-# Above this usual rate, numbers without a unit are not Mbit/s.
-_MAX_LIKELY_MBPS = 5000
 _INTERVAL = re.compile(r"(\d+(?:\.\d+)?) ?- ?\d+(?:\.\d+)?(?: secs?)?")
 
 
@@ -62,56 +60,53 @@ class Samples:
         self._lines = [row.line for row in self._rows]
 
     def reading(self) -> Reading:
-        mbps, rates_are = self._rates()
-        if self._time is None:
-            interval = self._units.interval_ms or DEFAULT_INTERVAL_MS
-            if self._units.interval_ms is None:
-                self._warnings.append(
-                    "There are no times, so samples are 100 ms apart; --interval-ms says otherwise."
-                )
-            run, times_are = Run(np.full(len(mbps), interval), mbps), f"{interval:g} ms apart"
-        else:
-            times, times_are = self._times(self._time)
-            if is_duration_heading(self._table.notes[self._time]) and not _rising(times):
-                run = Run(times, mbps)
-            else:
-                run = self._timed_run(times, mbps)
+        """Refuses a file that leaves something unsaid, and names all the flags that it needs."""
+        rate_units = self._rate_units()
+        no_unit = "the rate has no unit: give --rate-unit, such as Mbit/s or kbit/s"
+        try:
+            times, times_are = self._untimed() if self._time is None else self._times(self._time)
+        except ValueError as error:
+            raise ValueError(
+                str(error) if all(rate_units) else f"{error}. Also, {no_unit}"
+            ) from None
+        if not all(rate_units):
+            raise ValueError(no_unit)
+        mbps = self._mbps(rate_units)
+        durations = self._time is None or (
+            is_duration_heading(self._table.notes[self._time]) and not _rising(times)
+        )
+        run = Run(times, mbps) if durations else self._timed_run(times, mbps)
+        rates_are = f"{self._tool()[0]}rates in {' and '.join(dict.fromkeys(rate_units))}"
         return Reading(f"{rates_are}, {times_are}", [run], self._warnings)
 
-    def _rates(self) -> tuple[np.ndarray, str]:
+    def _rate_units(self) -> list[str]:
+        """Each row's unit, or "" if nothing gives it."""
         own = [split_unit(row.cell(self._rate))[1] for row in self._rows]
         if (beside := self._unit_column()) is not None:
             own = [unit or row.cell(beside) for unit, row in zip(own, self._rows, strict=True)]
-        for unit in set(own) - {""}:
-            if not rate_unit_in(unit):
-                raise ValueError(
-                    f"line {self._lines[own.index(unit)]} has {unit[:40]!r} where a unit such as "
-                    "Mbit/s belongs"
-                )
+        self._check_units(own, rate_unit_in, "such as Mbit/s")
         if self._units.rate and len(set(own)) == 1:
             own = [""] * len(own)
-        tool, tools_unit = self._tool()
-        stated = self._units.rate or rate_unit_in(self._table.notes[self._rate]) or tools_unit
+        stated = self._units.rate or rate_unit_in(self._table.notes[self._rate]) or self._tool()[1]
         if not stated and len(set(own) - {""}) == 1:
             stated = max(own)
-        names = [unit or stated or "Mbit/s" for unit in own]
-        scales = {name: rate_scale(rate_unit_in(name) or name) for name in dict.fromkeys(names)}
+        return [unit or stated or "" for unit in own]
+
+    def _check_units(self, own: list[str], find: Callable[[str], str | None], kind: str) -> None:
+        for text in dict.fromkeys(own):
+            if text and not find(text):
+                line = self._lines[own.index(text)]
+                raise ValueError(f"line {line} has {text[:40]!r} where a unit {kind} belongs")
+
+    def _mbps(self, units: list[str]) -> np.ndarray:
+        scales = {unit: rate_scale(rate_unit_in(unit) or unit) for unit in set(units)}
         values = self._numbers(self._rate, max(scales.values()) < 0.1)
-        if not stated and not all(own):
-            if np.median(values) > _MAX_LIKELY_MBPS:
-                raise ValueError(
-                    f"the rate has no unit, and {np.median(values):,.0f} is too much for Mbit/s. "
-                    "Give the unit with --rate-unit, such as kbit/s or bit/s"
-                )
-            self._warnings.append(
-                "The rate has no unit, and is read as Mbit/s; --rate-unit says otherwise."
-            )
         if values.min() < 0:
             raise ValueError(
                 f"line {self._lines[values.argmin()]}: a rate must be at least 0. "
                 f"Received: {values.min():g}"
             )
-        return values * [scales[name] for name in names], f"{tool}rates in {' and '.join(scales)}"
+        return values * [scales[unit] for unit in units]
 
     def _unit_column(self) -> int | None:
         beside = self._rate + 1
@@ -135,25 +130,36 @@ class Samples:
                 return f"{name}, ", unit
         return "", None
 
+    def _untimed(self) -> tuple[np.ndarray, str]:
+        """Each sample's length in ms, and how it was found."""
+        interval = self._units.interval_ms
+        # The NYU-METS data set has just a rate and its unit on each line.
+        if not interval and not self._table.headings and self._unit_column() is not None:
+            interval = DEFAULT_INTERVAL_MS
+            self._warnings.append(
+                "There are no times, so samples are 100 ms apart; --interval-ms says otherwise."
+            )
+        if not interval:
+            raise ValueError("it has no times: give the step between samples with --interval-ms")
+        return np.full(len(self._rows), interval), f"{interval:g} ms apart"
+
     def _times(self, column: int) -> tuple[np.ndarray, str]:
+        """The times in ms, and how they were found."""
         cells = [row.cell(column) for row in self._rows]
         if is_stamp(cells[0]):
             cells = cells if has_date(cells[0]) else self._with_dates(cells)
             unit = self._units.time or _clock_unit(self._table.notes[column])
             return stamps_ms(cells, self._lines, unit, self._warnings), "times by the clock"
         own = [split_unit(cell)[1] for cell in cells]
-        named = {text: time_unit_in(text) for text in set(own) - {""}}
-        if self._units.time and len(set(own)) == 1:
-            named = dict.fromkeys(named, self._units.time)
-        for text, unit in named.items():
-            if unit is None:
-                raise ValueError(
-                    f"line {self._lines[own.index(text)]} has {text[:40]!r} where a unit of time "
-                    "belongs"
-                )
+        named = {text: time_unit_in(text) for text in set(own)}
+        if self._units.time and len(named) == 1:
+            named = {}
+        else:
+            self._check_units(own, time_unit_in, "of time")
         unit = self._units.time or time_unit_in(self._table.notes[column]) or named.get(max(own))
         values = self._numbers(column, unit in ("ms", "us", "ns"))
-        unit = unit or likely_unit(values, self._warnings)
+        if not (unit := unit or evident_unit(values)):
+            raise ValueError("the time has no unit: give --time-unit, such as s or ms")
         return values * [TIME_UNITS[named.get(text) or unit] for text in own], f"times in {unit}"
 
     def _with_dates(self, clocks: list[str]) -> list[str]:
@@ -172,8 +178,9 @@ class Samples:
             self._units.decimal_mark
             or shown_mark(cells)
             or (other is not None and shown_mark(self._digits(other)))
+            # The known tools' rates are whole numbers.
             or (self._tool()[1] is not None and column == self._rate and _whole_mark(cells))
-            or likely_mark(cells, self._delimiter, small_unit, self._warnings)
+            or _evident_mark(cells, self._delimiter, small_unit)
         )
         values = [parse_number(cell, mark) for cell in cells]
         if None in values:
@@ -227,6 +234,33 @@ def _clock_unit(heading: str) -> str | None:
     return "s" if "ss" in found else "min" if "hh" in found else None
 
 
+def _evident_mark(cells: list[str], delimiter: str | None, small_unit: bool) -> str:
+    """The decimal mark of a column in which every mark has three digits after it, as in 1.234.
+
+    `small_unit` is one in which values run into thousands, such as kbit/s or ms.
+    """
+    marked = [cell for cell in cells if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", cell)]
+    if not marked:
+        return "."
+    mark, least = marked[0][-4], min(abs(float(cell.replace(",", "."))) for cell in marked)
+    largest_plain = max((float(cell) for cell in cells if cell.isdecimal()), default=0)
+    if largest_plain >= 1000:  # So thousands are not separated.
+        return mark
+    # As in 970, 1.020, 985: the marked values carry on where the plain ones end.
+    carries_on = largest_plain >= 100 and least < 10
+    if mark == "." and delimiter == ",":
+        if not (carries_on and small_unit):
+            return mark
+    elif small_unit and (carries_on or mark == delimiter):
+        return _whole_mark(marked)
+    elif not (small_unit or carries_on) and (mark == "." or delimiter == ";"):
+        return mark
+    raise ValueError(
+        f"the {mark!r} in {marked[0]} may be a decimal mark or a thousands separator. "
+        "Give the decimal mark with --decimal-mark"
+    )
+
+
 def _whole_mark(cells: list[str]) -> str:
-    """The decimal mark that leaves 1.322 or 1,322 whole, as the known tools' rates are."""
+    """The decimal mark that leaves 1.322 or 1,322 whole."""
     return "," if any("." in cell for cell in cells) else "."

@@ -6,13 +6,14 @@ from dataclasses import replace
 from keras_janus.datasets.numbers import (
     is_number,
 )
-from keras_janus.datasets.tables import Row, delimiter_of, split_rows, top_lines, words
+from keras_janus.datasets.tables import Row, delimiter_of, split_rows, top_lines
 from keras_janus.simulation.traces import iperf_text, mahimahi
 from keras_janus.simulation.traces.columns import (
     Table,
     choose_columns,
     find_table,
 )
+from keras_janus.simulation.traces.headings import rate_rank
 from keras_janus.simulation.traces.readings import (
     Reading,
     Units,
@@ -34,7 +35,7 @@ def read_table(
     if not table.headings and len(table.body) == 1 and table.width > 2:
         (row,) = table.body
         table = Table([], [""], [Row(row.line, [cell]) for cell in row.cells], 1)
-    if table.width == 1 and not any(rate_unit_in(n) or "rate" in words(n) for n in table.notes):
+    if table.width == 1 and not rate_rank(table.notes[0]):
         reading = (
             mahimahi.read([row.cells[0] for row in table.body], units)
             if rate_column is None
@@ -42,7 +43,7 @@ def read_table(
         )
         if reading:
             return replace(reading, warnings=warnings + reading.warnings)
-    time, rate = choose_columns(table, time_column, rate_column, warnings)
+    time, rate = choose_columns(table, time_column, rate_column)
     return Samples(table, time, rate, delimiter, units, warnings).reading()
 
 

@@ -50,25 +50,27 @@ def has_date(cell: str) -> bool:
     return bool(_DATE.search(cell))
 
 
+def is_date(cell: str) -> bool:
+    """Whether the cell holds a date without a time of day."""
+    return has_date(cell) and not is_stamp(cell)
+
+
 def date_in(cell: str) -> str | None:
     """The date in a cell that holds only that, perhaps as a spreadsheet's count of days."""
     if re.fullmatch(r"[3-7]\d{4}", cell):
         return str(date(1899, 12, 30) + timedelta(int(cell)))
-    return cell if has_date(cell) and not is_stamp(cell) else None
+    return cell if is_date(cell) else None
 
 
-def likely_unit(times: np.ndarray, warnings: list[str]) -> str:
-    """The unit of times that state none."""
+def evident_unit(times: np.ndarray) -> str | None:
+    """The unit of times that state none, if they are Unix times or a spreadsheet's dates."""
     for unit in ("s", "ms", "us", "ns"):
-        if 1e12 <= times[0] * TIME_UNITS[unit] < 4e12:  # Unix time, from 2001 to 2096.
+        if 1e12 <= times[0] * TIME_UNITS[unit] < 4e12:  # From 2001 to 2096.
             return unit
+    # A spreadsheet counts days from 1900. As seconds, such steps would be too short for a log.
     steps = np.abs(np.diff(times))
-    step = np.median(steps[steps > 0]) if steps.any() else 1
-    # A spreadsheet counts days, from 1900 if the times have dates.
-    in_days = step < 5e-4 or (step < 5e-3 and 36_000 < times[0] < 73_000)
-    unit = "d" if in_days else "ms" if step >= 10 else "s"
-    warnings.append(f"The time has no unit, and is read as {unit}; --time-unit says otherwise.")
-    return unit
+    in_days = 36_000 < times[0] < 73_000 and steps.any() and np.median(steps[steps > 0]) < 5e-3
+    return "d" if in_days else None
 
 
 def stamps_ms(
