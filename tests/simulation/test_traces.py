@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from keras_janus.simulation.traces.files import read_trace
-from keras_janus.simulation.traces.readings import Units
 from keras_janus.simulation.traces.trace import Trace
+from keras_janus.simulation.traces.units import Units
 
 RATES = [12.5, 0, 2.25, 8]
 STATED = Units("s", "Mbit/s")
@@ -242,7 +242,7 @@ def test_pings_are_found_beside_the_rates(tmp_path):
         pytest.param('0,"1\n' + "1,2\n" * 40_000, "line 1 has an unclosed quote", id="long quote"),
         ("s,mbps\n0,1\n1,1e999\n2,3\n", "line 3"),
         ("s,mbps\n0,1\n1e300,2\n", "days"),
-        ("PK\x03\x04", "Save a spreadsheet as CSV"),
+        ("PK\x03\x04", "a spreadsheet as CSV"),
         ("s,mbps\n0,1\n2,1\n1,1\n", "backwards on line 4.*--time-column"),
         ("s,direction,mbps\n0,DL,9\n1,DL,9\n", "all of the downlink"),
         ("s,mbps\n0,1\n1,-4\n", "at least 0"),

@@ -1,20 +1,28 @@
-"""Reading a network trace, whose format is told from its content."""
+"""Reading a network trace, whose format is told from its content, and its pings."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from keras_janus.datasets.tables import read_text
-from keras_janus.simulation.traces import iperf_json, iperf_text, janus_runs
-from keras_janus.simulation.traces.readings import Reading, Run, Units
+from keras_janus.datasets.tables import (
+    delimiter_of,
+    parse_number,
+    read_text,
+    shown_mark,
+    split_rows,
+)
+from keras_janus.simulation.traces import iperf
 from keras_janus.simulation.traces.tables import read_table
-from keras_janus.simulation.traces.trace import Trace
+from keras_janus.simulation.traces.trace import ParsedTrace, Run, Trace
+from keras_janus.simulation.traces.units import DEFAULT_INTERVAL_MS, Units, rate_scale
 
 DEFAULT_RTT_MS = 40.0
 MAX_MBPS = 1e6
 MAX_DAYS = 10_000
+_RUN_HEADING = re.compile(r"[ \t\"]*run[ \t]+(\d{1,9})\W*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -63,29 +71,29 @@ def read_trace(
     try:
         text = read_text(path)
         with np.errstate(all="ignore"):  # Whatever overflows is refused by the check.
-            if iperf_json.recognises(text):
-                reading = iperf_json.read(text)
-            elif iperf_text.recognises(text):
-                reading = iperf_text.read(text)
-            elif janus_runs.recognises(text):
-                reading = janus_runs.read(text, units)
+            if iperf.is_json(text):
+                parsed = iperf.read_json(text)
+            elif iperf.is_text(text):
+                parsed = iperf.read_text_log(text)
+            elif _has_runs(text):
+                parsed = _read_runs(text, units)
             else:
-                reading = read_table(text, units, time_column, rate_column)
-            _check(reading)
+                parsed = read_table(text, units, time_column, rate_column)
+            _check(parsed)
     except ValueError as error:
         raise ValueError(f"Cannot read the trace {path}: {error}") from error
-    rtts, pinged = _round_trips(path, reading.runs, rtt_ms)
+    rtts, pinged = _round_trips(path, parsed.runs, rtt_ms)
     runs = [
         (run.number, Trace(run.spans_ms, run.mbps, each))
-        for run, each in zip(reading.runs, rtts, strict=True)
+        for run, each in zip(parsed.runs, rtts, strict=True)
     ]
     trace = Trace.joined([trace for _, trace in runs])
-    understood = f"{reading.format}; {_figures(trace)}; {pinged}"
-    return TraceFile(str(path), trace, understood, reading.warnings, runs)
+    understood = f"{parsed.format}; {_figures(trace)}; {pinged}"
+    return TraceFile(str(path), trace, understood, parsed.warnings, runs)
 
 
-def _check(reading: Reading) -> None:
-    for spans, mbps, _ in reading.runs:
+def _check(parsed: ParsedTrace) -> None:
+    for spans, mbps, _ in parsed.runs:
         if (wrong := ~((mbps >= 0) & (mbps <= MAX_MBPS))).any():
             raise ValueError(
                 f"a rate must be at least 0 and at most {MAX_MBPS:,.0f} Mbit/s. "
@@ -113,7 +121,7 @@ def _round_trips(path: Path, runs: list[Run], rtt_ms: float | None) -> tuple[lis
             raise ValueError(f"The round trip must be finite and at least 0. Received: {rtt}")
         return [np.full(len(run.mbps), rtt) for run in runs], f"round trip taken as {rtt:g} ms"
     try:
-        pings = [lines[-1] for _, lines in janus_runs.numbers_by_run(read_text(ping_path))]
+        pings = [lines[-1] for _, lines in _numbers_by_run(read_text(ping_path))]
     except ValueError as error:
         raise ValueError(
             f"Cannot read the pings {ping_path}: {error}. --rtt-ms does without them"
@@ -135,3 +143,81 @@ def pings_beside(path: Path) -> Path | None:
         parts[len(parts) - 2 - parts[-2::-1].index("throughput")] = "ping"
         candidates.insert(0, Path(*parts[:-1], name))
     return next((p for p in candidates if p != path.resolve() and p.is_file()), None)
+
+
+def _has_runs(text: str) -> bool:
+    """Whether the text has runs, and is not a table whose title happens to be `Run 1`."""
+    runs = _lines_by_run(text)
+    lines = [line for _, numbered in runs for _, line in numbered]
+    if not runs or (lines and re.search(r"[^\W\d_eE]{3}", lines[0][:40])):
+        return False
+    return len(runs) > 1 or len(lines) <= 4 or len(re.findall(r"[\d.]+", lines[0])) > 4
+
+
+def _read_runs(text: str, units: Units) -> ParsedTrace:
+    """The files that the Janus paper used: `Run N`, then its samples along a line."""
+    unit, runs, jumps, spacings = units.rate or "Mbit/s", [], 0, set()
+    for number, lines in _numbers_by_run(text, units.decimal_mark):
+        for times, rates in _paired(number, lines):
+            # Logged times jump both ways by amounts that cancel, so only their usual step counts.
+            steps = 1e3 * np.diff(times)
+            if (steps > 0).any():
+                step, source = float(np.median(steps[steps > 0])), "by their times in s"
+            else:
+                step, source = units.interval_ms or DEFAULT_INTERVAL_MS, "assumed"
+            jumps += int((np.abs(steps - step) > step / 2).sum())
+            spacings.add(f"{step:.0f} ms apart ({source})")
+            runs.append(Run(np.full(len(rates), step), rates * rate_scale(unit), number))
+    jumped = f"Its times jump at {jumps} places; the samples are kept evenly spaced."
+    layout = f"{len(runs)} runs in {unit}, samples {' or '.join(sorted(spacings))}"
+    return ParsedTrace(layout, runs, [jumped] if jumps else [])
+
+
+def _paired(number: int, lines: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """A run's lines as times and rates. A single line has no times."""
+    if len(lines) == 1:
+        return [(np.empty(0), lines[0])]
+    lengths = [len(line) for line in lines]
+    if lengths[::2] != lengths[1::2]:
+        raise ValueError(
+            "a run must be one line of rates, or pairs of equally long lines of times and "
+            f"rates. Received: run {number}, with lines of {lengths[:20]} numbers"
+        )
+    return list(zip(lines[::2], lines[1::2], strict=True))
+
+
+def _numbers_by_run(text: str, mark: str | None = None) -> list[tuple[int, list[np.ndarray]]]:
+    """Each run's number, and its lines of numbers."""
+    runs = [
+        (number, [_numbers(*line, mark) for line in lines])
+        for number, lines in _lines_by_run(text)
+        if lines
+    ]
+    if not runs:
+        raise ValueError("its runs hold no samples")
+    return runs
+
+
+def _lines_by_run(text: str) -> list[tuple[int, list[tuple[int, str]]]]:
+    runs: list[tuple[int, list[tuple[int, str]]]] = []
+    for place, line in enumerate(text.split("\n"), 1):
+        if heading := _RUN_HEADING.fullmatch(line):
+            runs.append((int(heading[1]), []))
+        elif runs and re.search(r"\w", line) and not line.lstrip(' \t"').startswith("#"):
+            runs[-1][1].append((place, line))
+    return runs
+
+
+def _numbers(place: int, line: str, mark: str | None) -> np.ndarray:
+    try:
+        rows = split_rows(line, delimiter_of(line, "\t;, ") or ",")
+    except ValueError:
+        raise ValueError(f"line {place} has an unclosed quote, or an overlong cell") from None
+    cells = [cell for row in rows for cell in row.cells if cell]
+    mark = mark or shown_mark(cells) or ("," if any("," in cell for cell in cells) else ".")
+    values = [parse_number(cell, mark) for cell in cells]
+    if None in values:
+        raise ValueError(
+            f"line {place} has {cells[values.index(None)][:40]!r} where a number belongs"
+        )
+    return np.array(values)

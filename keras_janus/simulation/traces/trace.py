@@ -3,10 +3,27 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 BYTES_PER_MS_PER_MBPS = 125.0
+
+
+class Run(NamedTuple):
+    """Samples that follow one another. `number` is the run's own, or its place from 1."""
+
+    spans_ms: np.ndarray
+    mbps: np.ndarray
+    number: int = 1
+
+
+class ParsedTrace(NamedTuple):
+    """What the reader of a format found in a file."""
+
+    format: str
+    runs: list[Run]
+    warnings: list[str]
 
 
 class Trace:
