@@ -159,8 +159,8 @@ class FolderLayout:
     ) -> None:
         self._source, self.masks = source, mask_folders(folders)
         splits = folder_splits(folders - self.masks)
-        used = [] if is_none(label_column) else [x for at, x in splits.values() if at != "other"]
-        classes, self.ambiguity = folder_classes(sorted(set(used)), label_column)
+        used = [] if is_none(label_column) else [x for x in splits.values() if x[0] != "other"]
+        classes, self.ambiguity = folder_classes(used, label_column)
         self._named = {folder: (classes.get(rest), at) for folder, (at, rest) in splits.items()}
         self._listed: dict[Path, list[Entry]] = {}
         for path in known_lists(source, splits):  # The innermost list counts.

@@ -127,12 +127,14 @@ def mask_folders(folders: Collection[Folder]) -> set[Folder]:
 
 
 def folder_classes(
-    folders: Collection[Folder], label_column: str | None
+    placed: Collection[tuple[Split | None, Folder]], label_column: str | None
 ) -> tuple[dict[Folder, str | None], str | None]:
     """Each folder's class, and why they may be wrong, if the folders can be read in two ways.
 
-    A class is the name at the level `label_column`, from 1, or else the innermost that can be one.
+    `placed` is what `folder_splits` found. A class is the name at the level `label_column`, from
+    1, or else the innermost that can be one.
     """
+    folders = sorted({folder for _, folder in placed})
     level = int(label_column) if label_column and label_column.isdecimal() else 0
     if level and any(len(folder) >= level for folder in folders):
         return {folder: _at(folder, level - 1) or None for folder in folders}, None
@@ -148,7 +150,9 @@ def folder_classes(
             example = next("/".join(paths[f]) for f in folders if whole[f] != paths[f])
             logger.info("Subfolders such as %s count as the class above them", example)
             paths = whole
-        ambiguity = _ambiguity(sorted(set(paths.values()) - {()}))
+        ambiguity = _ambiguity(
+            {(split, paths[folder]) for split, folder in placed if paths[folder]}
+        )
     return {folder: path[-1] if path else None for folder, path in paths.items()}, ambiguity
 
 
@@ -181,19 +185,22 @@ def _without_batches(folder: Folder) -> Folder:
     return folder[: kept[-1] + 1] if kept else folder
 
 
-def _ambiguity(classes: list[Folder]) -> str | None:
-    known, counts = set(classes), Counter(folder[-1] for folder in classes)
+def _ambiguity(placed: set[tuple[Split | None, Folder]]) -> str | None:
+    known = {folder for _, folder in placed}
+    classes = sorted(known)
     if inner := [f for f in classes if any(f[:depth] in known for depth in range(1, len(f)))]:
         return (
             f"The subfolder {'/'.join(inner[0])} is inside a folder that has photos too, so it "
             "may be a class of its own or a part of that one"
         )
-    repeated = [folder for folder in classes if counts[folder[-1]] > 1]
+    # A class that two splits file under different folders is still one class.
+    counts = Counter((split, folder[-1]) for split, folder in placed)
+    repeated = sorted({folder for split, folder in placed if counts[split, folder[-1]] > 1})
     # In `day1/bolt` and `day2/bolt`, the outer folders can only be batches.
     outer = [_at(folder, -2) for folder in repeated]
     if any(name and not name.isdecimal() and not _BATCH.fullmatch(name) for name in outer):
         example = " and ".join(["/".join(f) for f in repeated if f[-1] == repeated[0][-1]][:2])
         return f"Either level of nested folders such as {example} may be the classes"
-    if len(splits := sorted(filter(split_named, counts))) > 1:
+    if len(splits := sorted(filter(split_named, {folder[-1] for folder in classes}))) > 1:
         return f"The folders {splits} may be classes or splits"
     return None

@@ -45,6 +45,7 @@ FOLDERS = {
     "batches": "a/batch1=a, a/batch2=a, b/batch1=b, b/2024-03-01=b, c/monday/cam_2=c,",
     "numbered parts": "a/a_1=a, a/a_2=a, b/b1=b,",
     "batches above": "day1/a=a, day1/b=b, day2/a=a, day2/b=b, day3/a=a,",
+    "filed otherwise in a split": "train/x/y/a=a,train train/x/b=b,train test/x/a=a,test",
     "years as classes": "coins/1999=1999, coins/2005=2005,",
     "nested": "fruit/apple/gala=gala, fruit/lime=lime, greens/onion/red=red,",
 }
