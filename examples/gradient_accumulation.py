@@ -18,7 +18,7 @@ parser.add_argument("--quick", action="store_true", help="one block and one epoc
 quick = parser.parse_args().quick
 
 rng = np.random.default_rng(0)
-labels = rng.integers(3, size=208)  # 6.5 large batches: the last half window is flushed
+labels = rng.integers(3, size=208)  # 6.5 large batches: each epoch's half window is flushed
 images = (rng.normal(size=(208, 16, 16, 3)) + np.eye(3)[labels, None, None]).astype("float32")
 
 

@@ -18,6 +18,8 @@ _WRAPPERS = (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimize
 _subclasses: dict[tuple[type, str], type["GradientAccumulation"]] = {}
 _DOCSTRING = """`{base}` that updates once every `grad_accum_steps` batches (default 2).
 
+A window that is still open when `fit` ends is applied then, unless `flush_after_fit=False`.
+
 Example:
     >>> optimizer, weight = {name}(grad_accum_steps=4), keras.Variable([0.0])
     >>> for _ in range(8):
@@ -38,7 +40,9 @@ class GradientAccumulation(OptimizerInternals):
 
     _saved_class: ClassVar[dict[str, Any]]
 
-    def __init__(self, *args: Any, grad_accum_steps: int = 2, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, grad_accum_steps: int = 2, flush_after_fit: bool = True, **kwargs: Any
+    ) -> None:
         if not checks.is_integer(grad_accum_steps) or grad_accum_steps < 1:
             raise ValueError(
                 "`grad_accum_steps` must be an integer of at least 1. "
@@ -55,7 +59,7 @@ class GradientAccumulation(OptimizerInternals):
         self._grad_accum_steps: int = int(grad_accum_steps)
         self._strategy: Any | None = replicas.current_strategy()
         self._window: Window | None = None
-        self._flush_on_finalize: bool = False
+        self.flush_after_fit = bool(flush_after_fit)
         self._pickled_state: pickling.PickledState | None = None
         self._has_warned: bool = False
         self._has_stepped: bool = False
@@ -129,8 +133,10 @@ class GradientAccumulation(OptimizerInternals):
             replicas.run_on_each_replica(self._strategy, update_and_clear)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        if self._flush_on_finalize:
-            self._flush_on_finalize = False
+        """`fit` calls this last, but before callbacks restore the best weights or save a model."""
+        # JAX's `fit` also comes here after an error, when the variables may have no values.
+        window = self._window
+        if self.flush_after_fit and window and value_if_eager(window.count):
             self.flush()
         # Until the first update the moving average is all zeros, and would wipe the model.
         if not (self.use_ema and value_if_eager(self.iterations) == 0):
@@ -139,6 +145,7 @@ class GradientAccumulation(OptimizerInternals):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
             "grad_accum_steps": self.grad_accum_steps,
+            "flush_after_fit": self.flush_after_fit,
             saved_classes.KEY: dict(self._saved_class),
         }
 
@@ -230,8 +237,9 @@ def extend_with_gradient_accumulation(
         name: The new class's name. By default `"Accum"` and the name of `Base`.
 
     Returns:
-        A class that takes the arguments of `Base` and `grad_accum_steps` (default 2). Asking
-        again for the same base and name gives the same class.
+        A class that takes the arguments of `Base`, `grad_accum_steps` (default 2), and
+        `flush_after_fit=False`, which keeps the last window open for the next `fit`. Asking again
+        for the same base and name gives the same class.
 
     Example:
         >>> AccumSGD = extend_with_gradient_accumulation(keras.optimizers.SGD)

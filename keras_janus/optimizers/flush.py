@@ -1,5 +1,6 @@
 """A callback that applies a partly filled accumulation window."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import keras
@@ -10,7 +11,9 @@ Logs = dict[str, Any] | None
 
 
 class FlushAccumulation(keras.callbacks.Callback):
-    """Applies leftover micro-batches, which would otherwise carry over into the next window.
+    """Applies leftover micro-batches, which would otherwise carry over into the next epoch.
+
+    It serves every accumulating optimizer that the model holds, such as the two of a GAN.
 
     The update divides by the number of micro-batches really seen. It comes straight after the
     last batch, so validation and checkpoints see it. If the dataset's length is unknown, list
@@ -35,22 +38,22 @@ class FlushAccumulation(keras.callbacks.Callback):
             raise ValueError(f'`when` must be "epoch" or "train". Received: when={when!r}')
         self.when = when
         self._due = False
+        self._optimizers: list[GradientAccumulation] = []
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        optimizers = self._optimizers()
-        if not optimizers:
+        self._optimizers = _optimizers_in(self.model, set())
+        if not self._optimizers:
             raise ValueError(
                 "`FlushAccumulation` needs an optimizer from `extend_with_gradient_accumulation`, "
-                f"such as `AccumAdam`. Received: optimizer={self.model.optimizer!r}"
+                "such as `AccumAdam`, in `compile` or in an attribute of the model. Call `flush()` "
+                f"on one that is kept elsewhere. Received: optimizer={self.model.optimizer!r}"
             )
-        for optimizer in optimizers:
+        for optimizer in self._optimizers:
             # An optimizer cannot see a layer that has no trainable weights.
             optimizer._warn_of_batch_normalization(self.model.weights)
-        self._flush_if_training_stops(True)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._due = self.when == "epoch" or epoch + 1 == self.params.get("epochs")
-        self._flush_if_training_stops(False)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         steps = self.params.get("steps")
@@ -61,30 +64,33 @@ class FlushAccumulation(keras.callbacks.Callback):
         self._flush_if_due()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        # A callback that stops training may restore its best weights in `on_train_end`. If it is
+        # listed before this one, now is the last moment to flush, and otherwise that hook is.
+        self._due = self._due or getattr(self.model, "stop_training", False)
         self._flush_if_due()
         self._due = False
-        self._flush_if_training_stops(True)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        # `fit` has flushed by now; a custom loop that drives callbacks may not have.
-        for optimizer in self._optimizers():
+        for optimizer in self._optimizers:
             optimizer.flush()
-        self._flush_if_training_stops(False)
 
     def _flush_if_due(self) -> None:
         if self._due:
-            for optimizer in self._optimizers():
+            _ = self.model  # On JAX, reading it gives the variables their values back.
+            for optimizer in self._optimizers:
                 optimizer.flush()
 
-    def _flush_if_training_stops(self, flush: bool) -> None:
-        # After an early stop, `on_train_end` is too late: the weights may have been replaced by
-        # their moving average, or by the best epoch's. `fit` finalizes the optimizer before both.
-        for optimizer in self._optimizers():
-            optimizer._flush_on_finalize = flush
 
-    def _optimizers(self) -> list[GradientAccumulation]:
-        """Return the accumulating optimizers, looking inside Keras's two wrappers."""
-        outer = self.model.optimizer
-        inner = getattr(outer, "inner_optimizer", outer)
-        candidates = getattr(inner, "optimizers", [inner])
-        return [each for each in candidates if isinstance(each, GradientAccumulation)]
+def _optimizers_in(value: Any, seen: set[int]) -> list[GradientAccumulation]:
+    """Return the accumulating optimizers inside models, wrappers of optimizers and containers."""
+    if id(value) in seen:
+        return []
+    seen.add(id(value))
+    if isinstance(value, GradientAccumulation):
+        return [value]
+    if isinstance(value, keras.Model | keras.optimizers.Optimizer):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    parts = value if isinstance(value, list | tuple) else ()
+    return [optimizer for part in parts for optimizer in _optimizers_in(part, seen)]

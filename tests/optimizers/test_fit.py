@@ -134,7 +134,7 @@ def test_micro_batch_that_overflows_does_not_count(policy):
 
 
 def test_moving_average_does_not_wipe_a_model_that_had_no_update():
-    model = network(accumulating(Adam, use_ema=True))
+    model = network(accumulating(Adam, use_ema=True, flush_after_fit=False))
     start = model.get_weights()
     assert_close(fit(model, X[:MICRO], Y[:MICRO], MICRO).get_weights(), start, 0)
 
@@ -165,3 +165,50 @@ def test_token_weights_recipe_for_a_masked_loss():
 
     small = train(accumulating(SGD), "sum", mask * STEPS / mask.sum(), MICRO)
     assert_same_training(small, train(SGD(), "mean_with_sample_weight", mask, LARGE))
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight"])
+def test_recipes_for_losses_that_are_no_plain_mean(reduction):
+    weights = np.random.default_rng(0).uniform(0, 5, len(X)).astype("f")
+
+    def train(optimizer, size, reduction, weights, **options):
+        model = network(None)
+        model.compile(optimizer, keras.losses.MeanSquaredError(reduction=reduction), **options)
+        return fit(model, X, Y, size, sample_weight=weights)
+
+    optimizer = accumulating(SGD, learning_rate=0.01)
+    if reduction == "sum":
+        small = train(optimizer, MICRO, "sum", weights, loss_weights=float(STEPS))
+    else:
+        totals = weights.reshape(-1, LARGE).sum(axis=1).repeat(LARGE)
+        small = train(optimizer, MICRO, "sum", weights * STEPS / totals)
+    assert_same_training(small, train(SGD(0.01), LARGE, reduction, weights))
+
+
+class OncePerWindow(keras.layers.SpectralNormalization):
+    """The docs' recipe."""
+
+    def build(self, input_shape):
+        super().build(input_shape)
+        self.step = self.add_weight((), "zeros", dtype="int32", trainable=False)
+
+    def call(self, inputs, training=False):
+        if training:
+            state = self.vector_u, self.kernel
+            for variable, new in zip(state, self.normalized_weights(), strict=True):
+                variable.assign(keras.ops.where(self.step % STEPS == 0, new, variable))
+            self.step.assign_add(1)
+        return super().call(inputs, training=False)
+
+
+def test_recipe_for_spectral_normalization():
+    def train(wrapper, optimizer, size):
+        wrapped = wrapper(keras.layers.Dense(4))
+        model = network(optimizer, [wrapped])
+        rng = np.random.default_rng(0)
+        for variable in (wrapped.kernel, wrapped.vector_u):
+            variable.assign(rng.normal(size=variable.shape))
+        return [weight.numpy() for weight in fit(model, X, Y, size).trainable_weights]
+
+    large = train(keras.layers.SpectralNormalization, SGD(0.1), LARGE)
+    assert_close(train(OncePerWindow, accumulating(SGD, learning_rate=0.1), MICRO), large)

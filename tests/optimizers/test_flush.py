@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras.optimizers import SGD, Adam, AdamW
+from keras.optimizers import SGD, Adam, AdamW, LossScaleOptimizer
 
 import keras_janus as kj
 from tests.optimizers.support import (
@@ -19,6 +19,7 @@ from tests.optimizers.support import (
     fit,
     network,
     state,
+    tensorflow_only,
 )
 
 X, Y = data(LARGE + 2 * MICRO)  # one whole window, and two micro-batches over
@@ -26,10 +27,33 @@ TWICE = np.tile(X, (2, 1)), np.tile(Y, (2, 1))
 OPTIONS = {"learning_rate": 0.1, "momentum": 0.9}
 
 
-def test_leftover_carries_over_by_default():
+@pytest.mark.parametrize("wrap", [lambda x: x, LossScaleOptimizer], ids=["bare", "loss scaled"])
+@pytest.mark.parametrize("average", [{}, {"use_ema": True, "ema_momentum": 0.5}], ids=["", "ema"])
+def test_each_fit_applies_its_last_window(wrap, average):
+    small = network(wrap(accumulating(SGD, **OPTIONS, **average)))
+    large = network(wrap(SGD(**OPTIONS, **average)))
+    for rows in (2 * MICRO, len(X)):  # The first does not fill one window.
+        fit(small, X[:rows], Y[:rows], MICRO)
+        assert_same_training(small, fit(large, X[:rows], Y[:rows], LARGE))
+
+
+def test_leftover_carries_over_between_epochs():
     small = fit(network(accumulating(SGD, **OPTIONS)), X, Y, MICRO, epochs=2)
+    assert_same_training(small, fit(network(SGD(**OPTIONS)), *TWICE, LARGE))
+
+
+def test_a_window_kept_open_carries_over_to_the_next_fit(tmp_path):
+    small = fit(network(accumulating(SGD, flush_after_fit=False, **OPTIONS)), X, Y, MICRO)
+    small.save(tmp_path / "model.keras")
+    small = fit(keras.saving.load_model(tmp_path / "model.keras"), X, Y, MICRO)
     whole_windows = (array[: 3 * LARGE] for array in TWICE)
     assert_same_training(small, fit(network(SGD(**OPTIONS)), *whole_windows, LARGE))
+
+
+def test_an_error_in_fit_is_not_hidden_by_the_flush():
+    model = fit(network(accumulating(SGD)), X, Y, MICRO)
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="incompatible"):
+        fit(model, X[:, :4], Y, MICRO)
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +102,16 @@ def test_train_flush_precedes_the_final_moving_average(epochs):
     assert_same_training(small, fit(network(SGD(**options)), *TWICE, LARGE))
 
 
-def test_train_flush_spares_restored_best_weights():
+@pytest.mark.parametrize("place", [None, 0, 1], ids=["no callback", "first", "last"])
+def test_the_last_flush_spares_restored_best_weights(place):
     stopping = keras.callbacks.EarlyStopping("loss", min_delta=10, restore_best_weights=True)
-    model = network(accumulating(SGD, **OPTIONS))
-    fit(model, X, Y, MICRO, epochs=5, callbacks=[stopping, kj.FlushAccumulation("train")])
+    model = network(accumulating(SGD, flush_after_fit=place is None, **OPTIONS))
+    callbacks = [stopping]
+    if place is not None:
+        callbacks.insert(place, kj.FlushAccumulation("train"))
+    fit(model, X, Y, MICRO, epochs=5, callbacks=callbacks)
     assert stopping.stopped_epoch == 1
+    model.optimizer.flush()  # No gradient of the abandoned weights may be left.
     assert_close(model.get_weights(), stopping.best_weights, 0)
 
 
@@ -105,6 +134,33 @@ def test_flush_tells_a_zero_gradient_from_none():
     optimizer.apply([keras.ops.zeros(1), None], [zero, none])
     optimizer.flush()
     assert (zero.numpy(), none.numpy()) == (0.75, 1.0)
+
+
+class Pair(keras.Model):
+    """Two networks, each with an optimizer that is not the model's own."""
+
+    def __init__(self, make_optimizer):
+        super().__init__()
+        self.first, self.second = network(None), network(make_optimizer())
+        self.optimizers = {"first": make_optimizer()}
+        self.compile(run_eagerly=True)
+
+    def train_step(self, batch):
+        x, y = batch
+        optimizers = self.optimizers["first"], self.second.optimizer
+        for part, optimizer in zip((self.first, self.second), optimizers, strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((part(x) - y) ** 2)
+            optimizer.apply(tape.gradient(loss, part.trainable_weights), part.trainable_weights)
+        return {"loss": loss}
+
+
+@tensorflow_only
+def test_the_callback_serves_two_optimizers(two_epochs):
+    pair = Pair(lambda: accumulating(SGD, **OPTIONS))
+    fit(pair, X, Y, MICRO, epochs=2, callbacks=[kj.FlushAccumulation()])
+    for part in (pair.first, pair.second):
+        assert_close(part.get_weights(), two_epochs.get_weights())
 
 
 def test_needs_an_accumulating_optimizer():

@@ -82,8 +82,13 @@ def uninterrupted():
     return fit(network(Adam(0.05)), X, Y, LARGE)
 
 
+def in_the_middle_of_a_window():
+    optimizer = accumulating(Adam, learning_rate=0.05, flush_after_fit=False)
+    return fit(network(optimizer), X[:CUT], Y[:CUT], MICRO)
+
+
 def test_resume_from_keras_file(tmp_path, uninterrupted):
-    model = fit(network(accumulating(Adam, learning_rate=0.05)), X[:CUT], Y[:CUT], MICRO)
+    model = in_the_middle_of_a_window()
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert type(loaded.optimizer) is kj.AccumAdam
@@ -167,7 +172,7 @@ def test_classes_and_instances_pickle(base, name):
 
 
 def test_a_pickled_optimizer_resumes_in_the_middle_of_a_window(uninterrupted):
-    first = fit(network(accumulating(Adam, learning_rate=0.05)), X[:CUT], Y[:CUT], MICRO)
+    first = in_the_middle_of_a_window()
     restored = pickle.loads(pickle.dumps(copy.deepcopy(first.optimizer)))
     assert restored.iterations.numpy() == 1
     second = network(restored)
