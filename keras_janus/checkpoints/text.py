@@ -130,11 +130,7 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise ValueError(f"{checkpoint.name} has no tokenizer.json, which `prompts` need")
     try:
         tokenizer: Any = Tokenizer.from_file(str(path))
-        if not hasattr(tokenizer, "compile"):  # Before tokenizers 1.0.
-            tokenizer.no_padding()
-            tokenizer.no_truncation()
-            return tokenizer
         tokenizer.padding = tokenizer.truncation = None
         return tokenizer.compile()
-    except Exception as error:  # Older versions raise nothing more specific.
+    except ValueError as error:
         raise ValueError(f"tokenizer.json of {checkpoint.name} is damaged: {error}") from error

@@ -16,7 +16,7 @@ POOLINGS = (
     *("mean", "mean_of_all", "attention", "first_patch", "flatten"),
 )
 _NEED_A_CLASS_TOKEN = POOLINGS[:3]
-# Format 1 has the fields before this one, and the poolings before "attention".
+# From this field on, `to_json` leaves defaults out. A new field goes at the end.
 _FIRST_OPTIONAL = "num_registers"
 
 
@@ -92,17 +92,10 @@ class ViTConfig:
         traits = pools_patches, self.gated_mlp, self.rotary_base is not None
         return Geometry(self.num_layers, tokens, kept, *widths, *traits)
 
-    @property
-    def format_version(self) -> int:
-        """The first format of a saved ViT that can hold this."""
-        listed = isinstance(self.mlp_dim, tuple) or isinstance(self.pre_logits_dim, tuple)
-        pooled = self.pooling in POOLINGS[POOLINGS.index("attention") :]
-        return 2 if listed or pooled or self.to_json().keys() & _OPTIONAL else 1
-
     def to_json(self) -> dict[str, Any]:
         """JSON data from which `ViTConfig(**data)` rebuilds this.
 
-        A bundle's model hash covers it, so fields newer than format 1 are left out at their
+        A bundle's model hash covers it, so the optional fields are left out at their
         defaults, and numbers keep their type: a model then has one hash in every release.
         """
         return {

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_janus.core.grids import bilinear, patch_centres
-from keras_janus.vit.shapes import Tensor, in_use
+from keras_janus.vit.shapes import Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_janus")
@@ -126,15 +126,3 @@ class PatchEmbedding(keras.layers.Layer):
         tokens, *others = self.compute_output_shape(images.shape)
         exact = (keras.KerasTensor(shape, "float32") for shape in others)
         return keras.KerasTensor(tokens, self.compute_dtype), *exact
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "patch_size": self.patch_size,
-            "hidden_dim": self.hidden_dim,
-            "num_special": self.num_special,
-            "tubelet_size": self.tubelet_size,
-            "stem_filters": list(self.stem_filters),
-            **in_use(rotary=self.rotary, resize_to=self.resize_to and list(self.resize_to)),
-            **({} if self.norm_epsilon is None else {"norm_epsilon": self.norm_epsilon}),
-        }

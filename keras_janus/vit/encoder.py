@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_janus.core.grids import rotary_frequencies
-from keras_janus.vit.shapes import Tensor, in_use, reshape_tokens
+from keras_janus.vit.shapes import Tensor, reshape_tokens
 
 ACTIVATIONS = {
     "gelu": lambda x: ops.gelu(x, approximate=False),
@@ -46,14 +46,6 @@ class _Residual(keras.layers.Layer):
     def _add(self, tokens: Tensor, branch: Tensor, training: bool | None) -> Tensor:
         branch = self.dropout(branch, training=training)
         return tokens + (branch * self.scale if self.layer_scale else branch)
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "epsilon": self.epsilon,
-            "layer_scale": self.layer_scale,
-            "dropout": self.dropout_rate,
-        }
 
 
 @keras.saving.register_keras_serializable(package="keras_janus")
@@ -128,15 +120,6 @@ class SelfAttention(_Residual):
         leading = tuple(tokens_shape[:2])
         return tuple(tokens_shape), (*leading, self.head_dim), leading
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "num_heads": self.num_heads,
-            "class_token": self.class_token,
-            "proportional": self.proportional,
-            **in_use(key_dim=self.key_dim, rotary_base=self.rotary_base, causal=self.causal),
-        }
-
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     first, second = ops.split(heads, 2, axis=-1)
@@ -188,11 +171,3 @@ class FeedForward(_Residual):
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return input_shape
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "mlp_dim": self.mlp_dim,
-            "activation": self.activation,
-            **in_use(gated=self.gated, output_activation=self.output_activation),
-        }

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_janus.vit.encoder import ACTIVATIONS, FeedForward
-from keras_janus.vit.shapes import Tensor, in_use, reshape_tokens
+from keras_janus.vit.shapes import Tensor, reshape_tokens
 
 PRE_LOGITS_ACTIVATIONS = {"tanh": ops.tanh, "linear": lambda x: x, **ACTIVATIONS}
 
@@ -160,20 +160,3 @@ class ClassifierHead(keras.layers.Layer):
 
     def compute_output_shape(self, tokens_shape: tuple[int, ...]) -> tuple[int, ...]:
         return (tokens_shape[0], self.num_outputs)
-
-    def get_config(self) -> dict[str, Any]:
-        widths, activation = list(self.pre_logits_dims), self.pre_logits_activation
-        return {
-            **super().get_config(),
-            "num_classes": self.num_classes,
-            "pooling": self.pooling,
-            "num_special": self.num_special,
-            "epsilon": self.epsilon,
-            "head_norm": self.head_norm,
-            "pre_logits_dim": widths if len(widths) > 1 else next(iter(widths), None),
-            **in_use(
-                pre_logits_activation=activation != "tanh" and activation,
-                normalize=self.normalize,
-                pool_arguments=dict(self.pool_arguments or {}),
-            ),
-        }

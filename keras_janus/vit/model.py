@@ -21,11 +21,8 @@ from keras_janus.vit.ecosystem.conversion import convert, stated_preprocessing
 from keras_janus.vit.parts import Parts, UnknownPreprocessingError, make_parts, parts_of
 from keras_janus.vit.presets import ARGUMENTS, load_preset, refuse_unknown
 
-__all__ = ["ViT", "architecture_of", "arguments_of", "parts_of"]
-
-# The newest format of a saved ViT. A model is saved in the oldest that can hold it.
 FORMAT_VERSION = 2
-# Assets of the `.keras` file, which earlier releases pass over. Their names hold their versions.
+# Assets of the `.keras` file. Their names hold their versions.
 _RECORD_FILE, _FEATURES_FILE = "photo-record-1.json", "class-features-1.npz"
 
 
@@ -269,16 +266,10 @@ class ViT(keras.Model):
             self._class_features = ClassFeatures(**stored)
 
     def get_config(self) -> dict[str, Any]:
-        stated = self.output_kind != default_kind(self.num_classes)
         return {
-            "format_version": 2 if stated else self.config.format_version,
-            **architecture_of(self),
-            **({"output_kind": self.output_kind} if stated else {}),
-            "labels": None if self.labels is None else list(self.labels),
-            "preprocessing": _preprocessing_config(self),
+            "format_version": FORMAT_VERSION,
+            **_stored_arguments(self),
             "schedule": self.schedule.get_config(),
-            "dtype": self.get_layer("embedding").dtype_policy.name,
-            "name": self.name,
             "trainable": self.trainable,
             "frozen": [layer.name for layer in self.layers if not layer.trainable],
         }
@@ -308,15 +299,21 @@ def architecture_of(model: ViT) -> dict[str, Any]:
 def arguments_of(model: ViT) -> dict[str, Any]:
     """The arguments that make a ViT like `model`."""
     return {
-        **architecture_of(model),
-        "labels": model.labels,
-        "output_kind": model.output_kind,
-        "preprocessing": _preprocessing_config(model),
+        **_stored_arguments(model),
         "schedule": model.schedule,
-        "dtype": model.get_layer("embedding").dtype_policy.name,
-        "name": model.name,
         "_photo_record": model.photo_record,
         "_class_features": model._class_features,
+    }
+
+
+def _stored_arguments(model: ViT) -> dict[str, Any]:
+    return {
+        **architecture_of(model),
+        "labels": None if model.labels is None else list(model.labels),
+        "output_kind": model.output_kind,
+        "preprocessing": model._preprocessing.get_config() if model._preprocessing else "unknown",
+        "dtype": model.get_layer("embedding").dtype_policy.name,
+        "name": model.name,
     }
 
 
@@ -326,10 +323,6 @@ def _preprocessing_for(shape: tuple[int, ...], given: Any) -> Preprocessing | No
     halves = (0.5,) * (1 if shape[-1] == 1 else 3)
     fields = {"mean": halves, "std": halves, **given, "size": shape[-3:-1]}
     return Preprocessing(**fields)
-
-
-def _preprocessing_config(model: ViT) -> dict[str, Any] | str:
-    return model._preprocessing.get_config() if model._preprocessing else "unknown"
 
 
 def _checked_kind(kind: OutputKind | None, num_classes: int | None) -> OutputKind:

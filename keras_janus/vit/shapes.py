@@ -18,8 +18,3 @@ def reshape_tokens(x: Tensor, *features: int) -> Tensor:
     if leading == [-1, -1]:
         leading = list(ops.shape(x)[:2])
     return ops.reshape(x, (*leading, *features))
-
-
-def in_use(**arguments: Any) -> dict[str, Any]:
-    """The arguments that are set. A config without the others opens in earlier releases too."""
-    return {name: value for name, value in arguments.items() if value}

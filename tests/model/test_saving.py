@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -47,7 +48,8 @@ def test_the_released_bundles_model_keeps_its_hash_and_its_config():
     model = kj.prune(keras.saving.load_model(bundle.file("cloud")))
     assert model_hash(model) == bundle.manifest.model_hash
     with zipfile.ZipFile(bundle.file("cloud")) as file:
-        assert model.get_config() == json.loads(file.read("config.json"))["config"]
+        stored = json.loads(file.read("config.json"))["config"]
+    assert model.get_config() == stored | {"format_version": 2, "output_kind": "softmax"}
     model.output_kind = "sigmoid"
     assert model_hash(model) == bundle.manifest.model_hash
 
@@ -57,10 +59,13 @@ def test_the_released_halves_layers_keep_their_configs():
         path = DATA / "formats" / "v1" / f"{half}.keras"
         with zipfile.ZipFile(path) as file:
             stored = json.loads(file.read("config.json"))["config"]["layers"]
-        ours = {s["name"]: s["config"].keys() for s in stored if "janus" in s["module"]}
+        ours = [layer["config"] for layer in stored if "janus" in layer["module"]]
         model = keras.saving.load_model(path)
         assert ours
-        assert {name: model.get_layer(name).get_config().keys() for name in ours} == ours
+        for config in ours:
+            again = keras.saving.serialize_keras_object(model.get_layer(config["name"]))["config"]
+            del config["dtype"]
+            assert {key: again[key] for key in config} == config
 
 
 # As the first release computed them. No position table of these is interpolated, so no rounding
@@ -81,7 +86,6 @@ RELEASED_HASHES = {
 def test_a_released_checkpoint_keeps_its_hash(name):
     model = kj.ViT.from_preset((FIXTURES if "_" in name else TINY) / name)
     assert model_hash(model).startswith(RELEASED_HASHES[name])
-    assert model.get_config()["format_version"] == 1
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,7 @@ def test_a_released_checkpoint_keeps_its_hash(name):
     [{"output_kind": "sigmoid"}, {"mlp_dim": [4]}, {"pooling": "attention"}, {"num_registers": 1}],
     ids=str,
 )
-def test_only_a_new_feature_needs_the_new_format(arguments):
+def test_a_config_round_trips(arguments):
     config = kj.ViT((4, 4, 3), 2, 1, 1, 4, num_classes=2, **arguments).get_config()
     assert config["format_version"] == 2
     assert kj.ViT.from_config(config).get_config() == config
@@ -101,6 +105,30 @@ def test_format_2_opens(name):
     got = keras.ops.convert_to_numpy(model(noise(model.image_shape)))
     np.testing.assert_allclose(got, np.load(V2 / "expected.npz")[name], atol=1e-5)
     assert (model.get_config()["format_version"], model.output_kind) == (2, "sigmoid")
+
+
+def test_a_keras_file_opens_whatever_modules_it_names(tiny_model, tiny_expected, tmp_path):
+    images, saved, moved = tiny_expected["pixels"], tmp_path / "a.keras", tmp_path / "b.keras"
+    for model in (kj.prune(tiny_model, 1.0), kj.split(tiny_model, 5, 1.0)[0]):
+        model.save(saved)
+        with zipfile.ZipFile(saved) as old, zipfile.ZipFile(moved, "w") as new:
+            assert b'"keras_janus.' in old.read("config.json")
+            for name in old.namelist():
+                data = old.read(name)
+                if name == "config.json":
+                    data = data.replace(b'"keras_janus.', b'"keras_janus.gone.')
+                new.writestr(name, data)
+        got, expected = (
+            keras.tree.flatten(x(images)) for x in (keras.saving.load_model(moved), model)
+        )
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_a_pickle_of_0_3_0_opens():
+    """A pickle names modules, here `vit.model` and two of `optimizers`. Never write it again."""
+    stored = pickle.loads((V2.parent / "pickled-0.3.0.pkl").read_bytes())
+    np.testing.assert_allclose(stored["model"](stored["images"]), stored["logits"], atol=1e-5)
+    assert (type(stored["optimizer"]), stored["optimizer"].iterations.numpy()) == (kj.AccumAdam, 1)
 
 
 def test_numpy_numbers_are_saved_as_plain_ones():
