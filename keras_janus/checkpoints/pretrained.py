@@ -1,39 +1,26 @@
-"""A checkpoint as a configuration and arrays, with the user's changes."""
+"""Choosing a checkpoint's reader, and applying the user's changes to what it finds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from keras_janus.checkpoints import (
-    timm_vit,
-    transformers_clip,
-    transformers_deit,
-    transformers_dinov2,
-    transformers_dinov3,
-    transformers_videomae,
-    transformers_vit,
-)
-from keras_janus.checkpoints.reading import Reading
+from keras_janus.checkpoints import timm, transformers
 from keras_janus.checkpoints.source import Checkpoint
-from keras_janus.checkpoints.tensors import read_weights
+from keras_janus.checkpoints.weights import Layout
 from keras_janus.core.checks import frozen
-from keras_janus.core.config import FIELDS, ViTConfig, count_classes
-from keras_janus.core.task import OutputKind
-from keras_janus.media.preprocessing import Preprocessing
+from keras_janus.core.config import FIELDS, count_classes
 
 _READERS = {
-    "vit": transformers_vit.read,
-    "deit": transformers_deit.read,
-    "dinov2": transformers_dinov2.read,
-    "dinov2_with_registers": transformers_dinov2.read,
-    "dinov3_vit": transformers_dinov3.read,
-    "siglip": transformers_clip.read_siglip,
-    "siglip_vision_model": transformers_clip.read_siglip,
-    "clip": transformers_clip.read_clip,
-    "clip_vision_model": transformers_clip.read_clip,
-    "videomae": transformers_videomae.read,
-    "timm_wrapper": timm_vit.read,
+    "vit": transformers.read_vit,
+    "deit": transformers.read_deit,
+    "dinov2": transformers.read_dinov2,
+    "dinov2_with_registers": transformers.read_dinov2,
+    "dinov3_vit": transformers.read_dinov3,
+    "siglip": transformers.read_siglip,
+    "siglip_vision_model": transformers.read_siglip,
+    "clip": transformers.read_clip,
+    "clip_vision_model": transformers.read_clip,
+    "videomae": transformers.read_videomae,
+    "timm_wrapper": timm.read_vit,
 }
 HEAD_ARGUMENTS = ("num_classes", "labels")
 # The fields that may differ from the checkpoint's. The others decide which weights exist, or how
@@ -44,40 +31,8 @@ _FREE = {
 }
 
 
-@dataclass(frozen=True)
-class Pretrained:
-    """A model with no Keras in it. `weights` lacks the classifier if that is to be a new one."""
-
-    config: ViTConfig
-    weights: dict[str, np.ndarray]
-    preprocessing: Preprocessing
-    labels: list[str] | None
-    output_kind: OutputKind | None
-
-
-def read_pretrained(checkpoint: Checkpoint, **changes: Any) -> Pretrained:
-    """Reads the image model. `changes` are `labels`, and fields of its configuration."""
-    reading = describe(checkpoint)
-    if changes.keys() & HEAD_ARGUMENTS:
-        labels = changes.pop("labels", None)
-        changes["num_classes"] = count_classes(labels, changes.get("num_classes"))
-        dropped = (*reading.ignored, *(f"{path}." for path in reading.classifiers))
-        reading = replace(reading, classifiers=(), ignored=dropped, labels=labels, output_kind=None)
-        changes = (reading.new_head if changes["num_classes"] else {}) | changes
-    _check_changes(checkpoint, reading, {name: frozen(value) for name, value in changes.items()})
-    if reading.pool and changes.get("pooling", "attention") != "attention":
-        reading = replace(reading, pool=None, ignored=(*reading.ignored, f"{reading.pool.path}."))
-    reading = reading.configured(**changes)
-
-    weights = read_weights(checkpoint, reading)
-    checkpoint.check_all_taken(reading.ignored)
-    height, width = reading.config.image_shape[-3:-1]
-    preprocessing = reading.preprocessing.for_size((height, width))
-    return Pretrained(reading.config, weights, preprocessing, reading.labels, reading.output_kind)
-
-
-def describe(checkpoint: Checkpoint) -> Reading:
-    """What the reader for the checkpoint's family makes of it."""
+def describe(checkpoint: Checkpoint, **changes: Any) -> Layout:
+    """The checkpoint's image model. `changes` are `labels`, and fields of its configuration."""
     config = checkpoint.config
     family = config.get("model_type", "timm_wrapper" if "architecture" in config else None)
     if not isinstance(family, str) or family not in _READERS:
@@ -87,21 +42,34 @@ def describe(checkpoint: Checkpoint) -> Reading:
         )
         raise checkpoint.unsupported(rule, model_type=family)
     with checkpoint.parsing():
-        return _READERS[family](checkpoint)
+        layout = _READERS[family](checkpoint)
+
+    if changes.keys() & HEAD_ARGUMENTS:
+        labels = changes.pop("labels", None)
+        changes["num_classes"] = count_classes(labels, changes.get("num_classes"))
+        dropped = (*layout.ignored, *(f"{path}." for path in layout.classifiers))
+        layout = replace(layout, classifiers=(), ignored=dropped, labels=labels, output_kind=None)
+        changes = (layout.new_head if changes["num_classes"] else {}) | changes
+    _check_changes(checkpoint, layout, {name: frozen(value) for name, value in changes.items()})
+    if layout.pool and changes.get("pooling", "attention") != "attention":
+        layout = replace(layout, pool=None, ignored=(*layout.ignored, f"{layout.pool.path}."))
+    layout = layout.configured(**changes)
+    height, width = layout.config.image_shape[-3:-1]
+    return replace(layout, preprocessing=layout.preprocessing.for_size((height, width)))
 
 
-def _check_changes(checkpoint: Checkpoint, reading: Reading, changes: dict[str, Any]) -> None:
+def _check_changes(checkpoint: Checkpoint, layout: Layout, changes: dict[str, Any]) -> None:
     fixed = set(FIELDS) - _FREE
-    if reading.classifiers or reading.pre_logits or changes.get("pooling") == "attention":
+    if layout.classifiers or layout.pre_logits or changes.get("pooling") == "attention":
         fixed.add("pooling")
     for name in sorted(fixed & changes.keys()):
-        if changes[name] != (own := getattr(reading.config, name)):
+        if changes[name] != (own := getattr(layout.config, name)):
             value = changes[name]
             raise ValueError(
                 f"The weights of {checkpoint.name} need {name}={own!r}. "
                 f"Received: {name}={list(value) if isinstance(value, tuple) else value!r}"
             )
-    own = reading.config.image_shape
+    own = layout.config.image_shape
     shape = changes.get("image_shape", own)
     if not isinstance(shape, tuple) or len(shape) != len(own) or shape[-1] != own[-1]:
         axes = ", ".join(("frames", "height", "width")[4 - len(own) :])

@@ -1,4 +1,4 @@
-"""A checkpoint's configs and tensors."""
+"""A checkpoint's configs and tensors, from a folder or the Hugging Face hub."""
 
 import json
 import os
@@ -11,8 +11,6 @@ import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from keras_janus.checkpoints.files import Files
-
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
@@ -20,15 +18,30 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 _COMPILED = "_orig_mod."  # What `torch.compile` puts before the names of the module it wraps.
 
 
+class UnavailableError(FileNotFoundError):
+    """A file could not be fetched, and may well exist."""
+
+
 class Checkpoint:
     """Gives a checkpoint's JSON files and tensors, and keeps count of the tensors taken.
 
-    Readers add to `warnings` what the user should be told. `hub` is as for `Files`.
+    Readers add to `warnings` what the user should be told. `hub` holds `revision`, `token` and
+    `cache_dir`, as `hf_hub_download` takes them.
     """
 
     def __init__(self, preset: str | os.PathLike[str], **hub: Any) -> None:
-        self.files = Files(preset, **hub)
-        self.name = self.files.name
+        self.name = os.fspath(preset)
+        path = Path(self.name).expanduser()
+        self.folder = path if path.is_dir() else None
+        spelled_as_path = self.name.startswith((".", "/", "~")) or isinstance(preset, os.PathLike)
+        if self.folder is None and (spelled_as_path or path.exists()):
+            raise FileNotFoundError(f"There is no checkpoint folder at {self.name}")
+        self._hub = {key: value for key, value in hub.items() if value is not None}
+        if self.folder and "revision" in self._hub:
+            raise ValueError(
+                f"`revision` is for a hub id, and {self.name} is a folder. "
+                f"Received: revision={hub['revision']!r}"
+            )
         self.warnings: list[str] = []
         self._homes: dict[str, tuple[Path, str]] = {}
         self._taken: set[str] = set()
@@ -37,9 +50,54 @@ class Checkpoint:
             raise ValueError(f"{self.name} is not a checkpoint: it has no config.json")
         self.config = config
 
+    @property
+    def cache_options(self) -> dict[str, Any]:
+        """The options that hold for another repository too."""
+        return {key: value for key, value in self._hub.items() if key == "cache_dir"}
+
+    def find(self, filename: str) -> Path | None:
+        """The file, or None if it is known not to exist."""
+        if self.folder is not None:
+            path = self.folder / filename
+            return path if path.is_file() else None
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        repository = self.name.removeprefix("hf://")
+        place = {key: value for key, value in self._hub.items() if key != "token"}
+        try:
+            # The cache remembers the hub's "not found" for each commit, which serves offline.
+            # config.json is fetched first, and so has settled which commit is meant.
+            cached = try_to_load_from_cache(repository, filename, **place)
+            if filename != "config.json" and not isinstance(cached, str | None):
+                return None
+            return Path(hf_hub_download(repository, filename, **self._hub))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.HfHubHTTPError, ValueError, OSError) as error:
+            cause = str(error).strip().splitlines()[0]
+            if isinstance(error, errors.RepositoryNotFoundError):
+                cause += " Check the id; a private or gated model needs `token` or HF_TOKEN."
+            raise UnavailableError(
+                f"{self.name} is not a folder, and fetching its {filename} from the Hugging Face "
+                f"hub failed: {cause}"
+            ) from error
+
+    def first(self, *filenames: str) -> Path | None:
+        """The first of these alternatives that can be had, or None if none of them exists."""
+        failures = []
+        for filename in filenames:
+            try:
+                if path := self.find(filename):
+                    return path
+            except UnavailableError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        return None
+
     def read_json(self, *filenames: str) -> dict[str, Any] | None:
         """The object in the first of these files, or None if the checkpoint has none of them."""
-        path = self.files.first(*filenames)
+        path = self.first(*filenames)
         return None if path is None else self._parse(path)
 
     def _parse(self, path: Path) -> dict[str, Any]:
@@ -72,17 +130,18 @@ class Checkpoint:
         return set(self._homes)
 
     def shape_of(self, name: str) -> tuple[int, ...]:
-        if name not in self.tensor_names:
-            raise ValueError(f"{self.name} lacks the tensor {name}")
-        path, key = self._homes[name]
+        path, key = self._home(name)
         with safe_open(path, "numpy") as file:
             return tuple(file.get_slice(key).get_shape())
 
-    def take(self, name: str, *shape: int) -> np.ndarray:
-        """The tensor as float32. It must exist and have this shape, but for leading 1s."""
+    def _home(self, name: str) -> tuple[Path, str]:
         if name not in self.tensor_names:
             raise ValueError(f"{self.name} lacks the tensor {name}")
-        path, key = self._homes[name]
+        return self._homes[name]
+
+    def take(self, name: str, *shape: int) -> np.ndarray:
+        """The tensor as float32. It must exist and have this shape, but for leading 1s."""
+        path, key = self._home(name)
         with safe_open(path, "numpy") as file:
             if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
                 raise self.unsupported(f"tensor {name} must be one of {_FLOATS}", dtype=dtype)
@@ -114,9 +173,9 @@ class Checkpoint:
         return ValueError(f"Cannot load {self.name}: {rule}. Received: {values}")
 
     def _weight_files(self) -> list[Path]:
-        found = self.files.first(WEIGHTS, INDEX)
+        found = self.first(WEIGHTS, INDEX)
         if found is None:
-            files = self.files.folder.iterdir() if self.files.folder else ()
+            files = self.folder.iterdir() if self.folder else ()
             pickles = sorted(path.name for path in files if path.suffix in _PICKLES)
             raise ValueError(
                 f"{self.name} has no {WEIGHTS}. Pickled weights such as "
@@ -132,7 +191,7 @@ class Checkpoint:
         for shard in sorted(set(map(str, index["weight_map"].values()))):
             if Path(shard).name != shard:
                 raise self.unsupported(f"each shard must lie beside {INDEX}", shard=shard)
-            if (path := self.files.find(shard)) is None:
+            if (path := self.find(shard)) is None:
                 raise ValueError(f"{self.name} lacks {shard}, which its {INDEX} lists")
             shards.append(path)
         return shards
@@ -150,6 +209,6 @@ def pair(size: Any) -> tuple[int, int]:
 def per_channel(value: Any, channels: int) -> tuple[float, ...]:
     """A config's mean or deviation, as one number for each channel."""
     values = np.ravel(value).astype(float)
-    if len(values) != channels:  # One number for all, or a colour recipe on a greyscale model.
+    if len(values) != channels:  # One number for all, or a colour mean on a greyscale model.
         values = np.full(channels, values.mean())
     return tuple(values.tolist())

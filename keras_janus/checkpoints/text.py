@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 
 from keras_janus.checkpoints.source import Checkpoint
-from keras_janus.checkpoints.tensors import Weights
-from keras_janus.checkpoints.transformers_clip import DEFAULTS, block_names, tower_config
-from keras_janus.checkpoints.transformers_config import activation_of
+from keras_janus.checkpoints.transformers import (
+    TOWER_DEFAULTS,
+    activation_of,
+    tower_block_names,
+    tower_config,
+)
+from keras_janus.checkpoints.weights import Weights
 
 _SIZES = {"clip": (512, 2048, 8, 77, 49408), "siglip": (768, 3072, 12, 64, 32000)}
 _SIZE_KEYS = (
@@ -54,7 +58,7 @@ def read_text_tower(checkpoint: Checkpoint, outputs: int) -> TextTower:
     width, inner, heads, length, vocabulary = (config[key] for key in _SIZE_KEYS)
     depth = config.get("num_hidden_layers", 12)
     weights = Weights(checkpoint, width, unbiased=("text_projection",))
-    weights.blocks(block_names(prefix), [inner] * depth)
+    weights.blocks(tower_block_names(prefix), [inner] * depth)
     weights.norm("norm", f"{prefix}final_layer_norm")
     weights.dense("projection", ["text_projection" if clip else f"{prefix}head"], (width, outputs))
     tower = TextTower(
@@ -115,7 +119,7 @@ def _text_config(checkpoint: Checkpoint) -> dict[str, Any]:
         architectures = checkpoint.config.get("architectures")
         raise checkpoint.unsupported(rule, model_type=family, architectures=architectures)
     sizes = dict(zip(_SIZE_KEYS, _SIZES[family], strict=True))
-    return DEFAULTS[family] | sizes | tower_config(checkpoint, "text")
+    return TOWER_DEFAULTS[family] | sizes | tower_config(checkpoint, "text")
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -125,7 +129,7 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise ModuleNotFoundError(
             "Prompts need the tokenizers package: pip install 'keras-janus[text]'"
         ) from error
-    path = checkpoint.files.find("tokenizer.json")
+    path = checkpoint.find("tokenizer.json")
     if path is None:
         raise ValueError(f"{checkpoint.name} has no tokenizer.json, which `prompts` need")
     try:

@@ -8,10 +8,21 @@ import numpy as np
 from keras import ops
 
 from keras_janus.core import checks
-from keras_janus.optimizers import batch_normalization, fusion, pickling, replicas, saved_classes
-from keras_janus.optimizers.keras_internals import OptimizerInternals
-from keras_janus.optimizers.tensors import Tensor, assign_where, dense, only_after, value_if_eager
-from keras_janus.optimizers.window import Gradients, Window, is_statistic
+from keras_janus.optimizers import backend, pickling
+from keras_janus.optimizers.backend import (
+    OptimizerInternals,
+    Tensor,
+    assign_where,
+    dense,
+    only_after,
+    value_if_eager,
+)
+from keras_janus.optimizers.window import (
+    Gradients,
+    Window,
+    is_statistic,
+    warn_of_batch_normalization,
+)
 
 _register = keras.saving.register_keras_serializable("keras_janus", "GradientAccumulation")
 _WRAPPERS = (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
@@ -48,7 +59,7 @@ class GradientAccumulation(OptimizerInternals):
                 "`grad_accum_steps` must be an integer of at least 1. "
                 f"Received: grad_accum_steps={grad_accum_steps!r}"
             )
-        kwargs.pop(saved_classes.KEY, None)  # so that `cls(**optimizer.get_config())` works
+        kwargs.pop(pickling.KEY, None)  # so that `cls(**optimizer.get_config())` works
         super().__init__(*checks.plain(args), **checks.plain(kwargs))
         if self.gradient_accumulation_steps is not None:
             raise ValueError(
@@ -57,7 +68,7 @@ class GradientAccumulation(OptimizerInternals):
                 f"Received: gradient_accumulation_steps={self.gradient_accumulation_steps!r}"
             )
         self._grad_accum_steps: int = int(grad_accum_steps)
-        self._strategy: Any | None = replicas.current_strategy()
+        self._strategy: Any | None = backend.current_strategy()
         self._window: Window | None = None
         self.flush_after_fit = bool(flush_after_fit)
         self._pickled_state: pickling.PickledState | None = None
@@ -106,7 +117,7 @@ class GradientAccumulation(OptimizerInternals):
             self._warn_of_batch_normalization(window.weights)
         given = {p: grad for p, grad in zip(positions, grads, strict=True) if grad is not None}
         window.check_shapes(given)
-        step = fusion.fused(
+        step = backend.fused(
             lambda given: self._step(window, given, positions), window.weights, self._code()
         )
         with only_after(given.values()):
@@ -130,7 +141,7 @@ class GradientAccumulation(OptimizerInternals):
             window.clear(True)
 
         if positions:
-            replicas.run_on_each_replica(self._strategy, update_and_clear)
+            backend.run_on_each_replica(self._strategy, update_and_clear)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """`fit` calls this last, but before callbacks restore the best weights or save a model."""
@@ -146,7 +157,7 @@ class GradientAccumulation(OptimizerInternals):
         return super().get_config() | {
             "grad_accum_steps": self.grad_accum_steps,
             "flush_after_fit": self.flush_after_fit,
-            saved_classes.KEY: dict(self._saved_class),
+            pickling.KEY: dict(self._saved_class),
         }
 
     @classmethod
@@ -154,9 +165,9 @@ class GradientAccumulation(OptimizerInternals):
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> "GradientAccumulation":
         config = dict(config)
-        record = config.pop(saved_classes.KEY, None)
+        record = config.pop(pickling.KEY, None)
         if record is not None:
-            saved_classes.check_version(record)
+            pickling.check_version(record)
         # A subclass's own `from_config` need not take `custom_objects`.
         extra = {"custom_objects": custom_objects} if custom_objects else {}
         if cls is not GradientAccumulation:
@@ -175,7 +186,7 @@ class GradientAccumulation(OptimizerInternals):
 
     def _warn_of_batch_normalization(self, weights: Sequence[keras.Variable]) -> None:
         if self.grad_accum_steps > 1 and not self._has_warned:
-            self._has_warned = batch_normalization.warn_if_trained(weights)
+            self._has_warned = warn_of_batch_normalization(weights)
 
     def _code(self) -> list[Any]:
         """The classes and functions, other than this package's, that an update runs."""
@@ -206,7 +217,7 @@ class GradientAccumulation(OptimizerInternals):
     ) -> list[Tensor]:
         """Reduce before buffering, so that replicas hold equal sums and clip the whole gradient."""
         sums = [None if grad is None else dense(grad) for grad in grads]
-        if replicas.current_strategy() is not None:
+        if backend.current_strategy() is not None:
             shared = [i for i, w in enumerate(weights) if not (sums[i] is None or is_statistic(w))]
             totals = self._sum_over_replicas(
                 [sums[i] for i in shared], [weights[i] for i in shared]
@@ -214,14 +225,6 @@ class GradientAccumulation(OptimizerInternals):
             for i, total in zip(shared, totals, strict=True):
                 sums[i] = total
         return sums
-
-    def _overwrite_if_due(
-        self, weights: Sequence[keras.Variable], averages: Sequence[keras.Variable | None]
-    ) -> None:
-        is_due = ops.equal((self.iterations + 1) % self.ema_overwrite_frequency, 0)
-        for weight, average in zip(weights, averages, strict=True):
-            if average is not None:
-                assign_where(is_due, weight, average)
 
 
 def extend_with_gradient_accumulation(
@@ -276,7 +279,7 @@ def _new_subclass(base: type, name: str) -> type[GradientAccumulation]:
     members = {
         "__module__": __name__,
         "__doc__": _DOCSTRING.format(base=base.__name__, name=name),
-        "_saved_class": saved_classes.describe(base, name),
+        "_saved_class": pickling.describe(base, name),
     }
     subclass = pickling.metaclass(type(base), _reduce_class)(
         name, (GradientAccumulation, base), members
@@ -302,7 +305,7 @@ def _saved_class(
     given = keras.saving.get_registered_object(record["class_name"], custom_objects)
     if isinstance(given, type) and issubclass(given, GradientAccumulation):
         return given
-    base = saved_classes.find_base(record, custom_objects)
+    base = pickling.find_base(record, custom_objects)
     return extend_with_gradient_accumulation(base, record["class_name"])
 
 

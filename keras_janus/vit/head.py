@@ -6,8 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_janus.vit.encoder import ACTIVATIONS, FeedForward
-from keras_janus.vit.shapes import Tensor, reshape_tokens
+from keras_janus.vit.layers import ACTIVATIONS, FeedForward, Tensor, reshape_tokens
 
 PRE_LOGITS_ACTIVATIONS = {"tanh": ops.tanh, "linear": lambda x: x, **ACTIVATIONS}
 

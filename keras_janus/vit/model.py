@@ -17,7 +17,7 @@ from keras_janus.core.schedule import Schedule, capped
 from keras_janus.core.task import TASKS, OutputKind, default_kind
 from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.vit.ecosystem.conversion import convert, stated_preprocessing
+from keras_janus.vit.conversion import convert, stated_preprocessing
 from keras_janus.vit.parts import Parts, UnknownPreprocessingError, make_parts, parts_of
 from keras_janus.vit.presets import ARGUMENTS, load_preset, refuse_unknown
 

@@ -12,10 +12,8 @@ from keras_janus.core.config import ViTConfig
 from keras_janus.core.schedule import Schedule
 from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.vit.embedding import PatchEmbedding
-from keras_janus.vit.encoder import FeedForward, SelfAttention
 from keras_janus.vit.head import ClassifierHead
-from keras_janus.vit.shapes import Tensor
+from keras_janus.vit.layers import FeedForward, PatchEmbedding, SelfAttention, Tensor
 from keras_janus.vit.token_pruning import TokenPruning
 
 State = dict[str, Tensor]

@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_janus.core.checks import positive_integer
 from keras_janus.core.schedule import Schedule, cap_counts
-from keras_janus.vit.shapes import Tensor
+from keras_janus.vit.layers import Tensor
 
 _OUT_OF_REACH = 1e6  # Far beyond any attention weight or token position.
 

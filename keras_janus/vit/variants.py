@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_janus.checkpoints.positions import resize_positions
 from keras_janus.core.config import FIELDS, ViTConfig, count_classes
+from keras_janus.core.grids import resize_positions
 from keras_janus.core.schedule import Schedule
-from keras_janus.vit.embedding import PatchEmbedding
+from keras_janus.vit.layers import PatchEmbedding
 from keras_janus.vit.model import ViT, arguments_of
 from keras_janus.vit.parts import Parts, make_parts, named_weights, parts_of
 from keras_janus.vit.presets import reset_classifier

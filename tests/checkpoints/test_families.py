@@ -119,11 +119,11 @@ def test_timm_names_mean_what_they_mean_to_timm(references):
     for name, shape in expected.items():
         side = int(name.split("_")[-1]) if name[-3:].isdigit() else 518 if "dinov2" in name else 224
         checkpoint.config = {"architecture": name, "input_size": (3, side, side), "num_classes": 0}
-        reading = describe(checkpoint)
-        config, table = reading.config, reading.positions
+        layout = describe(checkpoint)
+        config, table = layout.config, layout.positions
         assert [
             *(config.hidden_dim, config.num_layers, config.num_heads, config.mlp_dim),
-            *(config.num_learned_tokens, config.layer_scale, any(reading.blocks.qkv_biases)),
+            *(config.num_learned_tokens, config.layer_scale, any(layout.blocks.qkv_biases)),
             table.special + np.prod(table.grid) if table else 0,
             ACTIVATIONS.index(config.activation),
             round(1 / config.layer_norm_epsilon),
@@ -190,9 +190,10 @@ def test_a_new_head_forgets_the_old_ones_kind():
 
 def test_readers_load_no_keras():
     code = (
-        "import sys; from keras_janus.checkpoints import pretrained, text;"
-        f"model = pretrained.read_pretrained(pretrained.Checkpoint({str(TINY / 'clip')!r}));"
-        "print(model.weights['head/pre_logits/kernel'].shape, 'keras' in sys.modules)"
+        "import sys; from keras_janus.checkpoints import pretrained, text, weights;"
+        f"source = pretrained.Checkpoint({str(TINY / 'clip')!r});"
+        "arrays = weights.read_weights(source, pretrained.describe(source));"
+        "print(arrays['head/pre_logits/kernel'].shape, 'keras' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "(32, 24) False\n"
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.checkpoints import timm_config
+from keras_janus.checkpoints import timm
 from keras_janus.export.bundles import model_hash
 
 NAMES = [f"name {index}" for index in range(1000)]
@@ -26,7 +26,7 @@ def source(tmp_path, monkeypatch):
     """A folder in place of the hub's repository, with its keys in the order of a saved config."""
     names = {str(index): name for index, name in enumerate(NAMES)}
     (tmp_path / "config.json").write_text(json.dumps({"id2label": names}, sort_keys=True))
-    monkeypatch.setattr(timm_config, "IMAGENET_SOURCE", str(tmp_path))
+    monkeypatch.setattr(timm, "IMAGENET_SOURCE", str(tmp_path))
 
 
 def test_names_are_inferred_from_the_count_and_leave_the_hash(imagenet, source, monkeypatch):
@@ -36,7 +36,7 @@ def test_names_are_inferred_from_the_count_and_leave_the_hash(imagenet, source, 
     def offline(*args, **kwargs):
         raise OSError("no network")
 
-    monkeypatch.setattr(timm_config, "IMAGENET_SOURCE", "nobody/not-cached")
+    monkeypatch.setattr(timm, "IMAGENET_SOURCE", "nobody/not-cached")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     with pytest.warns(UserWarning, match="will answer with numbers.*no network"):
         unnamed = kj.ViT.from_preset(imagenet)

@@ -127,7 +127,9 @@ def test_a_keras_file_opens_whatever_modules_it_names(tiny_model, tiny_expected,
 def test_a_pickle_of_0_3_0_opens():
     """A pickle names modules, here `vit.model` and two of `optimizers`. Never write it again."""
     stored = pickle.loads((V2.parent / "pickled-0.3.0.pkl").read_bytes())
-    np.testing.assert_allclose(stored["model"](stored["images"]), stored["logits"], atol=1e-5)
+    np.testing.assert_allclose(
+        stored["model"](np.array(stored["images"])), stored["logits"], atol=1e-5
+    )
     assert (type(stored["optimizer"]), stored["optimizer"].iterations.numpy()) == (kj.AccumAdam, 1)
 
 

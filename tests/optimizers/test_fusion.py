@@ -3,7 +3,7 @@
 import keras
 import pytest
 
-from keras_janus.optimizers import fusion
+from keras_janus.optimizers import backend
 from tests.optimizers.support import (
     LARGE,
     MICRO,
@@ -41,7 +41,7 @@ class OwnSGD(keras.optimizers.SGD):
 
 
 def test_only_a_large_update_of_stock_code_is_compiled():
-    sgd, large = keras.optimizers.SGD, fusion.MIN_NUMBERS
+    sgd, large = keras.optimizers.SGD, backend.MIN_NUMBERS
     assert is_fused(accumulating(sgd), large, keras.constraints.NonNeg())
     assert not is_fused(accumulating(sgd), large - 1)
     assert not is_fused(accumulating(OwnSGD), large)
@@ -51,7 +51,7 @@ def test_only_a_large_update_of_stock_code_is_compiled():
 
 @pytest.mark.parametrize("scales_loss", [False, True])
 def test_a_compiled_update_equals_the_large_batch(scales_loss, monkeypatch):
-    monkeypatch.setattr(fusion, "MIN_NUMBERS", 0)
+    monkeypatch.setattr(backend, "MIN_NUMBERS", 0)
     rate = keras.optimizers.schedules.CosineDecay(0.01, 4)
     options = {"learning_rate": rate, "global_clipnorm": 0.5, "use_ema": True}
     ours, stock = accumulating(keras.optimizers.AdamW, **options), keras.optimizers.AdamW(**options)

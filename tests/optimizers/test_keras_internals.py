@@ -1,4 +1,4 @@
-"""Keras still has the private names that `optimizers/keras_internals.py` relies on."""
+"""Keras still has the private names that `optimizers/backend.py` relies on."""
 
 import inspect
 from unittest import mock
@@ -8,7 +8,7 @@ import pytest
 
 from tests.optimizers.support import OVERWRITE, tensorflow_only
 
-GONE = f"Keras {keras.__version__} has changed a private name: adapt optimizers/keras_internals.py"
+GONE = f"Keras {keras.__version__} has changed a private name: adapt optimizers/backend.py"
 
 
 @pytest.fixture

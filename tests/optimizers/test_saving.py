@@ -12,7 +12,7 @@ import pytest
 from keras.optimizers import SGD, Adam
 
 import keras_janus as kj
-from keras_janus.optimizers import saved_classes
+from keras_janus.optimizers import pickling
 from tests.optimizers.support import (
     BUILT_IN,
     LARGE,
@@ -202,7 +202,7 @@ def test_config_round_trips():
 
 def test_later_format_is_refused():
     config = kj.AccumAdam().get_config()
-    config[saved_classes.KEY]["format_version"] = 2
+    config[pickling.KEY]["format_version"] = 2
     with pytest.raises(ValueError, match="Received: format_version=2"):
         kj.AccumAdam.from_config(config)
 

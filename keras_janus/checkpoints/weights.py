@@ -1,13 +1,95 @@
-"""Turning a checkpoint's tensors, laid out for PyTorch, into a ViT's weights."""
+"""Where a checkpoint keeps each tensor, and turning those, laid out for PyTorch, into weights."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from keras_janus.checkpoints.positions import resize_positions, sinusoid
-from keras_janus.checkpoints.reading import BlockNames, PoolNames, Positions, Reading
 from keras_janus.checkpoints.source import Checkpoint
 from keras_janus.core.config import ViTConfig
+from keras_janus.core.grids import resize_positions, sinusoid
+from keras_janus.core.task import OutputKind
+from keras_janus.media.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class BlockNames:
+    """A block's layers, each holding a `.weight` and a `.bias`, below `path.format(index)`.
+
+    `qkv` is one fused layer or three, and a gated `mlp_input` one or two, the gate first.
+    `qkv_biases` names their bias tensors, with None for a layer without one, and `scales` the
+    tensors of the attention's and the MLP's layer scale.
+    """
+
+    path: str
+    attention_norm: str
+    qkv: tuple[str, ...]
+    qkv_biases: tuple[str | None, ...]
+    attention_output: str
+    mlp_norm: str
+    mlp_input: tuple[str, ...]
+    mlp_output: str
+    scales: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PoolNames:
+    """The attention pooling below `path`. With `.weight` or `.bias`, `qkv` names one fused tensor,
+    or the query's and then the other two's. Its MLP is `mlp.fc1` and `mlp.fc2`.
+    """
+
+    path: str
+    probe: str
+    qkv: tuple[str, ...]
+    output: str
+    norm: str
+
+
+@dataclass(frozen=True)
+class Positions:
+    """The position embedding of a `grid` of patches. With no `name`, it is the fixed sinusoid.
+
+    It has rows for the first `special` tokens too. `antialias` says whether its library resizes it
+    as timm does.
+    """
+
+    name: str | None
+    grid: tuple[int, int]
+    special: int = 1
+    antialias: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The model that a checkpoint describes, and where it keeps each weight.
+
+    `special_tokens` gives each tensor's number of tokens. Several `classifiers` read one special
+    token each, and their logits are averaged. `unbiased` holds the endings of dense layers without
+    a bias, and `ignored` the prefixes of tensors that the image model does not use. `new_head`
+    holds the fields that change when the model gets a classifier of the user's.
+    """
+
+    config: ViTConfig
+    preprocessing: Preprocessing
+    projection: str
+    special_tokens: dict[str, int]
+    positions: Positions | None
+    blocks: BlockNames
+    final_norm: str | None
+    classifiers: tuple[str, ...]
+    labels: list[str] | None = None
+    output_kind: OutputKind | None = None
+    embedding_norm: str | None = None
+    pool: PoolNames | None = None
+    pre_logits: str | None = None
+    unbiased: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    new_head: dict[str, Any] = field(default_factory=dict)
+
+    def configured(self, **changes: Any) -> "Layout":
+        """The same, with these fields of its `config` changed."""
+        return replace(self, config=replace(self.config, **changes))
 
 
 class Weights:
@@ -79,39 +161,40 @@ class Weights:
         self.dense("head/pool/mlp/projection", [f"{path}mlp.fc2"], (inner, width))
 
 
-def read_weights(checkpoint: Checkpoint, reading: Reading) -> dict[str, np.ndarray]:
-    """Every weight of the model, but for a classifier that the reading does not name."""
-    config, width = reading.config, reading.config.hidden_dim
-    weights = Weights(checkpoint, width, reading.unbiased)
-    arrays, shape, path = weights.arrays, config.image_shape, reading.projection
+def read_weights(checkpoint: Checkpoint, layout: Layout) -> dict[str, np.ndarray]:
+    """Every weight of the model, but for a classifier that the layout does not name."""
+    config, width = layout.config, layout.config.hidden_dim
+    weights = Weights(checkpoint, width, layout.unbiased)
+    arrays, shape, path = weights.arrays, config.image_shape, layout.projection
 
     patch = (config.tubelet_size, config.patch_size, config.patch_size)[4 - len(shape) :]
     kernel = checkpoint.take(f"{path}.weight", width, shape[-1], *patch)
     arrays["embedding/projection/kernel"] = np.moveaxis(kernel, (0, 1), (-1, -2)).reshape(-1, width)
-    bias = None if path.endswith(reading.unbiased) else f"{path}.bias"
+    bias = None if path.endswith(layout.unbiased) else f"{path}.bias"
     arrays["embedding/projection/bias"] = weights.bias(bias, width)
-    if tokens := [checkpoint.take(n, rows, width) for n, rows in reading.special_tokens.items()]:
+    if tokens := [checkpoint.take(n, rows, width) for n, rows in layout.special_tokens.items()]:
         arrays["embedding/special_tokens"] = np.concatenate(tokens)
-    if reading.positions:
-        arrays["embedding/positions"] = _positions(checkpoint, reading.positions, config)
-    if reading.embedding_norm:
-        weights.norm("embedding/norm", reading.embedding_norm)
+    if layout.positions:
+        arrays["embedding/positions"] = _positions(checkpoint, layout.positions, config)
+    if layout.embedding_norm:
+        weights.norm("embedding/norm", layout.embedding_norm)
 
-    weights.blocks(reading.blocks, config.geometry.mlp_dims, config.gated_mlp)
+    weights.blocks(layout.blocks, config.geometry.mlp_dims, config.gated_mlp)
 
-    if reading.final_norm:
-        weights.norm("head/norm", reading.final_norm)
-    if reading.pool and config.pooling_mlp_dim:
-        weights.pool(reading.pool, config.num_heads, config.pooling_mlp_dim)
-    if reading.pre_logits and isinstance(config.pre_logits_dim, int):
-        weights.dense("head/pre_logits", [reading.pre_logits], (width, config.pre_logits_dim))
-    if (paths := reading.classifiers) and (units := config.num_classes):
+    if layout.final_norm:
+        weights.norm("head/norm", layout.final_norm)
+    if layout.pool and config.pooling_mlp_dim:
+        weights.pool(layout.pool, config.num_heads, config.pooling_mlp_dim)
+    if layout.pre_logits and isinstance(config.pre_logits_dim, int):
+        weights.dense("head/pre_logits", [layout.pre_logits], (width, config.pre_logits_dim))
+    if (paths := layout.classifiers) and (units := config.num_classes):
         # The mean of several classifiers is one layer over their tokens, side by side.
         inputs = 2 * width if config.pooling == "token_and_mean" else width
         kernels = [checkpoint.take(f"{path}.weight", units, inputs).T for path in paths]
         biases = [checkpoint.take(f"{path}.bias", units) for path in paths]
         arrays["head/classifier/kernel"] = np.concatenate(kernels) / len(paths)
         arrays["head/classifier/bias"] = np.mean(biases, axis=0)
+    checkpoint.check_all_taken(layout.ignored)
     return arrays
 
 

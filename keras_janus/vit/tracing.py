@@ -1,0 +1,73 @@
+"""Watching a Keras model run, to learn what its layers do however they are nested."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+Layer: TypeAlias = keras.layers.Layer
+
+
+@dataclass(frozen=True)
+class Call:
+    """A layer with its first input and its first output."""
+
+    layer: Layer
+    input: np.ndarray
+    output: np.ndarray
+
+
+def sublayers(model: Layer) -> list[Layer]:
+    """Every layer inside `model`, once. `MultiHeadAttention` counts as one layer."""
+    found: dict[int, Layer] = {}
+    waiting = list(vars(model).values())
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, list | tuple | dict):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, keras.Layer) and value is not model and id(value) not in found:
+            found[id(value)] = value
+            if not isinstance(value, keras.layers.MultiHeadAttention):
+                waiting += vars(value).values()
+    return list(found.values())
+
+
+def trace(model: keras.Model, images: np.ndarray) -> list[Call]:
+    """The calls that `model` makes for `images`, in the order in which they end."""
+    calls: list[Call] = []
+
+    def watched(layer: Layer, call: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def record(*args: Any, **kwargs: Any) -> Any:
+            outputs = call(*args, **kwargs)
+            ends = (
+                filter(keras.ops.is_tensor, keras.tree.flatten(x))
+                for x in ([args, kwargs.get("query")], outputs)
+            )
+            first, last = (next(tensors, None) for tensors in ends)
+            if first is not None and last is not None:
+                calls.append(Call(layer, to_numpy(first), to_numpy(last)))
+            return outputs
+
+        return record
+
+    layers = [layer for layer in sublayers(model) if "call" not in vars(layer)]
+    try:
+        for layer in layers:
+            vars(layer)["call"] = watched(layer, layer.call)
+        model(images, training=False)
+    finally:
+        for layer in layers:
+            vars(layer).pop("call", None)
+    return calls
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    return keras.ops.convert_to_numpy(keras.ops.cast(x, "float32"))
+
+
+def named(layer: Layer) -> str:
+    return f"{layer.name} ({type(layer).__name__})"
