@@ -150,8 +150,12 @@ class GradientAccumulation(OptimizerInternals):
         if self.flush_after_fit and window and value_if_eager(window.count):
             self.flush()
         # Until the first update the moving average is all zeros, and would wipe the model.
-        if not (self.use_ema and value_if_eager(self.iterations) == 0):
-            super().finalize_variable_values(var_list)
+        if self.use_ema and value_if_eager(self.iterations) == 0:
+            return
+        super().finalize_variable_values(var_list)
+        # JAX's next `fit` fails if a weight shares one buffer with its average.
+        for weight in var_list if self.use_ema else ():
+            weight.assign(ops.copy(weight))
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {

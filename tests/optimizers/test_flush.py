@@ -35,6 +35,7 @@ def test_each_fit_applies_its_last_window(wrap, average):
     for rows in (2 * MICRO, len(X)):  # The first does not fill one window.
         fit(small, X[:rows], Y[:rows], MICRO)
         assert_same_training(small, fit(large, X[:rows], Y[:rows], LARGE))
+        large.set_weights(large.get_weights())  # Or stock Keras's next `fit` fails on JAX.
 
 
 def test_leftover_carries_over_between_epochs():
