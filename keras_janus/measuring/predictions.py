@@ -14,6 +14,7 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -220,15 +221,7 @@ def label_archive(
     origin = os.path.relpath((origin_of(inputs) or Path.cwd()).resolve(), path.resolve().parent)
     settings = " ".join([f"input={origin}", *_settings(crew, files)])
 
-    def work(task: _Task) -> tuple[_Task, Mapping[str, Result | ImageError]]:
-        try:
-            return task, {result.region or "": result for result in files.results(task[0].path)}
-        except ImageError as error:
-            cause, photo = str(error), Path(task[0].path)
-            if not model.manifest.takes_video and is_video(photo):
-                cause = f"{photo} is a video, which `classify` reads without --predictions"
-            return task, dict.fromkeys(task[1], ImageError(cause))
-
+    work = partial(_classify, files, model.manifest.takes_video)
     with (
         open_archive_file(path, model.heads.model_id, settings) as file,
         tempfile.SpooledTemporaryFile(_LISTING_IN_MEMORY) as spool,
@@ -260,6 +253,19 @@ def label_archive(
     if file.errors:
         logger.error("Rows of %s that have an `error`: %d of %d", path, file.errors, file.rows)
     return file.errors
+
+
+def _classify(
+    files: FileClassifier, takes_video: bool, task: _Task
+) -> tuple[_Task, Mapping[str, Result | ImageError]]:
+    photo, regions = task
+    try:
+        return task, {result.region or "": result for result in files.results(photo.path)}
+    except ImageError as error:
+        cause, path = str(error), Path(photo.path)
+        if not takes_video and is_video(path):
+            cause = f"{path} is a video, which `classify` reads without --predictions"
+        return task, dict.fromkeys(regions, ImageError(cause))
 
 
 def _tasks(listing: Listing, regions: list[str], file: ArchiveFile) -> Iterator[_Task]:

@@ -206,7 +206,7 @@ def metrics_of(records: Sequence[Record], outcomes: Outcomes, deadline_ms: float
     if not outcomes.latency_only:
         lost = Score(0.0, np.inf)
         found = Scores([outcomes.score(r.image, r.answer) if r.answer else lost for r in records])
-        agreeing = found.agreement  # An image without a label goes by this.
+        agreeing = found.agreement  # An image without a label uses this.
         correct = np.where(found.rank < 0, agreeing, found.rank == 0)
         means = (float(np.mean(each)) for each in (correct * on_time, correct, agreeing))
         scores = dict(zip(scores, means, strict=True))

@@ -209,7 +209,9 @@ def simulate_bundle(
     threads: int | None,
 ) -> list[dict[str, Any]]:
     """As `Bundle.simulate`. The report may not overwrite an image, or one of `traces`."""
-    deadlines_ms = [checks.positive_number("deadline_ms", x) for x in deadlines_ms or [None]]
+    if not deadlines_ms:
+        raise ValueError("A simulation needs a deadline. Received: deadline_ms=None")
+    deadlines_ms = [checks.positive_number("deadline_ms", x) for x in deadlines_ms]
     max_images, manifest = checks.positive_integer("max_images", max_images), bundle.manifest
     if images is None and not assumptions.latency_only:
         raise ValueError(
