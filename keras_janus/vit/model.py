@@ -235,7 +235,7 @@ class ViT(keras.Model):
         """
         if not isinstance(model, ViT):
             return convert(cls, model, labels, preprocessing, output_kind)
-        own = model._preprocessing and model._preprocessing.get_config()
+        own = model._preprocessing.get_config() if model._preprocessing else None
         given = {
             "labels": labels or model.labels,
             "preprocessing": stated_preprocessing(own, preprocessing),

@@ -194,9 +194,9 @@ class OncePerWindow(keras.layers.SpectralNormalization):
 
     def call(self, inputs, training=False):
         if training:
-            state = self.vector_u, self.kernel
+            is_first, state = self.step % STEPS == 0, (self.vector_u, self.kernel)
             for variable, new in zip(state, self.normalized_weights(), strict=True):
-                variable.assign(keras.ops.where(self.step % STEPS == 0, new, variable))
+                variable.assign(keras.ops.where(is_first, new, variable.value))
             self.step.assign_add(1)
         return super().call(inputs, training=False)
 
