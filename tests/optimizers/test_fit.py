@@ -193,12 +193,12 @@ class OncePerWindow(keras.layers.SpectralNormalization):
         self.step = self.add_weight((), "zeros", dtype="int32", trainable=False)
 
     def call(self, inputs, training=False):
-        if training:
-            is_first, state = self.step % STEPS == 0, (self.vector_u, self.kernel)
-            for variable, new in zip(state, self.normalized_weights(), strict=True):
-                variable.assign(keras.ops.where(is_first, new, variable.value))
-            self.step.assign_add(1)
-        return super().call(inputs, training=False)
+        before = keras.ops.copy(self.vector_u)
+        outputs = super().call(inputs, training=training)
+        if training:  # Keep the new vector only after a window's last micro-batch.
+            self.step.assign((self.step + 1) % STEPS)
+            self.vector_u.assign(keras.ops.where(self.step.value == 0, self.vector_u.value, before))
+        return outputs
 
 
 def test_recipe_for_spectral_normalization():
