@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 from bs4 import UnicodeDammit
@@ -177,43 +176,6 @@ def shown_mark(cells: Iterable[str]) -> str | None:
             if len(marks) == 1:
                 return marks[0]
     return None
-
-
-def likely_mark(
-    cells: Sequence[str], delimiter: str | None, small_unit: bool, warnings: list[str]
-) -> str:
-    """The decimal mark of a column in which every mark has three digits after it.
-
-    `small_unit` is one in which values run into thousands, such as kbit/s or ms.
-    """
-    marked = [cell for cell in map(_tidy, cells) if _THREE_DIGITS.fullmatch(cell)]
-    if not marked:
-        return "."
-    example, mark = marked[0], marked[0][-4]
-    values = [abs(float(cell.replace(",", "."))) for cell in marked]
-    largest_plain = max((float(cell) for cell in cells if cell.isdecimal()), default=0)
-    if largest_plain >= 1000:
-        return mark
-    # As in 970, 1.020, 985: the marked values carry on where the plain ones end.
-    grouped = largest_plain >= 100 and largest_plain > 10 * min(values) and min(values) < 10
-    if mark == "." and delimiter == ",":
-        if not (grouped and small_unit):
-            return mark
-        grouped = False
-    elif not grouped and small_unit:
-        if mark == "," and delimiter != ";":
-            grouped = True
-        elif median(values) < 100 and delimiter != " ":
-            raise ValueError(
-                f"the {mark!r} in {example} may be a decimal mark or a thousands separator. "
-                "Give the decimal mark with --decimal-mark"
-            )
-    if grouped or small_unit or (mark == "," and delimiter != ";"):
-        role = "thousands separator" if grouped else "decimal mark"
-        warnings.append(
-            f"The {mark!r} in {example} is read as a {role}; --decimal-mark says otherwise."
-        )
-    return ",."[mark == ","] if grouped else mark
 
 
 def _tidy(cell: str) -> str:
