@@ -47,14 +47,13 @@ def read_mobilenet(checkpoint: Checkpoint) -> Classifier:
     pixels = keras.Input((*size, channels), name="pixels")
     x = net.normed(pixels, "conv_stem", "bn1", activation, stride=2)
     for stage, stride in enumerate(strides):
-        paths = (f"blocks.{stage}.{index}" for index in itertools.count())
-        for path in itertools.takewhile(lambda path: net.has(f"{path}.conv_dw"), paths):
+        for path in net.blocks(stage, "conv_dw"):
             first = path.endswith(".0")
             x = net.block(
                 x, path, "relu" if stage < relu_stages else activation, stride if first else 1
             )
-    last = f"blocks.{len(strides)}.0"
-    x = net.normed(x, f"{last}.conv", f"{last}.bn1", activation)
+    for path in net.blocks(len(strides), "conv"):
+        x = net.normed(x, f"{path}.conv", f"{path}.bn1", activation)
     x = layers.GlobalAveragePooling2D(name="pool", dtype="float32")(x)
     x = net.dense(x, "conv_head", activation)
     classified = net.has("classifier")
@@ -79,6 +78,14 @@ class _Builder:
 
     def has(self, path: str) -> bool:
         return f"{self._prefix}{path}.weight" in self._checkpoint.tensor_names
+
+    def blocks(self, stage: int, layer: str) -> list[str]:
+        """The paths of a stage's blocks, each of which has `layer`. There must be a first."""
+        later = (f"blocks.{stage}.{index}" for index in itertools.count(1))
+        return [
+            f"blocks.{stage}.0",
+            *itertools.takewhile(lambda x: self.has(f"{x}.{layer}"), later),
+        ]
 
     def shape(self, path: str) -> tuple[int, ...]:
         return self._checkpoint.shape_of(f"{self._prefix}{path}.weight")

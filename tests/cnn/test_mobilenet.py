@@ -5,6 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from keras_janus.cnn.loading import load_network
 from keras_janus.export.conversion import operator_name, read_model, run_file, serialize_whole
@@ -33,7 +34,7 @@ def test_logits_match_timm(name):
         ({"architecture": "resnet18"}, "architecture='resnet18'"),
         ({"model_args": {"act_layer": "gelu"}}, "act_layer='gelu'"),
         ({"global_pool": "max"}, "global_pool='max'"),
-        ({"architecture": "mobilenetv3_large_100"}, "lacks the tensor blocks.6.0"),
+        ({"architecture": "mobilenetv3_large_100"}, "lacks the tensor blocks.5.0"),
     ],
 )
 def test_other_architectures_are_refused_by_name(tmp_path, changes, cause):
@@ -41,6 +42,21 @@ def test_other_architectures_are_refused_by_name(tmp_path, changes, cause):
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(ValueError, match=cause):
         load_network(config.parent)
+
+
+def test_a_deeper_network_has_more_blocks_in_its_last_stage(tmp_path):
+    """As `mobilenetv3_large_150d` has. The block added here gives 3 everywhere."""
+    folder = shutil.copytree(FIXTURES / "mobilenetv3_large_100", tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    width = len(tensors["blocks.6.0.bn1.bias"])
+    tensors["blocks.6.1.conv.weight"] = np.zeros((width, width, 1, 1), np.float32)
+    for name, value in {"weight": 1, "bias": 3, "running_mean": 0, "running_var": 1}.items():
+        tensors[f"blocks.6.1.bn1.{name}"] = np.full(width, value, np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    classifier = load_network(folder)
+    x = 3 * np.float32(tensors["conv_head.weight"]).sum(axis=(1, 2, 3)) + tensors["conv_head.bias"]
+    features = keras.ops.convert_to_numpy(classifier.backbone(noise(classifier.image_shape)))
+    np.testing.assert_allclose(features[0], x * np.clip(x + 3, 0, 6) / 6, atol=1e-4)
 
 
 @pytest.mark.real_model
