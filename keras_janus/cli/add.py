@@ -12,7 +12,9 @@ from keras_janus.core.terminal import say
 
 def add(
     bundle: BundleArgument,
-    model: Annotated[str, typer.Argument(help="A hub id, a checkpoint folder or a .keras file.")],
+    model: Annotated[
+        str, typer.Argument(help="A hub id, a checkpoint folder, or a .keras or .h5 file.")
+    ],
     labels: Annotated[
         Path | None, typer.Option(help="A text file that names its outputs, one a line.")
     ] = None,

@@ -7,19 +7,24 @@ import zipfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
+from keras_janus.cnn.copying import check_copy
 from keras_janus.core.files import publish, staged
 from keras_janus.core.task import OutputKind
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.vit.ecosystem.tracing import Call, trace
 
 FORMAT_VERSION = 1
+H5_SUFFIXES = (".h5", ".hdf5")
 # An entry of the `.keras` archive that Keras itself ignores.
 _DESCRIPTION = "keras_janus_classifier.json"
+# A layer from a mixed-precision model may have kept rounded constants, which it loads unrounded.
+_RELOAD_TOLERANCE = 0.02
 _KERNELS = ("kernel", "depthwise_kernel", "pointwise_kernel")
 
 
@@ -58,6 +63,11 @@ class Classifier:
         """Those of its convolutions, dense layers and attention, for one image."""
         return sum(map(_work, trace(self.model, np.zeros((1, *self.image_shape), np.float32))))
 
+    def probe(self) -> np.ndarray:
+        """Two seeded images, as `model` takes them."""
+        pixels = np.random.default_rng(0).integers(0, 256, (2, *self.image_shape), np.uint8)
+        return self.preprocessing.normalize(pixels)
+
     @property
     def head(self) -> layers.Dense | None:
         """The dense layer that gives the logits, if the model ends in one."""
@@ -74,7 +84,7 @@ class Classifier:
 def kernel_size(layer: keras.Layer) -> int:
     """The number of weights by which a convolution or a dense layer multiplies."""
     kernels = (getattr(layer, name, None) for name in _KERNELS)
-    return sum(math.prod(k.shape) for k in kernels if isinstance(k, keras.Variable))
+    return sum(math.prod(k.shape) for k in kernels if hasattr(k, "shape"))
 
 
 def _work(call: Call) -> int:
@@ -90,7 +100,7 @@ def _work(call: Call) -> int:
 
 
 def save_classifier(classifier: Classifier, path: str | os.PathLike[str]) -> Path:
-    """Writes one `.keras` file, once it has been read back in safe mode."""
+    """Writes one `.keras` file, once it has been read back in safe mode and gives the same."""
     path = Path(path)
     description = {
         "version": FORMAT_VERSION,
@@ -105,34 +115,45 @@ def save_classifier(classifier: Classifier, path: str | os.PathLike[str]) -> Pat
         with zipfile.ZipFile(scratch, "a") as archive:
             archive.writestr(_DESCRIPTION, json.dumps(description))
         try:
-            load_classifier(scratch)
+            loaded = load_keras_file(scratch)
         except ValueError as error:
             raise ValueError(
                 f"Keras must be able to load {classifier.name} again: give each layer of your own "
                 "a `get_config` and `@keras.saving.register_keras_serializable()`. "
                 f"Received: {str(error.__cause__)[:200]}"
             ) from error
+        probe = classifier.probe()
+        got = loaded.model(probe, training=False)
+        check_copy(
+            classifier.model,
+            lambda: classifier.model(probe, training=False),
+            got,
+            _RELOAD_TOLERANCE,
+        )
         publish(scratch, path)
     return path
 
 
-def load_classifier(path: str | os.PathLike[str]) -> Classifier:
-    """Reads what `save_classifier` wrote."""
-    loaded = load_keras_file(path)
-    if not isinstance(loaded, Classifier):
-        raise ValueError(f"The file must hold {_DESCRIPTION}. Received: path={os.fspath(path)!r}")
-    return loaded
-
-
 def load_keras_file(path: str | os.PathLike[str]) -> Classifier | keras.Model:
     """A `Classifier` if `save_classifier` wrote the file, and otherwise its bare model."""
+    path, description = Path(path), None
+    if not path.exists():
+        raise ValueError(f"Cannot load {path}: there is no such file")
     try:
-        with zipfile.ZipFile(path) as archive:
-            described = _DESCRIPTION in archive.namelist()
-            description = json.loads(archive.read(_DESCRIPTION)) if described else None
+        if path.suffix.lower() in H5_SUFFIXES:
+            with keras.saving.custom_object_scope({"DepthwiseConv2D": _DepthwiseOfKeras2}):
+                return keras.saving.load_model(path, compile=False)
+        if zipfile.is_zipfile(path) and (entry := zipfile.Path(path, _DESCRIPTION)).exists():
+            description = json.loads(entry.read_bytes())
         model = keras.saving.load_model(path, compile=False)
     except Exception as error:  # A foreign or damaged archive fails in many ways.
-        raise ValueError(f"Cannot load {path}: {str(error).partition(chr(10))[0]}") from error
+        advice = (
+            " It must hold a whole model, and not only weights. If Keras 3 cannot read it, build "
+            "the model in Python, call `load_weights` and save it as .keras."
+        ) * (path.suffix.lower() in H5_SUFFIXES)
+        raise ValueError(
+            f"Cannot load {path}: {str(error).partition(chr(10))[0]}{advice}"
+        ) from error
     if description is None:
         return model
     if (version := description.pop("version")) > FORMAT_VERSION:
@@ -141,3 +162,14 @@ def load_keras_file(path: str | os.PathLike[str]) -> Classifier | keras.Model:
             f"Received: version={version} in {path}"
         )
     return Classifier(model, Preprocessing(**description.pop("preprocessing")), **description)
+
+
+class _DepthwiseOfKeras2:
+    """Keras 2 saved `groups`, which this layer never used and Keras 3 refuses."""
+
+    @staticmethod
+    def from_config(config: dict[str, Any]) -> layers.DepthwiseConv2D:
+        unused = ("groups", "kernel_initializer", "kernel_regularizer", "kernel_constraint")
+        return layers.DepthwiseConv2D.from_config(
+            {k: v for k, v in config.items() if k not in unused}
+        )

@@ -1,177 +1,313 @@
-"""A flat float32 copy of any Keras image classifier, which gives logits."""
+"""The one way to copy a Keras model, and the check of a copy against that model.
 
+A layer is copied attribute by attribute. Its config would lose what `adapt` found, lambdas, and
+whatever its author left out of `get_config`, and many subclasses have none.
+"""
+
+import contextlib
+import re
+import types
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
-from keras import KerasTensor, layers, ops
+from keras import layers, ops
 
-from keras_janus.vit.ecosystem.reading import named
-from keras_janus.vit.ecosystem.tracing import trace
+from keras_janus.mec.layer import MECConv2D
+from keras_janus.vit.ecosystem.reading import to_numpy
 
-SQUASHING = ("softmax", "sigmoid", "log_softmax")
-# At inference these leave a row of outputs as it is.
-_PASSING = (layers.Flatten, layers.Reshape, layers.Dropout, layers.Identity)
-_SMALLEST = 1e-30  # A probability that has underflowed still needs a finite logit.
+# The relative error that a copy may have: in float32, and where the model rounds as it computes.
+TOLERANCE, ROUNDED_TOLERANCE = 3e-3, 0.1
+_OTHER_FLOAT = re.compile(r"(mixed_)?b?float(16|64)")
+# What `compile` and `fit` leave on a model.
+_TRAINING_STATE = re.compile(
+    r"_compile.*|compiled|optimizer|loss|_loss_tracker|history|(train|test|predict)_function"
+)
+_OPEN_SIDES = (64, 256)  # To try for a model that takes any size.
+_ROWS_AT_ONCE = 1024
 
 
-def copy_as_logits(
-    model: keras.Model, shape: tuple[int, ...], bgr: bool
-) -> tuple[keras.Model, str]:
-    """The copy for RGB images of `shape`, and the activation that it leaves out, or "linear".
+def convert_to_mec(
+    model: keras.Model,
+    *,
+    algorithm: str = "auto",
+    threshold: int = 100,
+    max_workspace_bytes: int | None = None,
+) -> keras.Model:
+    """Returns a copy of `model`, weights included, with a `MECConv2D` for every `Conv2D`.
 
-    If `model` ends in a dense layer or a 1x1 convolution of one pixel, the copy ends in `Dense`.
+    Layers inside nested models, wrappers and custom layers are converted too; subclasses of
+    `Conv2D` are not. The copy is checked against `model`. A compiled model's copy is compiled
+    alike, with a fresh optimizer.
+
+    Args:
+        model: A built Keras model. It is left as it is.
+        algorithm: As for `MECConv2D`.
+        threshold: As for `MECConv2D`.
+        max_workspace_bytes: As for `MECConv2D`; the limit of each layer.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(4, 3)])
+    >>> [type(layer).__name__ for layer in convert_to_mec(model).layers]
+    ['MECConv2D']
     """
-    pixels, copier = keras.Input(shape, dtype="float32", name="pixels"), _Copier()
-    outputs = keras.tree.flatten(copier.call(model, _reversed(pixels) if bgr else pixels))
-    if len(outputs) != 1 or any(side != 1 for side in outputs[0].shape[1:-1]):
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a `keras.Model`. Received: model={model!r}")
+    if not model.built:
         raise ValueError(
-            "A classifier must have one output, with one number for each class. "
-            f"Received: outputs of {[x.shape for x in outputs]} in {model.name!r}"
+            "`model` must be built, so that its layers and weights exist: call it once first. "
+            f"Received: model={model!r}"
         )
-    x, activation = outputs[0], "linear"
-    while True:
-        layer, source = copier.origins.get(id(x), (None, None))
-        passed = None if source is None else _passed_activation(layer, source, x)
-        if passed is None or "linear" not in (passed, activation):
-            break
-        x, activation = source, activation if passed == "linear" else passed
+    # Checks the options even for a model with no convolution.
+    template = MECConv2D(
+        1, 1, algorithm=algorithm, threshold=threshold, max_workspace_bytes=max_workspace_bytes
+    )
+    options = {
+        name: getattr(template, name) for name in ("algorithm", "threshold", "max_workspace_bytes")
+    }
 
-    if source is not None and _is_head(layer, source):
-        own = _activation_of(layer) or ""
-        if activation == "linear" and own in SQUASHING:
-            activation, own = own, "linear"
-        if own == "linear":
-            return keras.Model(pixels, _dense_head(layer, source), name=model.name), activation
-    copy = keras.Model(pixels, _flat(x), name=model.name)
-    return (copy, activation) if activation != "linear" else _without_hidden_activation(copy)
-
-
-class _Copier:
-    """Calls a float32 copy of each operation, and opens the models that are nested in others."""
-
-    def __init__(self) -> None:
-        # For a tensor's id, what made it, and from which tensor if there was only one.
-        self.origins: dict[int, tuple[Any, KerasTensor | None]] = {}
-        self._copies: dict[int, Any] = {}
-        self._alive: list[Any] = []
-
-    def call(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(operation, keras.Sequential):
-            x = args[0]
-            for layer in operation.layers:
-                x = self.call(layer, x)
-            return x
-        if isinstance(operation, keras.Function):
-            # Keras has no public way to walk a graph from tensors that are not its inputs.
-            return operation._run_through_graph(args[0], lambda op: op, self.call)
-        if _only_augments(operation):
-            return args[0]
-        if isinstance(operation, layers.Lambda):  # Its code could not be loaded in safe mode.
-            return self.call(_as_graph(operation, args[0]), args[0])
-        new = id(operation) not in self._copies
-        if new:
-            config = _in_float32(operation.get_config())
-            config["name"] = f"{operation.name}_{len(self._copies)}"
-            self._copies[id(operation)] = type(operation).from_config(config)
-        copy = self._copies[id(operation)]
-        kwargs.pop("training", None)
-        output = copy(*args, **kwargs)
-        if new and isinstance(copy, keras.Layer):
-            copy.set_weights(operation.get_weights())
-            copy.trainable = True
-            if isinstance(copy, layers.Normalization):
-                copy.finalize_state()
-        source = args[0] if args and isinstance(args[0], KerasTensor) else None
-        self.origins |= {id(x): (copy, source) for x in keras.tree.flatten(output)}
-        self._alive += [operation, output]  # Or their ids could be given out again.
-        return output
+    probe = _probe(model)  # First, since a call builds what `build` has left out.
+    copy = Copier().copy(model)
+    for layer in all_layers(copy):
+        if type(layer) is layers.Conv2D:
+            layer.__class__ = MECConv2D  # It adds no state but its options.
+            vars(layer).update(options)
+            if shape := (layer.get_build_config() or {}).get("input_shape"):
+                layer.check_input_shape(shape)
+    if probe is not None:
+        check_copy(model, lambda: model(probe, training=False), copy(probe, training=False))
+    if model.compiled:
+        _compile_alike(copy, model)
+    return copy
 
 
-def _in_float32(config: Any) -> Any:
-    if isinstance(config, dict):
-        narrow = "float16" in str(config.get("dtype"))
-        return {
-            k: "float32" if k == "dtype" and narrow else _in_float32(v) for k, v in config.items()
-        }
-    return type(config)(map(_in_float32, config)) if type(config) in (list, tuple) else config
+def in_float32(model: keras.Model) -> keras.Model:
+    """Returns `model` if it computes in float32, and otherwise a copy that does."""
+    return Copier(float32=True).copy(model) if is_rounded(model) else model
 
 
-def _only_augments(operation: Any) -> bool:
-    kind = type(operation)
-    stock = getattr(layers, kind.__name__, None) is kind
-    return stock and kind.__name__.startswith("Rand") and kind is not layers.RandomCrop
+def is_rounded(model: keras.Model) -> bool:
+    """Whether any of its layers, however nested, is quantised or computes in another float."""
+    return any(
+        layer.quantization_mode or _OTHER_FLOAT.search(layer.dtype_policy.name)
+        for layer in all_layers(model)
+    )
 
 
-def _as_graph(layer: layers.Lambda, x: Any) -> keras.Function:
-    inputs = keras.tree.map_structure(lambda tensor: keras.Input(tensor.shape[1:]), x)
-    try:
-        return keras.Function(inputs, layer.call(inputs))
-    except (ValueError, TypeError) as error:
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    """The model and every layer in it, once each."""
+    return list(model._flatten_layers())
+
+
+def input_shapes(model: keras.Model) -> list[tuple[int | None, ...]]:
+    """A subclass has no inputs, but remembers the shape that it was built for, if it was one."""
+    if inputs := getattr(model, "inputs", None):
+        return [tuple(x.shape) for x in inputs]
+    shape = (model.get_build_config() or {}).get("input_shape")
+    is_one = isinstance(shape, list | tuple) and all(isinstance(n, int | None) for n in shape)
+    return [tuple(shape)] if is_one else []
+
+
+def as_input(model: keras.Model, *tensors: Any) -> Any:
+    """The tensors as `model` takes them: alone, in a list or in a dict."""
+    if isinstance(model, keras.Function):
+        return keras.tree.pack_sequence_as(model.input, tensors)
+    return tensors[0]
+
+
+def check_copy(
+    model: keras.Model, expected: Callable[[], Any], got: Any, tolerance: float | None = None
+) -> None:
+    """Raises unless a copy's outputs, `got`, are those that `expected` computes with `model`."""
+    tolerance = tolerance or (ROUNDED_TOLERANCE if is_rounded(model) else TOLERANCE)
+    wanted = expected()
+    error = _error(got, wanted)
+    # A model that samples as it predicts differs as much from itself.
+    if error > tolerance and _error(expected(), wanted) <= tolerance:
         raise ValueError(
-            f"A `Lambda` must compute with `keras.ops` or arithmetic. Received: {named(layer)}"
-        ) from error
+            f"A copy of {model.name!r} must agree with it within {tolerance}. Keep each layer's "
+            f"state in its weights and its `get_config`. Received: relative_error={error:.3g}"
+        )
 
 
-def _reversed(pixels: KerasTensor) -> KerasTensor:
-    """Every runtime and GPU has a convolution, and few can reverse an axis."""
-    layer = layers.Conv2D(3, 1, use_bias=False, trainable=False, dtype="float32", name="to_bgr")
-    output = layer(pixels)
-    layer.set_weights([np.eye(3, dtype=np.float32)[None, None, ::-1]])
-    return output
+class Copier:
+    """Copies models, layers and what they hold. What is shared stays shared between its copies.
+
+    With `float32`, the copies compute in it, and a quantised `Dense` becomes a plain one.
+    """
+
+    def __init__(self, float32: bool = False) -> None:
+        self._float32 = float32
+        self._copies: dict[int, tuple[Any, Any]] = {}  # With the original, which keeps its id.
+
+    def copy(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            self._remember(value, self._copy(value))
+        return self._copies[id(value)][1]
+
+    def _remember(self, value: Any, copy: Any) -> Any:
+        self._copies[id(value)] = value, copy
+        return copy
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, keras.Layer):
+            dequantise = self._float32 and type(value) is layers.Dense and value.quantization_mode
+            return _dequantised(value) if dequantise else self._layer(value)
+        if isinstance(value, keras.Variable):
+            return self._variable(value)
+        if isinstance(value, keras.Operation):
+            config = value.get_config()
+            if isinstance(config.get("dtype"), str):
+                config["dtype"] = self._dtype(config["dtype"])
+            return type(value).from_config(config)
+        if isinstance(value, keras.Metric | keras.Optimizer):
+            return _fresh(value)
+        if isinstance(value, keras.random.SeedGenerator):
+            copy = object.__new__(type(value))
+            vars(copy).update(vars(value), state=self.copy(value.state))
+            return copy
+        return self._holder(value)
+
+    def _holder(self, value: Any) -> Any:
+        """A container or a function that refers to the copies. Anything else is shared."""
+        if isinstance(value, dict):
+            return {key: self.copy(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.copy(item) for item in value]
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(self.copy, value))
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        cells = (value.__closure__ or ()) if isinstance(value, types.FunctionType) else ()
+        if not any(map(_holds_weights, cells)):
+            return value
+        closure = tuple(
+            types.CellType(self.copy(x.cell_contents)) if _holds_weights(x) else x for x in cells
+        )
+        code = value.__code__, value.__globals__, value.__name__, value.__defaults__
+        return types.FunctionType(*code, closure)
+
+    def _layer(self, layer: keras.Layer) -> keras.Layer:
+        # Remembered before it is filled, since what it holds may refer back to it.
+        copy = self._remember(layer, keras.Layer.__new__(type(layer)))
+        is_graph = self._start(copy, layer)
+        policy, narrow = layer.dtype_policy, layer.dtype_policy.name
+        if (wide := self._dtype(narrow)) != narrow:
+            policy = keras.dtype_policies.get(wide)
+        copy._dtype_policy = policy
+        for name, value in vars(layer).items():
+            # Keras's own containers and closures stay those of the new layer.
+            is_setting = isinstance(vars(copy).get(name), bool | int | str | None)
+            if is_graph and vars(copy).get(name) is not None:
+                is_setting = name == "_trainable"
+            is_training = isinstance(layer, keras.Model) and _TRAINING_STATE.fullmatch(name)
+            if is_setting and not is_training:
+                setattr(copy, name, self.copy(value))
+        if wide != narrow and isinstance(copy, layers.Normalization):
+            copy.finalize_state()  # It keeps its statistics in the type that it computes in.
+        return copy
+
+    def _start(self, copy: keras.Layer, layer: keras.Layer) -> bool:
+        """Runs Keras's part of the constructor. Gives whether `layer` is a graph of layers."""
+        if isinstance(layer, keras.Sequential):
+            first = [self._input(x) for x in getattr(layer, "inputs", ())]
+            keras.Sequential.__init__(copy, first + self.copy(layer.layers), name=layer.name)
+            return bool(first)
+        if isinstance(layer, keras.Function):
+            inputs = keras.tree.map_structure(self._input, layer.input)
+            # Keras has no public way to walk a graph from tensors that are not its inputs.
+            outputs = layer._run_through_graph(inputs, self.copy)
+            functional = next(x for x in type(layer).__mro__ if keras.Function in x.__bases__)
+            functional.__init__(copy, inputs, outputs, name=layer.name)
+            return True
+        base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
+        base.__init__(copy, name=layer.name)
+        # In the order of their making, which is that of `weights`.
+        for kind in ("trainable_variables", "non_trainable_variables", "layers"):
+            for item in getattr(layer, f"_{kind}"):
+                copy._tracker.add_to_store(kind, self.copy(item))
+        return False
+
+    def _variable(self, variable: keras.Variable) -> keras.Variable:
+        copy = keras.Variable(
+            ops.convert_to_numpy(variable),
+            dtype=self._dtype(variable.dtype),
+            trainable=variable.trainable,
+            autocast=variable._autocast,
+            aggregation=variable.aggregation,
+            name=variable.name,
+        )
+        copy._path, copy.overwrite_with_gradient = variable.path, variable.overwrite_with_gradient
+        copy.regularizer, copy.constraint = variable.regularizer, variable.constraint
+        return copy
+
+    def _input(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.Input(batch_shape=x.shape, dtype=self._dtype(x.dtype), name=x.name)
+
+    def _dtype(self, name: str) -> str:
+        return _OTHER_FLOAT.sub("float32", name) if self._float32 else name
 
 
-def _activation_of(operation: Any) -> str | None:
-    """The name of a layer's activation, or of the one that an operation is."""
-    if hasattr(operation, "activation"):
-        return getattr(operation.activation, "__name__", None)
-    names = {"Softmax": "softmax", "Sigmoid": "sigmoid", "LogSoftmax": "log_softmax"}
-    return names.get(type(operation).__name__)
+def _holds_weights(cell: types.CellType) -> bool:
+    return cell != types.CellType() and isinstance(cell.cell_contents, keras.Layer | keras.Variable)
 
 
-def _passed_activation(operation: Any, source: KerasTensor, output: KerasTensor) -> str | None:
-    """The last activation or "linear", if that is all that `operation` does to a row."""
-    if source.shape[-1] != output.shape[-1] or not _is_row(source):
-        return None
-    if isinstance(operation, _PASSING):
-        return "linear"
-    name = None if getattr(operation, "weights", None) else _activation_of(operation)
-    return name if name in ("linear", *SQUASHING) else None
+def _dequantised(layer: layers.Dense) -> layers.Dense:
+    """However Keras stores a kernel, each of its rows is the response to one input."""
+    linear = Copier().copy(layer)
+    linear.activation, linear.bias = None, None
+    width = layer.input_spec.axes[-1]
+    rows = [
+        to_numpy(linear(np.eye(min(_ROWS_AT_ONCE, width - first), width, first, np.float32)))
+        for first in range(0, width, _ROWS_AT_ONCE)
+    ]
+    plain = layers.Dense(
+        layer.units, layer.activation, layer.use_bias, dtype="float32", name=layer.name
+    )
+    plain.build((None, width))
+    plain.set_weights([np.concatenate(rows), *([to_numpy(layer.bias)] if layer.use_bias else [])])
+    return plain
 
 
-def _is_row(x: KerasTensor) -> bool:
-    return all(side == 1 for side in x.shape[1:-1])
+def _probe(model: keras.Model) -> Any:
+    """A seeded input that `model` takes, or None if it does not tell enough of its inputs."""
+    rng, shapes = np.random.default_rng(0), input_shapes(model)
+    for side in _OPEN_SIDES if shapes else ():
+        sizes = ((batch or 1, *(n or side for n in rest)) for batch, *rest in shapes)
+        probe = as_input(model, *(rng.random(size, np.float32) for size in sizes))
+        with contextlib.suppress(Exception):  # The model's own code may refuse it in any way.
+            model(probe, training=False)
+            return probe
+    return None
 
 
-def _is_head(layer: Any, source: KerasTensor) -> bool:
-    pointwise = type(layer) is layers.Conv2D and layer.kernel_size == (1, 1) and layer.groups == 1
-    return _is_row(source) and (pointwise or type(layer) is layers.Dense)
+def _error(got: Any, wanted: Any) -> float:
+    """The largest norm of an output's difference, as a share of that output's."""
+    errors = []
+    for pair in zip(keras.tree.flatten(got), keras.tree.flatten(wanted), strict=True):
+        ours, theirs = (to_numpy(x).ravel() for x in pair)
+        finite = np.isfinite(theirs)
+        difference = np.linalg.norm(ours[finite] - theirs[finite])
+        errors.append(difference / (np.linalg.norm(theirs[finite]) + 1e-12))
+    return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def _flat(x: KerasTensor) -> KerasTensor:
-    return x if len(x.shape) == 2 else layers.Flatten(dtype="float32", name="row")(x)
+def _compile_alike(copy: keras.Model, model: keras.Model) -> None:
+    """With the very losses and functions of `model`, which a config could not name."""
+    try:
+        copy.compile(**Copier().copy(model._compile_config.config))
+    except (TypeError, NotImplementedError) as error:  # Such as a `compile` of its own.
+        warnings.warn(f"Compile the copy of {model.name!r} yourself: {error}", stacklevel=3)
 
 
-def _dense_head(layer: keras.Layer, source: KerasTensor) -> KerasTensor:
-    kernel, *bias = layer.get_weights()
-    head = layers.Dense(kernel.shape[-1], use_bias=bool(bias), dtype="float32", name="classifier")
-    logits = head(_flat(source))
-    head.set_weights([kernel.reshape(kernel.shape[-2:]), *bias])
-    return logits
-
-
-def _without_hidden_activation(model: keras.Model) -> tuple[keras.Model, str]:
-    """Undoes a last activation that is inside a subclass's `call`, where it cannot be left out."""
-    probe = np.random.default_rng(0).uniform(0, 1, (2, *model.input_shape[1:])).astype(np.float32)
-    outputs, x = ops.convert_to_numpy(model(probe)), model.outputs[0]
-    if outputs.shape[-1] > 1 and (outputs >= 0).all() and np.allclose(outputs.sum(-1), 1):
-        activation, logits = "softmax", ops.log(ops.maximum(x, _SMALLEST))
-    elif any(
-        _activation_of(call.layer) == "sigmoid" and np.array_equal(call.output, outputs)
-        for call in trace(model, probe)
-    ):
-        odds = ops.maximum(x, _SMALLEST) / ops.maximum(1 - x, _SMALLEST)
-        activation, logits = "sigmoid", ops.log(odds)
-    else:
-        return model, "linear"
-    return keras.Model(model.inputs[0], logits, name=model.name), activation
+def _fresh(value: keras.Metric | keras.Optimizer) -> Any:
+    """One with the same settings and no state. A learning rate schedule needs no config."""
+    rate = getattr(value, "_learning_rate", None)
+    if not callable(rate):
+        return type(value).from_config(value.get_config())
+    constant = object.__new__(type(value))
+    vars(constant).update(vars(value), _learning_rate=1.0)
+    return type(value).from_config(constant.get_config() | {"learning_rate": rate})

@@ -1,5 +1,6 @@
 """Any network that can go into a bundle, from wherever it is kept."""
 
+import contextlib
 import os
 import re
 import warnings
@@ -11,10 +12,13 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
+from keras_janus.bundle.manifest import Manifest
 from keras_janus.checkpoints.source import Checkpoint
-from keras_janus.cnn.classifier import Classifier, kernel_size, load_keras_file
-from keras_janus.cnn.copying import copy_as_logits
+from keras_janus.cnn.classifier import H5_SUFFIXES, Classifier, kernel_size, load_keras_file
+from keras_janus.cnn.copying import as_input, check_copy, input_shapes
+from keras_janus.cnn.logits import copy_as_logits
 from keras_janus.cnn.mobilenet import is_mobilenet, read_mobilenet
+from keras_janus.core.names import plain_name
 from keras_janus.core.task import default_kind
 from keras_janus.datasets.label_files import read_labels
 from keras_janus.media.preprocessing import Preprocessing
@@ -23,7 +27,8 @@ from keras_janus.vit.ecosystem.conversion import output_kind_of
 from keras_janus.vit.ecosystem.reading import to_numpy
 from keras_janus.vit.ecosystem.tracing import sublayers, trace
 from keras_janus.vit.model import ViT, arguments_of
-from keras_janus.vit.parts import parts_of
+from keras_janus.vit.parts import UnknownPreprocessingError, parts_of
+from keras_janus.vit.variants import altered
 
 Source: TypeAlias = str | os.PathLike[str] | keras.Model | Classifier
 Recipe = Preprocessing | dict[str, Any] | str
@@ -59,7 +64,8 @@ _APPLICATIONS = {
 _MOBILENET_V3, _MOBILENET_V3_SIZE = "mobilenetv3", (224, 224)
 # Pixels that differ by less than this between black and white have been scaled down.
 _SCALED_RANGE = 25.5
-_TOLERANCE, _MIXED_TOLERANCE = 3e-3, 0.1
+# Files that hold a model in a form from which Keras cannot get its layers back.
+_FROZEN = {".tflite": "a TFLite file", ".onnx": "an ONNX file", ".pb": "a TensorFlow graph"}
 
 
 def load_network(
@@ -67,33 +73,59 @@ def load_network(
     *,
     labels: Sequence[str] | str | os.PathLike[str] | None = None,
     preprocessing: Recipe | None = None,
+    manifest: Manifest | None = None,
 ) -> ViT | Classifier:
     """A `ViT` if `source` can be read as one, and otherwise a `Classifier`.
 
     Args:
-        source: A hub id, a checkpoint folder, a `.keras` file or a Keras model. It is not changed.
+        source: A hub id, a checkpoint folder, a `.keras` or `.h5` file, or a Keras model. It is
+            not changed.
         labels: Names for its outputs, or a text file with one a line.
         preprocessing: A `Preprocessing`, a dict of the fields to set, or a name in `RECIPES`. A
-            Keras model needs it unless it rescales its pixels itself.
+            Keras model needs it unless it preprocesses its pixels itself.
+        manifest: That of the bundle whose classes it is to have. It settles whether a number at
+            the start of a label belongs to it, and whether one sigmoid stands for two classes.
     """
+    classes = (manifest and manifest.labels) or ()
     if isinstance(labels, str | os.PathLike):
-        labels = read_labels(Path(labels))
+        labels = read_labels(Path(labels), classes)
     names = None if labels is None else [str(label) for label in labels]
     network = _read(source) if isinstance(source, str | os.PathLike) else source
-    if isinstance(network, ViT | Classifier):
-        return _described(network, names, preprocessing)
-    if not isinstance(network, keras.Model):
+    if not isinstance(network, keras.Model | Classifier):
         raise ValueError(
             "A network must be a hub id, a checkpoint folder, a .keras file or a Keras model. "
             f"Received: {type(network).__name__}"
         )
-    vit = _as_vit(network, names, preprocessing)
-    return wrap(network, names, preprocessing) if vit is None else vit
+    if not isinstance(network, ViT | Classifier):
+        vit = _as_vit(network, preprocessing)
+        network, preprocessing = _wrap(network, preprocessing) if vit is None else vit, None
+    if network.output_kind == "sigmoid" and _num_outputs(network) == 1:
+        pair = manifest and (manifest.num_outputs, manifest.output_kind) == (2, "softmax")
+        if pair or len(names or ()) == 2:
+            names = _both_classes(names or network.labels, classes)
+            network = _with_two_logits(network)
+    return _described(network, names, preprocessing)
+
+
+def load_file(source: str | os.PathLike[str]) -> keras.Model | Classifier | None:
+    """The model in a file, or None if `source` is to be read as a checkpoint or a hub id."""
+    path = Path(source).expanduser()
+    if path.suffix.lower() in (".keras", *H5_SUFFIXES):
+        return load_keras_file(path)
+    kind = (
+        "a SavedModel" if (path / "saved_model.pb").exists() else _FROZEN.get(path.suffix.lower())
+    )
+    if kind and path.exists():
+        raise ValueError(
+            "A model's file must hold its Keras layers: write the model that this one was made "
+            f"from with `model.save('model.keras')`. Received: {path}, {kind}"
+        )
+    return None
 
 
 def _read(source: str | os.PathLike[str]) -> keras.Model | Classifier:
-    if os.fspath(source).lower().endswith(".keras"):
-        return load_keras_file(Path(source).expanduser())
+    if (model := load_file(source)) is not None:
+        return model
     checkpoint = Checkpoint(source)
     if not is_mobilenet(checkpoint):
         return ViT.from_preset(source)
@@ -104,8 +136,8 @@ def _read(source: str | os.PathLike[str]) -> keras.Model | Classifier:
     return classifier
 
 
-def _as_vit(model: keras.Model, labels: list[str] | None, recipe: Recipe | None) -> ViT | None:
-    """None for a model that must run whole, or whose recipe `wrap` has to ask for."""
+def _as_vit(model: keras.Model, recipe: Recipe | None) -> ViT | None:
+    """None for a model that must run whole, or whose recipe `_wrap` has to ask for."""
     reader = next((r for r in (hub, cv, stock) if r.recognises(model)), None)
     if reader is None:
         return None
@@ -114,7 +146,7 @@ def _as_vit(model: keras.Model, labels: list[str] | None, recipe: Recipe | None)
         given, bgr = recipe_fields(recipe, reading.arguments["image_shape"][-1])
         if bgr or not (reading.preprocessing or {"mean", "std"} <= given.keys()):
             return None
-        return ViT.from_keras(model, labels=labels, preprocessing=given)
+        return ViT.from_keras(model, preprocessing=given)
     except ValueError:  # It has attention, and is no plain ViT.
         return None
 
@@ -125,18 +157,52 @@ def _described(
     """`network`, or one of the same layers with these labels and this recipe."""
     if labels is None and recipe is None:
         return network
-    own = network.preprocessing
-    given, bgr = recipe_fields(recipe, len(own.mean))
-    preprocessing = Preprocessing(**own.get_config() | given)
-    if bgr or preprocessing.size != own.size:
-        raise ValueError(
-            f"{network.name} takes RGB images of {own.size}. Received: preprocessing={recipe!r}"
-        )
     labels = network.labels if labels is None else labels
+    given, bgr = recipe_fields(recipe, 1 if network.image_shape[-1] == 1 else 3)
+    size, own = network.image_shape[-3:-1], {}
+    if {"mean", "std"} <= given.keys():  # Enough for a ViT that does not know its own.
+        with contextlib.suppress(UnknownPreprocessingError):
+            own = network.preprocessing.get_config()
+    else:
+        own = network.preprocessing.get_config()
+    preprocessing = Preprocessing(**{"size": size} | own | given)
+    if bgr or preprocessing.size != size:
+        raise ValueError(
+            f"{network.name} takes RGB images of {size}. Received: preprocessing={recipe!r}"
+        )
     if isinstance(network, Classifier):
         return replace(network, labels=labels, preprocessing=preprocessing)
     changes: dict[str, Any] = {"labels": labels, "preprocessing": preprocessing.get_config()}
     return ViT(**arguments_of(network) | changes, _parts=parts_of(network))
+
+
+def _num_outputs(network: ViT | Classifier) -> int | None:
+    return network.num_outputs if isinstance(network, Classifier) else network.num_classes
+
+
+def _both_classes(names: list[str] | None, classes: Sequence[str]) -> list[str] | None:
+    """One name is that of the class whose probability the sigmoid gives, which comes second."""
+    if not names or len(names) != 1:
+        return names
+    others = [name for name in classes if plain_name(name) != plain_name(names[0])]
+    return [*others[:1], *names] if classes else None
+
+
+def _with_two_logits(network: ViT | Classifier) -> ViT | Classifier:
+    """The softmax of 0 and a logit is 1 - p and p, where p is the sigmoid of that logit."""
+    if isinstance(network, ViT):
+        copy = altered(network, num_classes=2)
+        old, head = (parts_of(x).head.classifier for x in (network, copy))
+    else:
+        old = network.head
+        head = keras.layers.Dense(2, dtype="float32", name="two_classes")
+        logits = head(network.model.outputs[0] if old is None else old.input)
+        model = keras.Model(network.model.inputs[0], logits, name=network.model.name)
+        copy = replace(network, model=model, labels=None, output_kind="softmax")
+    kernel = np.ones((1, 1)) if old is None else to_numpy(old.kernel)
+    bias = np.zeros(1) if old is None or old.bias is None else to_numpy(old.bias)
+    head.set_weights([kernel * [0, 1], bias * [0, 1]])
+    return copy
 
 
 def recipe_fields(recipe: Recipe | None, channels: int) -> tuple[dict[str, Any], bool]:
@@ -165,44 +231,38 @@ def recipe_fields(recipe: Recipe | None, channels: int) -> tuple[dict[str, Any],
     return given | size, name == "caffe"
 
 
-def wrap(model: keras.Model, labels: list[str] | None, recipe: Recipe | None) -> Classifier:
+def _wrap(model: keras.Model, recipe: Recipe | None) -> Classifier:
     """A `Classifier` with a copy of `model`, which stays as it is."""
     *own_size, channels = _input_shape(model)
     given, bgr = recipe_fields(recipe, channels or 3)
     size = _size(model, tuple(own_size), given)
     shape = (*size, channels or len(given.get("mean", "rgb")))
-    try:
-        copy, activation = copy_as_logits(model, shape, bgr)
-    except (TypeError, NotImplementedError) as error:
-        raise ValueError(
-            f"Each layer of {model.name!r} must be one that Keras can rebuild from its "
-            f"`get_config`. Received: {str(error).strip()[:300]}"
-        ) from error
-    rescales = _rescales(copy)
-    if rescales and not given.keys() & {"scale", "mean", "std"}:
-        given = recipe_fields("raw", shape[-1])[0] | given
+    copy, activation = copy_as_logits(model, shape, bgr)
+    preprocesses, raw = _preprocesses(copy), recipe_fields("raw", shape[-1])[0]
+    if preprocesses and not given.keys() & raw.keys():
+        given = raw | given
     elif not {"mean", "std"} <= given.keys():
         raise _no_recipe(model, recipe)
-    given["size"] = size
-    preprocessing = Preprocessing(**given)
-    if rescales and 255 * preprocessing.scale / min(preprocessing.std) < _SCALED_RANGE:
+    preprocessing = Preprocessing(**given | {"size": size})
+    if preprocesses and replace(preprocessing, **raw) != preprocessing:
         warnings.warn(
-            f"{model.name!r} scales its pixels down itself, and `preprocessing` does so again. "
+            f"{model.name!r} preprocesses its pixels itself, and `preprocessing` does so again. "
             "Unless it was trained that way, give 'raw'.",
             stacklevel=3,
         )
     kind = output_kind_of(model, activation) or default_kind(copy.output_shape[-1])
-    classifier = Classifier(copy, preprocessing, labels, kind, model.name)
-    _check(classifier, model, activation, bgr)
+    classifier = Classifier(copy, preprocessing, None, kind, model.name)
+    probe = classifier.probe()
+    got = keras.activations.get(activation)(copy(probe, training=False))
+    own = as_input(model, probe[..., ::-1] if bgr else probe)
+    check_copy(model, lambda: model(own, training=False), got)
     return classifier
 
 
 def _input_shape(model: keras.Model) -> tuple[int | None, ...]:
     if not model.built:
         raise ValueError(f"The model must be built or trained. Received: {model.name!r}, unbuilt")
-    shapes = [x.shape for x in getattr(model, "inputs", None) or ()]
-    # A subclass has no inputs, but remembers the shape that it was first called on.
-    shapes = shapes or [(model.get_build_config() or {}).get("input_shape") or (None,) * 4]
+    shapes = input_shapes(model) or [(None,) * 4]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][-1] not in (1, 3, None):
         raise ValueError(
             "A classifier must take one batch of images, with 1 or 3 channels on the last axis. "
@@ -233,13 +293,18 @@ def _size(
     return size
 
 
-def _rescales(model: keras.Model) -> bool:
-    """Whether the first layer that multiplies sees 0 to 255 as a far smaller range."""
+def _preprocesses(model: keras.Model) -> bool:
+    """Whether the first layer that multiplies sees 0 to 255 as a far smaller range, or centred.
+
+    `preprocess_input` does the one or the other in each of its modes.
+    """
     ends = np.zeros((2, *model.input_shape[1:]), np.float32)
     ends[1] = 255
     calls = (call for call in trace(model, ends) if call.layer.name != "to_bgr")
     seen = next((call.input for call in calls if kernel_size(call.layer)), ends)
-    return bool(np.abs(seen[1] - seen[0]).max() < _SCALED_RANGE)
+    black, white = seen
+    centred = np.allclose(white - black, 255, atol=1) and (black < -_SCALED_RANGE).all()
+    return bool(centred or np.abs(white - black).max() < _SCALED_RANGE)
 
 
 def _no_recipe(model: keras.Model, recipe: Recipe | None) -> ValueError:
@@ -254,18 +319,3 @@ def _no_recipe(model: keras.Model, recipe: Recipe | None) -> ValueError:
         f"its training: {CHOICES}, or a dict with `mean` and `std`.{next(hints, '')} "
         f"Received: preprocessing={recipe!r}"
     )
-
-
-def _check(classifier: Classifier, model: keras.Model, activation: str, bgr: bool) -> None:
-    pixels = np.random.default_rng(0).integers(0, 256, (2, *classifier.image_shape), np.uint8)
-    probe = classifier.preprocessing.normalize(pixels)
-    got = to_numpy(keras.activations.get(activation)(classifier.model(probe, training=False)))
-    outputs = model(probe[..., ::-1] if bgr else probe, training=False)
-    expected = to_numpy(keras.tree.flatten(outputs)[0]).reshape(got.shape)
-    error = np.linalg.norm(got - expected) / (np.linalg.norm(expected) + 1e-12)
-    mixed = any(layer.compute_dtype != "float32" for layer in sublayers(model))
-    if not error <= (tolerance := _MIXED_TOLERANCE if mixed else _TOLERANCE):
-        raise ValueError(
-            f"A copy of {model.name!r} from its layers' configs must agree with it within "
-            f"{tolerance}. Received: relative_error={error:.3g}"
-        )

@@ -1,20 +1,27 @@
 """A text file that names a model's classes, one a line."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from keras_janus.core.names import plain_name
 from keras_janus.datasets.tables import read_text
 
 _NUMBERED = re.compile(r"(\d+)(?:\s*[-:,;=]\s*|[.)]?\s+)(\S.*)")
 
 
-def read_labels(path: Path) -> list[str]:
-    """The names in the model's order. They may repeat, as ImageNet's do."""
+def read_labels(path: Path, classes: Sequence[str] = ()) -> list[str]:
+    """The names in the model's order. They may repeat, as ImageNet's do.
+
+    "1 finger" keeps its number if the lines name more of the known `classes` with theirs.
+    """
     try:
         lines = [line.strip() for line in read_text(path).split("\n")]
     except ValueError as error:
         raise ValueError(f"Cannot read labels from {path}: {error}") from error
-    return without_numbers([line for line in lines if line and not line.startswith("# ")])
+    lines = [line for line in lines if line and not line.startswith("# ")]
+    known = set(map(plain_name, classes))
+    return max(without_numbers(lines), lines, key=lambda x: len(known & set(map(plain_name, x))))
 
 
 def without_numbers(lines: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a portable file says about itself: standard TFLite metadata, and our own description.
+"""What a TFLite file says about itself: standard TFLite metadata, and our own description.
 
 The metadata is a flatbuffer of TFLite's `metadata_schema.fbs`, which no maintained package writes.
 The files that it names go in a zip archive after the model.
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import flatbuffers
+import keras
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
@@ -23,14 +24,22 @@ from keras_janus.export.conversion import read_model, repacked
 from keras_janus.export.portable_graph import INPUT
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.vit.model import ViT
+from keras_janus.vit.parts import ViTHalf
 
-FORMAT, VERSION = "keras-janus-portable", 1
+FORMAT, PLAIN_FORMAT, VERSION = "keras-janus-portable", "keras-janus-plain", 1
 DESCRIPTION_FILE, LABELS_FILE = "keras_janus.json", "labels.txt"
 
 # A table is a dict by field number. Bytes stand for one byte, and an array for floats.
 Table = dict[int, Any]
 _RGB = _FEATURES = _NORMALIZATION = _DESCRIPTIONS = b"\1"
 _IMAGE = _AXIS_LABELS = b"\2"
+_PIXELS: Table = {
+    0: INPUT,
+    1: "RGB pixels from 0 to 255",
+    3: {0: _IMAGE, 1: {0: _RGB}},
+    4: [{0: _NORMALIZATION, 1: {0: np.zeros(1), 1: np.ones(1)}}],
+    5: {0: np.full(1, 255), 1: np.zeros(1)},
+}
 
 
 def describe(model: ViT | Classifier, plan: Cut | None, quantize: str | None) -> dict[str, Any]:
@@ -65,6 +74,21 @@ def describe(model: ViT | Classifier, plan: Cut | None, quantize: str | None) ->
     }
 
 
+def describe_plain(model: keras.Model) -> dict[str, Any]:
+    """The same for a file that is not portable, whose caller must preprocess its images."""
+    known = (
+        model._preprocessing if isinstance(model, ViT) else getattr(model, "preprocessing", None)
+    )
+    ours = isinstance(model, ViT | ViTHalf)
+    return {
+        "format": PLAIN_FORMAT,
+        "version": VERSION,
+        "preprocessing": known.get_config() if ours and known else None,
+        "output_kind": model.output_kind if ours else None,
+        "labels": list(model.labels) if ours and model.labels else None,
+    }
+
+
 def asking(model_hash: str, recipe: Preprocessing) -> dict[str, Any]:
     """What to add to a description if a server with this other model gives the second opinion."""
     return {
@@ -90,30 +114,25 @@ def with_metadata(content: bytes, name: str, description: dict[str, Any]) -> byt
     files = packed_files(description, outputs)
     entry = schema.MetadataT("TFLITE_METADATA", len(model.buffers))
     model.metadata = [*(model.metadata or ()), entry]
-    standard = tflite_metadata(name, outputs, files)
+    pixels = _images(description["preprocessing"]) if "preprocessing" in description else _PIXELS
+    standard = tflite_metadata(name, outputs, files, pixels)
     model.buffers.append(schema.BufferT(np.frombuffer(standard, np.uint8)))
     return with_files(repacked(model), files)
 
 
 def packed_files(description: dict[str, Any], outputs: Iterable[str]) -> dict[str, str]:
     files = {DESCRIPTION_FILE: json.dumps(description, indent=1)}
-    if "scores" in outputs and description["labels"]:
+    if {"scores", "logits"} & set(outputs) and description["labels"]:
         # A line break inside a label would shift every later one.
         lines = (" ".join(label.splitlines()) for label in description["labels"])
         files[LABELS_FILE] = "".join(f"{line}\n" for line in lines)
     return files
 
 
-def tflite_metadata(name: str, outputs: Iterable[str], files: Iterable[str]) -> bytes:
+def tflite_metadata(
+    name: str, outputs: Iterable[str], files: Iterable[str], pixels: Table = _PIXELS
+) -> bytes:
     """The `ModelMetadata` of a file with these outputs, in this order."""
-    unchanged = {0: _NORMALIZATION, 1: {0: np.zeros(1), 1: np.ones(1)}}
-    pixels = {
-        0: INPUT,
-        1: "RGB pixels from 0 to 255",
-        3: {0: _IMAGE, 1: {0: _RGB}},
-        4: [unchanged],
-        5: {0: np.full(1, 255), 1: np.zeros(1)},
-    }
     labels = {6: [{0: LABELS_FILE, 2: _AXIS_LABELS}]} if LABELS_FILE in files else {}
     tensors = [{0: output, 3: {0: _FEATURES, 1: {}}, **labels} for output in outputs]
     model = {
@@ -136,6 +155,16 @@ def with_files(content: bytes, files: dict[str, str]) -> bytes:
         for name, text in files.items():
             archive.writestr(zipfile.ZipInfo(name), text.encode(errors="replace"))
     return stream.getvalue()
+
+
+def _images(preprocessing: dict[str, Any] | None) -> Table:
+    """The input of a plain file. The standard states a mean and a deviation in pixel values."""
+    table: Table = {0: "images", 1: "What the Keras model takes", 3: {0: _FEATURES, 1: {}}}
+    if preprocessing is None:
+        return table
+    mean, std = (np.array(preprocessing[key]) / preprocessing["scale"] for key in ("mean", "std"))
+    text = f"Normalised images, as `preprocessing` in {DESCRIPTION_FILE} says"
+    return table | {1: text, 4: [{0: _NORMALIZATION, 1: {0: mean, 1: std}}]}
 
 
 def _pruning_parameter(schedule: Schedule, geometry: Geometry) -> dict[str, float]:

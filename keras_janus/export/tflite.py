@@ -3,14 +3,15 @@
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_janus.cnn.copying import ROUNDED_TOLERANCE, as_input, in_float32, input_shapes
 from keras_janus.core.files import write_atomically
-from keras_janus.export import checks, conversion
+from keras_janus.export import checks, conversion, metadata
 from keras_janus.export.portable_file import export_portable
-from keras_janus.export.precision import in_float32
 from keras_janus.vit.model import ViT
 from keras_janus.vit.splitting import ORIGINS, prune, split
 
@@ -24,8 +25,9 @@ def export_tflite(
 ) -> Path:
     """Writes the edge half of `split`, or a whole ViT, as a TFLite file of builtin ops.
 
-    The file has one signature. Its input is `images`, and its outputs are named as `edge`'s. It
-    replaces `path` only after LiteRT has reloaded it and matched Keras.
+    The file has one signature. Its input is `images`, and its outputs are named as `edge`'s. Its
+    metadata holds `edge`'s preprocessing and labels. It replaces `path` only after LiteRT has
+    reloaded it and matched `edge`.
 
     Args:
         edge: A Keras model with one image input.
@@ -45,11 +47,11 @@ def export_tflite(
     {'serving_default': {'inputs': ['pixels'], 'outputs': ['scores']}}
     """
     path = Path(path)
-    inputs = getattr(edge, "inputs", None) if isinstance(edge, keras.Model) else None
-    if not inputs or len(inputs) != 1 or None in inputs[0].shape[1:]:
+    shapes = input_shapes(edge) if isinstance(edge, keras.Model) else []
+    if len(shapes) != 1 or None in shapes[0][1:]:
         raise ValueError(
             "`edge` must be a Keras model with one input of a fixed size, such as the first half "
-            f"from `split`. Received: {type(edge).__name__} with inputs {inputs}"
+            f"from `split`. Received: {type(edge).__name__} with inputs of {shapes}"
         )
     if path.is_dir():
         raise ValueError(f"`path` must name a file. Received the folder {path}")
@@ -58,19 +60,22 @@ def export_tflite(
     if quantize == "float16":
         raise ValueError("Only a file with `portable=True` takes quantize='float16'")
     checks.check_exportable(edge, quantize)
-    write_atomically(path, _verified_content(edge, quantize))
+    content = _verified_content(edge, quantize)
+    write_atomically(
+        path, metadata.with_metadata(content, edge.name, metadata.describe_plain(edge))
+    )
     return path
 
 
 def _verified_content(model: keras.Model, quantize: str | None) -> bytes:
-    exact, shape = in_float32(model), tuple(model.inputs[0].shape[1:])
-
-    def forward(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = exact(images, training=False)
-        return outputs if isinstance(outputs, dict) else {"logits": outputs}
-
+    exact, shape = in_float32(model), input_shapes(model)[0][1:]
+    forward = partial(_named_outputs, exact)
     content = conversion.convert(forward, exact, tf.TensorSpec((None, *shape), name="images"))
-    checks.verify(partial(conversion.run_file, content), forward, shape, None)
+    run = partial(conversion.run_file, content)
+    checks.verify(run, forward, shape, None)
+    if exact is not model:  # The model itself rounds, and so may choose other merges.
+        own = partial(_named_outputs, model)
+        checks.verify(run, own, shape, "float16", limit=ROUNDED_TOLERANCE)
     if not (quantize and exact.weights):
         return content
     content = conversion.with_int8_weights(content, conversion.DENSE_LAYERS)
@@ -82,6 +87,17 @@ def _verified_content(model: keras.Model, quantize: str | None) -> bytes:
         partial(conversion.run_file, content), forward, shape, quantize, limit=limit, apart=apart
     )
     return content
+
+
+def _named_outputs(model: keras.Model, images: Any) -> dict[str, Any]:
+    """A dict's go by their keys, a list's by their layers or places, and one is `logits`."""
+    outputs = model(as_input(model, images), training=False)
+    paths, values = zip(*keras.tree.flatten_with_path(outputs), strict=True)
+    names = ["_".join(map(str, path)) or "logits" for path in paths]
+    if isinstance(outputs, list | tuple):
+        layers = list(getattr(model, "output_names", None) or ())
+        names = layers if len(set(layers)) == len(values) else [f"output_{x}" for x in names]
+    return dict(zip(names, values, strict=True))
 
 
 def _unpruned(model: keras.Model) -> keras.Model | None:

@@ -77,6 +77,10 @@ class MECConv2D(keras.layers.Conv2D):
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         super().build(input_shape)
+        self.check_input_shape(input_shape)
+
+    def check_input_shape(self, input_shape: tuple[int | None, ...]) -> None:
+        """Raises if the built layer cannot take such inputs with its algorithm and limit."""
         sizes = input_shape[1:3] if self.data_format == "channels_last" else input_shape[2:]
         self._check_static(*sizes)
         if None not in sizes:

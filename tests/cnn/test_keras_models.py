@@ -1,5 +1,8 @@
+import json
 import zipfile
+from types import SimpleNamespace
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ from keras import layers
 from scipy.special import expit, softmax
 
 import keras_janus as kj
-from keras_janus.cnn.classifier import Classifier, load_classifier, save_classifier
+from keras_janus.cnn.classifier import Classifier, load_keras_file, save_classifier
 from keras_janus.cnn.loading import load_network
 from keras_janus.media.preprocessing import Preprocessing
 
@@ -120,7 +123,7 @@ def test_a_saved_copy_gives_the_logits_of_the_model_and_leaves_it_alone(name, tm
     build, activation, kind, has_features = MODELS[name]
     model = build()
     before, config = numpy(model(RAW, training=False)), model.to_json()
-    classifier = load_classifier(save_classifier(load_network(model), tmp_path / "copy.keras"))
+    classifier = load_keras_file(save_classifier(load_network(model), tmp_path / "copy.keras"))
     logits = logits_of(classifier)
     np.testing.assert_allclose(activation(logits), before, atol=2e-3 if name == "mixed" else 1e-5)
     assert (classifier.output_kind, classifier.image_shape) == (kind, (8, 8, 3))
@@ -192,6 +195,119 @@ def test_what_is_not_known_is_asked_for(build, options, cause):
         load_network(build(), **options)
 
 
+@pytest.mark.parametrize("mode", ["tf", "torch", "caffe"])
+def test_a_model_that_holds_preprocess_input_takes_raw_pixels(mode, tmp_path):
+    images = keras.Input((8, 8, 3))
+    seen = keras.applications.imagenet_utils.preprocess_input(images, mode=mode)
+    model = keras.Model(images, chain(*body(), name="resnet50")(seen))
+    classifier = load_keras_file(save_classifier(load_network(model), tmp_path / "copy.keras"))
+    np.testing.assert_allclose(logits_of(classifier), numpy(model(RAW)), rtol=1e-4, atol=1e-4)
+    with pytest.warns(UserWarning, match="does so again"):
+        load_network(model, preprocessing=mode)
+
+
+class Squashed(layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.sigmoid = layers.Activation("sigmoid")
+
+    def call(self, x):
+        return self.sigmoid(x)
+
+
+def manifest_of(*labels):
+    return SimpleNamespace(labels=labels, num_outputs=len(labels), output_kind="softmax")
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("1 finger\n2 fingers\n3 fingers", ["1 finger", "2 fingers", "3 fingers"]),
+        ("0 1 finger\n1 2 fingers\n2 3 fingers", ["1 finger", "2 fingers", "3 fingers"]),
+        ("1 bolt\n2 nut\n3 washer", ["bolt", "nut", "washer"]),
+    ],
+)
+def test_the_bundles_classes_tell_a_count_from_a_line_number(tmp_path, text, labels):
+    (path := tmp_path / "labels.txt").write_text(text)
+    network = load_network(
+        scaled(layers.Dense(3)), labels=path, manifest=manifest_of(*labels[::-1])
+    )
+    assert network.labels == labels
+
+
+@pytest.mark.parametrize(
+    ("labels", "wanted"),
+    [(["shut", "open"], ["shut", "open"]), (["shut"], ["open", "shut"]), (None, None)],
+)
+@pytest.mark.parametrize(
+    "last", [lambda: [layers.Dense(1, "sigmoid")], lambda: [layers.Dense(1), Squashed()]]
+)
+def test_one_sigmoid_stands_for_two_classes(labels, wanted, last):
+    model = scaled(*last())
+    network = load_network(model, labels=labels, manifest=manifest_of("shut", "open"))
+    p = numpy(model(RAW))
+    assert (network.labels, network.output_kind) == (wanted, "softmax")
+    np.testing.assert_allclose(probabilities(logits_of(network)), np.hstack([1 - p, p]), atol=1e-5)
+
+
+def test_a_vits_one_logit_does_too():
+    model = kj.ViT((8, 8, 3), 4, 1, 1, 8, num_classes=1)
+    head = model.get_layer("head").classifier
+    head.set_weights([np.random.default_rng(0).normal(size=x.shape) for x in head.get_weights()])
+    network, images = load_network(model, labels=["no", "yes"]), RAW / 127.5 - 1
+    p = expit(numpy(model(images)))
+    np.testing.assert_allclose(
+        probabilities(numpy(network(images))), np.hstack([1 - p, p]), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("keras_2", [False, True])
+def test_an_h5_file_is_read(tmp_path, keras_2):
+    model, path = (
+        chain(chain(layers.DepthwiseConv2D(3), *body()), layers.Dense(3)),
+        tmp_path / "old.h5",
+    )
+    model.save(path)
+    with h5py.File(path, "a") as file:
+        config = file.attrs["model_config"]
+        with_groups = config.replace('"depth_multiplier"', '"groups": 1, "depth_multiplier"')
+        assert json.loads(with_groups) != json.loads(config)
+        file.attrs["model_config"] = with_groups if keras_2 else config
+    classifier = load_network(path, preprocessing="raw")
+    np.testing.assert_allclose(logits_of(classifier), numpy(model(RAW)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("model.tflite", "a TFLite file"),
+        ("model.onnx", "an ONNX file"),
+        ("saved/saved_model.pb", "a SavedModel"),
+        ("model.weights.h5", "not only weights"),
+    ],
+)
+def test_another_format_is_named_with_its_way_out(tmp_path, name, cause):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_bytes(b"any")
+    with pytest.raises(ValueError, match=cause) as refusal:
+        load_network(tmp_path / name.partition("/")[0])
+    assert ".keras" in str(refusal.value)
+
+
+def test_a_layer_whose_config_loses_a_setting_is_not_saved(tmp_path):
+    @keras.saving.register_keras_serializable("tests")
+    class Gain(layers.Layer):
+        gain = 1.0
+
+        def call(self, x):
+            return self.gain * x
+
+    model = scaled(Gain(), layers.Dense(3))
+    model.layers[-2].gain = 3.0
+    with pytest.raises(ValueError, match=r"must agree with it.*`get_config`"):
+        save_classifier(load_network(model), tmp_path / "copy.keras")
+
+
 def test_scaling_twice_is_warned_of():
     with pytest.warns(UserWarning, match="does so again"):
         load_network(scaled(), preprocessing="tf")
@@ -211,8 +327,6 @@ def test_a_keras_file_takes_its_labels_from_a_text_file(tmp_path, text):
     classifier = load_network(tmp_path / "own.keras", labels=str(tmp_path / "labels.txt"))
     again = load_network(save_classifier(classifier, tmp_path / "copy.keras"))
     assert (again.labels, again.name) == (["crane", "sea lion", "crane"], classifier.name)
-    with pytest.raises(ValueError, match=r"must hold keras_janus_classifier\.json"):
-        load_classifier(tmp_path / "own.keras")
 
 
 def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path):
@@ -231,7 +345,7 @@ def test_a_file_of_a_later_format_asks_for_an_upgrade(tmp_path):
     with zipfile.ZipFile(tmp_path / "later.keras", "a") as archive:
         archive.writestr("keras_janus_classifier.json", '{"version": 2}')
     with pytest.raises(ValueError, match="upgrade"):
-        load_classifier(tmp_path / "later.keras")
+        load_keras_file(tmp_path / "later.keras")
 
 
 def test_a_vit_stays_one_and_takes_labels_without_changing(tiny_model, tiny_expected):

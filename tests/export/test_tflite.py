@@ -1,3 +1,6 @@
+import json
+import zipfile
+
 import keras
 import numpy as np
 import pytest
@@ -62,6 +65,44 @@ def test_a_wrong_conversion_leaves_the_old_file(tiny_model, tmp_path, monkeypatc
     with pytest.raises(ValueError, match="disagrees with Keras"):
         kj.export_tflite(kj.split(tiny_model, 1)[0], path)
     assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("e.tflite", b"old")]
+
+
+@pytest.mark.parametrize(
+    ("pack", "names"),
+    [
+        (list, ["kind", "ripe"]),
+        (lambda pair: {"a": pair[0], "b": pair[1]}, ["a", "b"]),
+        (lambda pair: {"a": {"b": pair[0]}, "c": [pair[1]]}, ["a_b", "c_0"]),
+    ],
+)
+def test_several_outputs_keep_their_names(tmp_path, pack, names):
+    images = keras.Input((4, 4, 3))
+    heads = [keras.layers.Dense(2, name=name)(images) for name in ("kind", "ripe")]
+    model = keras.Model(images, pack(heads))
+    pixels = np.random.default_rng(0).random((2, 4, 4, 3), np.float32)
+    path = kj.export_tflite(model, tmp_path / "heads.tflite")
+    got = run(path, pixels)
+    assert sorted(got) == names
+    for name, wanted in zip(names, keras.tree.flatten(model(pixels)), strict=True):
+        np.testing.assert_allclose(got[name], wanted, atol=1e-5)
+    assert json.loads(zipfile.Path(path, "keras_janus.json").read_text())["preprocessing"] is None
+
+
+def test_the_file_says_what_it_expects(tmp_path):
+    scaling = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.25, 0.3]}
+    model = kj.ViT((8, 8, 3), 4, 1, 1, 8, labels=["cat", "dog"], preprocessing=scaling)
+    kj.split(model, 1)[0].save(tmp_path / "edge.keras")
+    edge = keras.saving.load_model(tmp_path / "edge.keras")
+    path = kj.export_tflite(edge, tmp_path / "edge.tflite")
+    told = json.loads(zipfile.Path(path, "keras_janus.json").read_text())
+    assert (told["labels"], told["preprocessing"]["size"]) == (["cat", "dog"], [8, 8])
+    scale, mean, std = (np.float32(told["preprocessing"][key]) for key in ("scale", "mean", "std"))
+    picture = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    got = run(path, (picture[None] * scale - mean) / std)["tokens"]
+    np.testing.assert_allclose(got, edge(model.preprocess(picture))["tokens"], atol=1e-4)
+    file = flatbuffer_utils.read_model(path)
+    (standard,) = (file.buffers[x.buffer] for x in file.metadata if x.name == b"TFLITE_METADATA")
+    assert np.float32([102, 127.5, 153]).tobytes() in standard.data.tobytes()
 
 
 def test_refusals(tiny_model, tmp_path, monkeypatch):

@@ -140,8 +140,58 @@ def test_bad_input_is_refused():
         kj.convert_to_mec(Subclassed())
     with pytest.raises(ValueError, match="Received: algorithm='fft'"):
         kj.convert_to_mec(nested(), algorithm="fft")
-    grown = Subclassed()
-    grown.body.add(layers.Dense(2))
-    grown(IMAGES)
-    with pytest.raises(ValueError, match="must rebuild the same layers"):
-        kj.convert_to_mec(grown)
+    with pytest.raises(ValueError, match="unknown height or width"):
+        kj.convert_to_mec(
+            keras.Sequential([keras.Input((None, None, 3)), layers.Conv2D(2, 3)]), algorithm="paper"
+        )
+
+
+def test_a_subclass_needs_no_config_and_trains_its_own_weights(monkeypatch):
+    class Own(keras.Model):
+        def __init__(self, base):
+            super().__init__()
+            self.base, self.dropout = base, layers.Dropout(0.1)
+            self.forward = lambda x: self.base(x)
+
+        def call(self, x):
+            return self.dropout(self.forward(x))
+
+    model = Own(keras.Sequential([layers.Conv2D(2, 3, kernel_regularizer="l2")]))
+    model.base.add(layers.Dense(2))
+    before = model(IMAGES)
+    lean = kj.convert_to_mec(model)
+    with monkeypatch.context() as patch:
+        forbid_native_convolution(patch)
+        assert_close(lean(IMAGES), before)
+        assert_close(lean.losses[0], model.losses[0])
+        lean.compile("sgd", "mse")
+        lean.fit(IMAGES, np.ones(before.shape), verbose=0)
+    assert np.abs(keras.ops.convert_to_numpy(lean(IMAGES) - before)).max() > 1e-3
+    assert_close(model(IMAGES), before, tolerance=0)
+
+
+@pytest.mark.parametrize("optimizer", [keras.optimizers.SGD, kj.AccumAdam])
+def test_a_plain_loss_and_a_schedule_without_config_train_the_copy_alike(optimizer):
+    class Halving(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.01 / keras.ops.cast(step + 1, "float32")
+
+    def cubed_error(truth, guess):
+        return keras.ops.mean(keras.ops.abs(truth - guess) ** 3, axis=-1)
+
+    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(2, 8), layers.Flatten()])
+    metrics = [cubed_error, keras.metrics.MeanSquaredError()]
+    model.compile(optimizer(learning_rate=Halving()), cubed_error, metrics=metrics)
+    lean = kj.convert_to_mec(model)
+    ours, theirs = (
+        x.fit(IMAGES, np.ones((2, 2)), epochs=5, shuffle=False, verbose=0).history
+        for x in (lean, model)
+    )
+    assert ours.keys() == theirs.keys()
+    np.testing.assert_allclose(list(ours.values()), list(theirs.values()), rtol=1e-3)
+
+
+def test_a_model_that_samples_is_not_refused():
+    noisy = layers.Lambda(lambda x: x + keras.random.normal(keras.ops.shape(x)), (6, 6, 2))
+    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(2, 3), noisy])
+    assert type(kj.convert_to_mec(model).layers[0]) is kj.MECConv2D
