@@ -5,6 +5,13 @@ from collections.abc import Callable, Mapping
 import keras
 import numpy as np
 
+from keras_janus.core.priors import family_of
+from keras_janus.core.schedule import Schedule, relative_cost
+from keras_janus.vit.ecosystem.reading import to_numpy
+from keras_janus.vit.model import ViT, architecture_of
+from keras_janus.vit.splitting import prune
+from keras_janus.vit.variants import altered
+
 # A FlatBuffer addresses 2 GiB. TensorFlow's converter writes float32 before it can quantise.
 MAX_BYTES = 2**31 - 2**24
 # The relative error past which a file counts as broken, not merely rounded. With int8, real ViTs
@@ -14,6 +21,10 @@ _ONNX_INT8_LIMIT = 0.2
 # For int8 where those figures do not hold: other networks, other merges, or too few outputs.
 LOOSE_LIMIT = 0.25
 _FEW_NUMBERS = 5
+# The cosine that pruning must leave between a model's features and its own, on the probes. A
+# supervised classifier degrades gently, so only its ruin is refused. Other models collapse:
+# DINOv2-small has 0.82 at cost 0.55 and 0.63 at 0.4, where photos give 0.86 and 0.17.
+_LEAST_COSINE, _LEAST_CLASSIFIER_COSINE = 0.8, 0.4
 _PROBES, _DISCS = 6, 60
 
 Outputs = Mapping[str, np.ndarray]
@@ -30,6 +41,30 @@ def check_exportable(model: keras.Model, quantize: str | None) -> None:
         raise ValueError(
             "A TFLite file holds at most 2 GiB, and quantising starts from a float32 one. "
             f"Received: {size / 2**30:.2f} GiB of float32 weights in {model.name!r}"
+        )
+
+
+def check_pruning(model: ViT, schedule: Schedule) -> None:
+    """Raises if `schedule` removes so many tokens that `model` is no longer itself."""
+    if schedule == model.schedule or not schedule.prunes:
+        return
+    cost, tokens = relative_cost(schedule, model.geometry), model.geometry.num_tokens
+    probes = np.rint(127.5 * (probe_images(model.image_shape, _PROBES) + 1))
+    images = model.preprocessing.normalize(probes)
+    features = altered(model, share=True, num_classes=None) if model.num_classes else model
+    own, pruned = (to_numpy(x(images)) for x in (features, prune(features, schedule=schedule)))
+    lengths = np.linalg.norm(own, axis=1) * np.linalg.norm(pruned, axis=1)
+    cosine = np.mean((own * pruned).sum(axis=1) / (lengths + 1e-12))
+    family = family_of(architecture_of(model))
+    if fragile := cost <= max(family.lower_costs(tokens), default=0):  # As measured on photos.
+        cosine = min(cosine, family.merging(cost, tokens).agreement)
+    gentle = model.num_classes and not fragile
+    if cosine < (least := _LEAST_CLASSIFIER_COSINE if gentle else _LEAST_COSINE):
+        raise ValueError(
+            f"Merging tokens must leave the model's features a cosine of at least {least} to its "
+            "own. Prune less. Or `export` a bundle, which has lower resolutions, and give "
+            "`tflite` that, with no --point or --alpha. "
+            f"Received: cost={cost:.2f}, cosine={cosine:.2f}"
         )
 
 
@@ -96,7 +131,7 @@ def relative_error(got: np.ndarray | None, expected: np.ndarray) -> float:
 
 def _comparable(outputs: Outputs | np.ndarray, ordered: bool) -> Outputs:
     named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
-    arrays = {name: keras.ops.convert_to_numpy(x) for name, x in named.items()}
+    arrays = {name: to_numpy(x) for name, x in named.items()}
     if ordered or not {"tokens", "sizes"} <= arrays.keys():
         return arrays
     # Rounding changes which tokens merge, and with that their order, but hardly these sums.

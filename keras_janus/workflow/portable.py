@@ -38,16 +38,20 @@ def write_portable(
             logger.warning(
                 "The file holds no lessons. `teach --copy-to` and `finetune` make a model of them"
             )
-        if (network := _network(source, variant or "exported")).name:
+        network = _network(source, variant or "exported")
+        if cost is not None and variant is None and point is None:
+            network = _network_for_cost(source, cost)
+        if network.name:
             return _write_variant(source, network, out, cost, alpha, point, quantize)
-        if cost is not None:
-            _warn_of_better_level(source, cost)
     from keras_janus.export.bundles import load_model
+    from keras_janus.export.checks import check_pruning
     from keras_janus.export.portable_file import export_portable
-    from keras_janus.vit.splitting import as_vit, split
+    from keras_janus.vit.splitting import as_vit, prune, split
 
     vit = as_vit(load_model(source if isinstance(source, str) else str(source.folder)))
-    edge, _ = split(vit, vit.geometry.edge_only if point is None else point, alpha, cost=cost)
+    pruned = prune(vit, alpha, cost=cost)
+    edge, _ = split(pruned, vit.geometry.edge_only if point is None else point)
+    check_pruning(vit, pruned.schedule)
     return export_portable(edge, out, quantize)
 
 
@@ -56,6 +60,16 @@ def _network(bundle: BundleFolder, name: str) -> Network:
     if name not in networks:
         raise ValueError(f"`variant` must be in {list(networks)}. Received: variant={name!r}")
     return networks[name]
+
+
+def _network_for_cost(bundle: BundleFolder, cost: float) -> Network:
+    """The one that a client runs at this cost, of those whose Keras weights the bundle has."""
+    own, *others = read_calibration(bundle).levels
+    levels = [own, *(level for level in others if bundle.has(level.network.keras_role))]
+    network = level_for_cost(levels, cost).network
+    if network.name:
+        logger.info("At cost %g the bundle runs %s, so the file holds that network", cost, network)
+    return network
 
 
 def _write_variant(
@@ -81,6 +95,7 @@ def _write_variant(
         schedule = found
     bundle.require(network.keras_role)
     from keras_janus.cnn.classifier import Classifier
+    from keras_janus.export.checks import check_pruning
     from keras_janus.export.metadata import asking
     from keras_janus.export.networks import keras_model
     from keras_janus.export.portable_file import export_portable
@@ -91,13 +106,5 @@ def _write_variant(
     told |= {"cost": network.cost(schedule), "labels": manifest.labels or model.labels}
     if isinstance(model, Classifier):
         return export_portable(model, out, quantize, **told)
+    check_pruning(model, schedule)
     return export_portable(prune(model, schedule=schedule), out, quantize, **told)
-
-
-def _warn_of_better_level(bundle: BundleFolder, cost: float) -> None:
-    if name := level_for_cost(read_calibration(bundle).levels, cost).network.name:
-        logger.warning(
-            "At cost %g the bundle runs %s, and this file only merges tokens, which loses more. "
-            "`--variant %s` writes that one",
-            *(cost, name, name),
-        )

@@ -245,6 +245,26 @@ def test_the_command(tiny_bundle, pruned, tmp_path):
     assert "only one of" in str(run("--out", out, "--cost", 0.7, "--alpha", 0.1).exception)
 
 
+@pytest.mark.real_model
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--cost", "0.3"], ["--cost", "0.3", "--point", "6"]])
+def test_merging_that_ruins_dinov2_is_refused(tmp_path, flags):
+    out = tmp_path / "model.tflite"
+    done = CliRunner().invoke(app, ["tflite", "facebook/dinov2-small", "--out", str(out), *flags])
+    assert "cosine of at least 0.8" in str(done.exception)
+    assert not out.exists()
+
+
+def test_so_is_any_pruning_that_leaves_other_features():
+    keras.utils.set_random_seed(0)
+    model = kj.ViT((32, 32, 3), 4, 2, 1, 64, pooling="mean")
+    table = parts_of(model).embedding.positions
+    table.assign(np.random.default_rng(0).normal(0, 100, table.shape))  # Each token is its own.
+    checks.check_pruning(model, kj.Schedule([0, 0], [2, 0]))
+    with pytest.raises(ValueError, match=r"cosine of at least 0\.8"):
+        checks.check_pruning(model, kj.Schedule([0, 0], [60, 0]))
+
+
 def test_the_docs_list_the_operators():
     page = (Path(__file__).parents[2] / "docs" / "phones.md").read_text()
     assert [name for name in rules.OPERATORS if f"`{name}`" not in page] == []

@@ -88,6 +88,15 @@ def test_a_phone_gets_another_network_and_asks_the_bundles_server(
         cascading.write_tflite(path, variant="big")
 
 
+def test_a_file_for_a_cost_holds_the_network_that_a_client_runs(cascading, paths, tmp_path):
+    with kj.Client(cascading, cost=0.2) as client:
+        result = client.classify(paths[0])
+    assert result.plan.variant is not None
+    chosen = cascading.write_tflite(tmp_path / "chosen.tflite", cost=0.2)
+    named = cascading.write_tflite(tmp_path / "named.tflite", cost=0.2, variant=result.plan.variant)
+    assert chosen.read_bytes() == named.read_bytes()
+
+
 def test_removing_it_leaves_a_bundle_that_older_devices_open(cascading, plain, cli, tmp_path):
     bundle = cascading.export(tmp_path / "bundle")
     assert len(list((tmp_path / "bundle").glob("cloud-*.keras"))) == 1
