@@ -20,6 +20,7 @@ from keras_janus.measuring.codec_trials import token_plans
 from keras_janus.measuring.levels import image_plans
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
+from keras_janus.teaching.learning import read_heads
 
 
 def main():
@@ -33,7 +34,7 @@ def main():
     args = parser.parse_args()
     manifest = args.bundle.manifest
     engine = open_engine(args.bundle, threads=args.threads, only=[None])
-    bench = Bench(manifest, EnginePool(engine))
+    bench = Bench(manifest, EnginePool(engine), read_heads(args.bundle))
     samples = load_samples(args.images, manifest, args.max_images)
     levels = [level for level in read_calibration(args.bundle).levels if not level.network.name]
     typical = min(levels, key=lambda level: abs(level.cost - 0.6)).schedule

@@ -42,7 +42,7 @@ def decisions(bundle, profile):
     edge, codecs = profile.slowed(8), [*profile.image_codecs, *profile.token_codecs]
     for policy in ("adaptive", "janus"):
         strategy = Strategy.of(calibration, Rules(policy), edge, profile, codecs)
-        planner, plans = Planner(), len(strategy.table.local) + len(strategy.table.remote)
+        planner, plans = Planner(), len(strategy.local) + len(strategy.remote)
         planner.probed(0, Exchange(0, 20), Exchange(8192, 30))
 
         def decide(budget_ms, planner=planner, strategy=strategy):

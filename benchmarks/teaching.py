@@ -32,7 +32,7 @@ from keras_janus.core.class_features import unit
 from keras_janus.core.progress import track
 from keras_janus.core.task import SOFTMAX
 from keras_janus.media.folders import find_inputs
-from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE, SHARES, limits_of
+from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE, SHARES, thresholds_of
 from keras_janus.teaching.fitting import Examples, basis_of, fit
 
 SHUFFLES, LEFT_OUT, FEW = 3, 12, 8
@@ -62,7 +62,7 @@ def ours(rows, classes):
         logits, distances, _ = zip(*(head.answer(x, None, SOFTMAX) for x in tried), strict=True)
         return np.argmax(logits, axis=1), np.array(distances)
 
-    return answer, head.limit(DEFAULT_KNOWN_SHARE)
+    return answer, head.threshold(DEFAULT_KNOWN_SHARE)
 
 
 def imprinting(rows, classes):
@@ -104,7 +104,9 @@ def figures(method, train, test, others, classes, truths):
     for order in (np.roll(x, turn) for x in shuffles for turn in range(0, count, LEFT_OUT)):
         new = np.isin(truths, order[-LEFT_OUT:])
         before, distances, strangers, limit = taught(everything, order[:-LEFT_OUT])
-        calibrated = np.interp(DEFAULT_KNOWN_SHARE, SHARES, limits_of(distances[~new & ~reported]))
+        calibrated = np.interp(
+            DEFAULT_KNOWN_SHARE, SHARES, thresholds_of(distances[~new & ~reported])
+        )
         for how, at in (("Calibrated", calibrated), ("Not calibrated", limit)):
             refused(f"{how}: known refused", distances[~new & reported], at)
             refused(f"{how}: unknown classes refused", distances[new & reported], at)

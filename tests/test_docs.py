@@ -12,10 +12,10 @@ import pytest
 import typer
 
 import keras_janus as kj
-from keras_janus.bundle.device import write_device_copy
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
 from keras_janus.cloud.process import ServerProcess
+from keras_janus.teaching.copying import write_device_copy
 from tests.pages import (
     ADDRESS,
     PAGES,

@@ -40,7 +40,7 @@ def test_bundle_calibration_and_profile(folder):
 def test_each_runtimes_file(folder):
     stored, bundle = np.load(folder / "expected.npz"), BundleFolder.open(folder / "bundle")
     manifest = bundle.manifest
-    assert f"v{manifest.version}" == folder.name.partition("-")[0]
+    assert f"v{bundle.version}" == folder.name.partition("-")[0]
     for runtime in usable_runtimes(bundle):
         got = open_engine(bundle, runtime).run(
             manifest.model.frame(stored["picture"]), manifest.schedule

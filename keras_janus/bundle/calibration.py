@@ -2,66 +2,81 @@
 
 import json
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import msgspec
 
+from keras_janus.bundle import migrate
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.manifest import BundleError, Manifest
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.migrate import MEASUREMENT_ROLES
 from keras_janus.bundle.writing import Writer
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
-from keras_janus.core.calibration import Calibration, below_measured, default_levels
 from keras_janus.core.network import Network
-from keras_janus.core.plan import Cascade, Level, Plan, Route
-from keras_janus.core.quality import EXACT, Quality, share_interval
+from keras_janus.core.plan import (
+    Calibration,
+    Cascade,
+    Level,
+    Plan,
+    Route,
+    below_measured,
+    default_levels,
+)
+from keras_janus.core.quality import EXACT, Quality
 from keras_janus.core.schedule import Schedule
+from keras_janus.core.task import OutputKind
 
 logger = logging.getLogger("keras_janus")
 
-VERSION = 2
-# Version 2 has a role of its own, so that a reader of version 1 passes it over and still answers.
-_ROLE, _ROLE_OF_VERSION_1 = "measurements", "calibration"
-MEASUREMENT_ROLES = (_ROLE, _ROLE_OF_VERSION_1)
-# Tables of the PCA codecs, which are gone. Never read, but `result.model` hashes their entry.
-TABLES_ROLE = "codec"
-_UNCODED = "exact"
+
+class _StoredLevel(msgspec.Struct):
+    variant: str | None
+    schedule: Schedule
+    quality: Quality
+    top1: float | None = None
+    known: tuple[float, ...] = ()
+
+
+class _StoredCascade(msgspec.Struct, array_like=True):
+    """`first` and `second` are places among the levels. With a `codec`, the server is second."""
+
+    first: int
+    second: int
+    codec: str | None
+    threshold: float
+    share: float | None
+    agreement: float | None
+    top1: float | None
+    images: int
+
+
+class _Stored(msgspec.Struct):
+    """`kind` is that of the answers that were measured."""
+
+    version: int
+    kind: OutputKind
+    levels: list[_StoredLevel]
+    codecs: tuple[Route, ...]
+    cascades: list[_StoredCascade]
+    trained_on: frozenset[int] = frozenset()
 
 
 def read_calibration(bundle: BundleFolder) -> Calibration:
-    """The bundle's measurements, and priors for what they lack. Each network has a level."""
-    manifest = bundle.manifest
-    role = next(filter(bundle.has, MEASUREMENT_ROLES), None)
-    if role is None:
+    """The bundle's measurements, and estimates for what they lack. Each network has a level."""
+    manifest, role = bundle.manifest, next(filter(bundle.has, MEASUREMENT_ROLES), None)
+    data = role and migrate.calibration(json.loads(bundle.file(role).read_bytes()), manifest)
+    if not data:
         found = default_calibration(manifest.networks)
-    elif (data := json.loads(bundle.file(role).read_bytes()))["version"] > VERSION:
-        raise BundleError(
-            f"The calibration of {bundle.folder} has version {data['version']}, and this "
-            f"keras_janus reads up to version {VERSION}. Upgrade keras_janus."
-        )
     else:
-        found = (_from_version_1 if data["version"] == 1 else _from_version_2)(data, manifest)
-        # Earlier releases also measured the PCA codecs, which are gone.
-        routes = tuple(x for x in found.routes if not x.point or x.codec in TOKEN_CODECS)
-        found = replace(found, routes=routes)
-        if data.get("kind", manifest.output_kind) != manifest.taught_kind:
+        found = _calibration_of(stored := msgspec.convert(data, _Stored), manifest)
+        if stored.kind != bundle.output_kind:  # Lessons have made it a classifier, or not.
             routes = tuple(replace(x, quality=_borrowed(x.quality)) for x in found.routes)
-            found = Calibration(borrowed_levels(found.levels), routes, (), found.trained_on)
+            found = Calibration(_borrowed_levels(found.levels), routes, (), found.trained_on)
     listed = {level.network for level in found.levels}
     others = [x for x in manifest.networks if x.has_own_weights and x not in listed]
     levels = found.plus(map(Level.unmeasured, others)).levels if others else found.levels
     return replace(found, levels=below_measured(levels))
-
-
-def borrowed_levels(levels: Sequence[Level]) -> tuple[Level, ...]:
-    """For a model that is much the same: they rank as they did, but count as unmeasured."""
-    return tuple(Level(x.network, x.schedule, _borrowed(x.quality)) for x in levels)
-
-
-def _borrowed(quality: Quality) -> Quality:
-    return quality if quality == EXACT else replace(quality, borrowed=True)
 
 
 def recover_calibration(bundle: BundleFolder) -> Calibration:
@@ -69,8 +84,8 @@ def recover_calibration(bundle: BundleFolder) -> Calibration:
     for role in filter(bundle.has, MEASUREMENT_ROLES):
         if problem := bundle.problem(role):
             logger.warning("%s, so its figures go", problem)
-            files = {k: x for k, x in bundle.manifest.files.items() if k not in MEASUREMENT_ROLES}
-            return read_calibration(replace(bundle, manifest=replace(bundle.manifest, files=files)))
+            manifest = bundle.manifest.only_files(lambda role: role not in MEASUREMENT_ROLES)
+            return read_calibration(replace(bundle, manifest=manifest))
     return read_calibration(bundle)
 
 
@@ -82,111 +97,64 @@ def default_calibration(networks: tuple[Network, ...]) -> Calibration:
     return Calibration(default_levels(networks), tuple(routes))
 
 
+def is_calibrated(bundle: BundleFolder) -> bool:
+    """Adding a network measures that one alone. Only `calibrate` measures codecs."""
+    if not any(map(bundle.has, MEASUREMENT_ROLES)):
+        return False
+    found = read_calibration(bundle)
+    pruned = (level for level in found.levels[1:] if not level.network.has_own_weights)
+    return any(x.quality.images and not x.quality.borrowed for x in (*pruned, *found.routes))
+
+
 def with_calibration(writer: Writer, manifest: Manifest, calibration: Calibration) -> Manifest:
     """Stores `calibration`, and returns the manifest that lists it."""
-    about = {"version": VERSION, "kind": manifest.taught_kind}
-    data = msgspec.json.encode(about | msgspec.to_builtins(_stored(calibration)))
-    outdated = _ROLE_OF_VERSION_1, TABLES_ROLE
-    files = {role: file for role, file in manifest.files.items() if role not in outdated}
-    return replace(manifest, files=files | writer.store_bytes(_ROLE, ".json", data))
-
-
-@dataclass(frozen=True)
-class _Threshold:
-    """Cascades whose second opinion is the exported model's, by the image's codec."""
-
-    margin: float
-    share: float | None
-    agreement: dict[str, float | None]
-    top1: float | None = None
-
-
-@dataclass(frozen=True)
-class _Level:
-    schedule: Schedule
-    quality: Quality
-    cost: float = 1.0
-    variant: str | None = None
-    top1: float | None = None
-    thresholds: tuple[_Threshold, ...] = ()
-    known: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True)
-class _Version2:
-    """A cascade on the edge is: the places of its two levels, then its figures in their order."""
-
-    levels: tuple[_Level, ...]
-    codecs: tuple[Route, ...]
-    trained_on: frozenset[int] = frozenset()
-    cascades: tuple[tuple[int, int, float, Any, Any, Any, int], ...] = ()
-
-
-def _stored(calibration: Calibration) -> _Version2:
     places = {level.key: place for place, level in enumerate(calibration.levels)}
-    groups: dict[tuple[int, int, float], dict[str, Cascade]] = defaultdict(dict)
-    for x in calibration.cascades:
-        key = places[x.first.key], places[x.second.level.key], x.threshold
-        groups[key][x.second.codec or _UNCODED] = x
-    thresholds, rows = defaultdict(list), []
-    for (first, second, margin), group in groups.items():
-        x = group[_UNCODED]
-        if len(group) > 1:
-            agreement = {codec: each.agreement for codec, each in group.items()}
-            thresholds[first].append(_Threshold(margin, x.share, agreement, x.top1))
-        else:
-            rows.append((first, second, margin, x.share, x.agreement, x.top1, x.images))
-    levels = (
-        _Level(
-            x.schedule, x.quality, x.cost, x.network.name, x.top1, tuple(thresholds[at]), x.known
+    levels = [
+        _StoredLevel(x.network.name, x.schedule, x.quality, x.top1, x.known)
+        for x in calibration.levels
+    ]
+    cascades = [
+        _StoredCascade(
+            *(places[x.first.key], places[x.second.level.key], x.second.codec),
+            *(x.threshold, x.share, x.agreement, x.top1, x.images),
         )
-        for at, x in enumerate(calibration.levels)
-    )
-    return _Version2(tuple(levels), calibration.routes, calibration.trained_on, tuple(rows))
+        for x in calibration.cascades
+    ]
+    kind, version = BundleFolder(writer.folder, manifest).output_kind, migrate.CALIBRATION_VERSION
+    stored = _Stored(version, kind, levels, calibration.routes, cascades, calibration.trained_on)
+    files = writer.store_bytes(MEASUREMENT_ROLES[0], ".json", msgspec.json.encode(stored))
+    return manifest.only_files(lambda role: role not in migrate.OUTDATED_ROLES).plus((), files)
 
 
-def _from_version_2(data: dict[str, Any], manifest: Manifest) -> Calibration:
-    stored, networks = msgspec.convert(data, _Version2), {x.name: x for x in manifest.networks}
+def with_borrowed_figures(writer: Writer, new: Manifest, source: BundleFolder) -> Manifest:
+    """For another precision: the levels of `source` rank as they did, but count as unmeasured."""
+    levels = recover_calibration(source).only(new.networks.__contains__).levels
+    if not any(level.network.has_own_weights and level.quality.images for level in levels):
+        return new
+    found = replace(default_calibration(new.networks), levels=_borrowed_levels(levels))
+    return with_calibration(writer, new, found)
+
+
+def _calibration_of(stored: _Stored, manifest: Manifest) -> Calibration:
+    networks = {network.name: network for network in manifest.networks}
     levels = {
         place: Level(networks[x.variant], x.schedule, x.quality, x.top1, x.known)
         for place, x in enumerate(stored.levels)
         if x.variant in networks
     }
-    seconds = {_UNCODED: Plan(levels[0])}
-    for name, codec in IMAGE_CODECS.items():
-        seconds[name] = Plan(levels[0], Route(0, name, codec.prior))
-    cascades = [
-        Cascade(level, x.margin, seconds[codec], x.share, agreement, top1, level.quality.images)
-        for place, level in levels.items()
-        for x in stored.levels[place].thresholds
-        for codec, agreement in x.agreement.items()
-        if codec in seconds
-        for top1 in [x.top1 if codec == _UNCODED else None]
-    ]
-    for first, second, margin, share, agreement, top1, images in stored.cascades:
-        if first in levels and second in levels:
-            figures = share, agreement, top1, images
-            cascades.append(Cascade(levels[first], margin, Plan(levels[second]), *figures))
+    cascades = []
+    for x in stored.cascades:
+        if x.first in levels and x.second in levels:
+            route = Route(0, x.codec, IMAGE_CODECS[x.codec].prior) if x.codec else None
+            figures = x.share, x.agreement, x.top1, x.images
+            second = Plan(levels[x.second], route)
+            cascades.append(Cascade(levels[x.first], x.threshold, second, *figures))
     return Calibration(tuple(levels.values()), stored.codecs, tuple(cascades), stored.trained_on)
 
 
-@dataclass(frozen=True)
-class _Version1:
-    held_out_images: int
-    ladder: tuple[_Level, ...]
-    codecs: tuple[Route, ...]
+def _borrowed_levels(levels: Sequence[Level]) -> tuple[Level, ...]:
+    return tuple(Level(x.network, x.schedule, _borrowed(x.quality)) for x in levels)
 
 
-def _from_version_1(data: dict[str, Any], manifest: Manifest) -> Calibration:
-    if manifest.output_kind != "softmax":  # Version 1 measured every model as if it were one.
-        return default_calibration((manifest.model,))
-    stored = msgspec.convert(data, _Version1)
-
-    def counted(quality: Quality) -> Quality:
-        images = stored.held_out_images
-        return replace(quality, images=images, lower=share_interval(quality.agreement, images)[0])
-
-    levels = [Level(manifest.model, x.schedule, counted(x.quality)) for x in stored.ladder]
-    levels[0] = replace(levels[0], quality=EXACT)
-    routes = [replace(route, quality=counted(route.quality)) for route in stored.codecs]
-    return Calibration(tuple(levels), tuple(routes))
+def _borrowed(quality: Quality) -> Quality:
+    return quality if quality == EXACT else replace(quality, borrowed=True)

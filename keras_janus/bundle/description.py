@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.lessons import Lessons, read_lessons
+from keras_janus.bundle.lessons import Lessons
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.plan import Cascade, Level, Route
@@ -16,15 +16,17 @@ def describe(bundle: BundleFolder) -> dict[str, Any]:
     """Checks every file too. `levels` and `lessons` are empty if either cannot be read."""
     manifest = bundle.manifest
     files = [_file(bundle, role) for role in manifest.files]
+    if any(x["problem"] for x in files) and BundleFolder.open(bundle.folder).manifest != manifest:
+        raise BundleError(f"{bundle.folder} got another model while it was checked")
     try:
-        levels, lessons = read_calibration(bundle).levels, read_lessons(bundle)
+        levels, lessons = read_calibration(bundle).levels, bundle.lessons
     except BundleError:
         if not any(file["problem"] for file in files):
             raise
         levels, lessons = (), Lessons()
     counts = Counter(lesson.label for lesson in lessons.lessons)
     return {
-        "format_version": manifest.version,
+        "format_version": bundle.version,
         "model_hash": manifest.model_hash,
         "architecture": manifest.architecture,
         "num_tokens": manifest.geometry.num_tokens,
@@ -34,7 +36,7 @@ def describe(bundle: BundleFolder) -> dict[str, Any]:
         "num_outputs": manifest.num_outputs,
         "labels": manifest.labels and list(manifest.labels),
         "lessons": {label: counts[label] for label in lessons.labels},
-        "teachable": manifest.can_learn(manifest.model) and not manifest.takes_video,
+        "teachable": bundle.can_learn(manifest.model),
         "quantize": manifest.quantize,
         "device_copy": not bundle.has("cloud"),
         "networks": [_network(network) for network in manifest.networks],

@@ -1,17 +1,11 @@
-"""A bundle's device copy: no cloud weights, and this package as a wheel without TensorFlow."""
+"""What a device copy has beside the model: this package, as a wheel without TensorFlow."""
 
 import re
 import tempfile
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import keras_janus
-from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.history import source_id
-from keras_janus.bundle.keeping import intact_part, with_survivors
-from keras_janus.bundle.manifest import BundleError, is_cloud_role
-from keras_janus.bundle.writing import check_destination, writing
+from keras_janus.bundle.writing import Writer, check_destination
 
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",
@@ -66,13 +60,11 @@ def check_device_folder(bundle: Path, folder: Path) -> None:
         raise ValueError(
             f"The device copy needs a folder of its own. Received the bundle: {folder}"
         )
-    check_destination(folder)
-    with suppress(BundleError):
-        if BundleFolder.open(folder).has("cloud"):
-            raise ValueError(
-                f"{folder} holds a full bundle, whose cloud weights a device copy would remove: "
-                "choose another folder"
-            )
+    if (held := check_destination(folder)) and held.has("cloud"):
+        raise ValueError(
+            f"{folder} holds a full bundle, whose cloud weights a device copy would remove: "
+            "choose another folder"
+        )
     for name, ours in _OUR_TEXTS.items():
         if (folder / name).exists() and not ours.fullmatch((folder / name).read_bytes()):
             raise ValueError(
@@ -81,27 +73,18 @@ def check_device_folder(bundle: Path, folder: Path) -> None:
             )
 
 
-def write_device_copy(bundle: BundleFolder, folder: Path) -> None:
-    """Writes or refreshes the copy. A copy already there stays usable throughout."""
-    check_device_folder(bundle.folder, folder)
-    manifest, requirements = bundle.manifest, folder / "requirements.txt"
-    with writing(folder) as writer:
-        earlier = intact_part(folder)
-        files = {x: writer.copy(bundle, x) for x in manifest.files if not is_cloud_role(x)}
-        former = requirements.exists() and _REQUIREMENTS.fullmatch(requirements.read_bytes())
-        writer.write(_wheel_name(_version()), _wheel())
-        # pip reads `--find-links` relative to this file, so the command works from any folder. The
-        # local version label cannot exist on an index, so no other package can stand in for ours.
-        extra = "[onnx]" * bundle.has("onnx")
-        text = f"--find-links .\nkeras-janus{extra}=={_version()}\n"
-        writer.write(requirements.name, text.encode())
-        writer.write("README.md", _INSTRUCTIONS.encode())
-        # It mirrors its bundle, so that a network that was removed stops answering.
-        copy = replace(manifest, files=files)
-        merged = with_survivors(writer, copy, earlier, copied=True, networks=False)
-        writer.commit(merged, history=replace(writer.history, source=source_id(copy)))
-        if former and former[1].decode() != _version():
-            (folder / _wheel_name(former[1].decode())).unlink(missing_ok=True)
+def write_package(writer: Writer, *, onnx: bool) -> None:
+    """Writes the wheel, and the files that say how to install it."""
+    requirements = writer.folder / "requirements.txt"
+    former = requirements.exists() and _REQUIREMENTS.fullmatch(requirements.read_bytes())
+    writer.write(_wheel_name(_version()), _wheel())
+    # pip reads `--find-links` relative to this file, so the command works from any folder. The
+    # local version label cannot exist on an index, so no other package can stand in for ours.
+    text = f"--find-links .\nkeras-janus{'[onnx]' * onnx}=={_version()}\n"
+    writer.write(requirements.name, text.encode())
+    writer.write("README.md", _INSTRUCTIONS.encode())
+    if former and former[1].decode() != _version():
+        writer.discard([_wheel_name(former[1].decode())])
 
 
 def _wheel_name(version: str) -> str:

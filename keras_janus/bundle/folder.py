@@ -1,16 +1,35 @@
-"""Opening a bundle."""
+"""Opening a bundle: its model as the manifest gives it, and the lessons that hold beside it."""
 
-import hashlib
+import io
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from keras_janus.bundle.manifest import FORMAT, VERSION, BundleError, Manifest
-from keras_janus.core.files import sha256_of
+import msgspec
+import numpy as np
 
-MANIFEST = "manifest.json"
+from keras_janus.bundle import migrate
+from keras_janus.bundle.lessons import (
+    DATABASE,
+    Lesson,
+    Lessons,
+    OwnLessons,
+    blob_ids,
+    read_blob,
+    read_own_lessons,
+)
+from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, Manifest, checksum
+from keras_janus.core.files import sha256_of
+from keras_janus.core.network import Network
+from keras_janus.core.photo_record import PhotoRecord
+from keras_janus.core.task import OutputKind
+
+MANIFEST, FORMAT = "manifest.json", "keras-janus-bundle"
 
 
 class VersionError(BundleError):
@@ -18,12 +37,29 @@ class VersionError(BundleError):
 
 
 @dataclass(frozen=True)
+class History:
+    """A device's past. It is stored in the manifest, and so changes in the same rename.
+
+    `source` identifies what was last copied or fetched into the folder. `former` is the model
+    before the last update, whose files stay for a rollback.
+    """
+
+    source: str | None = None
+    former: Manifest | None = None
+
+
+@dataclass(frozen=True)
 class BundleFolder:
-    """An opened bundle. Its `revision` rises with each change that running clients follow."""
+    """One state of a bundle. Lessons are read when they are first needed, and then stay the same.
+
+    `version` is that of the stored manifest, and `released_id` its `migrate.source_id`.
+    """
 
     folder: Path
     manifest: Manifest
-    revision: int = 0
+    history: History = History()
+    version: int = migrate.VERSION
+    released_id: str | None = None
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "BundleFolder":
@@ -33,7 +69,21 @@ class BundleFolder:
             raise BundleError(
                 f"{folder} is not a bundle: {cause}. Make one with `keras-janus export`."
             )
-        return cls(folder, *parse_manifest((folder / MANIFEST).read_bytes(), str(folder)))
+        return cls.parse((folder / MANIFEST).read_bytes(), folder, str(folder))
+
+    @classmethod
+    def parse(cls, content: bytes, folder: Path, place: str) -> "BundleFolder":
+        """From the manifest of `place`, a folder or a URL, whose files are to be in `folder`."""
+        stored = _checked_json(content, place)
+        try:
+            data = migrate.manifest(stored)
+            past = data.get("history") or {}
+            former = past.get("former") and Manifest.from_json(past["former"])
+            history = History(past.get("source"), former or None)
+            manifest = Manifest.from_json(data)
+            return cls(folder, manifest, history, stored["version"], migrate.source_id(stored))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise BundleError(f"{place}/{MANIFEST} is damaged: {error}") from error
 
     @staticmethod
     def is_at(folder: str | os.PathLike[str]) -> bool:
@@ -46,9 +96,10 @@ class BundleFolder:
 
     @property
     def paths(self) -> list[Path]:
-        """The manifest and all that it lists, unchecked."""
+        """All that is stored, unchecked."""
         names = [MANIFEST, *(stored.name for stored in self.manifest.files.values())]
-        return [self.folder / Path(name).name for name in names]
+        paths = [self.folder / Path(name).name for name in names]
+        return paths + list(self.folder.glob(DATABASE))
 
     def require(self, role: str) -> None:
         if not self.has(role):
@@ -57,17 +108,23 @@ class BundleFolder:
                 remedy = "Add or distil that network again: version 0.2 kept no such weights."
             raise BundleError(f"The bundle {self.folder} has no {role} file. {remedy}")
 
-    def file(self, role: str) -> Path:
-        """The path of one of the bundle's files, after checking its content."""
+    def path(self, role: str) -> Path:
         self.require(role)
-        stored = self.manifest.files[role]
-        path = self.folder / Path(stored.name).name
-        if not path.is_file():
-            raise BundleError(f"The bundle {self.folder} is damaged: {stored.name} is missing")
-        if sha256_of(path) != stored.sha256:
+        name = self.manifest.files[role].name
+        if not (path := self.folder / Path(name).name).is_file():
+            raise BundleError(f"The bundle {self.folder} is damaged: {name} is missing")
+        return path
+
+    def check(self, role: str, path: Path) -> None:
+        """Raises unless `path`, the file or a copy of it, has the content that it should."""
+        if sha256_of(path) != (stored := self.manifest.files[role]).sha256:
             raise BundleError(
                 f"The bundle {self.folder} is damaged: {stored.name} does not match its hash"
             )
+
+    def file(self, role: str) -> Path:
+        """The path of one of the model's files, after checking its content."""
+        self.check(role, path := self.path(role))
         return path
 
     def problem(self, role: str) -> str | None:
@@ -78,13 +135,123 @@ class BundleFolder:
             return str(error)
         return None
 
+    @cached_property
+    def published(self) -> Lessons:
+        """The lessons that came with the model."""
+        if not self.has(LESSONS_ROLE):
+            return Lessons()
+        return msgspec.json.decode(self.file(LESSONS_ROLE).read_bytes(), type=Lessons)
 
-def checksum(data: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+    @cached_property
+    def own(self) -> OwnLessons:
+        listed = self.manifest.files.get(LESSONS_ROLE)
+        own = read_own_lessons(self.folder)
+        return migrate.with_packed_lessons(own, self.folder, listed and listed.name)
+
+    @cached_property
+    def lessons(self) -> Lessons:
+        return self.own.over(self.published, self.manifest.classes)
+
+    @property
+    def former_lessons(self) -> Lessons:
+        """Those that came with the former model. A damaged list brings nothing back."""
+        with suppress(BundleError):
+            if self.history.former:
+                return BundleFolder(self.folder, self.history.former).published
+        return Lessons()
+
+    @property
+    def has_database(self) -> bool:
+        """Whether the model's files do not tell all about the lessons, or soon will not."""
+        return self.own != OwnLessons() or bool(self.stored_ids)
+
+    def with_own(self, own: OwnLessons) -> "BundleFolder":
+        """The bundle as it will be once `own` is stored."""
+        changed = replace(self)
+        vars(changed)["own"] = own
+        return changed
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The model's own classes, and then those that only lessons have."""
+        own = set(self.manifest.classes)
+        return (*self.manifest.classes, *(x for x in self.lessons.labels if x not in own))
+
+    @property
+    def output_kind(self) -> OutputKind:
+        """What its answers are: lessons make a classifier of an embedding model."""
+        if not self.manifest.task.has_classes and self.lessons.lessons:
+            return "softmax"
+        return self.manifest.output_kind
+
+    @cached_property
+    def stored_ids(self) -> set[str]:
+        """Of the pictures, and of the features of known photos, that the database holds."""
+        return blob_ids(self.folder)
+
+    def unused_ids(self) -> set[str]:
+        """Those of `stored_ids` that no lesson needs, even after a rollback."""
+        if not self.stored_ids:
+            return set()
+        former = self.former_lessons.without(self.own.forgotten)
+        pictures = {x.picture for x in (*self.lessons.lessons, *former.lessons)}
+        return self.stored_ids - pictures - set(self.own.known.values())
+
+    @cached_property
+    def _packed(self) -> dict[str, bytes]:
+        return dict(migrate.packed_pictures(self.folder))
+
+    def without_pictures(self, lessons: Iterable[Lesson]) -> list[Lesson]:
+        """Those that were taught elsewhere."""
+        unstored = [lesson for lesson in lessons if lesson.picture not in self.stored_ids]
+        return [lesson for lesson in unstored if lesson.picture not in self._packed]
+
+    def picture(self, lesson: Lesson) -> bytes:
+        return self._packed.get(lesson.picture) or read_blob(self.folder, lesson.picture)
+
+    def weights_id(self, network: Network) -> str:
+        """The exported model's is the same at any precision."""
+        if network.has_own_weights:
+            stored = self.manifest.files.get(network.role)
+            return stored.sha256 if stored else network.role
+        return self.manifest.model_hash
+
+    def class_features_id(self, network: Network) -> str | None:
+        """The SHA-256 of `class_features`, if the network has any."""
+        stored = self.manifest.files.get(network.classes_role)
+        return self.own.known.get(self.weights_id(network), stored and stored.sha256)
+
+    def class_features(self, network: Network) -> bytes:
+        """The `.npz` file of what the network sees in photos of the model's own classes."""
+        if (blob := self.own.known.get(self.weights_id(network))) is None:
+            return self.file(network.classes_role).read_bytes()
+        return read_blob(self.folder, blob)
+
+    def can_learn(self, network: Network) -> bool:
+        """Whether a lesson can be weighed against the classes that the network has already."""
+        if self.manifest.takes_video:
+            return False
+        needed = self.manifest.model, network
+        return not self.manifest.task.has_classes or all(map(self.class_features_id, needed))
+
+    def training_record(self, networks: Iterable[Network]) -> PhotoRecord | None:
+        """The photos that `networks` were trained on, if any are on record."""
+        joint = None
+        for role in filter(self.has, {network.photos_role for network in networks}):
+            joint = msgspec.json.decode(self.file(role).read_bytes(), type=PhotoRecord).after(joint)
+        return joint
+
+    def photo_record(self, networks: Sequence[Network]) -> PhotoRecord | None:
+        """As `training_record`, with the photos of the lessons and of `teach --known`."""
+        taught = {x.photo for x in self.lessons.lessons if x.photo is not None}
+        if self.class_features_id(self.manifest.model):
+            with np.load(io.BytesIO(self.class_features(self.manifest.model))) as arrays:
+                taught |= set(arrays["photos"].tolist() if "photos" in arrays else ())
+        trained = self.training_record(networks)
+        return PhotoRecord(frozenset(taught)).after(trained) if taught else trained
 
 
-def parse_manifest(content: bytes, place: str) -> tuple[Manifest, int]:
-    """The manifest of the bundle at `place`, a folder or a URL, and its revision."""
+def _checked_json(content: bytes, place: str) -> dict[str, Any]:
     path = f"{place}/{MANIFEST}"
     try:
         data = json.loads(content)
@@ -93,15 +260,12 @@ def parse_manifest(content: bytes, place: str) -> tuple[Manifest, int]:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise BundleError(f"{path} is not the manifest of a keras_janus bundle")
     version = data.get("version")
-    if version not in range(1, VERSION + 1):
-        later = isinstance(version, int) and version > VERSION
+    if version not in range(1, migrate.VERSION + 1):
+        later = isinstance(version, int) and version > migrate.VERSION
         raise (VersionError if later else BundleError)(
             f"The bundle {place} has format version {version!r}, and this keras_janus reads "
-            f"up to version {VERSION}. Upgrade keras_janus."
+            f"up to version {migrate.VERSION}. Upgrade keras_janus."
         )
     if data.pop("checksum", None) != checksum(data):
         raise BundleError(f"{path} is damaged or was edited: its checksum differs")
-    try:
-        return Manifest.from_json(data), int(data.get("revision", 0))
-    except (ValueError, TypeError) as error:
-        raise BundleError(f"{path} is damaged: {error}") from error
+    return data

@@ -1,162 +1,236 @@
-"""A bundle's lessons as they are stored: a list of them, and their pictures in packs."""
+"""Lessons: those that a model was published with, and a folder's own, which lie over them.
 
+Published lessons are labels and features in the model's files. A folder's own are in a database
+beside the model, with their pictures, and only `teach` and `forget` change them.
+"""
+
+import errno
 import hashlib
-import io
-import logging
-import zipfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+import sqlite3
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 
 import msgspec
 
-from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, Manifest, kind_of_role
-from keras_janus.bundle.writing import Writer
+from keras_janus.bundle.manifest import BundleError
+from keras_janus.core.files import publish, staged
+from keras_janus.core.names import plain_name
 
-logger = logging.getLogger("keras_janus")
-
-VERSION = 1
-# The kinds of file that can be made again from the pictures, and all that teaching writes.
-LEARNED = ("features", "basis", "head")
-TAUGHT = (LESSONS_ROLE, "pictures", *LEARNED)
+DATABASE = "lessons.sqlite"
+# What can be computed again, and in it the list of the files that carry the lessons to a device.
+CACHE, INDEX = "lessons-cache", "published.json"
+MAX_LABELS, MAX_LESSONS = 2000, 20_000
+_WAIT_SECONDS = 120
+_SCHEMA = """
+PRAGMA auto_vacuum = FULL;
+CREATE TABLE state (json BLOB NOT NULL);
+CREATE TABLE blobs (id TEXT PRIMARY KEY, data BLOB NOT NULL);
+INSERT INTO state VALUES (CAST('{}' AS BLOB));
+"""
 
 
 class Lesson(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`picture` is the id of a JPEG in the file whose role is `pack`.
+    """`picture` is the `picture_id` of its stored JPEG, and `photo` the `photo_id` of its file.
 
-    A region's picture is `stretched` to the input. An `inherited` lesson came with a copy or an
-    update, and goes when its source no longer has it. `photo` is its file's `photo_id`, if any.
+    A region's picture is `stretched` to the network's input.
     """
 
     picture: str
     label: str
-    pack: str
     stretched: bool = False
-    inherited: bool = False
     photo: int | None = None
+
+    @property
+    def identities(self) -> tuple[str | int, ...]:
+        """Lessons that share one of these are of one photo. A file may have several regions."""
+        if self.photo is None or self.stretched:
+            return (self.picture,)
+        return self.picture, self.photo
 
 
 @dataclass(frozen=True)
 class Lessons:
-    """`labels` are those that have a lesson, in the order in which they got their first."""
+    """`labels` are in the order of their classes."""
 
     labels: tuple[str, ...] = ()
     lessons: tuple[Lesson, ...] = ()
 
-    def plus(self, more: Sequence[Lesson]) -> "Lessons":
-        """A picture that is here already keeps its place, and takes the later label."""
-        lessons = {lesson.picture: lesson for lesson in (*self.lessons, *more)}
-        return self._holding(lessons.values(), [lesson.label for lesson in more])
-
-    def without(self, unwanted: Iterable[Lesson]) -> "Lessons":
-        pictures = {lesson.picture for lesson in unwanted}
-        return self._holding(x for x in self.lessons if x.picture not in pictures)
-
     @cached_property
     def digest(self) -> str:
-        """Of all that decides answers, and not of where it is stored or came from."""
+        """Of all that decides answers."""
         taught = [self.labels, [(x.picture, x.label) for x in self.lessons]]
         return hashlib.sha256(msgspec.json.encode(taught)).hexdigest()
 
-    def _holding(self, lessons: Iterable[Lesson], labels: Sequence[str] = ()) -> "Lessons":
+    @cached_property
+    def _by_identity(self) -> dict[str | int, Lesson]:
+        return {identity: lesson for lesson in self.lessons for identity in lesson.identities}
+
+    def find(self, *identities: str | int) -> Lesson | None:
+        return next(filter(None, map(self._by_identity.get, identities)), None)
+
+    def plus(self, more: Sequence[Lesson]) -> "Lessons":
+        """A lesson of a photo that is here already takes that one's place."""
+        by_place = {lesson.picture: lesson for lesson in self.lessons}
+        for lesson in more:
+            by_place[(self.find(*lesson.identities) or lesson).picture] = lesson
+        return Lessons.of([*self.labels, *(x.label for x in more)], by_place.values())
+
+    def without(self, unwanted: Iterable[Lesson]) -> "Lessons":
+        gone = Lessons(lessons=tuple(unwanted))
+        return Lessons.of(self.labels, (x for x in self.lessons if not gone.find(*x.identities)))
+
+    @staticmethod
+    def of(order: Iterable[str], lessons: Iterable[Lesson]) -> "Lessons":
+        """With those labels of `order` that have a lesson."""
         kept = tuple(lessons)
         used = {lesson.label for lesson in kept}
-        return Lessons(tuple(x for x in dict.fromkeys([*self.labels, *labels]) if x in used), kept)
+        return Lessons(tuple(label for label in dict.fromkeys(order) if label in used), kept)
 
 
-class _Version(msgspec.Struct):
-    version: int
+@dataclass(frozen=True)
+class OwnLessons:
+    """What one folder was taught and has forgotten.
+
+    Attributes:
+        order: All the labels at the last change, so that an update moves no class's index.
+        forgotten: The lessons that stay away, whichever model brings them.
+        forgotten_labels: The `spelling` of each label whose later published lessons stay away too.
+        known: For each network that `teach --known` has run, the id of its features' blob.
+        copy_of: A hash of the folder that all this was copied from, until something changes here.
+    """
+
+    lessons: tuple[Lesson, ...] = ()
+    order: tuple[str, ...] = ()
+    forgotten: tuple[Lesson, ...] = ()
+    forgotten_labels: tuple[str, ...] = ()
+    known: dict[str, str] = field(default_factory=dict)
+    copy_of: str | None = None
+
+    def over(self, published: Lessons, classes: Sequence[str]) -> Lessons:
+        """The lessons that hold. `classes` are the model's own, whose spelling goes first."""
+        labels = [*self.order, *published.labels, *(x.label for x in self.lessons)]
+        hidden = {x for x in published.labels if spelling(x) in self.forgotten_labels}
+        shown = Lessons.of(labels, (x for x in published.lessons if x.label not in hidden))
+        merged, names = shown.without(self.forgotten).plus(self.lessons), class_of(labels, classes)
+        return Lessons.of(
+            map(names.__getitem__, labels), (relabelled(x, names[x.label]) for x in merged.lessons)
+        )
+
+    def taught(self, lessons: Sequence[Lesson], order: Sequence[str]) -> "OwnLessons":
+        labels = dict.fromkeys(lesson.label for lesson in lessons)
+        spellings = set(map(spelling, labels))
+        return replace(
+            self,
+            lessons=Lessons(lessons=self.lessons).plus(lessons).lessons,
+            order=tuple(dict.fromkeys([*order, *labels])),
+            forgotten=Lessons(lessons=self.forgotten).without(lessons).lessons,
+            forgotten_labels=tuple(x for x in self.forgotten_labels if x not in spellings),
+        )
+
+    def forgetting(self, lessons: Sequence[Lesson], labels: Iterable[str] = ()) -> "OwnLessons":
+        spellings = {*self.forgotten_labels, *map(spelling, labels)}
+        nameless = [relabelled(lesson, "") for lesson in lessons]
+        return replace(
+            self,
+            lessons=Lessons(lessons=self.lessons).without(lessons).lessons,
+            order=tuple(label for label in self.order if label not in labels),
+            forgotten=Lessons(lessons=self.forgotten).plus(nameless).lessons,
+            forgotten_labels=tuple(sorted(spellings)),
+        )
+
+
+def check_limits(*, labels: int = 0, lessons: int = 0) -> None:
+    for name, count, most in (("labels", labels, MAX_LABELS), ("lessons", lessons, MAX_LESSONS)):
+        if count > most:
+            raise BundleError(
+                f"A bundle holds at most {most:,} {name}, and this would bring it to {count:,}. "
+                "Nothing was stored"
+            )
 
 
 def picture_id(jpeg: bytes, stretched: bool) -> str:
     return hashlib.sha256(jpeg + bytes(stretched)).hexdigest()[:16]
 
 
-def read_lessons(bundle: BundleFolder) -> Lessons:
-    if not bundle.has(LESSONS_ROLE):
-        return Lessons()
-    try:
-        path = bundle.file(LESSONS_ROLE)
-    except BundleError as error:
-        raise BundleError(
-            f"{error}. Restore that file from a copy. Otherwise `export` the model to this folder "
-            "again, or `update` it, which drops the lessons that only this folder had"
-        ) from error
-    content = path.read_bytes()
-    if (version := msgspec.json.decode(content, type=_Version).version) > VERSION:
-        raise BundleError(f"{path} has version {version}. Upgrade keras_janus.")
-    return _decoded(content)
+def relabelled(lesson: Lesson, label: str) -> Lesson:
+    return lesson if lesson.label == label else msgspec.structs.replace(lesson, label=label)
 
 
-@lru_cache(maxsize=1)  # Each step of a lesson reads the list.
-def _decoded(content: bytes) -> Lessons:
-    return msgspec.json.decode(content, type=Lessons)
+def spelling(label: str) -> str:
+    """Labels that differ in case, separators or invisible marks have one spelling.
 
-
-def read_pictures(
-    bundle: BundleFolder, lessons: Iterable[Lesson]
-) -> Iterator[tuple[Lesson, bytes]]:
-    """Each lesson with its JPEG, pack by pack."""
-    packs = defaultdict(list)
-    for lesson in lessons:
-        packs[lesson.pack].append(lesson)
-    for role, members in packs.items():
-        with zipfile.ZipFile(bundle.file(role)) as pack:
-            yield from ((lesson, pack.read(f"{lesson.picture}.jpg")) for lesson in members)
-
-
-def with_pictures(
-    writer: Writer, manifest: Manifest, pictures: Sequence[tuple[Lesson, bytes]]
-) -> tuple[Manifest, list[Lesson]]:
-    """Stores one pack. Gives the manifest that lists it, and the lessons that name it."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as pack:
-        for picture, jpeg in {lesson.picture: jpeg for lesson, jpeg in pictures}.items():
-            pack.writestr(zipfile.ZipInfo(f"{picture}.jpg"), jpeg)
-    role = f"pictures-{hashlib.sha256(buffer.getvalue()).hexdigest()[:12]}"
-    lessons = [msgspec.structs.replace(lesson, pack=role) for lesson, _ in pictures]
-    return manifest.plus((), writer.store_bytes(role, ".zip", buffer.getvalue())), lessons
-
-
-def with_lessons(writer: Writer, manifest: Manifest, lessons: Lessons) -> Manifest:
-    """Stores the list. Packs that it does not name go."""
-    packs = {lesson.pack for lesson in lessons.lessons}
-    files = {
-        role: file
-        for role, file in manifest.files.items()
-        if role in packs or kind_of_role(role) not in (LESSONS_ROLE, "pictures")
-    }
-    if lessons.lessons:
-        data = {"version": VERSION, "labels": lessons.labels, "lessons": lessons.lessons}
-        files |= writer.store_bytes(LESSONS_ROLE, ".json", msgspec.json.encode(data))
-    return replace(manifest, files=files)
-
-
-def with_lessons_of(
-    writer: Writer, new: Manifest, former: BundleFolder | None, *, mirror: bool
-) -> Manifest:
-    """`new`, whose files are in the folder, plus the lessons of `former`, its `intact_part`.
-
-    With `mirror`, `new` is another bundle's copy, whose lessons take the place of those that were
-    inherited. Where both have a picture, the folder's own label holds.
+    A minus at an end counts, as in "A-" or "-5".
     """
-    brought = read_lessons(BundleFolder(writer.folder, new))
-    lessons = own = read_lessons(former) if former else Lessons()
-    if not (brought.lessons or own.lessons):
-        return new
-    if former:
-        if lost := [x for x in own.lessons if not former.has(x.pack)]:
-            logger.warning(
-                "%s loses %d lessons, whose pictures are damaged", writer.folder, len(lost)
-            )
-        own = own.without([*lost, *(x for x in own.lessons if mirror and x.inherited)])
-        kinds = "pictures", *LEARNED
-        kept = {k: x for k, x in former.manifest.files.items() if kind_of_role(k) in kinds}
-        new = replace(new, files=kept | new.files)
-    inherited = [msgspec.structs.replace(x, inherited=True) for x in brought.lessons]
-    merged = Lessons((*lessons.labels, *brought.labels)).plus([*inherited, *own.lessons])
-    if own.lessons:
-        logger.info("%s keeps its %d lessons", writer.folder, len(own.lessons))
-    return with_lessons(writer, new, merged)
+    seen = "".join(x for x in label if unicodedata.category(x) != "Cf").strip()
+    return "-" * seen.startswith("-") + plain_name(seen) + "-" * seen.endswith("-")
+
+
+def class_of(labels: Iterable[str], classes: Sequence[str]) -> dict[str, str]:
+    """For each label: itself if it is one of `classes`, or else the first name of its spelling."""
+    distinct, exact = dict.fromkeys(labels), set(classes)
+    if distinct.keys() <= exact:
+        return {label: label for label in distinct}
+    first = {spelling(name): name for name in reversed([*classes, *distinct])}
+    return {label: label if label in exact else first[spelling(label)] for label in distinct}
+
+
+def read_own_lessons(folder: Path) -> OwnLessons:
+    if not (folder / DATABASE).exists():
+        return OwnLessons()
+    with _transaction(folder / DATABASE) as database:
+        (state,) = database.execute("SELECT json FROM state").fetchone()
+        return msgspec.json.decode(state, type=OwnLessons)
+
+
+def read_blob(folder: Path, name: str) -> bytes:
+    """A picture, or the features of known photos."""
+    with _transaction(folder / DATABASE) as database:
+        for (data,) in database.execute("SELECT data FROM blobs WHERE id = ?", [name]):
+            return bytes(data)
+    raise BundleError(f"{folder} lost a lesson while this ran. Run the command again")
+
+
+def blob_ids(folder: Path) -> set[str]:
+    if not (folder / DATABASE).exists():
+        return set()
+    with _transaction(folder / DATABASE) as database:
+        return {name for (name,) in database.execute("SELECT id FROM blobs")}
+
+
+def write_own_lessons(
+    folder: Path,
+    own: OwnLessons,
+    blobs: Iterable[tuple[str, bytes]] = (),
+    deleted: Collection[str] = (),
+) -> None:
+    """Stores `own`, adds `blobs` and overwrites the `deleted` with zeros, in one transaction."""
+    if not (path := folder / DATABASE).exists():
+        with staged(folder) as scratch:  # So that a file without the tables is a damaged one.
+            with _transaction(scratch) as database:
+                database.executescript(f"PRAGMA journal_mode = OFF; {_SCHEMA}")
+            publish(scratch, path)
+    with _transaction(path) as database:
+        database.execute("PRAGMA secure_delete = ON")
+        database.execute("UPDATE state SET json = ?", [msgspec.json.encode(own)])
+        database.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?)", blobs)
+        database.executemany("DELETE FROM blobs WHERE id = ?", ([x] for x in deleted))
+
+
+@contextmanager
+def _transaction(path: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(path, _WAIT_SECONDS)) as database, database:
+            yield database
+    except (sqlite3.Error, msgspec.DecodeError) as error:
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            raise BundleError(
+                f"{path} is damaged: {error}. Restore it from a copy, or move it away to go on "
+                "without this folder's own lessons"
+            ) from error
+        number = errno.ENOSPC if code == sqlite3.SQLITE_FULL else errno.EIO
+        raise OSError(number, f"Cannot use {path}: {error}") from error

@@ -1,8 +1,10 @@
 """What a bundle says about itself."""
 
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import msgspec
@@ -11,13 +13,10 @@ from keras_janus.core.geometry import Geometry
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.priors import family_of
 from keras_janus.core.schedule import Schedule, capped
-from keras_janus.core.task import TASKS, OutputKind, Task, default_kind
+from keras_janus.core.task import TASKS, OutputKind, Task
 from keras_janus.media.preprocessing import Preprocessing
 
-FORMAT = "keras-janus-bundle"
-VERSION = 3
 LESSONS_ROLE = "lessons"
-_NETWORKS_AND_LESSONS_VERSION = 3
 _MAX_COUNT = 2**20
 
 
@@ -33,11 +32,11 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The contents of `manifest.json`. The first of `networks` is the exported model.
+    """A model: its networks, of which the first is the exported one, and their files.
 
     `model_hash` covers its architecture, preprocessing and float weights, so an int8 device and a
     float32 server of one model agree on it. `files` maps a role, such as "edge" or "cloud", to a
-    file in the folder. `model_version` is the oldest that can describe the exported model.
+    file in the folder.
     """
 
     model_hash: str
@@ -48,7 +47,6 @@ class Manifest:
     quantize: str | None
     files: dict[str, StoredFile]
     output_kind: OutputKind = "softmax"
-    model_version: int = 1
 
     @property
     def model(self) -> Network:
@@ -71,13 +69,13 @@ class Manifest:
         return self.model.image_shape
 
     @functools.cached_property
-    def recipes(self) -> frozenset[Preprocessing]:
+    def preprocessings(self) -> frozenset[Preprocessing]:
         return frozenset(network.preprocessing for network in self.networks)
 
     @functools.cached_property
     def min_side(self) -> int:
         """The smallest size at which a large JPEG may be decoded for every network."""
-        return max(recipe.min_side for recipe in self.recipes)
+        return max(each.min_side for each in self.preprocessings)
 
     @property
     def takes_video(self) -> bool:
@@ -88,24 +86,17 @@ class Manifest:
         return TASKS[self.output_kind]
 
     @property
-    def version(self) -> int:
-        """The oldest that holds the bundle, so that no old device misses a network or a lesson."""
-        newer = LESSONS_ROLE in self.files or any(x.is_separate for x in self.networks)
-        return _NETWORKS_AND_LESSONS_VERSION if newer else self.model_version
+    def classes(self) -> tuple[str, ...]:
+        """The names of the model's own classes. An embedding model has none."""
+        if not self.task.has_classes:
+            return ()
+        return self.labels or tuple(map(str, range(self.num_outputs)))
 
     @property
-    def taught_kind(self) -> OutputKind:
-        """What a client's answers are: lessons make a classifier of an embedding model."""
-        return (
-            "softmax"
-            if LESSONS_ROLE in self.files and not self.task.has_classes
-            else self.output_kind
-        )
-
-    def can_learn(self, network: Network) -> bool:
-        """Whether a lesson can be weighed against the classes that the network has already."""
-        roles = self.model.classes_role, network.classes_role
-        return not self.task.has_classes or all(role in self.files for role in roles)
+    def weight_sets(self) -> list[Network]:
+        """The first network of each set of weights. A lower resolution shares the model's."""
+        first = {network.role: network for network in reversed(self.networks)}
+        return [network for network in self.networks if first[network.role] is network]
 
     def same_model(self, other: "Manifest") -> bool:
         """Whether what was measured or trained for one holds for the other."""
@@ -116,10 +107,8 @@ class Manifest:
         """Raises unless a separate network can go before the exported model."""
         if self.takes_video or not self.task.has_classes:
             kind = "a video model" if self.takes_video else "an embedding model"
-            hint = ". `teach --copy-to` and `finetune` make a classifier of its lessons"
             raise ValueError(
                 f"Another network can only go before a classifier of images. Received: {kind}"
-                + hint * (LESSONS_ROLE in self.files)
             )
 
     def files_of(self, network: Network) -> dict[str, StoredFile]:
@@ -139,57 +128,24 @@ class Manifest:
     def plus(self, networks: Iterable[Network], files: dict[str, StoredFile]) -> "Manifest":
         return replace(self, networks=(*self.networks, *networks), files=self.files | files)
 
+    def only_files(self, wanted: Callable[[str], bool]) -> "Manifest":
+        return replace(self, files={role: x for role, x in self.files.items() if wanted(role)})
+
     def to_json(self) -> dict[str, Any]:
-        variants = [x for x in self.networks[1:] if not x.is_separate]
-        stored = _Stored(
-            self.model_hash,
-            self.architecture,
-            self.geometry,
-            self.preprocessing,
-            self.schedule,
-            self.labels,
-            self.num_outputs,
-            self.quantize,
-            self.files,
-            self.output_kind,
-            {
-                str(x): _Variant(x.image_shape, x.geometry, x.has_own_weights, x.schedule)
-                for x in variants
-                if x.geometry
-            },
-            self.version,
-            {str(x): _Separate.of(x) for x in self.networks if x.is_separate},
-            self.model_version,
-        )
-        data = {"format": FORMAT, "version": self.version, **asdict(stored)}
-        # A reader of version 1 passes over keys that it does not know, except in the geometry.
-        data["geometry"] = {
-            key: value
-            for key, value in data["geometry"].items()
-            if value != getattr(Geometry, key, None)
-        }
-        return data
+        fields = {name: getattr(self, name) for name in _StoredModel.__annotations__}
+        networks = tuple(map(_StoredNetwork.of, self.networks))
+        return asdict(_StoredModel(**fields | {"networks": networks}))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
         """Raises a `ValueError` for whatever is wrong with `data`."""
-        stored = msgspec.convert(data, _Stored)
+        stored = msgspec.convert(data, _StoredModel)
         if len(bytes.fromhex(stored.model_hash)) != 32:
             raise ValueError(f"Impossible hash: {stored.model_hash!r}")
         labels, outputs = stored.labels, stored.num_outputs
         if outputs < 1 or (labels is not None and len(labels) != outputs):
             raise ValueError(f"It has {len(labels or ())} labels for {outputs} outputs")
-        return cls(
-            stored.model_hash,
-            stored.architecture,
-            tuple(map(_checked, _networks(stored))),
-            labels,
-            outputs,
-            stored.quantize,
-            stored.files,
-            stored.output_kind or default_kind(stored.architecture.get("num_classes")),
-            stored.model_version or stored.version,
-        )
+        return cls(**vars(stored) | {"networks": _networks(stored)})
 
 
 def kind_of_role(role: str) -> str:
@@ -201,62 +157,52 @@ def is_cloud_role(role: str) -> bool:
     return kind_of_role(role) in ("cloud", "keras")
 
 
-@dataclass(frozen=True)
-class _Variant:
-    image_shape: tuple[int, ...]
-    geometry: Geometry
-    distilled: bool = False
-    schedule: Schedule | None = None
+def is_lessons_role(role: str) -> bool:
+    """Whether a file of this role holds published lessons: their labels, or their features."""
+    return kind_of_role(role) in (LESSONS_ROLE, "features")
+
+
+def checksum(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
-class _Separate:
+class _StoredNetwork:
+    name: str | None
     origin: Origin
     image_shape: tuple[int, ...]
     preprocessing: Preprocessing
     geometry: Geometry | None
     schedule: Schedule
-    multiply_adds: int
-    source: str | None
+    multiply_adds: int = 0
+    source: str | None = None
 
     @classmethod
-    def of(cls, network: Network) -> "_Separate":
+    def of(cls, network: Network) -> "_StoredNetwork":
         return cls(*(getattr(network, name) for name in cls.__annotations__))
 
 
 @dataclass(frozen=True)
-class _Stored:
-    """The keys of `manifest.json`, in every version."""
-
+class _StoredModel:
     model_hash: str
     architecture: dict[str, Any]
-    geometry: Geometry
-    preprocessing: Preprocessing
-    schedule: Schedule
+    networks: tuple[_StoredNetwork, ...]
     labels: tuple[str, ...] | None
     num_outputs: int
     quantize: str | None
     files: dict[str, StoredFile]
-    output_kind: OutputKind | None = None
-    variants: dict[str, _Variant] = field(default_factory=dict)
-    version: int = 1
-    networks: dict[str, _Separate] = field(default_factory=dict)
-    model_version: int | None = None
+    output_kind: OutputKind
 
 
-def _networks(stored: _Stored) -> list[Network]:
-    shape = msgspec.convert(stored.architecture.get("image_shape"), tuple[int, ...])
-    geometry, family = stored.geometry, family_of(stored.architecture)
-    own = shape, stored.preprocessing, geometry, stored.schedule
-    networks = [model := Network(None, Origin.EXPORTED, *own, geometry, family)]
-    for name, x in stored.variants.items():
-        origin = Origin.DISTILLED if x.distilled else Origin.RESIZED
-        schedule = x.schedule or model.unpruned
-        like = replace(model, name=name, origin=origin, image_shape=x.image_shape)
-        networks.append(replace(like, geometry=x.geometry, schedule=schedule))
-    for name, separate in stored.networks.items():
-        networks.append(Network(name, exported=geometry, **vars(separate)))
-    return networks
+def _networks(stored: _StoredModel) -> tuple[Network, ...]:
+    first = stored.networks[0] if stored.networks else None
+    if not (first and first.geometry and first.origin is Origin.EXPORTED and first.name is None):
+        raise ValueError("Its first network is not an exported ViT")
+    family, networks = family_of(stored.architecture), []
+    for each in stored.networks:
+        network = Network(exported=first.geometry, **vars(each))
+        networks.append(network if network.is_separate else replace(network, family=family))
+    return tuple(map(_checked, networks))
 
 
 def _checked(network: Network) -> Network:

@@ -25,7 +25,7 @@ class Shot:
     def __init__(
         self, source: InputSource, manifest: Manifest, region: Region | None = None
     ) -> None:
-        self._recipes, self.stretched = manifest.recipes, region is not None
+        self._recipes, self.stretched = manifest.preprocessings, region is not None
         self._exported = manifest.preprocessing
         self._pixels: dict[Preprocessing, np.ndarray] = {}
         if manifest.takes_video:

@@ -1,32 +1,38 @@
 """Where an update comes from: a folder, or the same files on a static web server."""
 
-import base64
-import gzip
 import logging
 import os
 import re
-import ssl
-import string
-import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from http.client import HTTPException, responses
 from pathlib import Path
-from typing import Any, Protocol
-from urllib import request
-from urllib.error import HTTPError, URLError
-from urllib.parse import quote, unquote, urlsplit, urlunsplit
+from urllib.parse import urlsplit
 
-from keras_janus.bundle.folder import MANIFEST
-from keras_janus.core.pacing import PacedHandler
-from keras_janus.media.streams.addresses import without_secrets
+import msgspec
+
+from keras_janus.bundle.folder import MANIFEST, BundleFolder
+from keras_janus.bundle.lessons import CACHE, DATABASE, INDEX
+from keras_janus.bundle.manifest import (
+    BundleError,
+    Manifest,
+    StoredFile,
+    checksum,
+    is_cloud_role,
+    is_lessons_role,
+)
+from keras_janus.core.http import CertificateError, HttpClient, HttpError, without_secrets
 
 logger = logging.getLogger("keras_janus")
 
 CHUNK_BYTES = 10**6
 PASSWORD_VARIABLE = "KERAS_JANUS_UPDATE_PASSWORD"
 _SILENCE_SECONDS = 30.0
+_MAX_MANIFEST_BYTES, _MAX_FILES = 16 * 10**6, 5000
+_SUFFIXES = (".tflite", ".onnx", ".bin", ".json", ".npy", ".npz")
+_NOT_THERE = (401, 403, 404, 410)  # A bucket that cannot be listed denies what it lacks.
 
 # A file's size, if that is known beforehand, and its content.
 Opened = tuple[int | None, Iterator[bytes]]
@@ -36,12 +42,89 @@ class TransferError(OSError):
     """A file did not arrive as it should. Another try may go better."""
 
 
-class Source(Protocol):
-    """`name` is safe to show."""
+class MissingFileError(TransferError):
+    """The source has no such file."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a device takes from a source. The files of the `cached` names are in its cache."""
+
+    manifest: Manifest
+    released_id: str | None
+    cached: frozenset[str] = frozenset()
+
+    @property
+    def id(self) -> str:
+        """The same for a bundle and for its device copy."""
+        return checksum(self.manifest.to_json())
+
+    def path_of(self, file: StoredFile) -> str:
+        return f"{CACHE}/{file.name}" if file.name in self.cached else file.name
+
+
+class Source(ABC):
+    """`name` is safe to show. `folder` is its place, if it is on this machine."""
 
     name: str
+    folder: Path | None = None
 
+    @abstractmethod
     def open(self, file: str) -> AbstractContextManager[Opened]: ...
+
+    def offer(self) -> Offer:
+        """Its model with the lessons that hold there, as labels and features. Names are safe."""
+        content = self._read(MANIFEST)
+        if content.lstrip().startswith(b"<"):
+            raise BundleError(f"{self.name} gives a web page in the place of {MANIFEST}")
+        stored = BundleFolder.parse(content, Path(), self.name)
+        manifest = stored.manifest.only_files(lambda role: not is_cloud_role(role))
+        if (lessons := self._own_lessons()) is None:
+            return Offer(self._checked(manifest), stored.released_id)
+        manifest = manifest.only_files(lambda role: not is_lessons_role(role)).plus((), lessons)
+        return Offer(self._checked(manifest), None, frozenset(x.name for x in lessons.values()))
+
+    def _own_lessons(self) -> dict[str, StoredFile] | None:
+        """The files that carry the lessons of a folder that has been taught."""
+        try:
+            return msgspec.json.decode(self._read(f"{CACHE}/{INDEX}"), type=dict[str, StoredFile])
+        except (MissingFileError, msgspec.DecodeError):  # Some servers have a page for any path.
+            pass
+        try:
+            with self.open(DATABASE) as (_, chunks):
+                if not next(chunks, b"").startswith(b"SQLite"):
+                    return None
+        except MissingFileError:
+            return None
+        raise BundleError(
+            f"{self.name} has lessons, and lacks the folder {CACHE} that carries them to a device. "
+            "Publish its device copy, which has them, and none of their photos"
+        )
+
+    def _read(self, file: str) -> bytes:
+        with self.open(file) as opened:
+            return b"".join(bounded(opened, file, _MAX_MANIFEST_BYTES))
+
+    def _checked(self, manifest: Manifest) -> Manifest:
+        if len(manifest.files) > _MAX_FILES:
+            raise BundleError(
+                f"An update has at most {_MAX_FILES:,} files. Received: {len(manifest.files):,}"
+            )
+        files = {}
+        for role, file in manifest.files.items():
+            parts = re.fullmatch(r"(\w[\w.-]{0,200})-([0-9a-f]{12})(\.\w{1,20})", file.name)
+            if not parts or (parts[1], parts[2]) != (role, file.sha256[:12]):
+                raise BundleError(
+                    f"A bundle's files are named after their role and hash, and one of {self.name} "
+                    f"is not. Received: role={role!r:.200}, name={file.name!r:.200}"
+                )
+            if parts[3] in _SUFFIXES:
+                files[role] = file
+            else:
+                logger.warning("%s is of no kind that a device reads, and is left out", file.name)
+        if lacking := [str(x) for x in manifest.networks if x.role not in files]:
+            raise BundleError(f"{self.name} has no LiteRT file for its network {lacking[0]}")
+        return replace(manifest, files=files)
 
 
 def open_source(source: str | os.PathLike[str], ca_file: str | os.PathLike[str] | None) -> Source:
@@ -53,12 +136,25 @@ def open_source(source: str | os.PathLike[str], ca_file: str | os.PathLike[str] 
     return _Folder(Path(text))
 
 
-class _Folder:
+def bounded(opened: Opened, name: str, limit: int) -> Iterator[bytes]:
+    (size, chunks), total = opened, 0
+    for chunk in chunks:
+        if max(total := total + len(chunk), size or 0) > limit:
+            raise BundleError(
+                f"An update takes at most {limit / 1e6:,g} MB for {name}, which has more"
+            )
+        yield chunk
+
+
+class _Folder(Source):
+    folder: Path
+
     def __init__(self, path: Path) -> None:
-        self._path = path.parent if path.name == MANIFEST else path
-        self.name = str(self._path)
-        if not self._path.is_dir():
-            shown = self.name if path.exists() else re.sub(r"^[^/]*:.*@", "", self.name)
+        self.folder = path.parent if path.name == MANIFEST else path
+        self.name = str(self.folder)
+        if not self.folder.is_dir():
+            mistyped_url = re.search("[:@?]", self.name) and not path.exists()
+            shown = without_secrets(self.name) if mistyped_url else self.name
             raise ValueError(
                 "`source` is a bundle's folder, or a URL that starts with https:// or http://. "
                 f"Received: source={shown!r}"
@@ -66,13 +162,13 @@ class _Folder:
 
     @contextmanager
     def open(self, file: str) -> Iterator[Opened]:
-        if not (path := self._path / file).is_file():
-            raise TransferError(f"{self.name} has no {file}")
+        if not (path := self.folder / file).is_file():
+            raise MissingFileError(f"{self.name} has no {file}")
         with path.open("rb") as opened:
             yield path.stat().st_size, iter(partial(opened.read, CHUNK_BYTES), b"")
 
 
-class _WebFolder:
+class _WebFolder(Source):
     """The URL's query goes with each request, and its login with those to its own server."""
 
     def __init__(self, url: str, ca_file: str | os.PathLike[str] | None) -> None:
@@ -87,81 +183,24 @@ class _WebFolder:
                 "A URL looks like https://host/folder. In a password, write / as %2F, ? as %3F and "
                 f"# as %23. Received: source={self.name!r}"
             )
-        self._site = parts.scheme, parts.netloc.rpartition("@")[2]
-        path = parts.path.removesuffix(f"/{MANIFEST}").rstrip("/")
-        self._path, self._query = (quote(x, string.punctuation) for x in (path, parts.query))
-        self._login = None
-        if parts.username:
-            password = unquote(parts.password or "") or os.environ.get(PASSWORD_VARIABLE, "")
-            self._login = base64.b64encode(
-                f"{unquote(parts.username)}:{password}".encode()
-            ).decode()
-        try:
-            tls = ssl.create_default_context(cafile=ca_file)
-        except OSError as error:
-            raise ValueError(f"`ca_file` is unusable: {error}. Received: {ca_file}") from error
-        self._opener = request.build_opener(PacedHandler(context=tls), _Redirects(self._signed))
+        self._url = parts._replace(path=parts.path.removesuffix(f"/{MANIFEST}").rstrip("/"))
+        password = os.environ.get(PASSWORD_VARIABLE, "")
+        self._client = HttpClient(_SILENCE_SECONDS, ca_file=ca_file, password=password)
         if parts.scheme == "http":
             logger.warning(
-                "%s is plain http, so anyone on the way can read or replace the model",
-                self.name,
+                "%s is plain http, so anyone on the way can read or replace the model", self.name
             )
 
     @contextmanager
     def open(self, file: str) -> Iterator[Opened]:
-        url = urlunsplit((*self._site, f"{self._path}/{file}", self._query, ""))
-        headers = {"Accept-Encoding": "gzip", "User-Agent": "keras-janus"}
-        headers |= {"Cache-Control": "no-cache"} if file == MANIFEST else {}
-        with self._explaining(file):
-            asked = self._signed(request.Request(url, headers=headers))
-            response = self._opener.open(asked, timeout=_SILENCE_SECONDS)
-        zipped = response.headers.get("Content-Encoding", "").lower() == "gzip"
-
-        def chunks() -> Iterator[bytes]:
-            with self._explaining(file):
-                body = gzip.GzipFile(fileobj=response) if zipped else response
-                yield from iter(partial(body.read, CHUNK_BYTES), b"")
-                if response.length:  # What the server had yet to send.
-                    raise EOFError
-
-        with response:
-            yield None if zipped else response.length, chunks()
-
-    def _signed(self, asked: request.Request) -> request.Request:
-        if self._login and (asked.type, asked.host) == self._site:
-            asked.add_unredirected_header("Authorization", f"Basic {self._login}")
-        return asked
-
-    @contextmanager
-    def _explaining(self, file: str) -> Iterator[None]:
+        url = self._url._replace(path=f"{self._url.path}/{file}").geturl()
+        headers = {"Accept-Encoding": "gzip"}
+        if file.endswith((MANIFEST, INDEX)):  # Any other name changes with its content.
+            headers["Cache-Control"] = "no-cache"
         try:
-            yield
-        except (OSError, ValueError, EOFError, HTTPException, zlib.error) as error:
-            raise TransferError(f"Cannot fetch {file} from {self.name}: {_cause(error)}") from None
-
-
-class _Redirects(request.HTTPRedirectHandler):
-    def __init__(self, signed: Any) -> None:
-        self._signed = signed
-
-    def redirect_request(self, asked: request.Request, *reply: Any) -> Any:
-        if (scheme := urlsplit(reply[-1]).scheme) not in ("https", urlsplit(asked.full_url).scheme):
-            reply[0].close()
-            raise URLError(f"it redirects to {scheme}, which is not secure")
-        return self._signed(super().redirect_request(asked, *reply))
-
-
-def _cause(error: object) -> str:
-    """In our own words wherever the library's could hold a URL, and so a secret."""
-    if isinstance(error, HTTPError):
-        error.close()
-        return f"the server answers {error.code} {responses.get(error.code, '')}".strip()
-    if isinstance(error, URLError):
-        return _cause(error.reason)
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is not trusted ({error.verify_message}). Give `ca_file`"
-    if isinstance(error, TimeoutError):
-        return f"the server was silent for {_SILENCE_SECONDS:g} s"
-    if isinstance(error, OSError | str):
-        return str(error)
-    return "the reply is malformed, or was cut short"
+            with self._client.get(url, headers) as reply:
+                yield reply.size, iter(partial(reply.read, CHUNK_BYTES), b"")
+        except HttpError as error:
+            kind = MissingFileError if error.status in _NOT_THERE else TransferError
+            remedy = ". Give `ca_file`" if isinstance(error, CertificateError) else ""
+            raise kind(f"Cannot fetch {file} from {self.name}: {error}{remedy}") from None

@@ -1,26 +1,31 @@
-"""Changing a bundle without ever leaving it broken, or touching a file that is not ours.
+"""Changing a bundle's model without ever leaving it broken, or touching a file that is not ours.
 
 Files are named after their content, and the manifest is replaced last, in one rename. A writer
 records each name before it makes the file, and only recorded files are ever deleted.
 """
 
+import io
 import json
 import logging
 import os
 import shutil
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import filelock
+import msgspec
+import numpy as np
 
-from keras_janus.bundle.folder import MANIFEST, BundleFolder, VersionError, checksum
-from keras_janus.bundle.history import History, listed_names, read_history, stored_manifest
-from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
+from keras_janus.bundle import migrate
+from keras_janus.bundle.folder import FORMAT, MANIFEST, BundleFolder, History, VersionError
+from keras_janus.bundle.lessons import read_own_lessons, write_own_lessons
+from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile, checksum
 from keras_janus.core.files import publish, scratch_name, sha256_of
+from keras_janus.core.network import Network
+from keras_janus.core.photo_record import PhotoRecord
 
 logger = logging.getLogger("keras_janus")
 
@@ -28,23 +33,24 @@ _LOCK = ".keras-janus.lock"
 _RECORD = ".keras-janus-unfinished"
 
 
-def check_destination(folder: Path) -> None:
-    """Raises if a bundle cannot go in `folder` without harming what is there."""
+def check_destination(folder: Path) -> BundleFolder | None:
+    """The bundle in `folder`, if any. Raises if writing one there would harm something else."""
     if folder.exists() and not folder.is_dir():
         raise BundleError(f"A bundle is a folder, but {folder} is a file")
-    if (folder / MANIFEST).exists() and not BundleFolder.is_at(folder):
+    ours = BundleFolder.is_at(folder) or any(folder.glob("edge-*.tflite"))  # It may be torn.
+    if (folder / MANIFEST).exists() and not ours:
         raise BundleError(f"{folder} holds a {MANIFEST} that is not a bundle's: choose another")
     try:
-        BundleFolder.open(folder)
+        return BundleFolder.open(folder)
     except VersionError:  # What it holds cannot be told, so nothing of it may be replaced.
         raise
     except BundleError:
-        pass
+        return None
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator["Writer"]:
-    """Waits for other writers. Unless the block commits, the folder is left as it was."""
+    """Waits for other writers. Unless the block commits, the model is left as it was."""
     check_destination(folder)
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / _LOCK)
@@ -54,7 +60,10 @@ def writing(folder: Path) -> Iterator["Writer"]:
         logger.info("Waiting for another process that is writing %s", folder)
         lock.acquire()
     try:
-        yield Writer(folder)
+        writer = Writer(folder)
+        if migrate.packs(folder):
+            _unpack_pictures(writer)
+        yield writer
     finally:
         try:
             _clear(folder)
@@ -77,22 +86,34 @@ def updating(started_on: BundleFolder) -> Iterator[tuple["Writer", Manifest]]:
 
 
 class Writer:
-    """Adds files to a folder. They join the bundle once `commit` lists them beside `history`."""
+    """Adds files to a folder. They join the model once `commit` lists them.
+
+    `held` is the bundle that the folder has, unless it has none or its manifest is damaged.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.history = folder, read_history(folder)
+        self.folder, self.held = folder, check_destination(folder)
+
+    @property
+    def history(self) -> History:
+        return self.held.history if self.held else History()
 
     def store(self, role: str, suffix: str, write: Callable[[Path], object]) -> StoredFile:
         """Has `write` fill a scratch file, and gives that its lasting name."""
         scratch = self._record(scratch_name(suffix))
         write(scratch)
-        digest = sha256_of(scratch)
-        stored = StoredFile(f"{role}-{digest[:12]}{suffix}", digest)
+        stored = named_after_content(role, suffix, sha256_of(scratch))
         publish(scratch, self._record(stored.name))
         return stored
 
     def store_bytes(self, role: str, suffix: str, data: bytes) -> dict[str, StoredFile]:
         return {role: self.store(role, suffix, lambda path: path.write_bytes(data))}
+
+    def store_photos(self, network: Network, record: PhotoRecord | None) -> dict[str, StoredFile]:
+        if record is None:
+            return {}
+        data = msgspec.json.encode(record, order="deterministic")
+        return self.store_bytes(network.photos_role, ".json", data)
 
     def copy(self, bundle: BundleFolder, role: str) -> StoredFile:
         source = bundle.file(role)
@@ -108,42 +129,74 @@ class Writer:
         """Moves in a finished file from the same disk, under the name that it has."""
         publish(path, self._record(path.name))
 
-    def commit(
-        self, manifest: Manifest, *, moves_clients: bool = False, history: History | None = None
-    ) -> BundleFolder:
-        """Makes `manifest` the folder's. The files that only the one before it listed then go.
-
-        With `moves_clients`, running clients take it up at their next frame. Unless an update gives
-        another `history`, the former model stays, less any lessons that this commit forgets.
-        """
-        if history is None:
-            history = self.history
-            if moves_clients and history.former:
-                from keras_janus.bundle.former import without_forgotten  # It builds on this file.
-
-                history = replace(history, former=without_forgotten(self, history.former, manifest))
-        before = stored_manifest(self.folder)
-        self._note(listed_names(before))
-        revision = before.get("revision", 0) + moves_clients
-        if (
-            moves_clients and not before
-        ):  # A client may hold any count of the manifest that is lost.
-            revision = time.time_ns() // 10**6
-        data = manifest.to_json() | history.to_json() | ({"revision": revision} if revision else {})
+    def commit(self, manifest: Manifest, history: History | None = None) -> BundleFolder:
+        """Makes `manifest` the folder's. The files that only the one before it listed then go."""
+        history = history or self.history
+        self.discard(listed_names(self.folder))
+        past = {"source": history.source, "former": history.former and history.former.to_json()}
+        data = {"format": FORMAT, "version": migrate.VERSION, **manifest.to_json(), "history": past}
         text = json.dumps({**data, "checksum": checksum(data)}, indent=1, ensure_ascii=False)
         self.write(MANIFEST, f"{text}\n".encode())
-        self.history = history
-        return BundleFolder(self.folder, manifest, revision)
+        self.held = BundleFolder(self.folder, manifest, history)
+        return self.held
 
-    def _record(self, name: str) -> Path:
-        self._note([name])
-        return self.folder / name
+    def upgrade(self) -> None:
+        """Stores the manifest in today's format, so that no earlier release misses a lesson."""
+        if self.held and self.held.version != migrate.VERSION:
+            self.commit(self.held.manifest)
 
-    def _note(self, names: Iterable[str]) -> None:
+    def recall_forgotten(self, source: BundleFolder, released_id: str | None) -> None:
+        """Version 3 forgot by shortening its list, so only the same source shows what went."""
+        held = self.held
+        if held and released_id and released_id == held.history.source:
+            with suppress(BundleError):  # A damaged list shows nothing.
+                labels = set(source.published.labels) - set(held.lessons.labels)
+                if gone := source.published.without(held.lessons.lessons).lessons:
+                    write_own_lessons(self.folder, held.own.forgetting(gone, labels))
+
+    def discard(self, names: Iterable[str]) -> None:
+        """These files go when the writer ends, unless the manifest then lists them."""
         with (self.folder / _RECORD).open("a", encoding="utf-8") as record:
             record.write("".join(f"{each}\n" for each in names))
             record.flush()
             os.fsync(record.fileno())
+
+    def _record(self, name: str) -> Path:
+        self.discard([name])
+        return self.folder / name
+
+
+def named_after_content(role: str, suffix: str, sha256: str) -> StoredFile:
+    return StoredFile(f"{role}-{sha256[:12]}{suffix}", sha256)
+
+
+def npz(arrays: Mapping[str, Any]) -> bytes:
+    """In memory, since NumPy's own error for a failed write gives no cause."""
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def listed_names(folder: Path) -> set[str]:
+    """The files that the stored manifest lists for its model and its former one, if it is whole."""
+    names = set[str]()
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        data = json.loads((folder / MANIFEST).read_bytes())
+        if data.pop("checksum") == checksum(data):
+            for model in filter(None, (data, data.get("history", {}).get("former"))):
+                names |= {Path(entry["name"]).name for entry in model["files"].values()}
+    return names
+
+
+def _unpack_pictures(writer: Writer) -> None:
+    """Moves an earlier release's lessons into the database. After a kill, it can run again."""
+    folder, held = writer.folder, writer.held
+    own = held.own if held else migrate.with_packed_lessons(read_own_lessons(folder), folder, None)
+    forgotten = {lesson.picture for lesson in own.forgotten}
+    write_own_lessons(folder, own, migrate.packed_pictures(folder), deleted=forgotten)
+    writer.upgrade()
+    writer.discard(path.name for path in migrate.packs(folder))
+    _clear(folder)
 
 
 def _clear(folder: Path) -> None:
@@ -152,7 +205,7 @@ def _clear(folder: Path) -> None:
     if record.exists():
         # A last line without its end was cut short, and so names no file of ours.
         names = record.read_text("utf-8").split("\n")[:-1]
-        for name in {Path(name).name for name in names} - listed_names(stored_manifest(folder)):
+        for name in {Path(name).name for name in names} - listed_names(folder):
             with suppress(OSError):
                 (folder / name).unlink()
         record.unlink()

@@ -20,6 +20,9 @@ Threads = Annotated[
 DeviceOut = Annotated[
     Path | None, typer.Option(help="Also write a copy for a device without TensorFlow here.")
 ]
+Replace = Annotated[
+    bool, typer.Option("--replace", help="Allow the loss of trained or measured work.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
 
@@ -41,7 +44,7 @@ def task_of(folder: Path) -> "Task":
     from keras_janus.bundle.folder import BundleFolder
     from keras_janus.core.task import TASKS
 
-    return TASKS[BundleFolder.open(folder).manifest.taught_kind]
+    return TASKS[BundleFolder.open(folder).output_kind]
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text: int = 1) -> None:

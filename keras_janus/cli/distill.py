@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keras_janus.cli.columns import FileColumn, LabelColumn
-from keras_janus.cli.common import BundleArgument, DeviceOut, print_table, task_of, updated
+from keras_janus.cli.common import BundleArgument, DeviceOut, Replace, print_table, task_of, updated
 from keras_janus.core.checks import positive_number
 from keras_janus.core.terminal import cost_text, say
 
@@ -32,6 +32,7 @@ def distill(
         typer.Option(help="For a Keras student that needs one: raw, unit, tf, torch or caffe."),
     ] = None,
     minutes: Annotated[float, typer.Option(help="How long to take.")] = 45,
+    replace: Replace = False,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
     device_out: DeviceOut = None,
@@ -45,6 +46,7 @@ def distill(
             student=student,
             preprocessing=preprocessing,
             minutes=minutes,
+            replace=replace,
             file_column=file_column,
             label_column=label_column,
         )

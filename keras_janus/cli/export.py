@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from keras_janus.cli.common import DeviceOut
+from keras_janus.cli.common import DeviceOut, Replace
 from keras_janus.core.terminal import say
 
 
@@ -33,6 +33,7 @@ def export(
     runtime: Annotated[
         str, typer.Option(help="onnx adds a file for ONNX Runtime to LiteRT's.")
     ] = "litert",
+    replace: Replace = False,
 ) -> None:
     """Write a bundle that serves every split point and schedule, or add to one."""
     from keras_janus.bundle.device import check_device_folder
@@ -58,9 +59,9 @@ def export(
         precision = None if quantize is Quantize.NONE else quantize.value
 
     if source:
-        bundle = Bundle(model).export(out, quantize=precision, runtime=runtime)
+        bundle = Bundle(model).export(out, quantize=precision, runtime=runtime, replace=replace)
     else:
-        bundle = Bundle(_convert(model, prompts, out, precision, runtime))
+        bundle = Bundle(_convert(model, prompts, out, precision, runtime, replace))
     written = BundleFolder.open(out).manifest
     if not source or source.manifest != written or not out.samefile(model):
         files = written.files
@@ -74,7 +75,7 @@ def export(
 
 
 def _convert(
-    model: str, prompts: Path | None, out: Path, precision: str | None, runtime: str
+    model: str, prompts: Path | None, out: Path, precision: str | None, runtime: str, replace: bool
 ) -> Path:
     from keras_janus.datasets.prompt_files import read_prompts
 
@@ -83,4 +84,4 @@ def _convert(
     from keras_janus.export.stage_files import check_runtime
 
     check_runtime(runtime)
-    return export_bundle(load_model(model, texts), out, precision, runtime=runtime)
+    return export_bundle(load_model(model, texts), out, precision, runtime=runtime, replace=replace)

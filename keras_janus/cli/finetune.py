@@ -8,7 +8,7 @@ import typer
 
 from keras_janus.cli.columns import FileColumn, LabelColumn
 from keras_janus.core.checks import positive_number, share
-from keras_janus.core.files import check_output_file, publish, staged
+from keras_janus.core.files import check_output_file, output_file, staged
 from keras_janus.core.terminal import say
 
 
@@ -47,8 +47,7 @@ def finetune(
 
     with (
         trained_classifier(model, data, cost, minutes, started, say) as classifier,
-        staged(out.parent, ".keras") as scratch,
+        output_file(out, ".keras") as scratch,
     ):
         classifier.save(scratch)
-        publish(scratch, out)
     say(f"Wrote {out}. Next: keras-janus export {out} --out bundle")

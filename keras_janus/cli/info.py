@@ -25,7 +25,7 @@ def info(bundle: BundleArgument, as_json: AsJson = False) -> None:
         )
         _print_levels(told)
         if told["lessons"]:
-            print("\nLessons, each of which holds a copy of its picture.\n")
+            print("\nLessons. Those that were taught here keep a copy of their picture.\n")
             places = {name: str(index) for index, name in enumerate(told["classes"])}
             print_table(
                 ["Class", "Index", "Lessons"],

@@ -44,7 +44,7 @@ def simulate(
         float | None, typer.Option(min=0, help="The round trip. Default: the pings, or else 40.")
     ] = None,
     interval_ms: Annotated[
-        float | None, typer.Option(help="The step of samples without times. Default: 100.")
+        float | None, typer.Option(help="The step of samples without times.")
     ] = None,
     time_unit: Annotated[str | None, typer.Option(help="us, ms, s or min.")] = None,
     rate_unit: Annotated[str | None, typer.Option(help="Such as Mbit/s, kbps or MB/s.")] = None,

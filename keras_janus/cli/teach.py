@@ -32,6 +32,9 @@ def teach(
     forget: Annotated[
         list[str] | None, typer.Option(help="Delete this label's lessons. May be repeated.")
     ] = None,
+    forget_images: Annotated[
+        Path | None, typer.Option(help="Delete the lessons of this photo, or of this folder's.")
+    ] = None,
     known: Annotated[
         Path | None,
         typer.Option(help="Labelled photos of a classifier's own classes, if it asks for them."),
@@ -46,9 +49,9 @@ def teach(
     as_json: AsJson = False,
 ) -> None:
     """Add classes and corrections, without TensorFlow. The bundle keeps a copy of each picture."""
-    if not (images or known) and not (forget or copy_to):
-        raise ValueError("Give --images, --forget, --known or --copy-to")
-    if (images or known) and forget:
+    if not (images or known or forget or forget_images or copy_to):
+        raise ValueError("Give --images, --forget, --forget-images, --known or --copy-to")
+    if (images or known) and (forget or forget_images):
         raise ValueError("--forget goes in a command of its own, without --images or --known")
     if not images and (region or label is not None):
         raise ValueError("--label and --region describe --images, which is missing")
@@ -68,9 +71,9 @@ def teach(
             print(*map(json.dumps, rows), sep="\n") if as_json else _print_classes(rows)
         if copy_to:
             tell(f"Wrote {opened.write_lessons(copy_to)} pictures to {copy_to}.")
-        if forget:
-            names = ", ".join(map(repr, forget))
-            tell(f"Deleted {opened.forget(*forget)} lessons for {names}, and their pictures.")
+        if forget or forget_images:
+            count = opened.forget(*forget or (), images=forget_images)
+            tell(f"Deleted {count} {'lesson' if count == 1 else 'lessons'}, with any pictures.")
 
 
 def _print_classes(rows: list[dict[str, Any]]) -> None:
@@ -93,4 +96,4 @@ def _print_classes(rows: list[dict[str, Any]]) -> None:
         print(f"And {len(rows) - len(shown)} more, which --json prints.")
     if tried := [x for x in rows if x["recall"] is not None]:
         right = sum(x["recall"] * x["photos"] for x in tried) / sum(x["photos"] for x in tried)
-        print(f"\nIn all, {right:.1%} were right. Photos from one sitting flatter this figure.")
+        print(f"\nIn all, {right:.1%} were right. Photos of one session overstate that.")

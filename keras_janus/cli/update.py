@@ -30,7 +30,7 @@ def update(
     if rollback == (source is not None):
         given = "both" if rollback else "neither"
         raise ValueError(f"Give either --from or --rollback. Received: {given}")
-    from keras_janus.workflow.updating import roll_back, update_device
+    from keras_janus.edge.updating import roll_back, update_device
 
     done = roll_back(device) if source is None else update_device(device, source, ca_file)
     fetched = f" Files fetched: {done['files']}, {done['bytes'] / 1e6:.1f} MB." * bool(

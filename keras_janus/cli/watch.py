@@ -116,7 +116,7 @@ def watch(
     _check_flags(events, changes, hold_seconds=hold_seconds, ignore=ignore, **delivery)
     if metrics_host is not None and metrics_port is None:
         raise ValueError("--metrics-host needs --metrics-port")
-    if changes and BundleFolder.open(bundle).manifest.taught_kind == "embedding":
+    if changes and BundleFolder.open(bundle).output_kind == "embedding":
         raise ValueError(f"{bundle} holds an embedding model, which has no label for --changes")
     device = name or socket.gethostname()
     receivers = _receivers(mqtt, webhook, device)

@@ -70,7 +70,7 @@ def _on_change(show: Take) -> Take:
     def take(result: "Result") -> None:
         # A sigmoid model's answer also changes when an output crosses one half.
         sides = (result.logits > 0).tolist() if result.output_kind == "sigmoid" else []
-        answer = -1 if result.unknown else result.index, sides
+        answer = -1 if result.unknown else result.label, sides
         if answer != shown.get(result.region):
             shown[result.region] = answer
             show(result)

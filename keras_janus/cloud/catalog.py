@@ -1,21 +1,17 @@
 """The bundles that a server holds: loading them on an engine, choosing one, and reloading."""
 
-import contextlib
 import functools
 import gc
 import logging
 import os
-import shutil
-import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, is_cloud_role
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, UnknownModelError
 from keras_janus.core.heap import trim_heap
@@ -43,12 +39,10 @@ class Model:
     """
 
     def __init__(self, bundle: BundleFolder, settings: Settings) -> None:
-        _engine_names(bundle, settings)  # Its errors name this folder.
-        with _private_copy(bundle) as copy:
-            self.packets = Packets(copy.manifest)
-            self.pool, self.profile = _open_pool(copy, settings)
+        self.packets = Packets(bundle.manifest)
+        self.pool, self.profile = _open_pool(bundle, settings)
         self.batches = self.pool.engines[0].name not in registry.RUNTIMES
-        if bundle.has(LESSONS_ROLE):
+        if bundle.lessons.lessons:
             logger.info(
                 "Devices apply lessons. The server answers without those of %s", bundle.folder
             )
@@ -139,32 +133,6 @@ def check_bundles(folders: Sequence[Path], settings: Settings) -> None:
     """Finds what it can before the slow work of loading starts."""
     for folder in folders:
         _engine_names(BundleFolder.open(folder), settings)
-
-
-@contextlib.contextmanager
-def _private_copy(bundle: BundleFolder) -> Iterator[BundleFolder]:
-    """The runtimes map their files into memory, so copying a new bundle over a served one would
-    crash the server. These copies have no name once the block ends, and nothing can change them.
-    """
-    with contextlib.ExitStack() as stack:
-        try:
-            scratch = tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True)
-            folder = Path(stack.enter_context(scratch))
-            for role, stored in bundle.manifest.files.items():
-                source = bundle.folder.absolute() / Path(stored.name).name
-                if is_cloud_role(role):  # The largest, and Keras reads it whole.
-                    (folder / source.name).symlink_to(source)
-                elif source.is_file():
-                    shutil.copyfile(source, folder / source.name)
-        except OSError as error:
-            logger.warning(
-                "Serving %r in place, so do not overwrite its files: %s", str(bundle.folder), error
-            )
-            folder = bundle.folder
-        try:
-            yield replace(bundle, folder=folder)
-        except BundleError as error:
-            raise BundleError(str(error).replace(str(folder), str(bundle.folder))) from error
 
 
 def _free(retired: Sequence[weakref.ref[Model]]) -> None:

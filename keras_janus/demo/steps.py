@@ -22,6 +22,7 @@ from keras_janus.measuring.evaluate import Evaluation, evaluate
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.traces.trace import Trace
+from keras_janus.teaching.learning import read_heads
 
 SLOWDOWN = 6.0
 _MEAN_COST = 0.125
@@ -72,7 +73,7 @@ def level_near(bundle: BundleFolder, cost: float) -> Level:
 def compare_levels(bundle: BundleFolder, views: list[Entry]) -> Evaluation:
     """The exported model and a few cheaper levels, on each view."""
     levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
-    bench = Bench(bundle.manifest, EnginePool(edge_engine(bundle)[0]))
+    bench = Bench(bundle.manifest, EnginePool(edge_engine(bundle)[0]), read_heads(bundle))
     return evaluate(bench, levels, views, [None] * len(views))
 
 

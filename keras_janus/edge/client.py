@@ -10,8 +10,8 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Self
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.revisions import Revisions
 from keras_janus.bundle.shot import Shot
+from keras_janus.bundle.watching import FolderWatch, read_consistently
 from keras_janus.core.clock import check_deadline, now_ms
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.network import Network
@@ -48,8 +48,8 @@ class Client:
     """Classifies on this device, with a server's help where that is better. Needs no TensorFlow.
 
     It is safe across threads and forks. A server that is down, slow or overloaded never raises. A
-    wrong token or certificate raises a `ValueError`, as does a wrong model at the start. After
-    `teach` or `update` on its folder, its next frame is answered by what the folder then holds.
+    wrong token or certificate raises a `ValueError`, as does a wrong model at the start. It
+    follows its folder: each frame is answered by the model and the lessons that it then holds.
 
     Args:
         bundle: The folder of a bundle, or of its device copy.
@@ -134,16 +134,19 @@ class Client:
         )
         self._runtime = runtime
         self._providers = (providers,) if isinstance(providers, str) else tuple(providers)
-        self._model, self._closed = Model(BundleFolder.open(bundle), rules, known_share), False
-        self._revisions = Revisions(self._model.bundle)
+        self._watch, self._closed = FolderWatch(bundle), False
         self._opening = threading.Lock()
         self._streams: weakref.WeakSet[threading.Event] = weakref.WeakSet()
         self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
-        self._device: Device | None = self._open(self._model, strict=not allow_other_model)
+        device = read_consistently(
+            bundle, lambda x: self._open(Model(x, rules, known_share), strict=not allow_other_model)
+        )
+        self._device: Device | None = device
+        self._model = device.model
         point, geometry = rules.point, self._model.manifest.geometry
-        if not self._device.has_link and point not in (None, geometry.edge_only):
+        if not device.has_link and point not in (None, geometry.edge_only):
             logger.warning("There is no server, so point=%s runs wholly on the edge", point)
-        self._warn_of_setup(self._device)
+        self._warn_of_setup(device)
         _clients.add(self)
 
     def classify(
@@ -221,9 +224,9 @@ class Client:
             return open_pool(bundle, networks, self._threads)
 
         photo = teacher.Photo(image, label, None if region is None else check_region(region))
-        _, given = teacher.teach(self._revisions.folder, [photo], pool)
-        if (heads := self._heads()).taught:
-            warn_of_lessons(heads, given)
+        warn_of_lessons(*teacher.teach(self._watch.folder, [photo], pool))
+        self._watch.look_again()
+        self._current()
 
     def stream(
         self,
@@ -361,21 +364,22 @@ class Client:
         with self._opening:
             if self._closed:
                 raise ValueError("This client is closed")
-            try:
-                if bundle := self._revisions.after(self._model.bundle.revision):
-                    self._move_to(self._model.moved_to(bundle))
-                    logger.info("The model %s answers from now on", self._model.heads.model_id)
-            except Exception as error:  # Each runtime refuses a file with errors of its own.
-                logger.warning("The former model goes on answering. %s", error)
+            self._watch.on_change(self._reload)
             self._device = self._device or self._open(self._model, strict=False)
             return self._device
+
+    def _reload(self, bundle: BundleFolder) -> None:
+        former_id = self._model.heads.model_id
+        self._move_to(Model(bundle, self._model.rules, self._model.known_share))
+        if self._model.heads.model_id != former_id:
+            logger.info("The model %s answers from now on", self._model.heads.model_id)
 
     def _move_to(self, model: Model) -> None:
         former, theirs, ours = self._device, model.manifest, self._model.manifest
         inputs = {(x.image_shape, x.preprocessing) for x in (ours, theirs)}
         if len(inputs) > 1 and (ours.takes_video or theirs.takes_video):  # Clips are read resized.
             raise ValueError(f"The new one in {model.bundle.folder} takes other clips: restart")
-        if former and former.take_lessons(model):
+        if former and former.take(model):
             self._model = model
             return
         self._device, self._model = self._open(model, strict=False), model
@@ -391,7 +395,7 @@ class Client:
 
     def _open(self, model: Model, *, strict: bool) -> Device:
         # First, since a network that lacks the lessons may be why no level is cheap enough.
-        notices.warn_of_lessons(model.bundle.folder, model.heads, model.known_share)
+        notices.warn_of_lessons(model.bundle, model.heads, model.known_share)
         link = self._link(model)
         device = Device(model, *self._open_engine(model, alone=not link), link)
         try:

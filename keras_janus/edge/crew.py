@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from keras_janus.bundle.manifest import BundleError
 from keras_janus.bundle.shot import Shot
 from keras_janus.core.activations import Activations
 from keras_janus.core.heap import trim_heap
@@ -42,7 +43,7 @@ class Crew:
         borrow: bool,
     ) -> None:
         self.model, self._providers, self.deadline_ms = device.model, providers, deadline_ms
-        self.has_link = link is not None
+        self.has_link, self._loaded = link is not None, device.engine
         self._runtime, self._networks = device.engine.name, set(device.engine.models)
         self._ahead, self._spare = AHEAD * workers, [device.engine] * borrow
         self._engine = _EnginePerThread(self._runtime)
@@ -112,7 +113,10 @@ class Crew:
             if self._spare:
                 return self._spare.pop()
         bundle = self.model.bundle
-        engine = open_engine(bundle, self._runtime, 1, self._providers, only=self._networks)
+        try:
+            engine = open_engine(bundle, self._runtime, 1, self._providers, only=self._networks)
+        except (BundleError, FileNotFoundError):  # The folder has got another model meanwhile.
+            return self._loaded
         warm_up(engine, bundle.manifest)
         return engine
 

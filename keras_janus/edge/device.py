@@ -42,12 +42,12 @@ class Device:
     def has_link(self) -> bool:
         return self._uplink is not None
 
-    def take_lessons(self, model: Model) -> bool:
+    def take(self, model: Model) -> bool:
         """Goes on with `model`, with the link as it is, if this engine can run it."""
         former = self.model
         if not former.has_networks_of(model.bundle):
             return False
-        if former.heads.taught == model.heads.taught:
+        if former.calibration == model.calibration:
             self.model = model
             return True
         if not model.networks_alone() <= self.engine.models.keys():

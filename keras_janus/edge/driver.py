@@ -17,7 +17,7 @@ from keras_janus.edge.uplink import Call, Uplink
 from keras_janus.planning import events
 from keras_janus.planning.events import Action, Answer, Observation
 from keras_janus.runtime.engine import Engine
-from keras_janus.teaching.heads import Reading
+from keras_janus.teaching.heads import Prediction
 
 
 class Driver:
@@ -35,7 +35,7 @@ class Driver:
         self._uplink, self._shot = uplink, shot
         self._started_ms = self._lap_ms = started_ms
         self._stages_ms: dict[str, float] = {}
-        self._readings: dict[Plan, Reading] = {}
+        self._readings: dict[Plan, Prediction] = {}
         self._run: events.Run | None = None
         self._call: Call | None = None
         self._cut = Activations(0, np.empty(0))

@@ -15,7 +15,7 @@ from keras_janus.core.checks import non_negative_number
 from keras_janus.edge.holding import Gone, Held, Holder
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import Silence
-from keras_janus.teaching.heads import Heads, own_classes
+from keras_janus.teaching.heads import Heads
 
 logger = logging.getLogger("keras_janus")
 
@@ -149,7 +149,7 @@ class EventFinder:
 
 
 def _fault(heads: Heads, ignore: list[Any]) -> str | None:
-    if not (classes := own_classes(heads.manifest)):
+    if not (classes := heads.manifest.classes):
         return "Events need classes, and this is an embedding model: `keras-janus teach` adds some"
     for label in ignore:
         if label not in classes:

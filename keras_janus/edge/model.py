@@ -1,13 +1,10 @@
-"""A bundle as a client holds it. It is read once, since calibrating replaces the folder's files."""
+"""A bundle as a client holds it. It is read once, and stays the same whatever is written."""
 
-import copy
 from collections.abc import Collection
-from dataclasses import replace
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.lessons import TAUGHT
-from keras_janus.bundle.manifest import LESSONS_ROLE, kind_of_role
+from keras_janus.bundle.manifest import kind_of_role
 from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Level
@@ -17,9 +14,11 @@ from keras_janus.planning.cascades import cascade_plans
 from keras_janus.planning.options import Rules, allowed_plans
 from keras_janus.planning.planner import Strategy
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
-from keras_janus.teaching.heads import Heads, Reading, check_known_share
-from keras_janus.teaching.learning import learned
+from keras_janus.teaching.heads import Prediction, check_known_share
+from keras_janus.teaching.learning import read_heads
 from keras_janus.wire.packet import Packets
+
+_NETWORK_KINDS = ("edge", "onnx", "distilled", "network")
 
 
 class Model:
@@ -31,16 +30,14 @@ class Model:
         self.known_share = (
             DEFAULT_KNOWN_SHARE if known_share is None else check_known_share(known_share)
         )
-        self.bundle = bundle = learned(bundle)
-        self.manifest, self.heads, self.rules = bundle.manifest, Heads.read(bundle), rules
+        self.bundle = bundle
+        self.manifest, self.heads, self.rules = bundle.manifest, read_heads(bundle), rules
         if rules.answers_first and not self.heads.manifest.task.has_classes:
             raise ValueError(
                 f"{bundle.folder} holds an embedding model, which has no margin to be unsure by. "
                 f"Received: offload={rules.offload!r}, mean_cost={rules.mean_cost}"
             )
-        self.calibration = read_calibration(bundle)
-        if self.heads.taught and rules.cost and not rules.answers_first:  # No other would check it.
-            self.calibration = self.calibration.only(lambda x: x.role in self.heads.by_role)
+        self.calibration = read_calibration(bundle).only(self.heads.may_answer)
         self.packets = Packets(bundle.manifest)
 
     @property
@@ -48,24 +45,14 @@ class Model:
         """Whether a server's logits alone would miss a lesson."""
         return self.heads.taught and self.manifest.task.has_classes
 
-    def read(self, level: Level, outputs: Activations) -> Reading:
+    def read(self, level: Level, outputs: Activations) -> Prediction:
         return self.heads.answer(level, outputs, self.known_share)
 
-    def moved_to(self, bundle: BundleFolder) -> "Model":
-        """The model of a later revision. Where only lessons have changed, the rest is shared."""
-        bundle = learned(bundle)
-        taught = {LESSONS_ROLE in x.files for x in (self.manifest, bundle.manifest)}
-        if len(taught) > 1 or not self.has_networks_of(bundle):
-            return Model(bundle, self.rules, self.known_share)
-        moved = copy.copy(self)
-        moved.bundle, moved.manifest, moved.heads = bundle, bundle.manifest, Heads.read(bundle)
-        return moved
-
     def has_networks_of(self, bundle: BundleFolder) -> bool:
-        """Whether the two differ in nothing but lessons."""
+        """Whether one engine serves both."""
         ours, theirs = (
-            replace(x, files={k: v for k, v in x.files.items() if kind_of_role(k) not in TAUGHT})
-            for x in (self.manifest, bundle.manifest)
+            manifest.only_files(lambda role: kind_of_role(role) in _NETWORK_KINDS)
+            for manifest in (self.manifest, bundle.manifest)
         )
         return ours == theirs
 

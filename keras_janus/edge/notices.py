@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from keras_janus.bundle.manifest import LESSONS_ROLE
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.calibration import Calibration
 from keras_janus.core.network import Origin
 from keras_janus.core.plan import Level, Plan
@@ -12,7 +12,7 @@ from keras_janus.planning.options import RUINOUS_AGREEMENT
 from keras_janus.planning.planner import Strategy
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 from keras_janus.teaching.heads import Heads
-from keras_janus.teaching.learning import REMEDY
+from keras_janus.teaching.learning import NEEDS_KNOWN
 
 logger = logging.getLogger("keras_janus")
 
@@ -92,30 +92,27 @@ def warn_of_deadline(deadline_ms: float, final: Plan, strategy: Strategy) -> boo
     return True
 
 
-def no_unknown(folder: Path, heads: Heads) -> str | None:
+def no_unknown(bundle: BundleFolder, heads: Heads) -> str | None:
     """Why the model cannot say unknown, if it cannot."""
-    model = heads.manifest.model
-    if heads.limit(Level.unmeasured(model)) is not None:
+    model = bundle.manifest.model
+    if heads.threshold(Level.unmeasured(model)) is not None:
         return None
-    teachable = heads.taught or heads.manifest.can_learn(model)
-    remedy = "Teach it more photos" if teachable else REMEDY.replace("BUNDLE", str(folder))
-    return f"{folder} cannot say unknown. {remedy}"
+    remedy = (
+        "Teach it more photos" if bundle.can_learn(model) else NEEDS_KNOWN.format(bundle.folder)
+    )
+    return f"{bundle.folder} cannot say unknown. {remedy}"
 
 
-def warn_of_lessons(folder: Path, heads: Heads, known_share: float) -> None:
-    manifest = heads.manifest
-    if known_share != DEFAULT_KNOWN_SHARE and (cause := no_unknown(folder, heads)):
+def warn_of_lessons(bundle: BundleFolder, heads: Heads, known_share: float) -> None:
+    if known_share != DEFAULT_KNOWN_SHARE and (cause := no_unknown(bundle, heads)):
         logger.warning("`known_share` has no effect yet: %s", cause)
-    if LESSONS_ROLE in manifest.files and not heads.taught:
+    left = [network for network in bundle.manifest.networks if network.role not in heads.by_role]
+    if heads.by_role and left:
         logger.warning(
-            "The lessons of %s are not used. %s", folder, REMEDY.replace("BUNDLE", str(folder))
-        )
-    elif heads.by_role and (left := [x for x in manifest.networks if x.role not in heads.by_role]):
-        logger.warning(
-            "The network %s cannot say unknown%s. Give it labelled photos of the model's classes: "
+            "The network %s cannot %s. Give it labelled photos of the model's classes: "
             "keras-janus teach %s --known PHOTOS%s",
             left[0],
-            " or use the lessons, so it is never sure" * heads.taught,
-            folder,
+            "use the lessons, so it does not run" if heads.taught else "say unknown",
+            bundle.folder,
             ". If version 0.2 made it, `distill` it again" * (left[0].origin is Origin.DISTILLED),
         )

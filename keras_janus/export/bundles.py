@@ -1,24 +1,28 @@
 """Writing a bundle, and adding to one."""
 
+import dataclasses
 import hashlib
 import json
 import logging
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import keras
+import msgspec
 import numpy as np
 
-from keras_janus.bundle.arrays import store_arrays
-from keras_janus.bundle.calibration import MEASUREMENT_ROLES
-from keras_janus.bundle.device import check_device_folder, write_device_copy
-from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.keeping import intact_part, with_borrowed_figures, with_survivors
-from keras_janus.bundle.lessons import TAUGHT
-from keras_janus.bundle.manifest import Manifest, kind_of_role
-from keras_janus.bundle.photos import store_photos
-from keras_janus.bundle.writing import Writer, check_destination, updating, writing
+from keras_janus.bundle.calibration import MEASUREMENT_ROLES, with_borrowed_figures
+from keras_janus.bundle.device import check_device_folder
+from keras_janus.bundle.folder import BundleFolder, History
+from keras_janus.bundle.manifest import LESSONS_ROLE, Manifest, StoredFile, is_lessons_role
+from keras_janus.bundle.replacing import (
+    allow_loss,
+    intact_work,
+    lost_work,
+    staying_networks,
+    with_kept_work,
+)
+from keras_janus.bundle.writing import Writer, npz, updating, writing
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.priors import family_of
 from keras_janus.export import checks
@@ -26,7 +30,8 @@ from keras_janus.export.networks import network_of, with_converted
 from keras_janus.export.precision import in_float32
 from keras_janus.export.stage_files import check_runtime, store_stages
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES
-from keras_janus.teaching.learning import learned, with_heads
+from keras_janus.teaching.copying import commit_copy, with_lessons_of, write_device_copy
+from keras_janus.teaching.learning import commit
 from keras_janus.vit.model import ViT, architecture_of
 from keras_janus.vit.splitting import as_vit, prune
 from keras_janus.vit.variants import resized
@@ -62,12 +67,13 @@ def export_bundle(
     *,
     device_out: str | os.PathLike[str] | None = None,
     runtime: str = DEFAULT_RUNTIME,
+    replace: bool = False,
 ) -> Path:
     """Writes the folder from which `Client` and `keras-janus serve` run every plan.
 
     A bundle already at `path` stays usable until the new one is complete and has matched Keras.
-    If the model and its schedule are the same, its other networks are kept, and at the same
-    precision its calibration too. A warning names whatever goes.
+    Its own lessons stay. If the model and its schedule are the same, so do its other networks, and
+    at the same precision its calibration too.
 
     Args:
         model: A ViT. If it is pruned, its schedule is the bundle's default.
@@ -75,6 +81,7 @@ def export_bundle(
         quantize: The edge's weights: "int8", or None for float32. The cloud's stay float32.
         device_out: A folder for a copy that a device without TensorFlow can install.
         runtime: "onnx" adds a file for ONNX Runtime to LiteRT's. It needs the `onnx` extra.
+        replace: Allows the loss of networks or of a calibration that the folder holds.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -85,70 +92,107 @@ def export_bundle(
     folder, vit = Path(path), as_vit(model)
     if device_out is not None:
         check_device_folder(folder, Path(device_out))
-    bundle = write_bundle(vit, folder, quantize, runtime)
+    bundle = write_bundle(vit, folder, quantize, runtime, may_replace=replace)
     if device_out is not None:
         write_device_copy(bundle, Path(device_out))
-        learned(BundleFolder.open(device_out))
     return folder
 
 
 def write_bundle(
-    vit: ViT, folder: Path, quantize: str | None, runtime: str, source: BundleFolder | None = None
+    vit: ViT,
+    folder: Path,
+    quantize: str | None,
+    runtime: str,
+    source: BundleFolder | None = None,
+    *,
+    may_replace: bool = False,
 ) -> BundleFolder:
     """As `export_bundle`. Networks and lessons come along from `source`, of the same model."""
     runtimes = dict.fromkeys([DEFAULT_RUNTIME, check_runtime(runtime)])
     checks.check_exportable(vit, quantize)
-    check_destination(folder)
     vit = prune(in_float32(vit))  # A view of the same weights, with no optimizer to be saved.
-    smaller, architecture = _lower_resolutions(vit), architecture_of(vit)
-    shapes = vit.image_shape, vit.preprocessing, vit.geometry, vit.schedule, vit.geometry
-    model = Network(None, Origin.EXPORTED, *shapes, family_of(architecture))
+    models = {None: vit, **_lower_resolutions(vit)}
+    manifest = _manifest_of(models, quantize)
     with writing(folder) as writer:
-        former, files = intact_part(folder), store_photos(writer, model, vit.photo_record)
+        held = intact_work(writer)
+        alike = [x for x in (held, source) if x and _same_at_any_precision(x.manifest, manifest)]
+        allow_loss(held, _lost_by_export(held, manifest, source), allowed=may_replace)
         for name in runtimes:
-            models = {None: vit, **smaller}
-            files |= store_stages(writer, name, RUNTIMES[name].role, models, quantize)
-        manifest = Manifest(
-            model_hash=model_hash(vit),
-            architecture=architecture,
-            networks=(model,),
-            labels=tuple(vit.labels) if vit.labels else None,
-            num_outputs=vit.output_shape[-1],
-            quantize=quantize,
-            files=files | {"cloud": writer.store("cloud", ".keras", vit.save)},
-            output_kind=vit.output_kind,
-            model_version=vit.get_config()["format_version"],
-        )
-        sizes = (network_of(manifest, str(k), Origin.RESIZED, x) for k, x in smaller.items())
-        manifest = manifest.plus((replace(x, schedule=x.unpruned) for x in sizes), {})
-        manifest = _with_teaching(writer, manifest, vit, source)
-        alike = [
-            other
-            for other in filter(None, (former, source))
-            if replace(other.manifest, quantize=quantize).same_model(manifest)
-        ]
+            stages = store_stages(writer, name, RUNTIMES[name].role, models, quantize)
+            manifest = manifest.plus((), stages)
+        manifest = manifest.plus((), _keras_files(writer, manifest, vit))
         for other in alike:
             manifest = with_converted(writer, manifest, other)
-        manifest = with_survivors(writer, manifest, former, copied=source is not None)
+        manifest = with_kept_work(writer, manifest, held, staying_networks(held, manifest))
         if alike and not any(role in manifest.files for role in MEASUREMENT_ROLES):
             manifest = with_borrowed_figures(writer, manifest, alike[-1])
-        return writer.commit(with_heads(writer, manifest))
+        if source:
+            return commit_copy(writer, with_lessons_of(writer, manifest, source), source)
+        manifest = _with_published_lessons(writer, manifest, held) if held else manifest
+        return commit(writer, manifest, History(None, writer.history.former))
 
 
-def _with_teaching(
-    writer: Writer, manifest: Manifest, vit: ViT, source: BundleFolder | None
-) -> Manifest:
-    """With the features of the model's own classes, and the lessons of `source`."""
-    role, found = manifest.model.classes_role, vit._class_features
+def _manifest_of(models: dict[str | None, ViT], quantize: str | None) -> Manifest:
+    """Of the model and its lower resolutions, with no files yet."""
+    vit, architecture = models[None], architecture_of(models[None])
+    shapes = vit.image_shape, vit.preprocessing, vit.geometry, vit.schedule, vit.geometry
+    manifest = Manifest(
+        model_hash=model_hash(vit),
+        architecture=architecture,
+        networks=(Network(None, Origin.EXPORTED, *shapes, family_of(architecture)),),
+        labels=tuple(vit.labels) if vit.labels else None,
+        num_outputs=vit.output_shape[-1],
+        quantize=quantize,
+        files={},
+        output_kind=vit.output_kind,
+    )
+    sizes = (network_of(manifest, name, Origin.RESIZED, x) for name, x in models.items() if name)
+    return manifest.plus((dataclasses.replace(x, schedule=x.unpruned) for x in sizes), {})
+
+
+def _same_at_any_precision(old: Manifest, new: Manifest) -> bool:
+    return dataclasses.replace(old, quantize=new.quantize).same_model(new)
+
+
+def _lost_by_export(
+    held: BundleFolder | None, new: Manifest, source: BundleFolder | None
+) -> list[str]:
+    """At another precision, a network stays only if it can be converted from Keras weights."""
+    if held is None:
+        return []
+    staying = staying_networks(held, new)
+    if _same_at_any_precision(held.manifest, new):
+        staying += [x for x in held.manifest.networks if held.has(x.keras_role)]
+    brought = {x.role: x for x in source.manifest.networks} if source else {}
+    staying = [network for network in staying if brought.get(network.role, network) == network]
+    lost = lost_work(held, BundleFolder(held.folder, new), staying)
+    if not (source or held.manifest.same_model(new)):
+        stranded = held.without_pictures(held.lessons.lessons)
+        lost += [f"{len(stranded)} lessons whose pictures are elsewhere"] * bool(stranded)
+    return lost
+
+
+def _keras_files(writer: Writer, manifest: Manifest, vit: ViT) -> dict[str, StoredFile]:
+    """The Keras model, and what it carries of its training."""
+    files = {"cloud": writer.store("cloud", ".keras", vit.save)}
+    files |= writer.store_photos(manifest.model, vit.photo_record)
+    found = vit._class_features
     if found and found.model_hash == manifest.model_hash:
         arrays = {name: x for name, x in vars(found).items() if name != "model_hash"}
-        manifest = manifest.plus((), store_arrays(writer, role, arrays))
+        files |= writer.store_bytes(manifest.model.classes_role, ".npz", npz(arrays))
     elif found:
         logger.warning("The model has changed since `finetune`, so `teach` will need `--known`")
-    if source is None:
-        return manifest
-    kept = [x for x in source.manifest.files if x == role or kind_of_role(x) in TAUGHT]
-    return manifest.plus((), {x: writer.copy(source, x) for x in kept})
+    return files
+
+
+def _with_published_lessons(writer: Writer, new: Manifest, held: BundleFolder) -> Manifest:
+    """Those that the folder got from another, if the new model can learn them."""
+    if held.manifest.same_model(new):
+        return new.plus((), held.manifest.only_files(is_lessons_role).files)
+    lessons = held.published.without(held.without_pictures(held.published.lessons))
+    if not lessons.lessons:
+        return new
+    return new.plus((), writer.store_bytes(LESSONS_ROLE, ".json", msgspec.json.encode(lessons)))
 
 
 def add_runtime(bundle: BundleFolder, runtime: str) -> BundleFolder:
@@ -161,7 +205,7 @@ def add_runtime(bundle: BundleFolder, runtime: str) -> BundleFolder:
     with updating(bundle) as (writer, manifest):
         former = BundleFolder(bundle.folder, manifest)
         manifest = manifest.plus((), store_stages(writer, runtime, role, models, manifest.quantize))
-        return writer.commit(with_converted(writer, manifest, former))
+        return commit(writer, with_converted(writer, manifest, former))
 
 
 def model_hash(model: ViT) -> str:

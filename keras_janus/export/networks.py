@@ -7,7 +7,6 @@ from functools import partial
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest, StoredFile
-from keras_janus.bundle.photos import store_photos
 from keras_janus.bundle.writing import Writer
 from keras_janus.cnn.classifier import Classifier, load_keras_file, save_classifier
 from keras_janus.core.network import Network, Origin
@@ -46,7 +45,7 @@ def with_networks(
 ) -> Manifest:
     """Stores networks that share one file, in the place of any that had its role."""
     first = next(iter(models))
-    files = _runtime_files(writer, manifest, models) | store_photos(writer, first, photos)
+    files = _runtime_files(writer, manifest, models) | writer.store_photos(first, photos)
     for network, model in models.items():
         save = model.save if isinstance(model, ViT) else partial(save_classifier, model)
         files[network.keras_role] = writer.store(network.keras_role, ".keras", save)
@@ -65,12 +64,13 @@ def with_converted(writer: Writer, manifest: Manifest, source: BundleFolder) -> 
         if in_place and theirs.quantize == manifest.quantize and all(map(source.has, wanted)):
             continue
         files = _runtime_files(writer, manifest, {x: keras_model(source, x) for x in group})
-        for kept in filter(
-            source.has,
-            [group[0].photos_role, group[0].classes_role, *(x.keras_role for x in group)],
-        ):
+        for kept in filter(source.has, [group[0].photos_role, *(x.keras_role for x in group)]):
             files[kept] = theirs.files[kept] if in_place else writer.copy(source, kept)
         manifest = _in_place_of_role(manifest, group, files)
+    for network in filter(source.class_features_id, theirs.weight_sets):
+        if network in manifest.networks:
+            features = source.class_features(network)
+            manifest = manifest.plus((), writer.store_bytes(network.classes_role, ".npz", features))
     return manifest
 
 

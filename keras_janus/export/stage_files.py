@@ -53,7 +53,7 @@ def store_stages(
         logger.info("Writing the %s file, and checking it against Keras", runtime)
         path.write_bytes(serialize(functions, quantize, *[store_weights] * chosen.weights_apart))
         with loadable([path, *(writer.folder / file.name for file in apart.values())]) as opened:
-            stages = NamedStages(chosen.open_file(opened, 1, ()), first.geometry.num_special)
+            stages = NamedStages(chosen.open_file(opened[0], 1, ()), first.geometry.num_special)
         engine = Engine(runtime, {name: (stages, x.geometry) for name, x in models.items()})
         for name, model in models.items():
             whole = prune(model, alpha=0)

@@ -36,7 +36,6 @@ from keras_janus.measuring.levels import (
 from keras_janus.planning.options import DEFAULT_UNSURE_CODEC
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.runtime.registry import usable_runtimes
-from keras_janus.teaching.learning import learned
 
 logger = logging.getLogger("keras_janus")
 
@@ -97,11 +96,10 @@ def calibrate(
         )
     if len(samples) < _FEW_IMAGES:
         logger.warning("With only %d images the figures are rough; 400 is ample", len(samples))
-    bundle = learned(bundle)
     names = usable_runtimes(bundle, runtime)
     runtime = edge_engine(bundle, runtime, threads, only=[None])[0].name if names[1:] else names[0]
     evaluator, before = Evaluator.for_batches(bundle, runtime, threads), recover_calibration(bundle)
-    trained = _trained_levels(before, seen)
+    trained = _trained_levels(before.only(evaluator.heads.may_answer), seen)
     with SavedWork("calibration", _identity(evaluator, trained, samples, codecs)) as work:
         samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
         _refuse_wrong_networks(evaluator, trained, samples[:_FIRST_IMAGES])
@@ -220,7 +218,7 @@ def _identity(
 ) -> str:
     """All that a stopped run's saved steps depend on."""
     plans = [x.key for x in own], codecs, image_plans(evaluator)
-    setting = __version__, evaluator.engine.name, evaluator.manifest, plans
+    setting = __version__, evaluator.engine.name, evaluator.heads.model_id, plans
     digest = hashlib.sha256(repr(setting).encode())
     for sample in samples:
         digest.update(

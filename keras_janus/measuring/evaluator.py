@@ -23,11 +23,12 @@ from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 from keras_janus.teaching.heads import NO_MARGIN, Heads
+from keras_janus.teaching.learning import read_heads
 from keras_janus.wire.packet import Packets
 
 
 class Outcome(NamedTuple):
-    """`size` is the packet's bytes, and 0 for a plan that sends none. The rest is a `Reading`'s."""
+    """`size` is the packet's bytes, or 0 if the plan sends none. The rest is a `Prediction`'s."""
 
     logits: np.ndarray
     size: int = 0
@@ -87,17 +88,17 @@ class Scores:
 class Evaluator:
     """A bundle's engines, standing in for both the edge and the cloud.
 
-    With `heads`, it answers by the lessons, and `manifest` has their classes.
+    It answers by the lessons, and `manifest` has their classes.
     """
 
     def __init__(
         self,
         manifest: Manifest,
         pool: EnginePool,
-        heads: Heads | None = None,
+        heads: Heads,
         known_share: float = DEFAULT_KNOWN_SHARE,
     ) -> None:
-        self.heads, self._known_share = heads or Heads(manifest), known_share
+        self.heads, self._known_share = heads, known_share
         self.manifest, self.geometry, self.pool = self.heads.manifest, manifest.geometry, pool
         self.engine, self.packets = pool.engines[0], Packets(manifest)
         self.exported = Plan(Level(manifest.model, manifest.schedule, EXACT))
@@ -107,7 +108,7 @@ class Evaluator:
         cls, bundle: BundleFolder, runtime: str = DEFAULT_RUNTIME, threads: int | None = None
     ) -> "Evaluator":
         load = functools.partial(open_engine, bundle, runtime)
-        return cls(bundle.manifest, EnginePool.sharing(threads, load), heads=Heads.read(bundle))
+        return cls(bundle.manifest, EnginePool.sharing(threads, load), read_heads(bundle))
 
     def sent(self, point: int, codec: str, schedule: Schedule | None = None) -> Plan:
         """The plan that sends the exported model's image or tokens."""

@@ -80,7 +80,7 @@ def find_cascades(
             sent[replace(plan, level=levels[0])] = scores[plan]
     for first in levels[1:]:
         own = copy.copy(scores[Plan(first)])
-        if (limit := evaluator.heads.limit(first)) is not None:
+        if (limit := evaluator.heads.threshold(first)) is not None:
             own.margin = np.where(own.distance > limit, NO_MARGIN, own.margin)
         for second, theirs in sent.items():
             found += sweep(first, own, second, theirs, _SENT_SHARES)

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.util
-import os
 import shutil
 import tempfile
 import weakref
@@ -105,9 +104,11 @@ def open_engine(
 
     @functools.cache
     def stages(holder: Runtime, role: str, special: int) -> NamedStages:
-        paths = [bundle.file(each) for each in (role, *filter(bundle.has, [weights_role(role)]))]
-        with loadable(paths) as path:
-            run = holder.open_file(path, resolve_threads(threads), providers)
+        roles = role, *filter(bundle.has, [weights_role(role)])
+        with loadable(list(map(bundle.path, roles))) as copies:
+            for each, copy in zip(roles, copies, strict=True):
+                bundle.check(each, copy)
+            run = holder.open_file(copies[0], resolve_threads(threads), providers)
         _open_stages.add(opened := NamedStages(run, special))
         return opened
 
@@ -122,19 +123,14 @@ def open_engine(
 
 
 @contextmanager
-def loadable(paths: Sequence[Path]) -> Iterator[Path]:
-    """The first of `paths`, a model's file, or a copy of it beside copies of the others.
+def loadable(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """Private copies of a model's files, side by side. They have no name once the block ends.
 
-    The runtimes take only paths in UTF-8. ONNX Runtime takes no link as external data either, and
-    backups and data stores make them.
+    The runtimes map their files into memory, so `cp -r` over a bundle would kill a process that
+    had loaded the originals. They also take only paths in UTF-8, and no link as external data.
     """
-    linked = len(paths) > 1 and any(x.is_symlink() or x.stat().st_nlink > 1 for x in paths)
-    if not linked and os.fsencode(paths[0]).decode(errors="replace") == str(paths[0]):
-        yield paths[0]
-        return
     with tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True) as folder:
-        copies = [shutil.copyfile(path, Path(folder, path.name)) for path in paths]
-        yield copies[0]
+        yield [shutil.copyfile(path, Path(folder, path.name)) for path in paths]
 
 
 def _abandon_inherited() -> None:

@@ -24,7 +24,7 @@ from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.simulation.simulator import Outcomes, Policy, Record, Simulator, frame_times
 from keras_janus.simulation.traces.files import TraceFile
-from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.learning import read_heads
 
 _USUAL_MEAN_COST = 0.125
 _MOST_FRAMES = 1_000_000
@@ -161,9 +161,9 @@ class Comparison:
     ) -> None:
         manifest, self.assumptions = bundle.manifest, assumptions
         self.geometry = manifest.geometry
-        engine, profile = edge_engine(bundle, threads=threads)
+        engine, profile = edge_engine(bundle, threads=threads, strict=True)
         edge, cloud = assumptions.machines(profile)
-        evaluator = Evaluator(manifest, EnginePool(engine), Heads.read(bundle))
+        evaluator = Evaluator(manifest, EnginePool(engine), read_heads(bundle))
         self.outcomes = Outcomes(evaluator, samples, assumptions.latency_only)
         has_margins = evaluator.manifest.task.has_classes and not assumptions.latency_only
         if assumptions.mean_cost is not None and not has_margins:
@@ -171,7 +171,8 @@ class Comparison:
                 "A cascade needs a classifier's real answers. Received: --mean-cost with "
                 + ("--latency-only" if assumptions.latency_only else "an embedding model")
             )
-        calibration, mean_cost = read_calibration(bundle), assumptions.mean_cost
+        calibration = read_calibration(bundle).only(evaluator.heads.may_answer)
+        mean_cost = assumptions.mean_cost
         self.policies = all_policies(calibration, edge, cloud, has_margins, mean_cost)
         self._preprocess_ms = edge.stage_ms("preprocess")
         alone = next(policy for policy in self.policies if policy.name == "edge-only")

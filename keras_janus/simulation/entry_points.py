@@ -7,7 +7,6 @@ from typing import Any
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.photos import read_photos
 from keras_janus.bundle.shot import Shot
 from keras_janus.core import checks
 from keras_janus.core.clock import check_deadline
@@ -36,7 +35,7 @@ from keras_janus.simulation.traces.files import (
 )
 from keras_janus.simulation.traces.readings import Units
 from keras_janus.simulation.traces.trace import Trace
-from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.learning import read_heads
 
 logger = logging.getLogger("keras_janus")
 
@@ -72,9 +71,9 @@ def evaluate_bundle(
         )
     if report:  # A device lacks Matplotlib, and should learn so before the work.
         from keras_janus.simulation.reports import evaluation_page
-    record, columns = read_photos(bundle, manifest.networks), (file_column, label_column)
+    record, columns = bundle.photo_record(manifest.networks), (file_column, label_column)
     chosen, truths = labelled_entries(images, manifest, *columns, "evaluating", record)
-    if unknown and (cause := notices.no_unknown(bundle.folder, plain.heads)):
+    if unknown and (cause := notices.no_unknown(bundle, plain.heads)):
         raise ValueError(cause)
     others = list_images(unknown, file_column=file_column, label_column="none") if unknown else []
     photos = [entry.path for entry in (*chosen.photos, *others)]
@@ -139,7 +138,9 @@ def plan_frame(
     """As `Bundle.plan`. The server is taken to read every codec that this machine has."""
     deadline_ms, mbps = check_deadline(deadline_ms), _check_mbps(mbps)
     rtt_ms = checks.non_negative_number("rtt_ms", rtt_ms)
-    edge, cloud = assumptions.machines(edge_engine(bundle, threads=threads, only=[None])[1])
+    edge, cloud = assumptions.machines(
+        edge_engine(bundle, threads=threads, only=[None], strict=True)[1]
+    )
     codecs = [*cloud.image_codecs, *cloud.token_codecs]
     strategy = Strategy.of(read_calibration(bundle), rules, edge, cloud, codecs)
     return forecast(strategy, deadline_ms, mbps, rtt_ms, edge.stage_ms("preprocess"))
@@ -228,7 +229,7 @@ def simulate_bundle(
             inputs += [images, *(entry.path for entry in listed)]
         _check_outputs(None, report, inputs)
     if images:
-        samples = load_samples(images, Heads.read(bundle).manifest, max_images, **columns)
+        samples = load_samples(images, read_heads(bundle).manifest, max_images, **columns)
     else:
         samples = [Sample("noise", Shot(profiler.sample_pixels(manifest.image_shape), manifest))]
     if not assumptions.latency_only and any(sample.label is None for sample in samples):

@@ -1,32 +1,110 @@
-"""One network's answer to a frame, by the photos of its own classes and by the lessons."""
+"""A linear discriminant: means of features, under the one covariance that all classes share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from keras_janus.core.class_features import unit
 from keras_janus.core.task import SIGMOID, Task
-from keras_janus.teaching.prototypes import Prototypes
 
-# The shares of known photos for which a limit on the distance is kept.
+# The shares of known photos for which a threshold on the distance is kept.
 SHARES = np.linspace(0.5, 1, 51)
 DEFAULT_KNOWN_SHARE = 0.95
 ENOUGH_PHOTOS = 4
 _CLOSE_CALL = 1.0  # In logits. A cascade's threshold may be from before the lessons.
-_LEAST_LIMIT = 1e-6  # Copies of one photo lie at no distance, and calibration divides by this.
+_LEAST_THRESHOLD = 1e-6  # Copies of one photo lie at no distance, and calibration divides by this.
+# The mean of n photos is off by 1/n of a photo's squared distance, which its score gets back.
+# A single photo gets only this share, or it would take too many frames from its neighbours.
+_MOST_REACH = 0.7
+_ALONE_COUNTS_AS = 5  # One that stands for itself, and not for a class, reaches less far.
+# Light, pose and background vary in directions that tell no classes apart. In the distance that
+# decides "unknown", those count this much.
+_OTHER_DIRECTIONS = 0.04
+# Other photos lie 1 + 1/n times as far from the mean of n as from the true one. From a single photo
+# they lie farther yet, since its own accidents pass for a direction that tells classes apart.
+_SINGLE_SPREAD = 3
+ROWS_AT_ONCE = 256  # Every lesson may be a prototype, so no table is all lessons by all.
+
+
+@dataclass(frozen=True)
+class Prototypes:
+    """Each is the mean of some photos of a group. All rows are centred, and in float32.
+
+    A score is minus half the squared Mahalanobis distance, but for a term that all share.
+    """
+
+    groups: np.ndarray
+    counts: np.ndarray
+    means: np.ndarray
+    kernel: np.ndarray
+    bias: np.ndarray
+    projection: np.ndarray
+    floor: np.ndarray
+
+    @staticmethod
+    def of(rows: np.ndarray, groups: np.ndarray, inverse: np.ndarray, ridge: float) -> "Prototypes":
+        """`inverse` is that of a `covariance`, with its `ridge`."""
+        found, counts, means = group_means(rows, groups)
+        kernel = means @ inverse
+        between, towards = means - means.mean(axis=0), kernel - kernel.mean(axis=0)
+        # The span of the means, once whitened. Two that hardly differ add hardly a direction.
+        lower = np.linalg.cholesky((towards @ between.T).astype(np.float64) + np.eye(len(means)))
+        width = rows.shape[1]
+        directions = min(len(means) - 1, width) + _OTHER_DIRECTIONS * width
+        projection = (np.linalg.inv(lower) / directions**0.5).astype(np.float32) @ towards
+        floor = np.array(_OTHER_DIRECTIONS / (2 * ridge) / directions)
+        bias = -np.vecdot(kernel, means) / 2
+        return Prototypes(found, counts, means, kernel, bias, projection, floor)
+
+    def plus(self, rows: np.ndarray, groups: np.ndarray, inverse: np.ndarray) -> Self:
+        """With a prototype at each of these photos, for those that are much like it."""
+        counts = np.full(len(rows), _ALONE_COUNTS_AS)
+        more = {"groups": groups, "counts": counts, "means": rows, "kernel": rows @ inverse}
+        return replace(self, **{k: np.concatenate([getattr(self, k), x]) for k, x in more.items()})
+
+    def reaching(self, noise: float) -> Self:
+        """With a bias that makes up for few photos. `noise` is a photo's squared distance.
+
+        None reaches as far as another group's prototype, so each wins at its own place.
+        """
+        own, room = np.vecdot(self.kernel, self.means), []
+        for start in range(0, len(own), ROWS_AT_ONCE):
+            part = slice(start, start + ROWS_AT_ONCE)
+            squares = own[part, None] + own - 2 * self.kernel[part] @ self.means.T
+            others = self.groups[part, None] != self.groups
+            room.append(squares.min(axis=1, where=others, initial=np.inf).clip(0))
+        return replace(
+            self, bias=np.minimum(reach(self.counts, noise), np.hstack(room) / 4) - own / 2
+        )
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        return _products(rows, self.kernel) + self.bias
+
+    def distances(self, rows: np.ndarray, places: np.ndarray | np.intp) -> np.ndarray:
+        """From each row to the prototype at its place, chiefly along what tells classes apart."""
+        offsets = rows - self.means[places]
+        along = _products(offsets, self.projection)
+        squares = np.vecdot(along, along) + self.floor * np.vecdot(offsets, offsets)
+        counts = self.counts[places]
+        return squares / np.where(counts == 1, _SINGLE_SPREAD, 1 + 1 / counts)
 
 
 @dataclass(frozen=True)
 class Discriminant(Prototypes):
     """Group c is the photos of the model's own class c. The lessons of each class follow.
 
-    `known` has the limit for each of `SHARES`, or is empty. `bands` has, for each class, the most
-    by which its lessons' score has misled. For each photo, `truths` is its class, `guesses` the one
-    that it gets when left out, or -1, and `contradicts` whether it is then typical of another.
+    Attributes:
+        known: The threshold of "unknown" for each of `SHARES`, or empty.
+        bands: For each class, the widest margin by which its lessons lost one of their own photos
+            or won another class's. A smaller lead than this is not trusted.
+        truths: Each photo's class.
+        guesses: The class that each photo gets when it is left out, or -1.
+        contradicts: Whether each photo, left out, is typical of another class.
     """
 
     centre: np.ndarray
-    gain: np.ndarray
+    inverse_temperature: np.ndarray
     known: np.ndarray
     bands: np.ndarray
     truths: np.ndarray
@@ -47,9 +125,10 @@ class Discriminant(Prototypes):
         np.maximum.at(best, self.groups, scores)
         taught = best[count:]
         if own is None:
-            return self.gain * (taught - taught.max()), distance, self._in_a_band(taught, taught)
-        leads, top = self.gain * (taught - best[:count].max()), own.max()
-        if np.isinf(best[own.argmax()]) and distance > self.limit(DEFAULT_KNOWN_SHARE):
+            logits = self.inverse_temperature * (taught - taught.max())
+            return logits, distance, self._in_a_band(taught, taught)
+        leads, top = self.inverse_temperature * (taught - best[:count].max()), own.max()
+        if np.isinf(best[own.argmax()]) and distance > self.threshold(DEFAULT_KNOWN_SHARE):
             leads = -np.abs(leads)  # Nothing is near, and the network's class has no photos.
         anchors = np.where(leads > 0, max(top, 0), min(top, 0)) if task is SIGMOID else top
         logits, by_class = anchors + leads, taught.copy()
@@ -58,7 +137,7 @@ class Discriminant(Prototypes):
         has_photos = np.isfinite(by_class[logits.argmax()])
         return logits, distance if has_photos else None, self._in_a_band(taught, by_class)
 
-    def limit(self, known_share: float, factors: tuple[float, ...] = ()) -> float:
+    def threshold(self, known_share: float, factors: tuple[float, ...] = ()) -> float:
         """The distance beyond which a frame is unknown."""
         if known_share == 1 or not self.known.size:
             return np.inf
@@ -70,17 +149,44 @@ class Discriminant(Prototypes):
             return False
         second, first = np.partition(by_class, -2)[-2:]
         others = np.where(by_class == first, second, first)
-        return bool(
-            (np.abs(taught - others) < np.maximum(self.bands, _CLOSE_CALL / self.gain)).any()
-        )
+        bands = np.maximum(self.bands, _CLOSE_CALL / self.inverse_temperature)
+        return bool((np.abs(taught - others) < bands).any())
 
 
-def limits_of(distances: np.ndarray) -> np.ndarray:
+def thresholds_of(distances: np.ndarray) -> np.ndarray:
     """For each of `SHARES`, from these distances of known photos. Empty if they are too few."""
     if (count := len(distances)) < ENOUGH_PHOTOS:
         return np.empty(0)
     # A further photo falls under the k-th of n with a chance of k / (n + 1). Beyond the last, the
     # tail is taken to be exponential.
     beyond = np.log((1 / (count + 1) / (1 - SHARES).clip(1e-3)).clip(1))
-    limits = np.quantile(distances, SHARES, method="weibull") + beyond * distances.std()
-    return limits.clip(_LEAST_LIMIT)
+    thresholds = np.quantile(distances, SHARES, method="weibull") + beyond * distances.std()
+    return thresholds.clip(_LEAST_THRESHOLD)
+
+
+def reach(counts: np.ndarray, noise: float) -> np.ndarray:
+    return (np.minimum(1 / counts, _MOST_REACH) * noise / 2).astype(np.float32)
+
+
+def group_means(rows: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The groups in order, and the count and the mean of each."""
+    found, counts = np.unique(groups, return_counts=True)
+    members = np.split(np.argsort(groups, kind="stable"), counts.cumsum()[:-1])
+    return found, counts, np.array([rows[each].mean(axis=0) for each in members])
+
+
+def covariance(rows: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, float]:
+    """That within the groups, plus a ridge of its mean variance, and that ridge."""
+    found, _, means = group_means(rows, groups)
+    residuals = rows - means[np.searchsorted(found, groups)]
+    within = (residuals.T @ residuals).astype(np.float64) / (freedom := len(rows) - len(found) + 1)
+    # The spread of all photos counts as one more, since each class may have a single one.
+    variance = within.diagonal().mean() + float(rows.var(axis=0).mean()) / freedom
+    ridge = variance + 1e-7 / len(within)  # The least is float16's rounding.
+    within[np.diag_indices_from(within)] += ridge
+    return within, ridge
+
+
+def _products(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    # For one frame, a matrix product would wake BLAS's threads, to spin against the runtime's.
+    return np.vecdot(others, rows) if rows.ndim == 1 else rows @ others.T

@@ -2,29 +2,32 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from keras_janus.bundle.arrays import read_arrays
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.lessons import TAUGHT, Lessons, read_lessons
-from keras_janus.bundle.manifest import Manifest, is_cloud_role, kind_of_role
+from keras_janus.bundle.manifest import is_cloud_role, is_lessons_role, kind_of_role
 from keras_janus.core.activations import Activations
 from keras_janus.core.checks import is_number
 from keras_janus.core.network import Network
 from keras_janus.core.plan import Level
 from keras_janus.core.task import Task
-from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE, SHARES, Discriminant, limits_of
+from keras_janus.teaching.discriminant import (
+    DEFAULT_KNOWN_SHARE,
+    SHARES,
+    Discriminant,
+    thresholds_of,
+)
 
 NO_MARGIN = -1.0  # Under every threshold.
-_RULED_OUT = 30.0  # How far under its worst logit a network puts the classes that it lacks.
 
 
 @dataclass(frozen=True)
-class Reading:
+class Prediction:
     """One network's answer. `distance` is to the nearest class, where that can be told.
 
     A `doubtful` answer may have missed a lesson.
@@ -43,63 +46,54 @@ class Reading:
 
 
 class Heads:
-    """A discriminant for each network that has one. Made from a manifest alone, it has none.
+    """A discriminant for each of a bundle's networks that has one. `read_heads` makes them.
 
     `manifest` is the bundle's, but with the classes and the task that the lessons give it.
-    `taught` says whether lessons change any answer.
+    `taught` says whether there are lessons.
     """
 
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest, self.taught, self.model_id = manifest, False, _model_id(manifest)
-        self._embeds = not manifest.task.has_classes
-        self.by_role: dict[str, Discriminant] = {}
-        self.lessons = Lessons()
-
-    @classmethod
-    def read(cls, bundle: BundleFolder) -> "Heads":
-        """Those that are stored, which are all once the bundle is `learned`."""
-        heads = cls(bundle.manifest)
-        heads.lessons = lessons = read_lessons(bundle)
-        for network, role in head_roles(bundle.manifest, lessons).items():
-            if bundle.has(role):
-                heads.by_role[network.role] = Discriminant(**read_arrays(bundle, role))
-        if heads.by_role and lessons.lessons:
-            labels, kind = class_names(bundle.manifest, lessons), bundle.manifest.taught_kind
-            heads.taught = True
-            heads.manifest = replace(
+    def __init__(self, bundle: BundleFolder, by_role: Mapping[str, Discriminant]) -> None:
+        self.manifest, self.by_role, self.lessons = bundle.manifest, by_role, bundle.lessons
+        self.taught, self.model_id = bool(self.lessons.lessons), model_id(bundle)
+        self._embeds = not bundle.manifest.task.has_classes
+        if self.taught:
+            labels, kind = bundle.classes, bundle.output_kind
+            self.manifest = replace(
                 bundle.manifest, labels=labels, num_outputs=len(labels), output_kind=kind
             )
-        return heads
+
+    def may_answer(self, network: Network) -> bool:
+        """No network answers without the lessons."""
+        return not self.taught or network.role in self.by_role
 
     def answer(
         self, level: Level, outputs: Activations, known_share: float = DEFAULT_KNOWN_SHARE
-    ) -> Reading:
+    ) -> Prediction:
         task, logits = self.manifest.task, outputs.values
         features = logits if self._embeds else outputs.features
         head = self.by_role.get(level.network.role)
         if head is None or features is None:
             if self.taught:
-                missing = self.manifest.num_outputs - len(logits)
-                logits = np.pad(logits, (0, missing), constant_values=logits.min() - _RULED_OUT)
-            return Reading(task, logits, features, doubtful=self.taught)
+                raise ValueError(f"The network {level.network} cannot use the lessons")
+            return Prediction(task, logits, features)
         logits, distance, mistakable = head.answer(features, None if self._embeds else logits, task)
-        limit = self.limit(level, known_share)
-        unknown = None if limit is None or distance is None else distance > limit
+        threshold = self.threshold(level, known_share)
+        unknown = None if threshold is None or distance is None else distance > threshold
         doubtful = level.network.has_own_weights and (mistakable or distance is None)
-        return Reading(task, logits, features, distance, unknown, doubtful)
+        return Prediction(task, logits, features, distance, unknown, doubtful)
 
-    def limit(self, level: Level, known_share: float = DEFAULT_KNOWN_SHARE) -> float | None:
+    def threshold(self, level: Level, known_share: float = DEFAULT_KNOWN_SHARE) -> float | None:
         """The distance beyond which a frame is unknown, if there are enough photos to tell."""
         head = self.by_role.get(level.network.role)
-        return head.limit(known_share, level.known) if head and head.known.size else None
+        return head.threshold(known_share, level.known) if head and head.known.size else None
 
     def refitted(self, level: Level, distances: np.ndarray) -> Level:
-        """`level`, with the limits that these distances of fresh, known photos give."""
-        limits = limits_of(distances[np.isfinite(distances)])
-        if self.limit(level) is None or not limits.size:
+        """`level`, with the thresholds that these distances of fresh, known photos give."""
+        thresholds = thresholds_of(distances[np.isfinite(distances)])
+        if self.threshold(level) is None or not thresholds.size:
             return level
         # Later lessons change the scale of all distances, so the ratio is what lasts.
-        factors = limits / self.by_role[level.network.role].known
+        factors = thresholds / self.by_role[level.network.role].known
         if level.network.has_own_weights:  # These may be the photos that it has its classes from.
             factors = factors.clip(1)
         return replace(level, known=tuple(factors.round(5).tolist()))
@@ -113,56 +107,48 @@ def check_known_share(value: Any) -> float:
     return float(value)
 
 
-def weight_sets(manifest: Manifest) -> list[Network]:
-    """The first network of each set of weights. The others share its discriminant."""
-    first = {network.role: network for network in reversed(manifest.networks)}
-    return [network for network in manifest.networks if first[network.role] is network]
+# Users have stored the hashes below, in archives' predictions and as the names of features. So
+# what is hashed is spelled out here, and must not follow a record that is renamed or extended.
 
 
-def learners(manifest: Manifest) -> list[Network]:
-    return list(filter(manifest.can_learn, weight_sets(manifest)))
-
-
-def features_key(manifest: Manifest, network: Network) -> str:
+def features_key(bundle: BundleFolder, network: Network) -> str:
     """It changes whenever the network would give a picture other features."""
-    made_by = manifest.files[network.role].sha256, network.schedule, network.preprocessing
-    return _short_hash(repr(made_by))
+    return _short_hash(f"({bundle.manifest.files[network.role].sha256!r}, {_inputs_of(network)})")
 
 
-def head_roles(manifest: Manifest, lessons: Lessons) -> dict[Network, str]:
-    """The role of each discriminant that the bundle should have, named after all that it is of."""
-    roles = {}
-    for network in learners(manifest):
-        classes = manifest.files.get(network.classes_role)
-        if classes or lessons.lessons:
-            of = features_key(manifest, network), classes and classes.sha256, manifest.labels
-            roles[network] = f"head-{of[0]}-{_short_hash(json.dumps([of, lessons.digest]))}"
-    return roles
+def head_names(bundle: BundleFolder) -> dict[Network, str]:
+    """The name of each discriminant that the bundle can have, after all that it is fitted to."""
+    names = {}
+    for network in filter(bundle.can_learn, bundle.manifest.weight_sets):
+        classes = bundle.class_features_id(network)
+        if classes or bundle.lessons.lessons:
+            key = features_key(bundle, network)
+            fitted_to = [[key, classes, bundle.manifest.labels], bundle.lessons.digest]
+            names[network] = f"head-{key}-{_short_hash(json.dumps(fitted_to))}"
+    return names
 
 
-def own_classes(manifest: Manifest) -> tuple[str, ...]:
-    count = manifest.num_outputs * manifest.task.has_classes
-    return (manifest.labels or tuple(map(str, range(count))))[:count]
-
-
-def class_names(manifest: Manifest, lessons: Lessons) -> tuple[str, ...]:
-    """The model's own classes, and then those that only lessons have."""
-    own = own_classes(manifest)
-    known = set(own)
-    return (*own, *(label for label in lessons.labels if label not in known))
-
-
-def _model_id(manifest: Manifest) -> str:
+def model_id(bundle: BundleFolder) -> str:
     """The same for a bundle and its device copy, and for two devices with the same lessons."""
-    files = {
-        role: None if kind_of_role(role) == "head" else file.sha256
-        for role, file in manifest.files.items()
-        if not is_cloud_role(role)
-        if kind_of_role(role) == "head" or kind_of_role(role) not in (*TAUGHT, "photos")
-    }
-    recipes = [(x.name, x.schedule, x.preprocessing) for x in manifest.networks]
-    told = [manifest.model_hash, manifest.labels, manifest.output_kind, repr(recipes), files]
+    manifest, files = bundle.manifest, dict[str, str | None]()
+    for role, file in manifest.files.items():
+        if not (is_cloud_role(role) or is_lessons_role(role) or kind_of_role(role) == "photos"):
+            files[role] = file.sha256
+    for network in filter(bundle.class_features_id, manifest.weight_sets):
+        files[network.classes_role] = bundle.class_features_id(network)
+    files |= dict.fromkeys(head_names(bundle).values())
+    networks = ", ".join(f"({x.name!r}, {_inputs_of(x)})" for x in manifest.networks)
+    told = [manifest.model_hash, manifest.labels, manifest.output_kind, f"[{networks}]", files]
     return _short_hash(json.dumps(told, sort_keys=True))
+
+
+def _inputs_of(network: Network) -> str:
+    def fields(record: object, names: str) -> str:
+        return ", ".join(f"{name}={getattr(record, name)!r}" for name in names.split())
+
+    schedule = fields(network.schedule, "merge drop method")
+    pixels = fields(network.preprocessing, "size resize interpolation scale mean std round_crop")
+    return f"Schedule({schedule}), Preprocessing({pixels})"
 
 
 def _short_hash(text: str) -> str:

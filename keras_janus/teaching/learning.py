@@ -1,48 +1,61 @@
-"""Keeping each network's discriminant true to the lessons, from their stored pictures."""
+"""Computing each network's features and discriminant from the lessons, and caching both.
+
+Every file in the cache is named after what it was computed from or after its content. So anyone
+may add to it without a lock, and deleting it loses nothing.
+"""
 
 import hashlib
+import io
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 import numpy as np
 
-from keras_janus.bundle.arrays import load_arrays, read_arrays, store_arrays
-from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.lessons import LEARNED, Lesson, Lessons, read_lessons, read_pictures
-from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile, kind_of_role
+from keras_janus.bundle.folder import BundleFolder, History
+from keras_janus.bundle.lessons import CACHE, INDEX, Lesson, write_own_lessons
+from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, Manifest, is_lessons_role
 from keras_janus.bundle.shot import Shot
-from keras_janus.bundle.writing import Writer, writing
+from keras_janus.bundle.writing import Writer, named_after_content, npz
 from keras_janus.core.class_features import unit
+from keras_janus.core.files import write_atomically
 from keras_janus.core.network import Network
-from keras_janus.core.progress import track
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.media.regions import WHOLE
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
+from keras_janus.teaching.discriminant import Discriminant
 from keras_janus.teaching.fitting import Basis, Examples, basis_of, fit
-from keras_janus.teaching.heads import (
-    class_names,
-    features_key,
-    head_roles,
-    learners,
-    own_classes,
-)
+from keras_janus.teaching.heads import Heads, features_key, head_names
 
 logger = logging.getLogger("keras_janus")
 
+T = TypeVar("T")
 # For each network, by picture.
 Features = Mapping[Network, Mapping[str, np.ndarray]]
 # Gives engines that hold these networks of the bundle.
 OpenPool = Callable[[BundleFolder, Sequence[Network]], EnginePool]
 
-_PICTURES_AT_ONCE = 64
-_ROWS_A_FILE = 512  # So that a lesson rewrites few of the others' features.
-# The next lesson reads the same files, whose names hold their hashes.
-_load_again = lru_cache(maxsize=16)(load_arrays)
+NEEDS_KNOWN = (
+    "Teaching a classifier takes the features of the classes that it has, which `finetune` stores "
+    "and this one lacks. Give it labelled photos of each: keras-janus teach {} --known PHOTOS"
+)
+
+
+@dataclass(frozen=True)
+class Learned:
+    """`published` has the suffix and content, by role, of each file that carries the lessons."""
+
+    heads: Heads
+    published: dict[str, tuple[str, bytes]]
 
 
 def open_pool(
@@ -52,87 +65,81 @@ def open_pool(
     return EnginePool.sharing(threads, partial(open_engine, bundle, "litert", only=names))
 
 
-def learned(bundle: BundleFolder) -> BundleFolder:
-    """`bundle`, once each network whose discriminant is missing or damaged has learned anew."""
-    roles = head_roles(bundle.manifest, read_lessons(bundle)).values()
-    if all(bundle.has(role) and not bundle.problem(role) for role in roles):
-        return bundle
-    with writing(bundle.folder) as writer:
-        return writer.commit(with_heads(writer, BundleFolder.open(bundle.folder).manifest))
+def read_heads(bundle: BundleFolder) -> Heads:
+    """From the cache, or else fitted now. Raises if the model cannot use the folder's lessons."""
+    if bundle.lessons.lessons and not bundle.can_learn(bundle.manifest.model):
+        raise BundleError(unusable_lessons(bundle))
+    cached = {x.role: _cached_head(bundle, name) for x, name in head_names(bundle).items()}
+    found = {role: head for role, head in cached.items() if head}
+    return Heads(bundle, found) if len(found) == len(cached) else learn(bundle).heads
 
 
-def with_heads(
-    writer: Writer, manifest: Manifest, fresh: Features | None = None, pools: OpenPool = open_pool
-) -> Manifest:
-    """`manifest`, whose files are in the folder, with just the discriminants of its lessons.
-
-    A network runs on each picture whose features are neither stored nor among `fresh`.
-    """
-    bundle = BundleFolder(writer.folder, manifest)
-    lessons, files = read_lessons(bundle), dict[str, StoredFile]()
-    if lessons.lessons and not learners(manifest):
-        logger.warning("%s keeps its lessons, but cannot use them. %s", writer.folder, REMEDY)
-    for network, role in head_roles(manifest, lessons).items():
-        key = features_key(manifest, network)
-        stored, bases = (_roles(manifest, f"{kind}-{key}-") for kind in ("features", "basis"))
-        parts = _parts(lessons, key)
-        if (
-            bundle.has(role)
-            and {*stored} == {*parts}
-            and not bases[1:]
-            and _readable(bundle, [role])
-        ):
-            files |= {kept: manifest.files[kept] for kept in (role, *stored, *bases)}
-            continue
-        intact = _readable(bundle, stored)
-        rows = _by_picture(intact.values()) | dict((fresh or {}).get(network, {}))
-        if missing := [lesson for lesson in lessons.lessons if lesson.picture not in rows]:
-            rows |= _features_anew(bundle, network, missing, pools(bundle, [network]))
-        for part, pictures in parts.items():
-            if part in intact:
-                files[part] = manifest.files[part]
-            else:
-                table = np.array([rows[picture] for picture in pictures], np.float16)
-                intact[part] = {"pictures": np.array(pictures, "S"), "rows": table}
-                files |= store_arrays(writer, part, intact[part])
-        former = next((Basis(**arrays) for arrays in _readable(bundle, bases[:1]).values()), None)
-        examples = _examples(bundle, network, lessons, [intact[part]["rows"] for part in parts])
-        with single_blas_thread():
-            head = fit(examples, basis := basis_of(examples, former))
-        files |= store_arrays(writer, role, vars(head))
-        if basis is former:
-            files[bases[0]] = manifest.files[bases[0]]
-        else:
-            name = hashlib.sha256(str(basis.digest).encode()).hexdigest()[:8]
-            files |= store_arrays(writer, f"basis-{key}-{name}", vars(basis))
-    rest = {k: x for k, x in manifest.files.items() if kind_of_role(k) not in LEARNED}
-    return replace(manifest, files=rest | files)
-
-
-REMEDY = (
-    "Teaching a classifier takes the features of the classes that it has, which `finetune` stores "
-    "and this one lacks. Give it labelled photos of each: keras-janus teach BUNDLE --known PHOTOS"
-)
-
-
-def _examples(
-    bundle: BundleFolder, network: Network, lessons: Lessons, rows: Sequence[np.ndarray]
-) -> Examples:
-    """The photos of the model's own classes, and then the lessons, whose features are `rows`."""
-    names = class_names(bundle.manifest, lessons)
-    places = {name: place for place, name in reversed(list(enumerate(names)))}
-    classes = np.array([places[lesson.label] for lesson in lessons.lessons], int)
-    fresh, counts = np.zeros(len(classes), bool), (len(own_classes(bundle.manifest)), len(names))
-    if not bundle.has(network.classes_role):
-        return Examples(np.concatenate(rows), classes, fresh, 0, *counts)
-    own = read_arrays(bundle, network.classes_role)
-    return Examples(
-        np.concatenate([own["rows"], *rows]),
-        np.concatenate([own["classes"], classes]),
-        np.concatenate([own["held_out"], fresh]),
-        len(own["rows"]),
-        *counts,
+def unusable_lessons(bundle: BundleFolder) -> str:
+    return (
+        f"{bundle.folder} has lessons that its model cannot use, and does not answer without "
+        f"them. {NEEDS_KNOWN.format(bundle.folder)}. Or delete them with `teach --forget`"
     )
+
+
+def learn(
+    bundle: BundleFolder, fresh: Features | None = None, pools: OpenPool = open_pool
+) -> Learned:
+    """A network runs on each picture whose features are neither stored nor among `fresh`."""
+    lessons, heads = bundle.lessons, dict[str, Discriminant]()
+    files = {LESSONS_ROLE: (".json", msgspec.json.encode(lessons))} if lessons.lessons else {}
+    for network, name in head_names(bundle).items():
+        rows = _features(bundle, network, (fresh or {}).get(network, {}), pools)
+        if rows is None:
+            continue
+        if lessons.lessons:
+            pictures = np.array([lesson.picture for lesson in lessons.lessons], "S")
+            content = npz({"pictures": pictures, "rows": rows})
+            files[f"features-{features_key(bundle, network)}"] = ".npz", content
+        if bundle.weights_id(network) in bundle.own.known:
+            files[network.classes_role] = ".npz", bundle.class_features(network)
+        heads[network.role] = _cached_head(bundle, name) or _fit(bundle, network, name, rows)
+    if bundle.has_database:  # Or the model's files have it all.
+        for role, (suffix, content) in files.items():
+            stored = named_after_content(role, suffix, hashlib.sha256(content).hexdigest())
+            _cache(bundle, stored.name, content)
+    return Learned(Heads(bundle, heads), files)
+
+
+def commit(writer: Writer, manifest: Manifest, history: History | None = None) -> BundleFolder:
+    """As `Writer.commit`. The lessons are learned first, so that no running client has to."""
+    bundle = BundleFolder(writer.folder, manifest)
+    if bundle.lessons.lessons and not bundle.can_learn(manifest.model):
+        logger.warning("%s", unusable_lessons(bundle))
+    learned = learn(bundle)
+    tidy_cache(bundle := writer.commit(manifest, history), learned)
+    if unused := bundle.unused_ids():  # The pictures of lessons that the source has dropped.
+        write_own_lessons(bundle.folder, bundle.own, deleted=unused)
+    return bundle
+
+
+def tidy_cache(bundle: BundleFolder, learned: Learned, *, keep_former: bool = True) -> None:
+    """Lists the lessons' files for devices that update from here, and deletes outdated files.
+
+    The caller holds the folder's lock. With `keep_former`, a rollback finds its features.
+    """
+    wanted = [f"{name}.npz" for name in head_names(bundle).values()]
+    wanted += [f"basis-{features_key(bundle, network)}.npz" for network in head_names(bundle)]
+    if bundle.has_database:
+        index = {
+            role: named_after_content(role, suffix, hashlib.sha256(content).hexdigest())
+            for role, (suffix, content) in learned.published.items()
+        }
+        _cache(bundle, INDEX, msgspec.json.encode(index))
+        wanted += [INDEX, *(file.name for file in index.values())]
+    if keep_former and bundle.history.former:
+        former = BundleFolder(bundle.folder, bundle.history.former)
+        keys = {features_key(former, network) for network in former.manifest.weight_sets}
+        keys -= {features_key(bundle, network) for network in bundle.manifest.weight_sets}
+        wanted += [f"features-{key}-" for key in keys]
+    for path in bundle.folder.glob(f"{CACHE}/*"):
+        if not path.name.startswith(tuple(wanted)):
+            with suppress(OSError):
+                path.unlink()
 
 
 def unit_features(engine: Engine, manifest: Manifest, network: Network, shot: Shot) -> np.ndarray:
@@ -144,49 +151,88 @@ def unit_features(engine: Engine, manifest: Manifest, network: Network, shot: Sh
     return unit(features)
 
 
-def _roles(manifest: Manifest, start: str) -> list[str]:
-    return [role for role in manifest.files if role.startswith(start)]
+def _features(
+    bundle: BundleFolder, network: Network, fresh: Mapping[str, np.ndarray], pools: OpenPool
+) -> np.ndarray | None:
+    """A row for each lesson. None if this network cannot get them all, and the model can."""
+    name, rows = f"features-{features_key(bundle, network)}-*.npz", dict(fresh)
+    paths = itertools.chain(bundle.folder.glob(name), bundle.folder.glob(f"{CACHE}/{name}"))
+    for pictures, stored in _readable(paths, lambda x: (x["pictures"].astype(str), x["rows"])):
+        rows |= zip(pictures.tolist(), stored, strict=True)
+    missing = [lesson for lesson in bundle.lessons.lessons if lesson.picture not in rows]
+    if lacking := bundle.without_pictures(missing):
+        for role in filter(is_lessons_role, bundle.manifest.files):
+            bundle.file(role)  # Raises if that is the cause.
+        if network is not bundle.manifest.model:
+            return None
+        raise BundleError(
+            f"{len(lacking)} lessons of {bundle.folder}, such as for {lacking[0].label!r}, have no "
+            "features for this model, and their pictures are only where they were taught"
+        )
+    if missing:
+        rows |= _computed(bundle, network, missing, pools(bundle, [network]))
+    return np.array([rows[lesson.picture] for lesson in bundle.lessons.lessons], np.float16)
 
 
-def _parts(lessons: Lessons, key: str) -> dict[str, list[str]]:
-    """The pictures of each file of features, by its role."""
-    pictures = [lesson.picture for lesson in lessons.lessons]
-    parts = (pictures[x : x + _ROWS_A_FILE] for x in range(0, len(pictures), _ROWS_A_FILE))
-    return {
-        f"features-{key}-{hashlib.sha256(''.join(part).encode()).hexdigest()[:8]}": part
-        for part in parts
-    }
-
-
-def _readable(bundle: BundleFolder, roles: Iterable[str]) -> dict[str, dict[str, np.ndarray]]:
-    found = {}
-    for role in roles:
-        try:
-            found[role] = _load_again(bundle.file(role))
-        except BundleError as error:
-            logger.warning("%s, so it is made again", error)
-    return found
-
-
-def _by_picture(files: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    pairs = (zip(x["pictures"].astype(str).tolist(), x["rows"], strict=True) for x in files)
-    return dict(itertools.chain.from_iterable(pairs))
-
-
-def _features_anew(
-    bundle: BundleFolder,
-    network: Network,
-    lessons: Sequence[Lesson],
-    pool: EnginePool,
+def _computed(
+    bundle: BundleFolder, network: Network, lessons: Sequence[Lesson], pool: EnginePool
 ) -> dict[str, np.ndarray]:
-    def run(stored: tuple[Lesson, bytes]) -> tuple[str, np.ndarray]:
-        lesson, jpeg = stored
-        shot = Shot(jpeg, bundle.manifest, WHOLE if lesson.stretched else None)
+    def run(lesson: Lesson) -> tuple[str, np.ndarray]:
+        shot = Shot(bundle.picture(lesson), bundle.manifest, WHOLE if lesson.stretched else None)
         with pool.borrowed() as engine:
             return lesson.picture, unit_features(engine, bundle.manifest, network, shot)
 
-    pictures, rows = read_pictures(bundle, lessons), dict[str, np.ndarray]()
-    starts = range(0, len(lessons), _PICTURES_AT_ONCE)
-    for _ in track(starts, f"Teaching {len(lessons)} lessons to the network {network}"):
-        rows.update(pool.map(run, list(itertools.islice(pictures, _PICTURES_AT_ONCE))))
-    return rows
+    return dict(pool.map(run, lessons, f"Teaching the lessons to the network {network}"))
+
+
+def _fit(bundle: BundleFolder, network: Network, name: str, rows: np.ndarray) -> Discriminant:
+    examples, basis_name = (
+        _examples(bundle, network, rows),
+        f"basis-{features_key(bundle, network)}",
+    )
+    paths = [bundle.folder / CACHE / f"{basis_name}.npz"]
+    former = next(_readable(paths, lambda arrays: Basis(**arrays)), None)
+    with single_blas_thread():
+        head = fit(examples, basis := basis_of(examples, former))
+    if basis is not former:
+        _cache(bundle, f"{basis_name}.npz", npz(vars(basis)))
+    _cache(bundle, f"{name}.npz", npz(vars(head)))
+    return head
+
+
+def _examples(bundle: BundleFolder, network: Network, rows: np.ndarray) -> Examples:
+    """The photos of the model's own classes, and then the lessons, whose features are `rows`."""
+    names = bundle.classes
+    places = {name: place for place, name in reversed(list(enumerate(names)))}
+    classes = np.array([places[lesson.label] for lesson in bundle.lessons.lessons], int)
+    held_out, counts = np.zeros(len(classes), bool), (len(bundle.manifest.classes), len(names))
+    if not bundle.class_features_id(network):
+        return Examples(rows, classes, held_out, 0, *counts)
+    own = dict(np.load(io.BytesIO(bundle.class_features(network))))
+    return Examples(
+        np.concatenate([own["rows"], rows.reshape(-1, own["rows"].shape[1])]),
+        np.concatenate([own["classes"], classes]),
+        np.concatenate([own["held_out"], held_out]),
+        len(own["rows"]),
+        *counts,
+    )
+
+
+def _cached_head(bundle: BundleFolder, name: str) -> Discriminant | None:
+    paths = [bundle.folder / CACHE / f"{name}.npz"]
+    return next(_readable(paths, lambda arrays: Discriminant(**arrays)), None)
+
+
+def _readable(paths: Iterable[Path], make: Callable[[dict[str, np.ndarray]], T]) -> Iterator[T]:
+    """Each file's record. One that is gone, damaged or of another release is skipped."""
+    for path in paths:
+        faults = OSError, ValueError, EOFError, KeyError, TypeError, RuntimeError
+        with suppress(*faults, zipfile.BadZipFile), path.open("rb") as file:
+            yield make(dict(np.load(file)))
+
+
+def _cache(bundle: BundleFolder, name: str, content: bytes) -> None:
+    path = bundle.folder / CACHE / name
+    with suppress(OSError):  # The folder may be read-only, or the disk full.
+        if not (path.exists() and path.read_bytes() == content):
+            write_atomically(path, content)

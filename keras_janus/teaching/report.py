@@ -7,19 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from keras_janus.bundle.folder import BundleFolder
 from keras_janus.teaching.discriminant import ENOUGH_PHOTOS, Discriminant
 from keras_janus.teaching.heads import Heads
-from keras_janus.teaching.teacher import MOST_NAMED, Photo, name_of
+from keras_janus.teaching.teacher import MOST_NAMED, Photo
 
 logger = logging.getLogger("keras_janus")
 
 
-def class_report(bundle: BundleFolder) -> list[dict[str, Any]]:
+def class_report(heads: Heads) -> list[dict[str, Any]]:
     """A row for each class that has photos. `recall` is None without a second photo or class."""
-    heads = Heads.read(bundle)
     lessons = Counter(lesson.label for lesson in heads.lessons.lessons)
-    if not (head := heads.by_role.get(bundle.manifest.model.role)):
+    if not (head := heads.by_role.get(heads.manifest.model.role)):
         return []
     rows, classes = [], np.unique(head.truths).tolist()
     for index in classes:
@@ -47,9 +45,9 @@ def warn_of_lessons(heads: Heads, given: Mapping[str, Photo]) -> None:
     odd = [row for row in rows if head.contradicts[row]]
     for row in odd[:MOST_NAMED]:
         logger.warning(
-            "%s is taught as %r, but looks like the photos of %r. If that label is a slip, teach "
+            "%s is taught as %r, but looks like the photos of %r. If that label is wrong, teach "
             "it again with the right one",
-            name_of(rows[row]),
+            rows[row],
             *(_name(heads, x[row]) for x in (head.truths, head.guesses)),
         )
     if odd[MOST_NAMED:]:

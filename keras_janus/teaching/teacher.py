@@ -1,43 +1,50 @@
-"""Giving lessons, and taking them back."""
+"""Giving lessons, and taking them back. Nothing else changes a folder's own lessons."""
 
-import io
+import hashlib
 import logging
+import tempfile
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.lessons import (
+    MAX_LESSONS,
     Lesson,
     Lessons,
-    picture_id,
-    read_lessons,
-    read_pictures,
-    with_lessons,
-    with_pictures,
+    OwnLessons,
+    check_limits,
+    class_of,
+    spelling,
+    write_own_lessons,
 )
-from keras_janus.bundle.manifest import BundleError, Manifest
 from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.writing import Writer, writing
-from keras_janus.core.names import plain_name
 from keras_janus.core.network import Network
-from keras_janus.core.photo_record import photo_id
+from keras_janus.core.progress import track
 from keras_janus.media.images import ImageError, ImageSource
-from keras_janus.media.regions import Region
-from keras_janus.teaching.heads import class_names, learners
-from keras_janus.teaching.learning import REMEDY, OpenPool, open_pool, unit_features, with_heads
+from keras_janus.media.regions import WHOLE, Region
+from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.learning import (
+    NEEDS_KNOWN,
+    Features,
+    OpenPool,
+    learn,
+    open_pool,
+    tidy_cache,
+    unit_features,
+)
+from keras_janus.teaching.pictures import lesson_of, source_id
 
 logger = logging.getLogger("keras_janus")
 
-MAX_CLASSES, MAX_LESSONS, MAX_LABEL = 2000, 20_000, 200
+MAX_LABEL = 200
 MOST_NAMED = 5
-_PACK_PICTURES, _OPEN_PACK_PICTURES = 64, 24
-_STORED_SIDE, _STORED_QUALITY = 384, 92
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,9 @@ class Photo:
     label: str
     region: Region | None = None
 
+    def __str__(self) -> str:
+        return str(self.source) if isinstance(self.source, str | Path) else "The photo"
+
 
 def check_teachable(bundle: BundleFolder, *, supplying: bool = False) -> None:
     """Raises unless the bundle takes lessons, or would after `supplying` its classes' features."""
@@ -53,116 +63,182 @@ def check_teachable(bundle: BundleFolder, *, supplying: bool = False) -> None:
     if manifest.takes_video or manifest.num_outputs == 1:
         kind = "a video model" if manifest.takes_video else "a model with one output"
         raise ValueError(f"Lessons are photos, each of one class among several. Received: {kind}")
-    if not (supplying or learners(manifest)):
-        raise ValueError(REMEDY.replace("BUNDLE", str(bundle.folder)))
+    if not (supplying or bundle.can_learn(manifest.model)):
+        raise ValueError(NEEDS_KNOWN.format(bundle.folder))
 
 
 def teach(
     folder: Path, photos: Sequence[Photo], pools: OpenPool = open_pool
-) -> tuple[BundleFolder, dict[str, Photo]]:
+) -> tuple[Heads, dict[str, Photo]]:
     """Stores all the lessons or none. Also gives the photos that were read, by picture.
 
     A photo that cannot be read is skipped, unless none can.
     """
-    with writing(folder) as writer:
+    # The pictures wait on disk, since 20,000 of them would fill a board's memory.
+    with writing(folder) as writer, tempfile.TemporaryFile(dir=folder) as waiting:
         bundle = BundleFolder.open(folder)
         check_teachable(bundle)
-        manifest, lessons = bundle.manifest, read_lessons(bundle)
-        networks, labels = learners(manifest), _class_of_each(photos, manifest, lessons)
-        pool, errors = pools(bundle, networks), list[ImageError]()
+        photos = _with_class_names(photos, bundle)
+        _check_room(bundle.lessons, photos)
+        lessons, given, sizes = list[Lesson](), dict[str, Photo](), list[int]()
         features: dict[Network, dict[str, np.ndarray]] = defaultdict(dict)
-        read: dict[str, Photo] = {}
-
-        def take(photo: Photo) -> tuple[Lesson, bytes] | None:
-            try:
-                shot = Shot(photo.source, manifest, photo.region)
-            except ImageError as error:
-                errors.append(error)
-                return None
-            jpeg = _stored_picture(shot.image, manifest)
-            picture, label = picture_id(jpeg, shot.stretched), labels[photo.label]
-            file = photo_id(Path(photo.source)) if isinstance(photo.source, str | Path) else None
-            lesson = Lesson(picture, label, "", shot.stretched, photo=file)
-            with pool.borrowed() as engine:
-                for x in networks:
-                    features[x][lesson.picture] = unit_features(engine, manifest, x, shot)
-            return lesson, jpeg
-
-        before, known = lessons, {lesson.picture: lesson for lesson in lessons.lessons}
-        changed: list[tuple[str, str, str]] = []
-        waiting, new = _open_pack(bundle, lessons), list[Lesson]()
-        for photo, taken in zip(photos, pool.each(take, photos, "Teaching"), strict=True):
-            if taken:
-                lesson = taken[0]
-                if (earlier := known.get(lesson.picture)) and earlier.label != lesson.label:
-                    changed.append((name_of(photo), earlier.label, lesson.label))
-                read[lesson.picture], known[lesson.picture] = photo, lesson
-                waiting.append(taken)
-            if len(waiting) >= _PACK_PICTURES:
-                manifest, packed = with_pictures(writer, manifest, waiting)
-                waiting, new = [], new + packed
-        if not read:
-            raise errors[0]
-        for error in errors:
-            logger.warning("Skipped. %s", error)
-        for told in changed[:MOST_NAMED]:
-            logger.warning("%s was taught as %r before, and is %r from now on", *told)
-        if rest := changed[MOST_NAMED:]:
-            logger.warning("So do %d more photos get another label", len(rest))
-        if waiting:
-            manifest, packed = with_pictures(writer, manifest, waiting)
-            new += packed
-        if len((lessons := before.plus(new)).lessons) > MAX_LESSONS:
-            raise ValueError(
-                f"A bundle holds at most {MAX_LESSONS:,} lessons, and these would bring it to "
-                f"{len(lessons.lessons):,}. Nothing was stored"
-            )
-        manifest = with_heads(writer, _repacked(writer, manifest, before, lessons), features, pools)
-        return writer.commit(manifest, moves_clients=True), read
+        for photo, lesson, jpeg, rows in _read(bundle, photos, pools):
+            lessons.append(lesson)
+            sizes.append(waiting.write(jpeg))
+            given[lesson.picture] = photo
+            for network, row in rows.items():
+                features[network][lesson.picture] = row
+        _warn_of_relabelling(bundle.lessons, lessons, given)
+        waiting.seek(0)
+        pictures = zip((x.picture for x in lessons), map(waiting.read, sizes), strict=True)
+        own = bundle.own.taught(lessons, bundle.lessons.labels)
+        return _store(writer, bundle, own, pictures, features, pools), given
 
 
-def forget(folder: Path, *labels: str) -> int:
-    """Deletes the lessons of all of `labels` or of none, pictures too, and says how many."""
+def forget(folder: Path, labels: Sequence[str] = (), images: Sequence[Path] = ()) -> int:
+    """Deletes the lessons of `labels` and of `images`, pictures too, and says how many.
+
+    They stay away from this folder, whichever model it gets, until they are taught here again.
+    """
     with writing(folder) as writer:
         bundle = BundleFolder.open(folder)
-        lessons = read_lessons(bundle)
-        names = {_taught_label(label, lessons, folder) for label in labels}
-        gone = [lesson for lesson in lessons.lessons if lesson.label in names]
-        manifest = _repacked(writer, bundle.manifest, lessons, lessons.without(gone))
-        writer.commit(with_heads(writer, manifest), moves_clients=True)
-        return len(gone)
+        names = {_taught_label(label, bundle) for label in labels}
+        gone = [lesson for lesson in bundle.lessons.lessons if lesson.label in names]
+        gone += _lessons_of(images, bundle) if images else []
+        spellings = set(map(spelling, names))
+        former = [x for x in bundle.former_lessons.lessons if spelling(x.label) in spellings]
+        # A former label says nothing of a photo that has another by now.
+        former = [lesson for lesson in former if not bundle.lessons.find(*lesson.identities)]
+        heads = _store(writer, bundle, bundle.own.forgetting([*gone, *former], names))
+        return len(bundle.lessons.lessons) - len(heads.lessons.lessons)
 
 
-def name_of(photo: Photo) -> str:
-    return str(photo.source) if isinstance(photo.source, str | Path) else "The photo"
+def supply_known(started_on: BundleFolder, features: Mapping[Network, bytes]) -> None:
+    """Stores each network's features of the model's own classes, in the place of any others."""
+    blobs = {hashlib.sha256(content).hexdigest(): content for content in features.values()}
+    ids = {
+        started_on.weights_id(network): hashlib.sha256(content).hexdigest()
+        for network, content in features.items()
+    }
+    with writing(started_on.folder) as writer:
+        bundle = BundleFolder.open(started_on.folder)
+        own = replace(bundle.own, known=bundle.own.known | ids)
+        write_own_lessons(bundle.folder, bundle.own, blobs.items())  # Learning reads them there.
+        _store(writer, bundle, own)
 
 
-def _taught_label(label: str, lessons: Lessons, folder: Path) -> str:
-    name = _spellings(lessons.labels).get(_spelling(_checked(label)))
-    if name is None:
-        shown = ", ".join(map(repr, lessons.labels[:20])) + ", ..." * (len(lessons.labels) > 20)
-        raise ValueError(
-            f"{folder} has lessons for {shown or 'no label'}. Received: label={label!r}"
+def _store(
+    writer: Writer,
+    before: BundleFolder,
+    own: OwnLessons,
+    pictures: Iterable[tuple[str, bytes]] = (),
+    features: Features | None = None,
+    pools: OpenPool = open_pool,
+) -> Heads:
+    """Learns first and stores then, so that a running client finds the result in the cache."""
+    after = before.with_own(own := replace(own, copy_of=None))
+    if len(after.lessons.lessons) > len(before.lessons.lessons):
+        check_limits(lessons=len(after.lessons.lessons))
+    learned = learn(after, features, pools)
+    writer.upgrade()
+    write_own_lessons(after.folder, own, pictures, after.unused_ids())
+    tidy_cache(after, learned, keep_former=own.forgotten == before.own.forgotten)
+    moved = [x for x, y in zip(before.classes, after.classes, strict=False) if x != y]
+    if moved and after.classes[before.classes.index(moved[0])] in before.classes:
+        logger.warning(
+            "The class %r has no lesson left, so later classes' indices move down", moved[0]
         )
-    return label if label in lessons.labels else name
+    return learned.heads
 
 
-def _class_of_each(photos: Sequence[Photo], manifest: Manifest, lessons: Lessons) -> dict[str, str]:
-    """By label as it was given. One that differs from a class only in spelling is that class."""
-    names = class_names(manifest, lessons)
-    exact, classes, found = set(names), _spellings(names), {}
-    for label in dict.fromkeys(_checked(photo.label) and photo.label for photo in photos):
-        name = _checked(label)
-        found[label] = label if label in exact else classes.setdefault(_spelling(name), name)
-        if found[label] not in (label, name):
-            logger.warning("%r is taken for the class %r", label, found[label])
-    if (count := len({*lessons.labels, *found.values()})) > MAX_CLASSES:
-        raise ValueError(f"At most {MAX_CLASSES:,} labels can have lessons. Received: {count:,}")
-    if len(photos) > MAX_LESSONS:
-        raise ValueError(
-            f"A bundle holds at most {MAX_LESSONS:,} lessons. Received: {len(photos):,}"
-        )
+def _read(
+    bundle: BundleFolder, photos: Sequence[Photo], pools: OpenPool
+) -> Iterable[tuple[Photo, Lesson, bytes, dict[Network, np.ndarray]]]:
+    """Each readable photo with its lesson, its picture and, if it is new, its features."""
+    manifest, errors = bundle.manifest, list[ImageError]()
+    networks = list(filter(bundle.can_learn, manifest.weight_sets))
+    pool = pools(bundle, networks)
+
+    def read(photo: Photo) -> tuple[Photo, Lesson, bytes, dict[Network, np.ndarray]] | None:
+        try:
+            lesson, jpeg = lesson_of(photo.source, photo.label, photo.region, bundle)
+            if lesson.picture in bundle.stored_ids and bundle.lessons.find(lesson.picture):
+                return photo, lesson, jpeg, {}
+            shot = Shot(
+                photo.source, manifest, photo.region or (WHOLE if lesson.stretched else None)
+            )
+        except ImageError as error:
+            errors.append(error)
+            return None
+        with pool.borrowed() as engine:
+            rows = {network: unit_features(engine, manifest, network, shot) for network in networks}
+        return photo, lesson, jpeg, rows
+
+    yield from filter(None, pool.each(read, photos, "Teaching"))
+    if len(errors) == len(photos):
+        raise errors[0]
+    for error in errors:
+        logger.warning("Skipped. %s", error)
+
+
+def _check_room(lessons: Lessons, photos: Sequence[Photo]) -> None:
+    """Before any photo is decoded. A file that is a lesson already takes no more room."""
+    if labels := {photo.label for photo in photos} - set(lessons.labels):
+        check_limits(labels=len(lessons.labels) + len(labels))
+    if len(lessons.lessons) + len(photos) > MAX_LESSONS:
+        ids = {source_id(photo.source) for photo in photos} - {x.photo for x in lessons.lessons}
+        if new := len(ids - {None}):
+            check_limits(lessons=len(lessons.lessons) + new)
+
+
+def _warn_of_relabelling(
+    before: Lessons, lessons: Sequence[Lesson], given: Mapping[str, Photo]
+) -> None:
+    labels, changes = {lesson.picture: lesson.label for lesson in before.lessons}, []
+    for lesson in lessons:
+        if (earlier := labels.get(lesson.picture, lesson.label)) != lesson.label:
+            changes.append((given[lesson.picture], earlier, lesson.label))
+        labels[lesson.picture] = lesson.label
+    for change in changes[:MOST_NAMED]:
+        logger.warning("%s was taught as %r before, and is %r from now on", *change)
+    if rest := changes[MOST_NAMED:]:
+        logger.warning("So do %d more photos get another label", len(rest))
+
+
+def _lessons_of(images: Sequence[Path], bundle: BundleFolder) -> list[Lesson]:
+    """Those that came from these files, their regions too, or that these are copies of."""
+    photos, pictures = set(map(source_id, images)) - {None}, set[str]()
+    for path in track(images, "Looking for the lessons"):
+        with suppress(ImageError):
+            pictures.add(lesson_of(path, "", None, bundle)[0].picture)
+    found = [x for x in bundle.lessons.lessons if x.picture in pictures or x.photo in photos]
+    if not found:
+        given = images[0] if len(images) == 1 else f"{len(images)} photos, such as {images[0]}"
+        raise ValueError(f"{bundle.folder} has no lesson of these photos. Received: {given}")
     return found
+
+
+def _taught_label(label: str, bundle: BundleFolder) -> str:
+    labels, name = bundle.lessons.labels, _checked(label)
+    if (found := class_of([name], labels)[name]) not in labels:
+        shown = ", ".join(map(repr, labels[:20])) + ", ..." * (len(labels) > 20)
+        raise ValueError(
+            f"{bundle.folder} has lessons for {shown or 'no label'}. Received: label={label!r}"
+        )
+    return label if label in labels else found
+
+
+def _with_class_names(photos: Sequence[Photo], bundle: BundleFolder) -> list[Photo]:
+    """A label that differs from a class only in spelling is that class."""
+    exact, tidied = set(bundle.classes), dict[str, str]()
+    for photo in photos:
+        name = _checked(photo.label)
+        tidied[photo.label] = photo.label if photo.label in exact else name
+    names = class_of(tidied.values(), bundle.classes)
+    for label, name in tidied.items():
+        if names[name] != name:
+            logger.warning("%r is taken for the class %r", label, names[name])
+    return [replace(photo, label=names[tidied[photo.label]]) for photo in photos]
 
 
 def _checked(label: object) -> str:
@@ -172,58 +248,3 @@ def _checked(label: object) -> str:
             f"A label is one line of 1 to {MAX_LABEL} characters. Received: label={label!r:.300}"
         )
     return name
-
-
-def _spellings(names: Iterable[str]) -> dict[str, str]:
-    return {_spelling(name): name for name in reversed(list(names))}
-
-
-def _spelling(name: str) -> str:
-    """What cannot be seen tells no labels apart. A minus at an end does, as in "A-" or "-5"."""
-    seen = "".join(x for x in name if unicodedata.category(x) != "Cf").strip()
-    return "-" * seen.startswith("-") + plain_name(seen) + "-" * seen.endswith("-")
-
-
-def _stored_picture(image: Image.Image, manifest: Manifest) -> bytes:
-    """Large enough for this model and most later ones, and without the photo's metadata."""
-    side = max(_STORED_SIDE, manifest.min_side // 2)
-    shrink = min(side / min(image.size), 8 * side / max(image.size), 1)
-    size = max(round(image.width * shrink), 1), max(round(image.height * shrink), 1)
-    small, buffer = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3), io.BytesIO()
-    small.info = {}
-    small.save(buffer, "JPEG", quality=_STORED_QUALITY)
-    return buffer.getvalue()
-
-
-def _open_pack(bundle: BundleFolder, lessons: Lessons) -> list[tuple[Lesson, bytes]]:
-    """The pictures of the last pack if it is small, so that single lessons share a file."""
-    last = [x for x in lessons.lessons if x.pack == lessons.lessons[-1].pack]
-    if not 0 < len(last) < _OPEN_PACK_PICTURES or any(lesson.inherited for lesson in last):
-        return []
-    if problem := bundle.problem(last[0].pack):
-        logger.warning(
-            "%s. Its %d lessons hold, but no other model can learn them", problem, len(last)
-        )
-        return []
-    return list(read_pictures(bundle, last))
-
-
-def _repacked(writer: Writer, manifest: Manifest, before: Lessons, after: Lessons) -> Manifest:
-    """Stores the list `after`, with no picture left in a pack that is no longer its own."""
-    packs = {lesson.picture: lesson.pack for lesson in after.lessons}
-    for pack in {x.pack for x in before.lessons if packs.get(x.picture) != x.pack}:
-        staying = [lesson for lesson in after.lessons if lesson.pack == pack]
-        try:
-            kept = list(read_pictures(BundleFolder(writer.folder, manifest), staying))
-        except BundleError as error:
-            logger.warning("%s, so its %d other lessons go too", error, len(staying))
-            kept, after = [], after.without(staying)
-        if kept:
-            manifest, moved = with_pictures(writer, manifest, kept)
-            after = after.plus(moved)
-    was, now = class_names(manifest, before), class_names(manifest, after)
-    if gone := [x for x, y in zip(was, now, strict=False) if x != y and y in was]:
-        logger.warning(
-            "The class %r has no lesson left, so later classes' indices move down", gone[0]
-        )
-    return with_lessons(writer, manifest, after)

@@ -28,8 +28,8 @@ from keras_janus.export.bundles import export_bundle, load_model
 from keras_janus.export.networks import Model, keras_model, network_of, with_networks
 from keras_janus.measuring.evaluator import Evaluator, Scores
 from keras_janus.measuring.levels import find_cascades, hardly_agrees, measured
-from keras_janus.teaching.learning import with_heads
-from keras_janus.teaching.own_classes import OwnPhoto, lacking_classes, with_classes
+from keras_janus.teaching.known_classes import KnownPhoto, class_features, lacking_class_features
+from keras_janus.teaching.learning import commit
 from keras_janus.training.heads import in_class_order, under_new_head
 from keras_janus.training.planning import network_name, source_name
 from keras_janus.vit.model import ViT
@@ -108,7 +108,7 @@ def add_network(
     model = in_class_order(model, bundle.manifest)
     level = _separate_level(bundle.manifest, Origin.ADDED, model, source)
     role, record = level.network.role, getattr(model, "photo_record", None)
-    photos = [OwnPhoto(x.path, label) for x, label in zip(*images, strict=True)] if images else []
+    photos = [KnownPhoto(x.path, label) for x, label in zip(*images, strict=True)] if images else []
     with updating(bundle) as (writer, manifest):
         if replaced := next((x for x in manifest.networks if x.role == role), None):
             logger.warning("This replaces the bundle's network %s, and its figures", replaced)
@@ -121,7 +121,7 @@ def add_network(
                 evaluator, level, evaluator.scores(samples, [evaluator.exported, Plan(level)])
             )
         after = before.only(lambda network: network.role != role).plus([level])
-        return writer.commit(with_calibration(writer, trial.manifest, after)), level
+        return commit(writer, with_calibration(writer, trial.manifest, after)), level
 
 
 def store_if_better(
@@ -138,8 +138,8 @@ def store_if_better(
     of their role. If none does, the bundle stays as it is.
     """
     network, levels = levels[0].network, _distinct(levels)
-    photos = [OwnPhoto(x.path, classes.get(x.path), fresh=False) for x in chosen.photos]
-    photos += [OwnPhoto(x.path, classes.get(x.path), fresh=True) for x in chosen.held_out]
+    photos = [KnownPhoto(x.path, classes.get(x.path), fresh=False) for x in chosen.photos]
+    photos += [KnownPhoto(x.path, classes.get(x.path), fresh=True) for x in chosen.held_out]
     truths = [classes.get(entry.path) for entry in chosen.held_out]
     with updating(bundle) as (writer, manifest):
         former = BundleFolder(bundle.folder, manifest)
@@ -189,7 +189,7 @@ def _with_files(
     manifest: Manifest,
     models: dict[Network, Model],
     record: PhotoRecord | None,
-    photos: Sequence[OwnPhoto],
+    photos: Sequence[KnownPhoto],
 ) -> BundleFolder:
     """The bundle as it would be with `models`, which is emptied. Nothing is committed.
 
@@ -199,9 +199,11 @@ def _with_files(
     manifest = with_networks(writer, manifest, models, record)
     models.clear()
     if photos:
-        lacking = [network for network in lacking_classes(manifest) if network.role == role]
-        manifest = with_classes(writer, manifest, lacking, photos)
-    return BundleFolder(writer.folder, with_heads(writer, manifest))
+        trial = BundleFolder(writer.folder, manifest)
+        lacking = [network for network in lacking_class_features(trial) if network.role == role]
+        for network, content in class_features(trial, lacking, photos).items():
+            manifest = manifest.plus((), writer.store_bytes(network.classes_role, ".npz", content))
+    return BundleFolder(writer.folder, manifest)
 
 
 def _measured_alongside(before: Calibration, new: Network, regardless: bool) -> list[Level]:
@@ -239,7 +241,7 @@ def _commit(
     """Leaves out the new networks of which no level was kept."""
     role, used = kept[0].network.role, {level.network for level in kept}
     manifest = manifest.without(lambda network: network.role == role and network not in used)
-    return writer.commit(with_calibration(writer, with_heads(writer, manifest), calibration))
+    return commit(writer, with_calibration(writer, manifest, calibration))
 
 
 def _distinct(levels: Sequence[Level]) -> list[Level]:

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +19,17 @@ from keras_janus.bundle.description import (
     describe_level,
     describe_route,
 )
-from keras_janus.bundle.device import write_device_copy
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.history import read_history
-from keras_janus.bundle.keeping import copy_bundle, remove_network
-from keras_janus.bundle.lessons import Lessons
-from keras_janus.bundle.photos import read_photos
+from keras_janus.bundle.manifest import BundleError
+from keras_janus.bundle.replacing import allow_loss, remove_network
+from keras_janus.bundle.watching import read_consistently
 from keras_janus.core.checks import is_number, positive_integer, positive_number
 from keras_janus.media.regions import check_region
 from keras_janus.teaching import teacher
-from keras_janus.teaching.copying import write_lessons
-from keras_janus.teaching.heads import Heads, class_names
-from keras_janus.teaching.learning import learned
+from keras_janus.teaching.copying import copy_bundle, write_device_copy
+from keras_janus.teaching.heads import model_id
+from keras_janus.teaching.learning import read_heads
+from keras_janus.teaching.pictures import write_lessons
 from keras_janus.teaching.report import class_report
 
 if TYPE_CHECKING:
@@ -74,15 +74,7 @@ class Bundle:
 
     def info(self) -> Row:
         """What `keras-janus info --json` prints. Every file is checked."""
-        told = describe(bundle := self._open())
-        classes = class_names(bundle.manifest, Lessons(tuple(told["lessons"])))
-        former = read_history(bundle.folder).former
-        return told | {
-            "classes": list(classes),
-            "model": Heads(bundle.manifest).model_id,
-            "former_model": former and Heads(former).model_id,
-            "keras_janus": __version__,
-        }
+        return read_consistently(self._path, _described)
 
     def teach(
         self,
@@ -113,20 +105,38 @@ class Bundle:
             raise ValueError("`teach` needs `images`, or `known` alone. Received: images=None")
         part = None if region is None else check_region(region)
         if known is not None:
-            photos = teaching.own_photos(bundle, Path(known), columns)
+            photos = teaching.known_photos(bundle, Path(known), columns)
             if not teaching.gives_features(bundle):
                 bundle = self._exported_again()
-            bundle = teaching.supply_classes(bundle, photos)
-        if images is not None:
-            bundle = teaching.teach_photos(bundle, Path(images), label, part, columns, threads)
-        return class_report(learned(bundle))
+            teaching.supply_classes(bundle, photos)
+        if images is None:
+            return class_report(read_consistently(self._path, read_heads))
+        return class_report(
+            teaching.teach_photos(self._open(), Path(images), label, part, columns, threads)
+        )
 
-    def forget(self, label: str, *more: str) -> int:
-        """Deletes the labels' lessons and their pictures, and returns how many there were."""
-        return teacher.forget(self._path, label, *more)
+    def forget(self, label: str | None = None, *more: str, images: PathLike | None = None) -> int:
+        """Deletes lessons and their pictures, and returns how many there were.
+
+        They stay forgotten in this folder, whatever model it gets, until they are taught again.
+
+        Args:
+            label: All the lessons of this label, and of any `more`.
+            images: The lessons of this photo, or of those in this folder. A copy that
+                `write_lessons` wrote stands for its original.
+        """
+        from keras_janus.workflow.teaching import photos_to_forget
+
+        if label is None and images is None:
+            raise ValueError("`forget` needs a label or `images`. Received neither")
+        photos = [] if images is None else photos_to_forget(Path(images))
+        return teacher.forget(self._path, [] if label is None else [label, *more], photos)
 
     def write_lessons(self, folder: PathLike) -> int:
-        """Writes the lessons' pictures as class folders, for `finetune`, and returns how many."""
+        """Writes the lessons' pictures as class folders, for `finetune`, and returns how many.
+
+        Earlier copies in `folder` are deleted if their lesson is forgotten or has another label.
+        """
         return write_lessons(self._open(), Path(folder))
 
     def add(
@@ -184,6 +194,7 @@ class Bundle:
         student: "Source | None" = None,
         preprocessing: "Recipe | None" = None,
         minutes: float = 45,
+        replace: bool = False,
         file_column: str | None = None,
         label_column: str | None = None,
     ) -> list[Row]:
@@ -197,11 +208,12 @@ class Bundle:
             student: A cheaper pretrained network, as for `add`, to train under a new head in the
                 place of smaller copies of the model. It learns from labels too, if there are any.
             preprocessing: The student's, as for `add`.
+            replace: Allows the loss of the copies, or of the same student, from an earlier call.
         """
         started, minutes = time.monotonic(), positive_number("minutes", minutes)
         from keras_janus.core.config import ViTConfig
         from keras_janus.datasets.data_set import read_data_set
-        from keras_janus.training.layout import check_cost
+        from keras_janus.training.planning import check_cost, replaced_by_distill
 
         bundle, asked = self._open(), _listed(cost)
         if student is None:
@@ -218,6 +230,9 @@ class Bundle:
             )
         else:
             bundle.manifest.check_can_hold_others()
+        earlier = replaced_by_distill(bundle.manifest.networks, student)
+        if not replace:  # With it, a warning comes once the new levels have proved better.
+            allow_loss(bundle, [f"the network {network}" for network in earlier], allowed=False)
         videos = bundle.manifest.takes_video
         data = read_data_set(
             images, videos=videos, file_column=file_column, label_column=label_column
@@ -268,8 +283,8 @@ class Bundle:
             raise ValueError(f"`minutes` must be at least 0. Received: minutes={minutes!r}")
         if codecs not in CODEC_CHOICES:
             raise ValueError(f"`codecs` must be in {CODEC_CHOICES}. Received: codecs={codecs!r}")
-        record, columns = read_photos(bundle, bundle.manifest.networks), (file_column, label_column)
-        answers = Heads.read(bundle := learned(bundle)).manifest
+        record, columns = bundle.photo_record(bundle.manifest.networks), (file_column, label_column)
+        answers = read_heads(bundle).manifest
         chosen, classes = labelled_entries(Path(images), answers, *columns, "calibrating", record)
         samples, seen = calibration_samples(bundle, chosen.photos, classes, limit)
         seen = seen or min(chosen.seen, len(samples))
@@ -470,13 +485,21 @@ class Bundle:
         )
 
     def export(
-        self, out: PathLike | None = None, *, quantize: str | None = "same", runtime: str = "litert"
+        self,
+        out: PathLike | None = None,
+        *,
+        quantize: str | None = "same",
+        runtime: str = "litert",
+        replace: bool = False,
     ) -> "Bundle":
         """Copies the bundle to `out`, or changes it in place. It needs Keras only for a new file.
+
+        A copy is whole, with the lessons' pictures. `write_device_copy` leaves those out.
 
         Args:
             quantize: "int8" or None for float32. Another precision needs `out`, and calibrating.
             runtime: "onnx" adds files for ONNX Runtime.
+            replace: Allows the loss of networks or of a calibration that `out` holds.
         """
         from keras_janus.runtime.registry import RUNTIMES, check_name
 
@@ -491,22 +514,27 @@ class Bundle:
                 f"Another precision would discard what was measured for {folder}: "
                 "give --out another folder"
             )
-        if not converts and source.has(role):
-            return self if in_place else Bundle(learned(copy_bundle(source, folder)).folder)
-        source.require("cloud")
-        _require_keras("export")
-        from keras_janus.export.bundles import add_runtime, load_model, write_bundle
+        if converts or not source.has(role):
+            source.require("cloud")
+            _require_keras("export")
+            from keras_janus.export.bundles import add_runtime, load_model, write_bundle
 
         if converts:
-            write_bundle(load_model(os.fspath(self)), folder, quantize, runtime, source)
-        else:
-            learned(add_runtime(source if in_place else copy_bundle(source, folder), runtime))
+            model = load_model(os.fspath(self))
+            write_bundle(model, folder, quantize, runtime, source, may_replace=replace)
+            return Bundle(folder)
+        copy = source if in_place else copy_bundle(source, folder, may_replace=replace)
+        if not source.has(role):
+            add_runtime(copy, runtime)
         return Bundle(folder)
 
     def write_device_copy(self, folder: PathLike) -> "Bundle":
-        """Writes or refreshes a copy for a device without TensorFlow, with this package in it."""
-        write_device_copy(self._open(), Path(folder))
-        return Bundle(learned(BundleFolder.open(folder)).folder)
+        """Writes or refreshes a copy for a device without TensorFlow, with this package in it.
+
+        It has the lessons as labels and features, and none of their pictures.
+        """
+        read_consistently(self._path, lambda bundle: write_device_copy(bundle, Path(folder)))
+        return Bundle(folder)
 
     def update(self, source: PathLike, *, ca_file: PathLike | None = None) -> Row:
         """Gives this device copy the model of `source`, and keeps its lessons and former model.
@@ -526,13 +554,13 @@ class Bundle:
         >>> device.rollback()["model"] == kj.Client("bundle/").classify("cat.jpg").model
         True
         """
-        from keras_janus.workflow.updating import update_device
+        from keras_janus.edge.updating import update_device
 
         return update_device(self._path, source, ca_file)
 
     def rollback(self) -> Row:
         """Undoes the last `update`, and keeps the lessons taught since. Returns the same keys."""
-        from keras_janus.workflow.updating import roll_back
+        from keras_janus.edge.updating import roll_back
 
         return roll_back(self._path)
 
@@ -576,6 +604,16 @@ class Bundle:
 
     def _open(self) -> BundleFolder:
         return BundleFolder.open(self._path)
+
+
+def _described(bundle: BundleFolder) -> Row:
+    """The classes and the hashes are None if the file of the published lessons is damaged."""
+    told = describe(bundle) | {"classes": None, "model": None, "former_model": None}
+    with suppress(BundleError):
+        told |= {"classes": list(bundle.classes), "model": model_id(bundle)}
+        if former := bundle.history.former:
+            told["former_model"] = model_id(BundleFolder(bundle.folder, former))
+    return told | {"keras_janus": __version__}
 
 
 def _listed(given: object) -> list[Any]:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.manifest import LESSONS_ROLE
 from keras_janus.core.calibration import level_for_cost
 from keras_janus.core.files import check_output_file
 from keras_janus.core.network import Network
@@ -34,7 +33,7 @@ def write_portable(
         )
     else:
         check_output_file("--out", out, source.paths)
-        if source.has(LESSONS_ROLE):
+        if source.lessons.lessons:
             logger.warning(
                 "The file holds no lessons. `teach --copy-to` and `finetune` make a model of them"
             )

@@ -9,24 +9,21 @@ from pathlib import Path
 
 from keras_janus.bundle.calibration import MEASUREMENT_ROLES
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.lessons import read_lessons
-from keras_janus.bundle.photos import read_photos, read_record, store_photos
-from keras_janus.bundle.writing import updating
 from keras_janus.core.photo_record import PhotoRecord, photo_id
 from keras_janus.datasets.copies import copy_groups, photo_ids
 from keras_janus.datasets.data_set import check_labelled, read_data_set
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.image_lists import class_indices
 from keras_janus.datasets.labels import match_labels
-from keras_janus.media.folders import IMAGE_SUFFIXES
+from keras_janus.media.folders import IMAGE_SUFFIXES, find_inputs
 from keras_janus.media.regions import Region
 from keras_janus.runtime.profiler import feature_width
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
 from keras_janus.teaching import teacher
 from keras_janus.teaching.discriminant import ENOUGH_PHOTOS
-from keras_janus.teaching.heads import Heads, class_names, own_classes, weight_sets
-from keras_janus.teaching.learning import open_pool, with_heads
-from keras_janus.teaching.own_classes import OwnPhoto, with_classes
+from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.known_classes import KnownPhoto, class_features
+from keras_janus.teaching.learning import open_pool
 from keras_janus.teaching.report import listed, warn_of_lessons
 
 logger = logging.getLogger("keras_janus")
@@ -41,7 +38,7 @@ def teach_photos(
     region: Region | None,
     columns: Columns,
     threads: int | None,
-) -> BundleFolder:
+) -> Heads:
     teacher.check_teachable(bundle)
     if label is None:
         entries = _labelled(images, columns)
@@ -53,20 +50,20 @@ def teach_photos(
         data = read_data_set(images, file_column=columns[0], label_column="none")
         entries = [replace(x, label=label) for x in data.photos]
     photos = [teacher.Photo(x.path, x.label or "", region) for x in _copies_together(entries)]
-    before = class_names(bundle.manifest, read_lessons(bundle))
+    before = bundle.classes
     pools = partial(open_pool, threads=threads if len(photos) > 1 else 1)
-    bundle, given = teacher.teach(bundle.folder, photos, pools)
+    heads, given = teacher.teach(bundle.folder, photos, pools)
     stored = "1 lesson" if len(given) == 1 else f"{len(given)} lessons"
     logger.info("Stored %s in %s. Each keeps a copy of its picture", stored, bundle.folder)
-    warn_of_lessons(heads := Heads.read(bundle), given)
+    warn_of_lessons(heads, given)
     if heads.manifest.labels != before and any(map(bundle.has, MEASUREMENT_ROLES)):
         logger.info("The stored figures are from before these classes. `calibrate` renews them")
-    return bundle
+    return heads
 
 
-def own_photos(bundle: BundleFolder, images: Path, columns: Columns) -> list[tuple[Path, int]]:
+def known_photos(bundle: BundleFolder, images: Path, columns: Columns) -> list[tuple[Path, int]]:
     """The photos of a classifier's own classes, each with its class."""
-    manifest, names = bundle.manifest, own_classes(bundle.manifest)
+    manifest, names = bundle.manifest, bundle.manifest.classes
     teacher.check_teachable(bundle, supplying=True)
     if not names:
         raise ValueError(
@@ -98,21 +95,24 @@ def gives_features(bundle: BundleFolder) -> bool:
     return bool(feature_width(engine, bundle.manifest.model))
 
 
-def supply_classes(bundle: BundleFolder, photos: Sequence[tuple[Path, int]]) -> BundleFolder:
+def supply_classes(bundle: BundleFolder, photos: Sequence[tuple[Path, int]]) -> None:
     """Stores each network's features for `photos`, in the place of any that it had."""
-    record = read_photos(bundle, bundle.manifest.networks) or PhotoRecord()
-    ids = {path: photo_id(path) for path, _ in photos}
-    own = [OwnPhoto(path, index, ids[path] not in record.trained_on) for path, index in photos]
-    with updating(bundle) as (writer, before):
-        manifest = with_classes(writer, before, weight_sets(before), own)
-        if before.model.classes_role not in manifest.files:
-            raise ValueError(f"None of the {len(photos)} photos could be read")
-        if manifest.files == before.files:
-            return bundle
-        # Or calibrating on the same photos would take them for fresh ones.
-        used = PhotoRecord(frozenset(ids.values())).after(read_record(bundle, before.model))
-        manifest = manifest.plus((), store_photos(writer, before.model, used))
-        return writer.commit(with_heads(writer, manifest), moves_clients=True)
+    manifest, ids = bundle.manifest, {path: photo_id(path) for path, _ in photos}
+    record = bundle.training_record(manifest.networks) or PhotoRecord()
+    known = [KnownPhoto(path, index, ids[path] not in record.trained_on) for path, index in photos]
+    # On record, or calibrating on the same photos would take them for fresh ones.
+    features = class_features(bundle, manifest.weight_sets, known, recorded=set(ids.values()))
+    if manifest.model not in features:
+        raise ValueError(f"None of the {len(photos)} photos could be read")
+    teacher.supply_known(bundle, features)
+
+
+def photos_to_forget(images: Path) -> list[Path]:
+    if not images.exists():
+        raise ValueError(f"There is no such photo or folder. Received: images={images}")
+    if not (found := list(find_inputs(images)) if images.is_dir() else [images]):
+        raise ValueError(f"{images} holds no photo")
+    return found
 
 
 def _labelled(images: Path, columns: Columns) -> list[Entry]:
@@ -149,7 +149,7 @@ def _copies_together(entries: Sequence[Entry]) -> list[Entry]:
 
 def _own_spellings(bundle: BundleFolder, entries: Sequence[Entry]) -> dict[str, str]:
     """Each label as the model names it. Numbers count its classes only if all in a list can."""
-    names, texts = own_classes(bundle.manifest), list({str(x.label): None for x in entries})
+    names, texts = bundle.manifest.classes, list({str(x.label): None for x in entries})
     matches = match_labels(texts, names, len(names)) if names else {}
     found = {text: names[x[0]] for text, x in matches.items() if len(x) == 1}
     counts = entries[0].line is not None and len(found) == len(texts)

@@ -21,7 +21,7 @@ def home(tmp_path_factory, photo):
     shutil.copy(photo, home / "good.png")
     shutil.copy(CASES / "videos" / "joined.ts", home / "film.ts")
     (home / "empty.png").touch()
-    (home / "trace.csv").write_text("0,5\n1,9\n")
+    (home / "trace.csv").write_text("s,mbps\n0,5\n1,9\n")
     return home
 
 

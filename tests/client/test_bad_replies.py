@@ -101,6 +101,6 @@ def test_only_codecs_that_the_server_lists_are_sent(tiny_bundle, server, photo):
         return status, headers, body
 
     with relay(server, with_one_codec) as url, kj.Client(tiny_bundle, url) as client:
-        assert client._device.strategy.table.codecs == ["jpeg50"]
+        assert client._device.strategy.codecs == ["jpeg50"]
         with kj.Client(tiny_bundle, url, point=2) as forced:
             assert forced.classify(photo).bytes_sent == 0

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from keras_janus.bundle.device import DEVICE_REQUIREMENTS, write_device_copy
+from keras_janus.bundle.device import DEVICE_REQUIREMENTS
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.teaching.copying import write_device_copy
 
 NO_KERAS = """
 import sys, keras_janus as kj

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import keras_janus as kj
 from keras_janus.bundle.calibration import default_calibration, read_calibration, with_calibration
 from keras_janus.bundle.description import describe
-from keras_janus.bundle.folder import BundleFolder, checksum
-from keras_janus.bundle.manifest import BundleError
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import BundleError, checksum
 from keras_janus.bundle.writing import updating, writing
 from keras_janus.runtime.registry import open_engine
 
@@ -134,7 +134,7 @@ def edit_manifest(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_manifest(version=4), "version 4.*Upgrade"),
+        (edit_manifest(version=5), "version 5.*Upgrade"),
         (edit_manifest(labels=["a"]), r"manifest\.json is damaged"),
         (lambda f: (f / "manifest.json").write_text("{"), r"manifest\.json is damaged"),
         (lambda f: (f / "manifest.json").unlink(), "not a bundle"),

@@ -8,6 +8,7 @@ from keras_janus.datasets.image_lists import load_samples
 from keras_janus.measuring.evaluator import Evaluator
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
+from keras_janus.teaching.learning import read_heads
 
 
 @pytest.fixture(scope="package")
@@ -18,7 +19,9 @@ def samples(tiny_bundle, photos):
 @pytest.fixture(scope="package")
 def evaluator(tiny_bundle):
     bundle = BundleFolder.open(tiny_bundle)
-    return Evaluator(bundle.manifest, EnginePool(open_engine(bundle, threads=1)))
+    return Evaluator(
+        bundle.manifest, EnginePool(open_engine(bundle, threads=1)), read_heads(bundle)
+    )
 
 
 @pytest.fixture

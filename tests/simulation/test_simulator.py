@@ -72,7 +72,7 @@ def test_the_command_and_its_report(cli, tiny_model, tiny_bundle, photos, tmp_pa
     rows = [f"{path},{label}" for path, label in zip(paths, labels, strict=True)]
     (tmp_path / "list.csv").write_text("\n".join(["file,label", *rows]))
     dead = tmp_path / "<b>dead.txt"
-    dead.write_text("0 0\n1 0\n")
+    dead.write_text("s mbps\n0 0\n0 0\n1 0\n1 0\n1 0\n")
     options = ["--images", tmp_path / "list.csv", "--deadline-ms", 500, "--frames", 24, "--json"]
     traces = ["--trace", dead, "--trace", tmp_path / "missing.txt"]
     done = cli(
@@ -84,7 +84,7 @@ def test_the_command_and_its_report(cli, tiny_model, tiny_bundle, photos, tmp_pa
     assert results["edge-only"]["edge_share"] == results["cloud-jpeg"]["image_share"] == 1
     assert (results["unsure"]["missed"], results["unsure"]["server_ms_per_frame"]) == (0, 0)
     assert (results["adaptive"]["agreement"], results["adaptive"]["trace_mean_mbps"]) == (1, 0)
-    assert "--rate-unit" in done.stderr
+    assert "Several rows have each time" in done.stderr
     assert "missing.txt" in done.stderr
     page = (tmp_path / "r.html").read_text()
     assert "&lt;b&gt;dead" in page

@@ -87,6 +87,27 @@ def test_a_later_network_takes_no_taught_photo_for_an_own_class(taught, album, c
     assert wrong(answers(taught, album / "fresh", cost=0.01)) == {}
 
 
+def test_a_network_without_the_lessons_does_not_answer_under_a_deadline(taught, album):
+    taught.remove("colours")
+    taught.add(colour_network(), labels=["red", "green", "blue"], preprocessing="unit")
+    results = answers(taught, album / "fresh", deadline_ms=1e-3)
+    assert "colours" not in {x.plan.variant for x in results.values()}
+    assert {x.label for path, x in results.items() if path.parent.name == "white"} == {"white"}
+
+
+def test_known_photos_outlast_a_copy_over_the_folder(tuned, album, tmp_path):
+    master = kj.Bundle(kj.export_bundle(tuned, tmp_path / "b", None)).write_device_copy(
+        tmp_path / "m"
+    )
+    device = kj.Bundle(shutil.copytree(master, tmp_path / "device"))
+    device.teach(album / "taught" / "white", label="white", known=album / "own-taught")
+    before = device.info()["model"]
+    shutil.copytree(master, device, dirs_exist_ok=True)
+    with kj.Client(device) as client:
+        result = client.classify(album / "fresh" / "white" / "00.png")
+    assert (result.label, result.model) == ("white", before)
+
+
 def test_the_server_gives_features_and_the_device_its_lessons(taught, originals, album):
     alone = answers(taught, album / "fresh")
     with ServerProcess(originals / "classifier", "--engine", "litert") as server:

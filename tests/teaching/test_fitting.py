@@ -7,10 +7,8 @@ from scipy.special import softmax
 
 from keras_janus.core.class_features import unit
 from keras_janus.core.task import SIGMOID, SOFTMAX
-from keras_janus.teaching.discriminant import SHARES, limits_of
-from keras_janus.teaching.fitting import Examples, basis_of, fit
-from keras_janus.teaching.leaving_out import from_their_means
-from keras_janus.teaching.prototypes import Prototypes, covariance
+from keras_janus.teaching.discriminant import SHARES, Prototypes, covariance, thresholds_of
+from keras_janus.teaching.fitting import Examples, _out_of_their_means, basis_of, fit
 
 WIDTH = 48
 
@@ -62,7 +60,7 @@ def test_leaving_a_photo_out_of_its_mean_equals_fitting_without_it():
     rows, classes = World(0).photos([6, 2, 9])
     rows = rows.astype(np.float32) - rows.mean(axis=0, dtype=np.float32)
     found, inverse = prototypes_of(rows, classes)
-    leads = from_their_means(found.reaching(4), rows, classes, rows @ inverse, 4).leads
+    leads = _out_of_their_means(found.reaching(4), rows, classes, rows @ inverse, 4).leads
     for place, own in enumerate(classes):
         rest = Prototypes.of(np.delete(rows, place, 0), np.delete(classes, place), inverse, 1)
         scores = rest.reaching(4).scores(rows[place])
@@ -80,14 +78,14 @@ def test_accuracy_confidence_and_the_share_that_is_kept(seed):
     assert right > np.mean(cdist(fresh, means, "cosine").argmin(axis=1) == truths) + 0.1
     assert softmax(logits, axis=1).max(axis=1).mean() == pytest.approx(right, abs=0.12)
     assert np.mean(head.guesses == head.truths) == pytest.approx(right, abs=0.1)
-    assert 0.93 < np.mean(distances <= head.limit(0.95)) < 1
-    assert 0.5 < np.mean(distances <= head.limit(0.5)) < 0.8
+    assert 0.93 < np.mean(distances <= head.threshold(0.95)) < 1
+    assert 0.5 < np.mean(distances <= head.threshold(0.5)) < 0.8
 
 
 def test_photos_of_other_classes_are_refused():
     world = World(0, apart=2)
     head, (fresh, truths) = fitted(*world.photos([12] * 10)), world.photos([20] * 30)
-    refused = tried(head, fresh)[1] > head.limit(0.95)
+    refused = tried(head, fresh)[1] > head.threshold(0.95)
     assert refused[truths < 10].mean() < 0.07
     assert refused[truths >= 10].mean() > 0.95
 
@@ -102,7 +100,7 @@ def test_a_class_of_few_photos_gets_its_share_beside_large_ones():
 def test_a_class_of_one_photo_keeps_most_of_its_frames():
     world = World(1)
     head, (fresh, truths) = fitted(*world.photos([30] * 3 + [1] * 3)), world.photos([60] * 6)
-    assert np.mean(tried(head, fresh[truths >= 3])[1] > head.limit(0.95)) < 0.1
+    assert np.mean(tried(head, fresh[truths >= 3])[1] > head.threshold(0.95)) < 0.1
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -115,7 +113,7 @@ def test_every_lesson_gets_its_label_however_wrong(seed):
     head = fitted(rows, classes)
     logits, distances = tried(head, rows)
     assert logits.argmax(axis=1).tolist() == classes.tolist()
-    assert distances.max() <= head.limit(0.95)
+    assert distances.max() <= head.threshold(0.95)
 
 
 def test_a_slip_contradicts_and_leaves_its_neighbours_most_of_their_frames():
@@ -149,7 +147,7 @@ def test_identical_photos_give_finite_answers():
     head = fitted(np.repeat(rows, 6, axis=0), np.repeat([0, 1], 6))
     logits, distances = tried(head, rows)
     assert logits.argmax(axis=1).tolist() == [0, 1]
-    assert (distances <= head.limit(0.95)).all()
+    assert (distances <= head.threshold(0.95)).all()
 
 
 def test_a_former_basis_changes_nothing():
@@ -188,6 +186,6 @@ def test_a_class_without_photos_keeps_its_frames():
 @pytest.mark.parametrize("count", [8, 30, 300])
 def test_limits_keep_their_share_of_further_distances(count):
     random = np.random.default_rng(0)
-    limits = np.array([limits_of(random.exponential(size=count)) for _ in range(300)])
+    limits = np.array([thresholds_of(random.exponential(size=count)) for _ in range(300)])
     kept = np.mean(1 - np.exp(-limits), axis=0)
     np.testing.assert_allclose(kept[:46], SHARES[:46], atol=0.03)

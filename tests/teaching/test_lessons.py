@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,18 +13,14 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
+from keras_janus.bundle import lessons
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.lessons import read_lessons
 from keras_janus.core.photo_record import photo_id
 from keras_janus.edge.model import Model
 from keras_janus.planning.options import Rules
 from keras_janus.teaching import teacher
 from tests.teaching.support import BLACK, COLOURS, answers, wrong
-from tests.updates.support import contents
-
-
-def stored_pictures(bundle):
-    return [x for pack in Path(bundle).glob("*.zip") for x in zipfile.ZipFile(pack).namelist()]
+from tests.updates.support import contents, stored_pictures
 
 
 def test_a_device_learns_without_keras(embedder, album, tmp_path):
@@ -117,6 +112,29 @@ def test_lessons_outlast_another_model_and_come_out_as_folders(embedder, album, 
         np.testing.assert_allclose(np.mean(means, axis=0), colour, atol=10)
 
 
+def test_a_copy_counts_as_its_original_until_it_is_edited(embedder, album, tmp_path):
+    embedder.teach(album / "taught" / "red", label="red")
+    embedder.write_lessons(tmp_path / "out")
+    copies = sorted(tmp_path.glob("out/*/*"))
+    assert set(map(photo_id, copies)) == set(map(photo_id, album.glob("taught/red/*")))
+    original, image = photo_id(copies[0]), Image.open(copies[0])
+    image.rotate(90).save(copies[0], comment=image.info["comment"])
+    assert photo_id(copies[0]) != original
+
+
+def test_single_lessons_are_forgotten_by_photo_copy_or_folder(embedder, album, tmp_path, cli):
+    embedder.teach(album / "taught")
+    embedder.write_lessons(tmp_path / "out")
+    assert embedder.forget(images=album / "taught" / "red" / "03.png") == 1
+    assert embedder.forget(images=next(tmp_path.glob("out/blue/*"))) == 1
+    done = cli("teach", embedder, "--forget-images", album / "taught" / "white")
+    assert "Deleted 8 lessons" in done.stdout
+    assert embedder.info()["lessons"] == {"blue": 7, "green": 8, "red": 7, "yellow": 8}
+    with pytest.raises(ValueError, match="no lesson of these photos"):
+        embedder.forget(images=album / "fresh")
+    assert embedder.write_lessons(tmp_path / "out") == len(list(tmp_path.glob("out/*/*"))) == 30
+
+
 def test_a_label_stays_inside_the_folder(embedder, tmp_path):
     with kj.Client(embedder) as client:
         for shade, label in enumerate(("../up", "a/b", "a_b")):
@@ -146,7 +164,8 @@ def test_a_bad_photo_is_skipped(embedder, album, tmp_path, caplog):
 def test_what_is_refused_changes_nothing(embedder, album, monkeypatch):
     embedder.teach(album / "taught" / "red", label="red")
     before, photo = contents(Path(embedder)), album / "fresh" / "red" / "00.png"
-    monkeypatch.setattr(teacher, "MAX_LESSONS", 45)
+    for module in (teacher, lessons):
+        monkeypatch.setattr(module, "MAX_LESSONS", 45)
     for message, call in {
         "one line of 1 to 200": lambda: embedder.teach(photo, label="two\nlines"),
         "needs its class": lambda: embedder.teach(photo),
@@ -190,7 +209,7 @@ def test_calibrating_refits_the_limit_on_fresh_photos_only(embedder, album, tmp_
     def ratio():
         model = Model(BundleFolder.open(embedder), Rules())
         level = model.calibration.levels[0]
-        return model.heads.limit(level) / model.heads.limit(replace(level, known=()))
+        return model.heads.threshold(level) / model.heads.threshold(replace(level, known=()))
 
     calibrated = ratio()
     embedder.teach(album / "own-taught")  # All distances now have another scale.
@@ -210,8 +229,8 @@ def test_frames_of_a_still_scene_are_named_and_left_out_together(embedder, album
                 Image.fromarray(frame).save(folder / f"{turn}-{path.name}")
     embedder.teach(tmp_path / "frames")
     assert "views: 'red' has 2 in 8 photos\n" in caplog.text
-    lessons = read_lessons(BundleFolder.open(embedder)).lessons
-    assert {x.photo for x in lessons[:4]} == set(map(photo_id, tmp_path.glob("*/blue/*-00.png")))
+    taught = BundleFolder.open(embedder).lessons.lessons
+    assert {x.photo for x in taught[:4]} == set(map(photo_id, tmp_path.glob("*/blue/*-00.png")))
 
 
 def test_labels_differ_by_a_minus_and_not_by_what_is_invisible(embedder):

@@ -12,7 +12,6 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.teaching import learning
 from tests.pages import ROOT
 from tests.teaching.support import BLACK, answers, wrong
 from tests.updates.support import FORMATS, contents
@@ -41,28 +40,29 @@ def test_a_lesson_is_stored_whole_or_not_at_all(embedder, album, tmp_path, fault
 @pytest.mark.parametrize("kind", ["features", "basis", "head"])
 def test_what_was_learned_from_the_pictures_is_made_again(embedder, album, kind):
     embedder.teach(album / "taught")
-    next(Path(embedder).glob(f"{kind}-*")).write_bytes(b"damaged")
+    next(Path(embedder).glob(f"*/{kind}-*")).write_bytes(b"damaged")
     embedder.teach(album / "fresh" / "red" / "00.png", label="red")
     assert wrong(answers(embedder, album / "fresh")) == {}
     assert not any(file["problem"] for file in embedder.info()["files"])
 
 
-def test_a_client_opens_on_a_damaged_head(embedder, album):
+def test_a_client_opens_on_a_damaged_head_and_not_on_damaged_lessons(embedder, album):
     embedder.teach(album / "taught")
-    next(Path(embedder).glob("head-*")).write_bytes(b"damaged")
+    next(Path(embedder).glob("*/head-*")).write_bytes(b"damaged")
     assert wrong(answers(embedder, album / "fresh")) == {}
-    next(Path(embedder).glob("lessons-*")).write_bytes(b"damaged")
-    with pytest.raises(ValueError, match=r"lessons-\w+.json .* Restore that file"):
-        kj.Client(embedder)
+    for damage in (b"damaged", b""):
+        Path(embedder, "lessons.sqlite").write_bytes(damage)
+        with pytest.raises(ValueError, match=r"lessons.sqlite is damaged.*Restore it"):
+            kj.Client(embedder)
 
 
-def test_damaged_pictures_stop_neither_teaching_nor_copying(embedder, album, tmp_path, caplog):
-    embedder.teach(album / "taught" / "red", label="red")
-    next(Path(embedder).glob("pictures-*")).write_bytes(b"damaged")
-    embedder.teach(album / "taught" / "blue", label="blue")
-    assert embedder.info()["lessons"] == {"red": 8, "blue": 8}
-    assert embedder.write_lessons(tmp_path / "out") == 8
-    assert "its 8 pictures are left out" in caplog.text
+def test_a_releases_damaged_pictures_stop_neither_teaching_nor_copying(album, tmp_path, caplog):
+    bundle = kj.Bundle(shutil.copytree(FORMATS / "lessons-1" / "bundle", tmp_path / "bundle"))
+    next(Path(bundle).glob("pictures-*")).write_bytes(b"damaged")
+    bundle.teach(album / "taught" / "yellow", label="yellow")
+    assert bundle.info()["lessons"] == {"white": 8, "yellow": 8}
+    assert bundle.write_lessons(tmp_path / "out") == 8
+    assert "8 lessons were taught elsewhere" in caplog.text
 
 
 def test_lessons_come_along_to_another_precision(embedder, album, tmp_path, caplog):
@@ -71,17 +71,6 @@ def test_lessons_come_along_to_another_precision(embedder, album, tmp_path, capl
         wrong(answers(embedder.export(tmp_path / "int8", quantize="int8"), album / "fresh")) == {}
     )
     assert "no longer used" not in caplog.text
-
-
-def test_features_in_several_files_give_the_same_answers(embedder, album, tmp_path, monkeypatch):
-    other = kj.Bundle(shutil.copytree(embedder, tmp_path / "other"))
-    for bundle, rows in ((embedder, 512), (other, 7)):
-        monkeypatch.setattr(learning, "_ROWS_A_FILE", rows)
-        bundle.teach(album / "taught")
-        bundle.forget("green")
-    assert len(list(Path(other).glob("features-*"))) == 5
-    whole, parts = (answers(x, album / "fresh").values() for x in (embedder, other))
-    assert [x.logits.tolist() for x in parts] == [x.logits.tolist() for x in whole]
 
 
 def test_version_1_opens(album, tmp_path):

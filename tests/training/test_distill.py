@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.photos import read_photos
 from keras_janus.bundle.shot import Shot
 from keras_janus.cli.app import app
 from keras_janus.core.photo_record import photo_id
@@ -167,7 +166,7 @@ def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path
     fresh = levels_after("calibrate", paint(tmp_path / "fresh", 9, seed=1))
     assert {level.quality.images for level in fresh} == {9}
     bundle = BundleFolder.open(folder)
-    unseen = read_photos(bundle, bundle.manifest.networks).held_out
+    unseen = bundle.photo_record(bundle.manifest.networks).held_out
     for path in [path for path in photos.iterdir() if photo_id(path) in unseen]:
         path.unlink()
     assert levels_after("calibrate", photos) == fresh

@@ -4,7 +4,7 @@ import keras
 import pytest
 
 import keras_janus as kj
-from keras_janus.workflow.updating import update_device
+from keras_janus.edge.updating import update_device
 from tests.updates.support import OLD
 
 

@@ -1,6 +1,7 @@
 """Stops an update, a rollback or a lesson at each file-system call, each on a copy of a device.
 
-Usage: interrupting.py kill|full STRIDE DEVICE OUT [SOURCE|PHOTO].
+Usage: interrupting.py kill|full STRIDE DEVICE OUT [SOURCE|PHOTO], or to kill one lesson in
+place: interrupting.py once STEP DEVICE PHOTO.
 It forks, so it imports no Keras.
 """
 
@@ -11,14 +12,18 @@ import logging
 import os
 import shutil
 import signal
+import sqlite3
 import sys
 from pathlib import Path
 
+from keras_janus.edge.updating import roll_back, update_device
 from keras_janus.teaching.teacher import Photo, teach
-from keras_janus.workflow.updating import roll_back, update_device
 
 WRITES = {"open", "write", "flush", "fsync", "replace", "mkdir"}
-CALLS = {"kill": {*WRITES, "close", "__exit__", "unlink", "rmdir", "flock"}, "full": WRITES}
+CALLS = {
+    "kill": {*WRITES, "close", "__exit__", "unlink", "rmdir", "flock", "execute", "executemany"},
+    "full": WRITES,
+}
 UNTOUCHED = 3
 
 
@@ -32,6 +37,8 @@ def run(fault, step, device, source):
         owner = function.__self__
         if isinstance(owner, io.BufferedWriter | io.BufferedRandom | io.TextIOWrapper):
             on_disk = owner is not sys.stderr
+        elif isinstance(owner, sqlite3.Connection):
+            on_disk = True
         else:
             reads = (
                 frame.f_locals.get("mode") in ("r", "rb") or "importlib" in frame.f_code.co_filename
@@ -69,4 +76,7 @@ def main(fault, stride, device, out, source=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == "once":
+        run("kill", int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4])
+    else:
+        main(*sys.argv[1:])

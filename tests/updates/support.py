@@ -3,10 +3,11 @@
 import hashlib
 import json
 import shutil
+import sqlite3
 import ssl
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -17,6 +18,7 @@ import keras_janus as kj
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
 OLD, NEW, THIRD = (FORMATS / name / "bundle" for name in ("v1", "v2", "trained-7d42461"))
+NOT_FETCHED = ("pictures-", "head-", "basis-")
 COLOURS = {"red": (250, 0, 0), "green": (0, 250, 0), "blue": (0, 0, 250), "white": (250, 250, 250)}
 
 
@@ -38,17 +40,25 @@ def manifest_of(folder):
 
 def device_files(*folders):
     names = {x["name"] for folder in folders for x in manifest_of(folder)["files"].values()}
-    return {name for name in names if not name.endswith(".keras")}
+    return {
+        name for name in names if not name.endswith(".keras") and not name.startswith(NOT_FETCHED)
+    }
 
 
 def file_of(folder, role):
     return folder / manifest_of(folder)["files"][role]["name"]
 
 
-def contents(folder):
-    """Every file in it or below it, but the locks."""
+def contents(folder, cache=False):
+    """Every file in it or below it, but the locks and, unless it is asked for, the cache."""
     paths = (x for x in folder.rglob("*") if x.is_file() and x.suffix != ".lock")
+    paths = (x for x in paths if cache or x.parent.name != "lessons-cache")
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def stored_pictures(folder):
+    with closing(sqlite3.connect(Path(folder, "lessons.sqlite"))) as database:
+        return [data for (data,) in database.execute("SELECT data FROM blobs")]
 
 
 def edited(source, folder, change):
@@ -69,10 +79,16 @@ def with_file(source, folder, role, suffix, content):
     return folder
 
 
+LESSON_FILES = ("published.json", "lessons.sqlite")
+
+
 class _Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         self.name = self.path.partition("?")[0].rpartition("/")[2]
         self.server.asked.append(self)
+        if self.name in LESSON_FILES and not Path(self.translate_path(self.path)).exists():
+            self.server.asked.pop()  # Every update looks for these.
+            return self.reply(status=404)
         if not self.server.instead(self):
             super().do_GET()
 

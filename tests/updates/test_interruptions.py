@@ -13,7 +13,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.manifest import BundleError
-from keras_janus.workflow.updating import roll_back, update_device
+from keras_janus.edge.updating import roll_back, update_device
 from tests.pages import ROOT
 from tests.updates.support import NEW, OLD, assert_answers_as, contents, picture
 
@@ -42,7 +42,7 @@ def test_at_each_file_system_call(embedders, keras_models, tmp_path, command, fa
         check=True,
     )
     expected = {x.output_shape[-1]: x(x.preprocess(frame))[0] for x in keras_models}
-    whole, widths = contents(out / "whole").keys(), []
+    whole, widths = contents(out / "whole", cache=bool(source)).keys(), []
     for stopped in sorted(out.glob("[0-9]*"), key=lambda path: int(path.name)):
         with kj.Client(stopped, threads=1) as client:
             result = client.classify(frame)
@@ -54,7 +54,7 @@ def test_at_each_file_system_call(embedders, keras_models, tmp_path, command, fa
         else:
             with suppress(BundleError):  # It may be rolled back already.
                 roll_back(stopped)
-        assert contents(stopped).keys() == whole, stopped
+        assert contents(stopped, cache=bool(source)).keys() == whole, stopped
     assert {*widths} == {*expected}
     assert fault == "full" or widths == sorted(widths, reverse=not source)
     print(f"{command}, {fault}: {len(widths) - 1} steps")

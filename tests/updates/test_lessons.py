@@ -2,7 +2,7 @@
 
 import io
 import shutil
-import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,18 +10,20 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.cloud.process import ServerProcess
+from keras_janus.edge.updating import roll_back, update_device
 from keras_janus.teaching.teacher import forget
-from keras_janus.workflow.updating import roll_back, update_device
 from tests.updates.support import (
     COLOURS,
     NEW,
     OLD,
     THIRD,
+    assert_answers_as,
     contents,
     device_files,
     file_of,
     picture,
     site,
+    stored_pictures,
 )
 from tests.video.films import write
 
@@ -43,10 +45,9 @@ def classes(folder):
 
 def colours_on_disk(folder):
     found = set()
-    for pack in map(zipfile.ZipFile, folder.rglob("*.zip")):
-        for name in pack.namelist():
-            pixel = np.array(Image.open(io.BytesIO(pack.read(name))), int)[0, 0]
-            found |= {k for k, x in COLOURS.items() if np.abs(pixel - x).max() < 20}
+    for jpeg in stored_pictures(folder):
+        pixel = np.array(Image.open(io.BytesIO(jpeg)), int)[0, 0]
+        found |= {k for k, x in COLOURS.items() if np.abs(pixel - x).max() < 20}
     return found
 
 
@@ -86,16 +87,16 @@ def test_a_stream_moves_between_two_frames(device, options):
 
 def test_lessons_taught_since_survive_a_rollback_and_forgotten_ones_leave(shop, embedders):
     teach(shop, "red", "green", "blue")
-    before = {path.name for path in shop.glob("features-*")}
+    before = set(shop.glob("*/features-*"))
     update_device(shop, embedders[1])
     teach(shop, "white")
-    assert before < contents(shop).keys()
-    forget(shop, "green")
+    assert before < set(shop.glob("*/features-*"))
+    forget(shop, ["green"])
     assert colours_on_disk(shop) == {"red", "blue", "white"}
-    assert not before & contents(shop).keys()
+    assert not before & set(shop.glob("*/features-*"))
     roll_back(shop)
     assert classes(shop) == ["red", "blue", "white"]
-    assert contents(shop).keys() == {"manifest.json", *device_files(shop)}
+    assert contents(shop).keys() == {"manifest.json", "lessons.sqlite", *device_files(shop)}
 
 
 def test_the_sources_lessons_come_and_go_with_its_model(shop, embedders):
@@ -106,20 +107,64 @@ def test_the_sources_lessons_come_and_go_with_its_model(shop, embedders):
     teach(shop, "white")
     update_device(shop, embedders[1])
     assert classes(shop) == ["green", "white", "blue"]
-    forget(shop, "green")
+    forget(shop, ["green"])
     assert update_device(shop, embedders[1])["changed"] is False
-    assert colours_on_disk(shop) == {"red", "blue", "white"}
     roll_back(shop)
     assert classes(shop) == ["red", "white"]
-    assert colours_on_disk(shop) == {"red", "white"}
+    assert colours_on_disk(shop) == {"white"}
 
 
-def test_lessons_outlast_a_model_that_cannot_use_them(shop, caplog):
+def test_a_model_that_cannot_use_the_lessons_never_answers(shop, tmp_path):
     teach(shop, "red", "green")
-    update_device(shop, OLD)
-    assert "cannot use them" in caplog.text
-    roll_back(shop)
+    with pytest.raises(ValueError, match=r"is refused.*cannot use.*--known PHOTOS"):
+        update_device(shop, OLD)
     assert classes(shop) == ["red", "green"]
+    shutil.copytree(kj.Bundle(OLD).write_device_copy(tmp_path / "other"), shop, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="does not answer without them"):
+        kj.Client(shop)
+    forget(shop, ["red", "green"])
+    assert_answers_as(shop, OLD)
+
+
+def test_an_update_takes_a_device_past_no_limit(shop, embedders, monkeypatch):
+    teach(shop, "red", "green")
+    teach(embedders[0], "blue")
+    monkeypatch.setattr("keras_janus.bundle.lessons.MAX_LABELS", 2)
+    for change in (
+        kj.Bundle(embedders[0]).write_device_copy,
+        partial(update_device, location=embedders[0]),
+    ):
+        with pytest.raises(ValueError, match="at most 2 labels"):
+            change(shop)
+    assert classes(shop) == ["red", "green"]
+
+
+def test_a_served_folder_without_its_cache_is_refused(shop, embedders):
+    teach(embedders[0], "red", "blue")
+    shutil.rmtree(embedders[0] / "lessons-cache")
+    with site(embedders[0]) as server, pytest.raises(ValueError, match="Publish its device copy"):
+        update_device(shop, server.url)
+    update_device(shop, embedders[0])
+    assert classes(shop) == ["red", "blue"]
+
+
+def test_a_backup_keeps_the_lessons_as_its_own(shop, embedders, tmp_path):
+    teach(shop, "red", "green")
+    kj.Bundle(shop).export(backup := tmp_path / "backup")
+    teach(shop, "blue")
+    forget(shop, ["green"])
+    kj.Bundle(shop).export(backup)
+    kj.Bundle(embedders[1]).write_device_copy(backup)
+    assert classes(backup) == ["red", "blue"]
+    assert colours_on_disk(backup) == {"red", "blue"}
+
+
+def test_a_client_survives_files_that_are_overwritten_in_place(shop):
+    teach(shop, "red", "green")
+    with kj.Client(shop, threads=2) as client:
+        results = client.classify_many([picture("red")] * 4)
+        file_of(shop, "edge").write_bytes(b"")  # As `cp` does first.
+        assert {x.label for x in (*results, client.classify(picture("red")))} == {"red"}
 
 
 def test_a_lesson_is_taken_during_a_download(shop, embedders):
@@ -129,19 +174,18 @@ def test_a_lesson_is_taken_during_a_download(shop, embedders):
     assert classes(shop) == ["red", "blue"]
 
 
-def test_only_update_and_teach_move_a_client(device, photos):
+def test_a_client_follows_every_change(device, photos):
     with kj.Client(device) as client:
         models = [client.classify(picture("red")).model]
         for change in (
             lambda: kj.Bundle(device).calibrate(photos, max_images=4),
             lambda: kj.Bundle(THIRD).write_device_copy(device),
-            lambda: kj.Bundle(NEW).export(device),
+            lambda: kj.Bundle(NEW).export(device, replace=True),
         ):
-            before = contents(device)
             change()
-            assert contents(device) != before
             models.append(client.classify(picture("red")).model)
-    assert len(set(models)) == 1
+            assert models[-1] == kj.Bundle(device).info()["model"]
+    assert len(set(models)) == 4
 
 
 def test_a_client_follows_a_folder_that_was_made_anew(device):

@@ -7,7 +7,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.manifest import BundleError
-from keras_janus.workflow.updating import update_device
+from keras_janus.edge.updating import update_device
 from tests.updates.support import (
     FORMATS,
     NEW,
@@ -25,10 +25,7 @@ from tests.updates.support import (
 
 
 def assert_holds(device, *bundles):
-    def plain(names):  # A device writes the list of lessons again, to mark them as inherited.
-        return sorted("lessons" if name.startswith("lessons-") else name for name in names)
-
-    assert plain(contents(device)) == plain({"manifest.json", *device_files(*bundles)})
+    assert contents(device).keys() == {"manifest.json", *device_files(*bundles)}
 
 
 @pytest.mark.parametrize("source", sorted(FORMATS.glob("*/bundle")), ids=lambda x: x.parent.name)
@@ -36,9 +33,10 @@ def test_each_released_bundle_makes_a_device_of_a_new_folder(source, tmp_path, c
     done = update_device(device := tmp_path / "shops" / "device", source)
     assert_holds(device, source)
     assert done["bytes"] == sum((source / name).stat().st_size for name in device_files(source))
-    assert manifest_of(device)["version"] == manifest_of(source)["version"]
+    assert manifest_of(device)["version"] == 4
     assert "no longer used" not in caplog.text
     assert f"{device} held no model" in caplog.text
+    source = shutil.copytree(source, tmp_path / "source")
     ours, theirs = (
         kj.Client(x, runtime="litert").classify(picture("red")) for x in (device, source)
     )
@@ -99,7 +97,7 @@ def test_the_devices_own_work_stays_until_the_source_changes(tmp_path):
 
 def test_a_model_that_was_copied_over_an_update_is_replaced_again(device, tmp_path):
     kj.Bundle(device).update(NEW)
-    kj.Bundle(kj.Bundle(THIRD).write_device_copy(tmp_path / "copy")).export(device)
+    kj.Bundle(kj.Bundle(THIRD).write_device_copy(tmp_path / "copy")).export(device, replace=True)
     assert kj.Bundle(device).update(NEW)["changed"]
     assert_answers_as(device, NEW)
 
@@ -215,13 +213,6 @@ def test_the_users_own_files_stay(device, tmp_path):
     (tmp_path / "manifest.json").write_text('{"name": "my web page"}')
     with pytest.raises(BundleError, match="not a bundle's"):
         update_device(tmp_path, NEW)
-
-
-def test_a_later_releases_history_is_refused(device):
-    before = contents(edited(None, device, lambda data: data["history"].update(version=2)))
-    with pytest.raises(BundleError, match=r"history .* version 2.*Upgrade"):
-        update_device(device, NEW)
-    assert contents(device) == before
 
 
 def test_the_command(cli, device, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from keras_janus.bundle import fetching, sources
 from keras_janus.bundle.manifest import BundleError
-from keras_janus.workflow.updating import roll_back, update_device
+from keras_janus.edge.updating import roll_back, update_device
 from tests.server.support import certificate
 from tests.updates.support import (
     NEW,
@@ -119,9 +119,9 @@ def _stalled(request):
 FAULTS = {
     "answers 404": lambda request: request.reply(status=404),
     "cut short": lambda request: request.reply(b"half", Content_Length=100),
-    "was cut short": lambda request: _zipped(request, cut=100),
+    "half copied": lambda request: _zipped(request, cut=100),
     "does not match its hash": lambda request: request.reply(b"<html>Please log in</html>"),
-    "answers 302": lambda request: request.reply(status=302, Location=request.path),
+    "redirects more than": lambda request: request.reply(status=302, Location=request.path),
     "was silent": _stalled,
 }
 
@@ -208,6 +208,7 @@ def test_a_download_holds_up_no_rollback_but_refuses_a_second_update(device):
     assert contents(device).keys() == {"manifest.json", *device_files(OLD, NEW)}
 
 
-def test_progress_is_shown(device, tmp_path, capsys):
+def test_progress_is_shown(device, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("keras_janus.core.progress._QUIET_SECONDS", -1)
     update_device(device, with_file(NEW, tmp_path / "source", "extra", ".bin", bytes(3_500_000)))
-    assert ".bin, in MB: 0/3" in capsys.readouterr().err
+    assert ".bin: 0/3 MB" in capsys.readouterr().err

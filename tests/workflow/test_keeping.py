@@ -34,7 +34,7 @@ def test_one_damaged_file_takes_no_other_work_with_it(tuned, trained, caplog, da
     (trained / before[damaged]).write_bytes(b"damaged")
     after = kj.Bundle(kj.export_bundle(tuned, trained, None, runtime="onnx"))
     assert before.keys() - roles(trained).keys() == lost | {"codec"}  # Unused tables go.
-    assert (before[damaged] in caplog.text) == (damaged != "edge")
+    assert (before[damaged] in caplog.text) == (damaged not in ("edge", "codec"))
     assert set(STUDENTS) <= names(after) or all(name in caplog.text for name in STUDENTS)
     levels = after.info()["levels"]
     if damaged == "measurements":
@@ -59,9 +59,21 @@ def test_another_model_names_what_it_displaces(tiny_bundle, trained, tmp_path, c
         device = kj.Bundle(trained).write_device_copy(tmp_path / "device")
         after = kj.Bundle(tiny_bundle).write_device_copy(device)
     else:
-        after = kj.Bundle(tiny_bundle).export(trained)
+        with pytest.raises(ValueError, match=r"would lose .*distilled.*calibration.*--replace"):
+            kj.Bundle(tiny_bundle).export(trained)
+        assert kj.Bundle(trained).info() == BEFORE
+        after = kj.Bundle(tiny_bundle).export(trained, replace=True)
     assert not names(after) & set(STUDENTS)
-    assert all(name in caplog.text for name in (*STUDENTS, "the calibration"))
+    assert all(name in caplog.text for name in (*STUDENTS, "its calibration"))
+
+
+def test_export_and_distill_refuse_before_any_work(tiny_model, trained, colours, monkeypatch):
+    monkeypatch.setattr("keras_janus.export.bundles.store_stages", None)
+    with pytest.raises(ValueError, match="would lose the network distilled"):
+        kj.export_bundle(tiny_model, trained)
+    with pytest.raises(ValueError, match="would lose the network distilled"):
+        kj.Bundle(trained).distill(colours)
+    assert kj.Bundle(trained).info() == BEFORE
 
 
 def test_a_damaged_manifest_leaves_the_files_and_names_them(tuned, trained, caplog):
@@ -73,7 +85,7 @@ def test_a_damaged_manifest_leaves_the_files_and_names_them(tuned, trained, capl
 
 
 def test_a_new_network_joins_the_work_of_a_bundle(cascading, trained):
-    levels = cascading.export(trained).info()["levels"]
+    levels = cascading.export(trained, replace=True).info()["levels"]
     assert [x for x in levels if x["distilled"]] == [x for x in BEFORE["levels"] if x["distilled"]]
     assert [x for x in levels if not x["distilled"]] == cascading.info()["levels"]
 
@@ -109,12 +121,12 @@ def test_a_network_is_written_again_from_its_keras_weights(
 ):
     folder = shutil.copytree(cascading, tmp_path / "bundle")
     (folder / roles(folder)["network-colours"]).unlink()
-    after = kj.Bundle(kj.export_bundle(tuned, folder, quantize))
+    after = kj.Bundle(kj.export_bundle(tuned, folder, quantize, replace=bool(quantize)))
     assert (after.info()["levels"] == cascading.info()["levels"]) == (quantize is None)
     assert [x["cost"] for x in after.info()["levels"]] == [
         x["cost"] for x in cascading.info()["levels"]
     ]
     assert any(x["images"] for x in after.info()["levels"]) == (quantize is None)
-    assert ("loses the calibration" in caplog.text) == (quantize is not None)
+    assert ("loses its calibration" in caplog.text) == (quantize is not None)
     with kj.Client(after, cost=0.05) as client:
         np.testing.assert_allclose(client.classify(paths[0]).logits, colour_logits(paths[0]), 1e-4)

@@ -10,7 +10,6 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.photos import read_photos
 from tests.workflow.support import RELEASED
 
 STORED = np.load(RELEASED / "expected.npz")
@@ -84,5 +83,5 @@ def test_a_bundle_of_version_3(colours, tmp_path):
     (row,) = bundle.evaluate(colours, mean_cost=0.2)
     assert {key: row[key] for key in stored["cascade"]} == pytest.approx(stored["cascade"])
     opened = BundleFolder.open(bundle)
-    assert read_photos(opened, opened.manifest.networks).trained_on == {1, 2}
+    assert opened.photo_record(opened.manifest.networks).trained_on == {1, 2}
     assert bundle.write_tflite(tmp_path / "small.tflite", variant="colours").stat().st_size

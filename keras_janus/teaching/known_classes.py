@@ -2,29 +2,26 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_janus.bundle.arrays import store_arrays
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.shot import Shot
-from keras_janus.bundle.writing import Writer
+from keras_janus.bundle.writing import npz
 from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
 from keras_janus.core.plan import Level
-from keras_janus.teaching.heads import Heads, weight_sets
-from keras_janus.teaching.learning import open_pool
+from keras_janus.teaching.learning import open_pool, read_heads
 
 logger = logging.getLogger("keras_janus")
 
 _PHOTOS_A_CLASS = 32
 
 
-class OwnPhoto(NamedTuple):
+class KnownPhoto(NamedTuple):
     """Without a `label`, an answer gives its class. A `fresh` one was not trained on."""
 
     path: Path
@@ -32,28 +29,32 @@ class OwnPhoto(NamedTuple):
     fresh: bool = True
 
 
-def lacking_classes(manifest: Manifest) -> list[Network]:
+def lacking_class_features(bundle: BundleFolder) -> list[Network]:
     """The networks that keep a teachable classifier from using its lessons at every level."""
-    if manifest.model.classes_role not in manifest.files:
+    if not bundle.class_features_id(bundle.manifest.model):
         return []
-    return [x for x in weight_sets(manifest) if x.classes_role not in manifest.files]
+    return [x for x in bundle.manifest.weight_sets if not bundle.class_features_id(x)]
 
 
-def with_classes(
-    writer: Writer, manifest: Manifest, networks: Sequence[Network], photos: Sequence[OwnPhoto]
-) -> Manifest:
-    """Stores what `networks` see in `photos`, for each whose file gives features.
+def class_features(
+    bundle: BundleFolder,
+    networks: Sequence[Network],
+    photos: Sequence[KnownPhoto],
+    recorded: Iterable[int] = (),
+) -> dict[Network, bytes]:
+    """An `.npz` file of what each of `networks` sees in `photos`, if its file gives features.
 
     Where there are lessons, the model judges the unlabelled photos, which may show a taught class.
+    The photos whose ids are `recorded` count as trained on from then on.
     """
     if not networks:
-        return manifest
-    bundle, model = BundleFolder(writer.folder, manifest), manifest.model
+        return {}
+    manifest, model = bundle.manifest, bundle.manifest.model
     unlabelled = any(photo.label is None for photo in photos)
-    judge = heads if unlabelled and (heads := Heads.read(bundle)).taught else None
+    judge = read_heads(bundle) if unlabelled and bundle.lessons.lessons else None
     pool = open_pool(bundle, [model, *networks] if judge else networks)
 
-    def run(photo: OwnPhoto) -> list[tuple[Network, np.ndarray, int, bool]]:
+    def run(photo: KnownPhoto) -> list[tuple[Network, np.ndarray, int, bool]]:
         try:
             shot = Shot(photo.path, manifest)
         except ValueError as error:
@@ -76,15 +77,16 @@ def with_classes(
 
     chosen = _enough_of(photos, manifest.num_outputs)
     found = [row for rows in pool.map(run, chosen, "Learning the classes") for row in rows]
+    files = {}
     for network in networks:
         if rows := [row[1:] for row in found if row[0] is network]:
             columns = map(np.array, zip(*rows, strict=True))
             arrays = dict(zip(("rows", "classes", "held_out"), columns, strict=True))
-            manifest = manifest.plus((), store_arrays(writer, network.classes_role, arrays))
-    return manifest
+            files[network] = npz(arrays | {"photos": np.array(sorted(recorded), np.int64)})
+    return files
 
 
-def _enough_of(photos: Sequence[OwnPhoto], classes: int) -> list[OwnPhoto]:
+def _enough_of(photos: Sequence[KnownPhoto], classes: int) -> list[KnownPhoto]:
     """The first of each class, of the fresh photos and of the others."""
     taken, chosen = Counter[tuple[int | None, bool]](), []
     for photo in photos:
