@@ -5,7 +5,7 @@ import math
 import os
 import zipfile
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -122,14 +122,8 @@ def save_classifier(classifier: Classifier, path: str | os.PathLike[str]) -> Pat
                 "a `get_config` and `@keras.saving.register_keras_serializable()`. "
                 f"Received: {str(error.__cause__)[:200]}"
             ) from error
-        probe = classifier.probe()
-        got = loaded.model(probe, training=False)
-        check_copy(
-            classifier.model,
-            lambda: classifier.model(probe, training=False),
-            got,
-            _RELOAD_TOLERANCE,
-        )
+        run = partial(loaded.model, training=False)
+        check_copy(classifier.model, [classifier.probe()], run, _RELOAD_TOLERANCE)
         publish(scratch, path)
     return path
 

@@ -8,7 +8,7 @@ import contextlib
 import re
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -69,7 +69,7 @@ def convert_to_mec(
         name: getattr(template, name) for name in ("algorithm", "threshold", "max_workspace_bytes")
     }
 
-    probe = _probe(model)  # First, since a call builds what `build` has left out.
+    probes = _probes(model)  # First, since a call builds what `build` has left out.
     copy = Copier().copy(model)
     for layer in all_layers(copy):
         if type(layer) is layers.Conv2D:
@@ -77,8 +77,7 @@ def convert_to_mec(
             vars(layer).update(options)
             if shape := (layer.get_build_config() or {}).get("input_shape"):
                 layer.check_input_shape(shape)
-    if probe is not None:
-        check_copy(model, lambda: model(probe, training=False), copy(probe, training=False))
+    check_copy(model, probes, lambda x: copy(x, training=False))
     if model.compiled:
         _compile_alike(copy, model)
     return copy
@@ -119,17 +118,27 @@ def as_input(model: keras.Model, *tensors: Any) -> Any:
 
 
 def check_copy(
-    model: keras.Model, expected: Callable[[], Any], got: Any, tolerance: float | None = None
+    model: keras.Model,
+    probes: Sequence[Any],
+    run_copy: Callable[[Any], Any],
+    tolerance: float | None = None,
 ) -> None:
-    """Raises unless a copy's outputs, `got`, are those that `expected` computes with `model`."""
+    """Raises unless a copy gives `model`'s outputs for one of the `probes`, if there are any.
+
+    A deep network may blow up rounding on an input that is foreign to it. A fault spoils them all.
+    """
     tolerance = tolerance or (ROUNDED_TOLERANCE if is_rounded(model) else TOLERANCE)
-    wanted = expected()
-    error = _error(got, wanted)
-    # A model that samples as it predicts differs as much from itself.
-    if error > tolerance and _error(expected(), wanted) <= tolerance:
+    errors = []
+    for probe in probes:
+        wanted = model(probe, training=False)
+        errors.append(_error(run_copy(probe), wanted))
+        # A model that samples as it predicts differs as much from itself.
+        if errors[-1] <= tolerance or _error(model(probe, training=False), wanted) > tolerance:
+            return
+    if errors:
         raise ValueError(
             f"A copy of {model.name!r} must agree with it within {tolerance}. Keep each layer's "
-            f"state in its weights and its `get_config`. Received: relative_error={error:.3g}"
+            f"state in its weights and its `get_config`. Received: relative_error={min(errors):.3g}"
         )
 
 
@@ -191,6 +200,11 @@ class Copier:
         return types.FunctionType(*code, closure)
 
     def _layer(self, layer: keras.Layer) -> keras.Layer:
+        if self._float32 and isinstance(layer, layers.EinsumDense) and layer.quantization_mode:
+            raise ValueError(
+                "LiteRT cannot run attention that Keras has quantised: give the model from before "
+                f"`quantize`, and export that as int8. Received: {layer.path}"
+            )
         # Remembered before it is filled, since what it holds may refer back to it.
         copy = self._remember(layer, keras.Layer.__new__(type(layer)))
         is_graph = self._start(copy, layer)
@@ -272,16 +286,18 @@ def _dequantised(layer: layers.Dense) -> layers.Dense:
     return plain
 
 
-def _probe(model: keras.Model) -> Any:
-    """A seeded input that `model` takes, or None if it does not tell enough of its inputs."""
-    rng, shapes = np.random.default_rng(0), input_shapes(model)
-    for side in _OPEN_SIDES if shapes else ():
-        sizes = ((batch or 1, *(n or side for n in rest)) for batch, *rest in shapes)
-        probe = as_input(model, *(rng.random(size, np.float32) for size in sizes))
-        with contextlib.suppress(Exception):  # The model's own code may refuse it in any way.
-            model(probe, training=False)
-            return probe
-    return None
+def _probes(model: keras.Model) -> list[Any]:
+    """Seeded inputs up to 1 and up to 255, or none if `model` does not tell enough of its own."""
+    rng, shapes, probes = np.random.default_rng(0), input_shapes(model), []
+    for highest in (1, 255) if shapes else ():
+        for side in _OPEN_SIDES:
+            sizes = ((batch or 1, *(n or side for n in rest)) for batch, *rest in shapes)
+            probe = as_input(model, *(highest * rng.random(size, np.float32) for size in sizes))
+            with contextlib.suppress(Exception):  # The model's own code may refuse it in any way.
+                model(probe, training=False)
+                probes.append(probe)
+                break
+    return probes
 
 
 def _error(got: Any, wanted: Any) -> float:

@@ -254,8 +254,7 @@ def _wrap(model: keras.Model, recipe: Recipe | None) -> Classifier:
     classifier = Classifier(copy, preprocessing, None, kind, model.name)
     probe = classifier.probe()
     got = keras.activations.get(activation)(copy(probe, training=False))
-    own = as_input(model, probe[..., ::-1] if bgr else probe)
-    check_copy(model, lambda: model(own, training=False), got)
+    check_copy(model, [as_input(model, probe[..., ::-1] if bgr else probe)], lambda _: got)
     return classifier
 
 

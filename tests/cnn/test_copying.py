@@ -155,6 +155,15 @@ def test_a_copy_that_differs_is_refused(route, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("route", ROUTES[1:])
+def test_quantised_attention_is_refused_by_name(route, tmp_path):
+    images = keras.Input((8, 8, 3))
+    x = layers.Reshape((64, 3))(images)
+    x = layers.GlobalAveragePooling1D()(layers.MultiHeadAttention(1, 4)(x, x))
+    with pytest.raises(ValueError, match="attention that Keras has quantised"):
+        route(quantised("int8", lambda: keras.Model(images, x)), PIXELS, tmp_path)
+
+
 def application(name, side):
     """With random weights, and statistics under which each layer passes its input on."""
     keras.utils.set_random_seed(0)
@@ -172,7 +181,7 @@ def application(name, side):
 
 @pytest.mark.slow
 @needs_tensorflow
-@pytest.mark.parametrize("name", ["MobileNetV3Small", "EfficientNetB0"])
+@pytest.mark.parametrize("name", ["MobileNetV3Small", "EfficientNetV2B0"])
 def test_applications_keep_their_outputs(name, tmp_path):
     model, images = application(name, 32)
     assert np.ptp(outputs(model, images), axis=0).max() > 0.01  # The input matters.
