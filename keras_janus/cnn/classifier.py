@@ -83,7 +83,7 @@ class Classifier:
 
 def kernel_size(layer: keras.Layer) -> int:
     """The number of weights by which a convolution or a dense layer multiplies."""
-    kernels = (getattr(layer, name, None) for name in _KERNELS)
+    kernels: list[Any] = [getattr(layer, name, None) for name in _KERNELS]
     return sum(math.prod(k.shape) for k in kernels if hasattr(k, "shape"))
 
 

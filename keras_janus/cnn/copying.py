@@ -101,11 +101,11 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def input_shapes(model: keras.Model) -> list[tuple[int | None, ...]]:
+def input_shapes(model: keras.Model) -> list[tuple[Any, ...]]:
     """A subclass has no inputs, but remembers the shape that it was built for, if it was one."""
     if inputs := getattr(model, "inputs", None):
         return [tuple(x.shape) for x in inputs]
-    shape = (model.get_build_config() or {}).get("input_shape")
+    shape: Any = (model.get_build_config() or {}).get("input_shape")
     is_one = isinstance(shape, list | tuple) and all(isinstance(n, int | None) for n in shape)
     return [tuple(shape)] if is_one else []
 
@@ -234,7 +234,7 @@ class Copier:
             inputs = keras.tree.map_structure(self._input, layer.input)
             # Keras has no public way to walk a graph from tensors that are not its inputs.
             outputs = layer._run_through_graph(inputs, self.copy)
-            functional = next(x for x in type(layer).__mro__ if keras.Function in x.__bases__)
+            functional: Any = next(x for x in type(layer).__mro__ if keras.Function in x.__bases__)
             functional.__init__(copy, inputs, outputs, name=layer.name)
             return True
         base = keras.Model if isinstance(layer, keras.Model) else keras.Layer

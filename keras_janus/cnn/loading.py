@@ -159,13 +159,14 @@ def _described(
         return network
     labels = network.labels if labels is None else labels
     given, bgr = recipe_fields(recipe, 1 if network.image_shape[-1] == 1 else 3)
-    size, own = network.image_shape[-3:-1], {}
+    size = network.image_shape[-3:-1]
+    own: dict[str, Any] = {"size": size}
     if {"mean", "std"} <= given.keys():  # Enough for a ViT that does not know its own.
         with contextlib.suppress(UnknownPreprocessingError):
             own = network.preprocessing.get_config()
     else:
         own = network.preprocessing.get_config()
-    preprocessing = Preprocessing(**{"size": size} | own | given)
+    preprocessing = Preprocessing(**own | given)
     if bgr or preprocessing.size != size:
         raise ValueError(
             f"{network.name} takes RGB images of {size}. Received: preprocessing={recipe!r}"
@@ -190,6 +191,7 @@ def _both_classes(names: list[str] | None, classes: Sequence[str]) -> list[str] 
 
 def _with_two_logits(network: ViT | Classifier) -> ViT | Classifier:
     """The softmax of 0 and a logit is 1 - p and p, where p is the sigmoid of that logit."""
+    copy: ViT | Classifier
     if isinstance(network, ViT):
         copy = altered(network, num_classes=2)
         old, head = (parts_of(x).head.classifier for x in (network, copy))
@@ -243,7 +245,8 @@ def _wrap(model: keras.Model, recipe: Recipe | None) -> Classifier:
         given = raw | given
     elif not {"mean", "std"} <= given.keys():
         raise _no_recipe(model, recipe)
-    preprocessing = Preprocessing(**given | {"size": size})
+    given["size"] = size
+    preprocessing = Preprocessing(**given)
     if preprocesses and replace(preprocessing, **raw) != preprocessing:
         warnings.warn(
             f"{model.name!r} preprocesses its pixels itself, and `preprocessing` does so again. "
