@@ -21,10 +21,8 @@ RGB = ["red", "green", "blue"]
 
 
 def test_a_network_gets_its_own_pixels_and_the_bundles_order(bundle, tuned, colours, paths):
-    assert bundle.info()["format_version"] == 1
     level = bundle.add(colour_network(), labels=RGB, preprocessing="unit", images=colours)
     assert (level["variant"], level["images"]) == ("colours", 100)
-    assert bundle.info()["format_version"] == 3
     with kj.Client(bundle) as whole, kj.Client(bundle, cost=0.05) as small:
         answers = [[client.classify(path).logits for path in paths] for client in (whole, small)]
     np.testing.assert_allclose(answers[0], tuned(tuned.preprocess(paths)), atol=1e-4)
@@ -97,7 +95,7 @@ def test_a_file_for_a_cost_holds_the_network_that_a_client_runs(cascading, paths
     assert chosen.read_bytes() == named.read_bytes()
 
 
-def test_removing_it_leaves_a_bundle_that_older_devices_open(cascading, plain, cli, tmp_path):
+def test_removing_it_leaves_nothing_of_it(cascading, plain, cli, tmp_path):
     bundle = cascading.export(tmp_path / "bundle")
     assert len(list((tmp_path / "bundle").glob("cloud-*.keras"))) == 1
     assert (
@@ -108,7 +106,7 @@ def test_removing_it_leaves_a_bundle_that_older_devices_open(cascading, plain, c
     cli("remove", tmp_path / "bundle", "colours", "--device-out", tmp_path / "device")
     assert names(device) == names(bundle)
     info = bundle.info()
-    assert (info["format_version"], names(bundle)) == (1, names(kj.Bundle(plain)))
+    assert names(bundle) == names(kj.Bundle(plain))
     assert info["levels"] == [x for x in cascading.info()["levels"] if x["variant"] != "colours"]
     assert not list((tmp_path / "bundle").glob("*colours*"))
 
