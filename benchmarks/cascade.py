@@ -32,8 +32,8 @@ import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.progress import track
 from keras_janus.core.task import SOFTMAX
-from keras_janus.datasets.image_lists import labelled_entries
-from keras_janus.training.linear import fit_linear
+from keras_janus.datasets.samples import labelled_entries
+from keras_janus.training.heads import fit_linear
 
 TURN = 20
 SPIN_SECONDS = 0.1  # A runtime's threads spin for a while after a run.

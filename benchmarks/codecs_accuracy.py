@@ -14,10 +14,9 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.common import print_table
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.schedule import engine_token_counts
-from keras_janus.datasets.image_lists import load_samples
-from keras_janus.measuring.bench import Bench
-from keras_janus.measuring.codec_trials import token_plans
-from keras_janus.measuring.levels import image_plans
+from keras_janus.datasets.samples import load_samples
+from keras_janus.evaluation.evaluator import Evaluator
+from keras_janus.evaluation.levels import image_plans, token_plans
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
 from keras_janus.teaching.learning import read_heads
@@ -34,7 +33,7 @@ def main():
     args = parser.parse_args()
     manifest = args.bundle.manifest
     engine = open_engine(args.bundle, threads=args.threads, only=[None])
-    bench = Bench(manifest, EnginePool(engine), read_heads(args.bundle))
+    bench = Evaluator(manifest, EnginePool(engine), read_heads(args.bundle))
     samples = load_samples(args.images, manifest, args.max_images)
     levels = [level for level in read_calibration(args.bundle).levels if not level.network.name]
     typical = min(levels, key=lambda level: abs(level.cost - 0.6)).schedule

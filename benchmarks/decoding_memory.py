@@ -21,8 +21,8 @@ from pathlib import Path
 
 from PIL import ExifTags, Image
 
-from keras_janus.cloud.process import ServerProcess
-from keras_janus.wire.protocol import HEADER_LENGTH
+from keras_janus.cloud.server import ServerProcess
+from keras_janus.runtime.protocol import HEADER_LENGTH
 
 CLIENTS = 8
 TURNED = Image.Exif()

@@ -20,7 +20,7 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.demo.views import sample_photo
+from keras_janus.cli.demo_views import sample_photo
 from keras_janus.runtime.profiler import sample_pixels
 from keras_janus.runtime.registry import RUNTIMES
 

@@ -16,13 +16,12 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.cli.demo_views import sample_photo
 from keras_janus.core.plan import Cut
-from keras_janus.demo.views import sample_photo
-from keras_janus.planning.estimates import Exchange
-from keras_janus.planning.events import Computed, Ready
-from keras_janus.planning.frame import FrameMachine, State
-from keras_janus.planning.options import Rules
-from keras_janus.planning.planner import Planner, Strategy
+from keras_janus.edge.estimates import Exchange
+from keras_janus.edge.frame import Computed, FrameMachine, Ready, State
+from keras_janus.edge.options import Rules
+from keras_janus.edge.planner import Planner, Strategy
 from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.profiles import edge_engine
 

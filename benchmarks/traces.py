@@ -19,14 +19,14 @@ from pathlib import Path
 import numpy as np
 
 import keras_janus as kj
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.shot import Shot
 from keras_janus.core.files import write_atomically
-from keras_janus.datasets.image_lists import Sample, load_samples
+from keras_janus.datasets.samples import Sample, load_samples
+from keras_janus.evaluation.comparison import Assumptions, Comparison
+from keras_janus.evaluation.reports import comparison_page
+from keras_janus.evaluation.trace_files import read_trace
 from keras_janus.runtime.profiles import edge_engine
-from keras_janus.simulation.comparison import Assumptions, Comparison
-from keras_janus.simulation.reports import comparison_page
-from keras_janus.simulation.traces.files import read_trace
 
 BUILD = Path("build")
 SCENARIOS = {
@@ -119,7 +119,9 @@ def latency_table(args, traces, name, deadline):
     photos = sorted((args.data / "imagenet-val/eval").iterdir())[:20]
     # Frames are coded one by one, so a still repeated is as large as a real clip.
     samples = [
-        Sample(p.name, Shot(np.broadcast_to(recipe.pixels(p), shape).copy(), bundle.manifest))
+        Sample(
+            p.name, DecodedImage(np.broadcast_to(recipe.pixels(p), shape).copy(), bundle.manifest)
+        )
         for p in photos
     ]
     speeds = assuming(bundle, *MACHINES[name], args.threads)

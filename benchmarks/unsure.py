@@ -13,9 +13,9 @@ import numpy as np
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.progress import track
-from keras_janus.datasets.image_lists import list_images
+from keras_janus.datasets.samples import list_images
 
 
 def answers(bundle, paths, *server, **arguments):

@@ -4,6 +4,7 @@ Public names load on first use, so importing this package loads neither Keras no
 """
 
 import importlib
+import sys
 
 import lazy_loader
 import wrapt
@@ -13,10 +14,13 @@ __version__ = "0.3.0"
 # The public names are listed in `__init__.pyi`.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
+# A ViT that was pickled by version 0.3 names the module that it was in.
+sys.modules[f"{__name__}.vit"] = sys.modules[f"{__name__}.vit.model"] = sys.modules[__name__]
+
 # The modules whose import registers a class that a `.keras` file may name.
 _SERIALIZABLE: tuple[str, ...] = (
     "optimizers.accumulation",
-    "vit.model",
+    "models.vit",
     "mec.layer",
 )
 

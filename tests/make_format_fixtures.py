@@ -10,16 +10,16 @@ import keras
 import numpy as np
 
 import keras_janus as kj
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.shot import Shot
-from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Cut
-from keras_janus.datasets.image_lists import Sample
-from keras_janus.measuring.calibrate import calibrate
+from keras_janus.datasets.samples import Sample
+from keras_janus.evaluation.calibrate import calibrate
 from keras_janus.runtime import profiles
+from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.registry import open_engine
-from keras_janus.wire.packet import Packets
 
 
 def main(folder):
@@ -36,7 +36,9 @@ def main(folder):
     bundle = BundleFolder.open(
         kj.export_bundle(model, folder / "bundle", quantize=None, runtime="onnx")
     )
-    bundle = calibrate(bundle, [Sample("", Shot(picture, bundle.manifest)) for picture in pictures])
+    bundle = calibrate(
+        bundle, [Sample("", DecodedImage(picture, bundle.manifest)) for picture in pictures]
+    )
     engine, packets = open_engine(bundle), Packets(bundle.manifest)
     profiles.make_profile(folder / "profile.json", engine, bundle.manifest)
     for point, codec in [(0, c) for c in IMAGE_CODECS] + [(1, c) for c in TOKEN_CODECS]:

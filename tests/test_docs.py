@@ -14,7 +14,7 @@ import typer
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.teaching.copying import write_device_copy
 from tests.pages import (
     ADDRESS,

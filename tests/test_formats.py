@@ -9,9 +9,9 @@ import pytest
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.profiles import read_profile
 from keras_janus.runtime.registry import open_engine, usable_runtimes
-from keras_janus.wire.packet import Packets
 
 VERSIONS = sorted((Path(__file__).parent / "data" / "formats").glob("v*"))
 pytestmark = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)

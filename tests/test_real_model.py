@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.demo.views import sample_photo
+from keras_janus.cli.demo_views import sample_photo
 
 pytestmark = pytest.mark.real_model
 

@@ -12,7 +12,6 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.migrate import MEASUREMENT_ROLES
 from keras_janus.bundle.writing import Writer
-from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.network import Network
 from keras_janus.core.plan import (
     Calibration,
@@ -26,6 +25,7 @@ from keras_janus.core.plan import (
 from keras_janus.core.quality import EXACT, Quality
 from keras_janus.core.schedule import Schedule
 from keras_janus.core.task import OutputKind
+from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
 
 logger = logging.getLogger("keras_janus")
 

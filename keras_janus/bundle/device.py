@@ -30,7 +30,7 @@ DEVICE_REQUIREMENTS = (
 _EXTRAS = {
     "heic": "pillow-heif>=1.0",
     "mqtt": "paho-mqtt>=2.1",
-    "onnx": "onnxruntime>=1.22",
+    "onnx": "onnxruntime>=1.24.1",
     "video": "av>=18",
 }
 _INSTRUCTIONS = """\

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
+from keras_janus.core.defaults import family_of
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.network import Network, Origin
-from keras_janus.core.priors import family_of
 from keras_janus.core.schedule import Schedule, capped
 from keras_janus.core.task import TASKS, OutputKind, Task
 from keras_janus.media.preprocessing import Preprocessing

@@ -65,7 +65,7 @@ def classify(
     from keras_janus.bundle.folder import BundleFolder
     from keras_janus.core.threads import resolve_threads
     from keras_janus.edge.files import FileClassifier
-    from keras_janus.planning.options import Rules
+    from keras_janus.edge.options import Rules
 
     rules = Rules(
         policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload, mean_cost
@@ -93,7 +93,7 @@ def classify(
         known_share=known_share,
     ) as client:
         if predictions:
-            from keras_janus.measuring.archive import label_archive
+            from keras_janus.evaluation.predictions import label_archive
 
             crew = client._crew(resolve_threads(threads))
             errors = label_archive(crew, inputs, predictions, regions, columns, clips)

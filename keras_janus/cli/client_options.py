@@ -7,8 +7,8 @@ import typer
 
 if TYPE_CHECKING:
     from keras_janus.edge.client import Client
+    from keras_janus.edge.options import Rules
     from keras_janus.edge.result import Result
-    from keras_janus.planning.options import Rules
 
 Server = Annotated[str | None, typer.Option(help="The URL of `keras-janus serve`.")]
 Deadline = Annotated[float | None, typer.Option(help="The time allowed a frame.")]

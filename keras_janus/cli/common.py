@@ -10,8 +10,8 @@ import typer
 from keras_janus.core.terminal import printable
 
 if TYPE_CHECKING:
+    from keras_janus.api import Bundle
     from keras_janus.core.task import Task
-    from keras_janus.workflow.bundle import Bundle
 
 BundleArgument = Annotated[Path, typer.Argument(help="A folder written by `export`.")]
 Threads = Annotated[
@@ -29,8 +29,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a li
 @contextmanager
 def updated(folder: Path, device_out: Path | None) -> Iterator["Bundle"]:
     """The bundle for a command that changes it, and whose device copy is then written."""
+    from keras_janus.api import Bundle
     from keras_janus.bundle.device import check_device_folder
-    from keras_janus.workflow.bundle import Bundle
 
     bundle = Bundle(folder)
     if device_out:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from keras_janus.bundle.folder import BundleFolder
     from keras_janus.datasets.entries import Entry
     from keras_janus.edge.result import Result
-    from keras_janus.measuring.evaluate import Evaluation
+    from keras_janus.evaluation.evaluate import Evaluation
 
 logger = logging.getLogger("keras_janus")
 
@@ -37,9 +37,9 @@ def demo(
     frames: Annotated[int, typer.Option(min=1, help="Frames on each of the four links.")] = 6,
 ) -> None:
     """Show a cascade, pruning, a cut, an unsure frame and an outage, on a sample photo."""
-    from keras_janus.cloud.process import ServerProcess
-    from keras_janus.demo.steps import cached_bundle, compare_levels
-    from keras_janus.demo.views import write_views
+    from keras_janus.cli.demo_steps import cached_bundle, compare_levels
+    from keras_janus.cli.demo_views import write_views
+    from keras_janus.cloud.server import ServerProcess
 
     check_output_file("--picture", picture, [Path(model)])
     bundle = cached_bundle(model, small or (_SMALL if model == _MODEL else None))
@@ -64,7 +64,7 @@ def demo(
 
 
 def _show_cascade(bundle: "BundleFolder", views: list["Entry"]) -> None:
-    from keras_janus.demo.steps import cascade_beside_whole
+    from keras_janus.cli.demo_steps import cascade_beside_whole
 
     print("\n1. A small network first, and the model for what it cannot tell\n")
     if not any(network.is_separate for network in bundle.manifest.networks):
@@ -105,10 +105,10 @@ def _show_levels(found: "Evaluation") -> None:
 
 
 def _show_cut(bundle: "BundleFolder", server: str, picture: Path) -> None:
+    from keras_janus.cli.demo_picture import draw_merges
+    from keras_janus.cli.demo_steps import classify_across_cut
+    from keras_janus.cli.demo_views import sample_photo
     from keras_janus.core.schedule import token_counts
-    from keras_janus.demo.merge_picture import draw_merges
-    from keras_janus.demo.steps import classify_across_cut
-    from keras_janus.demo.views import sample_photo
 
     print("\n3. One model, cut between the device and a server\n")
     manifest, result = bundle.manifest, classify_across_cut(bundle, server)
@@ -127,7 +127,7 @@ def _show_cut(bundle: "BundleFolder", server: str, picture: Path) -> None:
 
 
 def _show_unsure(bundle: "BundleFolder", server: str) -> None:
-    from keras_janus.demo.steps import ask_when_unsure
+    from keras_janus.cli.demo_steps import ask_when_unsure
 
     print("\n4. Answer on the device, and send only the frames that it is unsure of\n")
     if not bundle.manifest.task.has_classes:
@@ -142,7 +142,7 @@ def _show_unsure(bundle: "BundleFolder", server: str) -> None:
 
 
 def _show_links(bundle: "BundleFolder", port: int, frames: int) -> None:
-    from keras_janus.demo.steps import SLOWDOWN, replay_links, tight_deadline_ms
+    from keras_janus.cli.demo_steps import SLOWDOWN, replay_links, tight_deadline_ms
 
     deadline = tight_deadline_ms(bundle)
     print(f"\n5. A deadline of {deadline:.0f} ms, on a link that slows, dies and comes back\n")

@@ -37,8 +37,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure each level's accuracy and time. The bundle is not changed."""
-    from keras_janus.measuring.evaluate import table
-    from keras_janus.workflow.bundle import Bundle
+    from keras_janus.api import Bundle
+    from keras_janus.evaluation.evaluate import table
 
     rows = Bundle(bundle).evaluate(
         images,

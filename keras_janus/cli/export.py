@@ -30,17 +30,21 @@ def export(
         Path | None,
         typer.Option(help="Makes SigLIP or CLIP a classifier: a file with a prompt on each line."),
     ] = None,
+    preprocessing: Annotated[
+        str | None,
+        typer.Option(help="How a Keras ViT's pixels are scaled: raw, unit, tf or torch."),
+    ] = None,
     runtime: Annotated[
         str, typer.Option(help="onnx adds a file for ONNX Runtime to LiteRT's.")
     ] = "litert",
     replace: Replace = False,
 ) -> None:
     """Write a bundle that serves every split point and schedule, or add to one."""
+    from keras_janus.api import Bundle
     from keras_janus.bundle.device import check_device_folder
     from keras_janus.bundle.folder import BundleFolder
     from keras_janus.bundle.writing import check_destination
     from keras_janus.runtime.registry import RUNTIMES, check_name, weights_role
-    from keras_janus.workflow.bundle import Bundle
 
     role = RUNTIMES[check_name(runtime)].role
     source = BundleFolder.open(model) if BundleFolder.is_at(model) else None
@@ -48,6 +52,8 @@ def export(
         raise ValueError(f"--out must name the folder to write, as {model} is not a bundle")
     if source and prompts:
         raise ValueError(f"--prompts needs a SigLIP or CLIP checkpoint. Received: {model}")
+    if source and preprocessing:
+        raise ValueError(f"A bundle keeps its preprocessing. Received: {preprocessing=}")
     if source and source.has(role) and not (out or quantize or device_out):
         raise ValueError(f"{model} is a bundle already: give --device-out, --out or a new runtime")
     out = out or Path(model)
@@ -61,7 +67,7 @@ def export(
     if source:
         bundle = Bundle(model).export(out, quantize=precision, runtime=runtime, replace=replace)
     else:
-        bundle = Bundle(_convert(model, prompts, out, precision, runtime, replace))
+        bundle = Bundle(_convert(model, prompts, preprocessing, out, precision, runtime, replace))
     written = BundleFolder.open(out).manifest
     if not source or source.manifest != written or not out.samefile(model):
         files = written.files
@@ -75,7 +81,13 @@ def export(
 
 
 def _convert(
-    model: str, prompts: Path | None, out: Path, precision: str | None, runtime: str, replace: bool
+    model: str,
+    prompts: Path | None,
+    preprocessing: str | None,
+    out: Path,
+    precision: str | None,
+    runtime: str,
+    replace: bool,
 ) -> Path:
     from keras_janus.datasets.prompt_files import read_prompts
 
@@ -84,4 +96,6 @@ def _convert(
     from keras_janus.export.stage_files import check_runtime
 
     check_runtime(runtime)
-    return export_bundle(load_model(model, texts), out, precision, runtime=runtime, replace=replace)
+    return export_bundle(
+        load_model(model, texts, preprocessing), out, precision, runtime=runtime, replace=replace
+    )

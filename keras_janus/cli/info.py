@@ -11,7 +11,7 @@ _LABELS_SHOWN = 5
 
 def info(bundle: BundleArgument, as_json: AsJson = False) -> None:
     """Describe a bundle, and check its files."""
-    from keras_janus.workflow.bundle import Bundle
+    from keras_janus.api import Bundle
 
     told = Bundle(bundle).info()
     if as_json:

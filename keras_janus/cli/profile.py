@@ -15,11 +15,11 @@ def profile(
     provider: Providers = None,
 ) -> None:
     """Fit this machine's latency model afresh for each runtime, and keep it."""
+    from keras_janus.api import Bundle
     from keras_janus.bundle.folder import BundleFolder
     from keras_janus.core.profile import Profile
     from keras_janus.core.threads import resolve_threads
     from keras_janus.runtime import profiles, registry
-    from keras_janus.workflow.bundle import Bundle
 
     threads, providers, opened = resolve_threads(threads), provider or (), BundleFolder.open(bundle)
     manifest = opened.manifest

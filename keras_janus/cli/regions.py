@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from keras_janus.media.regions import Region
+    from keras_janus.media.preprocessing import Region
 
 RegionOption = Annotated[
     list[str] | None,
@@ -19,7 +19,7 @@ RegionOption = Annotated[
 
 def parse_regions(texts: list[str] | None) -> dict[str, "Region"]:
     """In the order given. A region with no name is named by its place: "1", "2" and so on."""
-    from keras_janus.media.regions import check_region
+    from keras_janus.media.preprocessing import check_region
 
     regions: dict[str, Region] = {}
     for place, text in enumerate(texts or (), 1):

@@ -61,8 +61,8 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Compare scheduling policies on network traces, or on a constant link."""
-    from keras_janus.simulation.comparison import policy_table
-    from keras_janus.workflow.bundle import Bundle
+    from keras_janus.api import Bundle
+    from keras_janus.evaluation.comparison import policy_table
 
     rows = Bundle(bundle).simulate(
         deadline_ms=deadline_ms,

@@ -39,7 +39,7 @@ def tflite(
 ) -> None:
     """Write one plan as a portable TFLite file, for phones and browsers."""
     from keras_janus.bundle.folder import BundleFolder
-    from keras_janus.workflow.portable import write_portable
+    from keras_janus.export.bundle_tflite import write_portable
 
     source = BundleFolder.open(model) if BundleFolder.is_at(model) else model
     precision = None if quantize is Weights.NONE else quantize.value

@@ -21,7 +21,7 @@ from keras_janus.core.terminal import say
 
 if TYPE_CHECKING:
     from keras_janus.edge.client import Client
-    from keras_janus.edge.delivery.outbox import Outbox, Receiver
+    from keras_janus.edge.outbox import Outbox, Receiver
     from keras_janus.edge.result import Result
 
 logger = logging.getLogger("keras_janus")
@@ -98,10 +98,10 @@ def watch(
     """Follow a camera or a video. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
     from keras_janus.bundle.folder import BundleFolder
     from keras_janus.core.files import check_output_file
-    from keras_janus.edge.delivery.outbox import Outbox
     from keras_janus.edge.events import HOLD_SECONDS, payload
-    from keras_janus.media.streams.preview import save_preview
-    from keras_janus.planning.options import Rules
+    from keras_janus.edge.options import Rules
+    from keras_janus.edge.outbox import Outbox
+    from keras_janus.media.streams import save_preview
 
     rules = Rules(
         policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload, mean_cost
@@ -168,8 +168,8 @@ def _check_flags(events: bool, changes: bool, **of_events: object) -> None:
 
 
 def _receivers(mqtt: str | None, webhook: str | None, device: str) -> list["Receiver"]:
-    from keras_janus.edge.delivery.mqtt import Broker
-    from keras_janus.edge.delivery.webhook import Webhook
+    from keras_janus.edge.mqtt import Broker
+    from keras_janus.edge.webhook import Webhook
 
     brokers: list[Receiver] = [] if mqtt is None else [Broker(mqtt, device)]
     return brokers if webhook is None else [*brokers, Webhook(webhook)]

@@ -5,15 +5,15 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TypeVar
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.client import Client
 from keras_janus.edge.device import Link
+from keras_janus.edge.estimates import Exchange
 from keras_janus.edge.model import Model
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import Call, Probed, Uplink
-from keras_janus.planning.estimates import Exchange
 from keras_janus.runtime.packet import Packets
 
 T = TypeVar("T")
@@ -31,7 +31,9 @@ class InProcessClient(Client):
         model.bundle.require("cloud")
         return lambda _strategy_for: _KerasUplink(model.bundle)
 
-    def _answer(self, shot: Shot, started_ms: float, deadline_ms: float | None = None) -> Result:
+    def _answer(
+        self, shot: DecodedImage, started_ms: float, deadline_ms: float | None = None
+    ) -> Result:
         result, limit = (
             self._current().answer(shot, started_ms, None),
             deadline_ms or self._deadline_ms,

@@ -12,9 +12,9 @@ import tensorflow as tf
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.activations import Activations
 from keras_janus.core.schedule import METHODS
+from keras_janus.models.token_pruning import Tokens, drop_tokens, merge_tokens
+from keras_janus.models.vit import ViT, parts_of
 from keras_janus.runtime.engine import Engine
-from keras_janus.vit.model import ViT, parts_of
-from keras_janus.vit.token_pruning import Tokens, drop_tokens, merge_tokens
 
 
 def keras_engine(bundle: BundleFolder) -> Engine:

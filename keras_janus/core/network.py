@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from keras_janus.core import priors
+from keras_janus.core import defaults
 from keras_janus.core.activations import Activations
 from keras_janus.core.defaults import schedule_within
 from keras_janus.core.geometry import Geometry
@@ -48,7 +48,7 @@ class Network:
     geometry: Geometry | None
     schedule: Schedule
     exported: Geometry
-    family: priors.Family = priors.Family()  # noqa: RUF009 (It is frozen.)
+    family: defaults.Family = defaults.Family()  # noqa: RUF009 (It is frozen.)
     multiply_adds: int = 0
     source: str | None = None
 
@@ -106,10 +106,12 @@ class Network:
     def prior(self, schedule: Schedule) -> Quality:
         cost = self.cost(schedule)
         if self.is_separate:
-            return priors.OTHER_NETWORK.then(priors.usual_quality(cost / self.cost(self.schedule)))
+            return defaults.OTHER_NETWORK.then(
+                defaults.usual_quality(cost / self.cost(self.schedule))
+            )
         if self.origin is Origin.EXPORTED:
             return self.family.merging(cost, self.exported.num_tokens)
-        return priors.usual_quality(min(cost, 0.9))
+        return defaults.usual_quality(min(cost, 0.9))
 
     def frame(self, pixels: np.ndarray) -> Activations:
         """Its input, from the pixels of its `preprocessing`."""

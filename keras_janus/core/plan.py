@@ -252,6 +252,3 @@ def level_for_cost(levels: Sequence[Level], cost: float) -> Level:
                 f"{min(level.cost for level in levels):.3g}. Received: cost={cost!r}"
             )
     return Level.unmeasured(model, schedule_for_cost(model.exported, cost))
-
-
-from keras_janus.core.plan import Cut as FlatPlan  # noqa: E402, F401  # MOVED

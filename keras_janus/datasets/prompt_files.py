@@ -7,9 +7,9 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from keras_janus.checkpoints.templates import PLACE, TEMPLATES, fill_templates
 from keras_janus.datasets.label_files import without_numbers
 from keras_janus.datasets.tables import read_text, split_rows
+from keras_janus.datasets.templates import PLACE, TEMPLATES, fill_templates
 
 logger = logging.getLogger("keras_janus")
 

@@ -12,8 +12,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.bundle.shot import Shot
 from keras_janus.core.names import plain_name
 from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.progress import track
@@ -35,7 +35,7 @@ _WORDNET_ID = re.compile(r"n\d{8}\b")
 @dataclass(frozen=True)
 class Sample:
     name: str
-    shot: Shot
+    shot: DecodedImage
     label: int | None = None
 
 
@@ -100,7 +100,7 @@ def read_samples(
     for index in track(spread_evenly(len(entries), limit), "Reading images"):
         path = entries[index].path
         try:
-            samples.append(Sample(path.name, Shot(path, manifest).shrunk(), classes[index]))
+            samples.append(Sample(path.name, DecodedImage(path, manifest).shrunk(), classes[index]))
         except ValueError as error:
             logger.warning("Skipped. %s", error)
     if not samples:

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Self
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.watching import FolderWatch, read_consistently
 from keras_janus.core.clock import check_deadline, now_ms
 from keras_janus.core.heap import trim_heap
@@ -24,22 +24,22 @@ from keras_janus.edge.device import Device, Link
 from keras_janus.edge.events import HOLD_SECONDS, Event, EventFinder
 from keras_janus.edge.many import classify_many
 from keras_janus.edge.model import Model
+from keras_janus.edge.options import Rules
 from keras_janus.edge.remote import Remote
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import Silence, follow, only_results
 from keras_janus.edge.uplink import Uplink
 from keras_janus.media.images import ImageSource
-from keras_janus.media.regions import Regions, check_region, check_regions
-from keras_janus.media.streams.sources import StreamSource
-from keras_janus.planning.options import Rules
+from keras_janus.media.preprocessing import Regions, check_region, check_regions
+from keras_janus.media.streams import StreamSource
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine
+from keras_janus.runtime.protocol import TOKEN_VARIABLE
 from keras_janus.teaching import teacher
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.learning import open_pool
 from keras_janus.teaching.report import warn_of_lessons
-from keras_janus.wire.protocol import TOKEN_VARIABLE
 
 logger = logging.getLogger("keras_janus")
 
@@ -321,7 +321,7 @@ class Client:
     ) -> Result:
         deadline_ms = check_deadline(deadline_ms)
         part = None if region is None else check_region(region)
-        shot = Shot(image, self._current().model.manifest, part)
+        shot = DecodedImage(image, self._current().model.manifest, part)
         return self._answer(shot, started_ms, deadline_ms)
 
     def _follow(
@@ -349,7 +349,9 @@ class Client:
     def _heads(self) -> Heads:
         return self._current().model.heads
 
-    def _answer(self, shot: Shot, started_ms: float, deadline_ms: float | None = None) -> Result:
+    def _answer(
+        self, shot: DecodedImage, started_ms: float, deadline_ms: float | None = None
+    ) -> Result:
         return self._current().answer(shot, started_ms, deadline_ms or self._deadline_ms)
 
     def _crew(self, workers: int | None = None) -> Crew:

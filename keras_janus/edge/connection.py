@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from keras_janus.wire.protocol import SERVER_HEADER
+from keras_janus.runtime.protocol import SERVER_HEADER
 
 _MAX_REPLY_BYTES = 2**24
 _MAX_CONNECT_MS = 5000.0  # Connecting cannot be cancelled.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.manifest import BundleError
-from keras_janus.bundle.shot import Shot
 from keras_janus.core.activations import Activations
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.threads import single_blas_thread
@@ -51,7 +51,7 @@ class Crew:
         self._pool = ThreadPoolExecutor(workers, "keras-janus-worker")
         self._lock, self._closed = threading.Lock(), False
 
-    def answer(self, shot: Shot, started_ms: float) -> Result:
+    def answer(self, shot: DecodedImage, started_ms: float) -> Result:
         """For the `work` of `map` to call."""
         return self._device.answer(shot, started_ms, self.deadline_ms)
 

@@ -5,20 +5,19 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
-from keras_janus.bundle.shot import Shot
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.core.clock import now_ms
 from keras_janus.core.profile import Profile
 from keras_janus.edge import notices
 from keras_janus.edge.connection import OtherModelError
 from keras_janus.edge.driver import Driver
+from keras_janus.edge.estimates import LEAST_PADDING
+from keras_janus.edge.frame import Action, FrameMachine, Observation
 from keras_janus.edge.model import Model
+from keras_janus.edge.planner import Planner, Strategy
 from keras_janus.edge.remote import ServerInfo
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import ProbeFailed, Uplink
-from keras_janus.planning.events import Action, Observation
-from keras_janus.planning.frame import FrameMachine
-from keras_janus.planning.planner import Planner, Strategy
-from keras_janus.planning.probing import LEAST_PADDING
 from keras_janus.runtime.engine import Engine
 
 # Opens the way to the server, given what makes a strategy once the server is known.
@@ -65,7 +64,7 @@ class Device:
                 raise ValueError(str(news.error))
             self._take_news(self._uplink)
 
-    def answer(self, shot: Shot, started_ms: float, deadline_ms: float | None) -> Result:
+    def answer(self, shot: DecodedImage, started_ms: float, deadline_ms: float | None) -> Result:
         driver = Driver(self.model, self.engine, self._uplink, shot, started_ms)
         if self._uplink:
             self._take_news(self._uplink)

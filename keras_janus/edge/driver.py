@@ -6,16 +6,16 @@ from concurrent.futures import wait
 
 import numpy as np
 
-from keras_janus.bundle.shot import Shot
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.core.network import Network
 from keras_janus.core.plan import Plan
+from keras_janus.edge import frame as events
+from keras_janus.edge.frame import Action, Answer, Observation
 from keras_janus.edge.model import Model
 from keras_janus.edge.result import Result
 from keras_janus.edge.uplink import Call, Uplink
-from keras_janus.planning import events
-from keras_janus.planning.events import Action, Answer, Observation
 from keras_janus.runtime.engine import Engine
 from keras_janus.teaching.heads import Prediction
 
@@ -28,7 +28,7 @@ class Driver:
         model: Model,
         engine: Engine,
         uplink: Uplink | None,
-        shot: Shot,
+        shot: DecodedImage,
         started_ms: float,
     ) -> None:
         self._model, self._engine = model, engine

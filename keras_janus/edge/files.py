@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.bundle.shot import Shot
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.result import Result
 from keras_janus.media.folders import find_inputs
 from keras_janus.media.images import ImageError, ImageSource, load_image
-from keras_janus.media.regions import Region, side_to_decode
+from keras_janus.media.preprocessing import Region, side_to_decode
 from keras_janus.media.video import is_video, read_clips, read_frames
 
 
@@ -35,7 +35,7 @@ class FileClassifier:
     `answer` takes a shot, and the time at which work on it began.
     """
 
-    answer: Callable[[Shot, float], Result]
+    answer: Callable[[DecodedImage, float], Result]
     manifest: Manifest
     regions: Mapping[str, Region]
     clips: int = 10
@@ -64,14 +64,16 @@ class FileClassifier:
         if manifest.takes_video:
             video: Any = source
             clips = read_clips(video, manifest.preprocessing, manifest.image_shape[0], self.clips)
-            return [_averaged([self.answer(Shot(clip, manifest), now_ms()) for clip in clips])]
+            return [
+                _averaged([self.answer(DecodedImage(clip, manifest), now_ms()) for clip in clips])
+            ]
         if not self.regions:
-            return [self.answer(Shot(source, manifest), started_ms)]
+            return [self.answer(DecodedImage(source, manifest), started_ms)]
         side = max(side_to_decode(region, manifest.min_side) for region in self.regions.values())
         whole = load_image(source, min_side=side)
         whole.info.clear()  # It is upright, and its EXIF data would turn it again.
         for name, region in self.regions.items():
-            result = self.answer(Shot(whole, manifest, region), started_ms)
+            result = self.answer(DecodedImage(whole, manifest, region), started_ms)
             results.append(replace(result, region=name))
             started_ms = now_ms()
         return results

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 
-from keras_janus.bundle.shot import Shot
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.crew import Crew
 from keras_janus.edge.result import Result
 from keras_janus.media.images import ENCODED, ImageError, ImageSource
-from keras_janus.media.regions import check_region
+from keras_janus.media.preprocessing import check_region
 
-_Taken = ImageSource | Shot | ImageError
+_Taken = ImageSource | DecodedImage | ImageError
 
 
 def classify_many(
@@ -28,9 +28,9 @@ def classify_many(
     if part and manifest.takes_video:
         raise ValueError(f"A video model sees whole frames. Received: region={part}")
 
-    def read(source: ImageSource) -> Shot | ImageError:
+    def read(source: ImageSource) -> DecodedImage | ImageError:
         try:
-            return Shot(source, manifest, part)
+            return DecodedImage(source, manifest, part)
         except ImageError as error:
             return _without_frames(error)
 
@@ -39,12 +39,12 @@ def classify_many(
         if isinstance(source, str | os.PathLike | bytes):
             return source
         shot = read(source)
-        return shot.shrunk() if isinstance(shot, Shot) else shot
+        return shot.shrunk() if isinstance(shot, DecodedImage) else shot
 
     def work(taken: _Taken) -> Result | ValueError:
         started_ms = now_ms()
-        shot = taken if isinstance(taken, Shot | ImageError) else read(taken)
-        return crew.answer(shot, started_ms) if isinstance(shot, Shot) else shot
+        shot = taken if isinstance(taken, DecodedImage | ImageError) else read(taken)
+        return crew.answer(shot, started_ms) if isinstance(shot, DecodedImage) else shot
 
     return crew.map(work, map(take, paths))
 

@@ -5,18 +5,17 @@ from collections.abc import Collection
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import kind_of_role
-from keras_janus.codecs.registry import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.core.activations import Activations
 from keras_janus.core.plan import Level
 from keras_janus.core.profile import Profile
+from keras_janus.edge.options import Rules, allowed_plans, cascade_plans
+from keras_janus.edge.planner import Strategy
 from keras_janus.edge.remote import ServerInfo
-from keras_janus.planning.cascades import cascade_plans
-from keras_janus.planning.options import Rules, allowed_plans
-from keras_janus.planning.planner import Strategy
+from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.runtime.packet import Packets
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 from keras_janus.teaching.heads import Prediction, check_known_share
 from keras_janus.teaching.learning import read_heads
-from keras_janus.wire.packet import Packets
 
 _NETWORK_KINDS = ("edge", "onnx", "distilled", "network")
 

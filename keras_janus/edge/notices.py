@@ -4,12 +4,10 @@ import logging
 from pathlib import Path
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.calibration import Calibration
 from keras_janus.core.network import Origin
-from keras_janus.core.plan import Level, Plan
-from keras_janus.planning.cascades import agreement_target, least_agreement
-from keras_janus.planning.options import RUINOUS_AGREEMENT
-from keras_janus.planning.planner import Strategy
+from keras_janus.core.plan import Calibration, Level, Plan
+from keras_janus.edge.options import RUINOUS_AGREEMENT, agreement_target, least_agreement
+from keras_janus.edge.planner import Strategy
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.learning import NEEDS_KNOWN

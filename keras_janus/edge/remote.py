@@ -21,9 +21,8 @@ from keras_janus.edge.connection import (
     Reply,
     ServerError,
 )
-from keras_janus.planning.estimates import Exchange
-from keras_janus.planning.probing import PROBE_TIMEOUT_MS
-from keras_janus.wire import protocol
+from keras_janus.edge.estimates import PROBE_TIMEOUT_MS, Exchange
+from keras_janus.runtime import protocol
 
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
-from keras_janus.core.plan import FlatPlan
+from keras_janus.core.plan import Cut
 from keras_janus.core.task import TASKS, OutputKind
 
 
@@ -41,13 +41,13 @@ class Result:
     """
 
     logits: np.ndarray = field(repr=False)
-    plan: FlatPlan
+    plan: Cut
     answered_by: str
     latency_ms: float
     late: bool = False
     bytes_sent: int = 0
     stages_ms: dict[str, float] = field(default_factory=dict)
-    fallback: FlatPlan | None = None
+    fallback: Cut | None = None
     _labels: tuple[str, ...] | None = field(default=None, repr=False)
     _: KW_ONLY
     output_kind: OutputKind = "softmax"

@@ -9,23 +9,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.bundle.shot import Shot
 from keras_janus.core.checks import non_negative_number, positive_number
 from keras_janus.core.clock import now_ms
 from keras_janus.core.task import TASKS
 from keras_janus.edge.result import Result
 from keras_janus.edge.smoothing import Smoother
 from keras_janus.edge.stillness import LastAnswer
+from keras_janus.media.frames import TimedFrame, held, read_ahead, thinned, windows
 from keras_janus.media.images import load_image
-from keras_janus.media.regions import WHOLE, Regions, side_to_decode
-from keras_janus.media.streams.frames import TimedFrame, held, thinned, windows
-from keras_janus.media.streams.read_ahead import read_ahead
-from keras_janus.media.streams.sources import Options, StreamSource, reader_of
+from keras_janus.media.preprocessing import WHOLE, Regions, side_to_decode
+from keras_janus.media.streams import Options, StreamSource, reader_of
 from keras_janus.teaching.heads import Heads
 
 # Takes a frame, and the time at which its deadline started.
-Answer = Callable[[Shot, float], Result]
+Answer = Callable[[DecodedImage, float], Result]
 
 _NO_FRAME = TimedFrame(math.nan, held(None))
 
@@ -73,9 +72,9 @@ def follow(
                 yield from map(resized, frames)
 
     def resized(frame: TimedFrame) -> TimedFrame:
-        def load() -> list[Shot]:
+        def load() -> list[DecodedImage]:
             whole = frame.load() if clips else load_image(frame.load())
-            return [Shot(whole, heads.manifest, region) for region in regions.values()]
+            return [DecodedImage(whole, heads.manifest, region) for region in regions.values()]
 
         # Most live frames may be dropped, so only the one that is taken is converted.
         return replace(frame, load=load if frame.live else held(load()))
@@ -120,7 +119,9 @@ class _View:
         self._last: tuple[str, LastAnswer] | None = None
         self._smoother: tuple[str, Smoother] | None = None
 
-    def result(self, frame: TimedFrame, shot: Shot, heads: Heads, started_ms: float) -> Result:
+    def result(
+        self, frame: TimedFrame, shot: DecodedImage, heads: Heads, started_ms: float
+    ) -> Result:
         if self._skips:
             result = self._unless_still(shot, frame.seconds, heads, started_ms)
         else:
@@ -135,7 +136,9 @@ class _View:
             age_ms=1000 * (time.monotonic() - frame.arrived) if frame.live else None,
         )
 
-    def _unless_still(self, shot: Shot, seconds: float, heads: Heads, started_ms: float) -> Result:
+    def _unless_still(
+        self, shot: DecodedImage, seconds: float, heads: Heads, started_ms: float
+    ) -> Result:
         if not self._last or self._last[0] != heads.model_id:
             self._last = heads.model_id, LastAnswer()
         result, reused = self._last[1].answer(

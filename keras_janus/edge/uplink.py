@@ -12,9 +12,9 @@ from typing import TypeVar
 from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.connection import Cancellation, ConfigurationError, OtherModelError
+from keras_janus.edge.estimates import Exchange
+from keras_janus.edge.planner import Strategy
 from keras_janus.edge.remote import Remote, ServerInfo
-from keras_janus.planning.estimates import Exchange
-from keras_janus.planning.planner import Strategy
 
 logger = logging.getLogger("keras_janus")
 

@@ -23,18 +23,19 @@ from keras_janus.bundle.replacing import (
     with_kept_work,
 )
 from keras_janus.bundle.writing import Writer, npz, updating, writing
+from keras_janus.core.defaults import family_of
 from keras_janus.core.network import Network, Origin
-from keras_janus.core.priors import family_of
 from keras_janus.export import checks
 from keras_janus.export.networks import network_of, with_converted
-from keras_janus.export.precision import in_float32
 from keras_janus.export.stage_files import check_runtime, store_stages
+from keras_janus.models.copying import in_float32
+from keras_janus.models.loading import recipe_fields
+from keras_janus.models.splitting import as_vit, prune
+from keras_janus.models.variants import resized
+from keras_janus.models.vit import ViT, architecture_of
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES
 from keras_janus.teaching.copying import commit_copy, with_lessons_of, write_device_copy
 from keras_janus.teaching.learning import commit
-from keras_janus.vit.model import ViT, architecture_of
-from keras_janus.vit.splitting import as_vit, prune
-from keras_janus.vit.variants import resized
 
 logger = logging.getLogger("keras_janus")
 
@@ -42,8 +43,16 @@ logger = logging.getLogger("keras_janus")
 _LOWER_SIDES = (6 / 7, 5 / 7)
 
 
-def load_model(source: str, prompts: dict[str, list[str]] | None = None) -> keras.Model:
+def load_model(
+    source: str, prompts: dict[str, list[str]] | None = None, preprocessing: str | None = None
+) -> keras.Model:
     """Loads a `.keras` file, a bundle's model, a checkpoint folder or a hub id."""
+    if preprocessing:
+        vit = as_vit(load_model(source, prompts))
+        fields, bgr = recipe_fields(preprocessing, vit.image_shape[-1])
+        if bgr:
+            raise ValueError(f"A ViT takes RGB. Received: preprocessing={preprocessing!r}")
+        return ViT.from_keras(vit, preprocessing=fields)
     logger.info("Loading %s", source)
     if BundleFolder.is_at(source):
         source = str(BundleFolder.open(source).file("cloud"))

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 import keras
 import numpy as np
 
-from keras_janus.core.priors import family_of
+from keras_janus.core.defaults import family_of
 from keras_janus.core.schedule import Schedule, relative_cost
-from keras_janus.vit.ecosystem.reading import to_numpy
-from keras_janus.vit.model import ViT, architecture_of
-from keras_janus.vit.splitting import prune
-from keras_janus.vit.variants import altered
+from keras_janus.models.splitting import prune
+from keras_janus.models.tracing import to_numpy
+from keras_janus.models.variants import altered
+from keras_janus.models.vit import ViT, architecture_of
 
 # A FlatBuffer addresses 2 GiB. TensorFlow's converter writes float32 before it can quantise.
 MAX_BYTES = 2**31 - 2**24

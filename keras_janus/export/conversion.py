@@ -15,10 +15,10 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.tools import flatbuffer_utils
 
-from keras_janus.cnn.classifier import Classifier
 from keras_janus.export import checks
 from keras_janus.export.graph import int8_columns
 from keras_janus.export.litert_writer import FLOAT16_VERSION, PER_CHANNEL_VERSION
+from keras_janus.models.classifier import Classifier
 
 # The operators whose weights become int8, each with the fewest inputs and outputs that it needs.
 # An int8 layer first quantises its input. In a narrow layer of a convolutional network that takes

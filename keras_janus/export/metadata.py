@@ -15,7 +15,6 @@ import keras
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_janus.cnn.classifier import Classifier
 from keras_janus.core.defaults import schedule_for_cost
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import Cut
@@ -23,8 +22,9 @@ from keras_janus.core.schedule import Schedule, alpha_grid, capped, relative_cos
 from keras_janus.export.conversion import read_model, repacked
 from keras_janus.export.portable_graph import INPUT
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.vit.model import ViT
-from keras_janus.vit.parts import ViTHalf
+from keras_janus.models.classifier import Classifier
+from keras_janus.models.parts import ViTHalf
+from keras_janus.models.vit import ViT
 
 FORMAT, PLAIN_FORMAT, VERSION = "keras-janus-portable", "keras-janus-plain", 1
 DESCRIPTION_FILE, LABELS_FILE = "keras_janus.json", "labels.txt"

@@ -8,14 +8,14 @@ from functools import partial
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest, StoredFile
 from keras_janus.bundle.writing import Writer
-from keras_janus.cnn.classifier import Classifier, load_keras_file, save_classifier
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.photo_record import PhotoRecord
+from keras_janus.export.conversion import serialize_whole
 from keras_janus.export.stage_files import store_stages
-from keras_janus.export.whole import serialize_whole
+from keras_janus.models.classifier import Classifier, load_keras_file, save_classifier
+from keras_janus.models.variants import resized
+from keras_janus.models.vit import ViT
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES, is_installed
-from keras_janus.vit.model import ViT
-from keras_janus.vit.variants import resized
 
 logger = logging.getLogger("keras_janus")
 

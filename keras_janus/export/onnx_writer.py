@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from keras_janus.export.graph import Function, Value, in_order, int8_columns
-from keras_janus.runtime.onnx import VERSION
+from keras_janus.runtime.backends import ONNX_VERSION
 
 _OPSET, _IR_VERSION = 20, 9
 _RUNTIME_DOMAIN = "com.microsoft"
@@ -47,7 +47,7 @@ def serialize(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="keras_janus"
     )
     stages = {name: [list(f.inputs), list(f.outputs)] for name, f in functions.items()}
-    helper.set_model_props(model, {"version": str(VERSION), "stages": json.dumps(stages)})
+    helper.set_model_props(model, {"version": str(ONNX_VERSION), "stages": json.dumps(stages)})
     if writer.weights:
         _name_weights(model.graph, store(writer.weights))
     return model.SerializeToString()

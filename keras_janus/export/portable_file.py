@@ -10,8 +10,6 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from keras_janus.cnn.classifier import Classifier
-from keras_janus.cnn.copying import in_float32
 from keras_janus.core.files import write_atomically
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
@@ -20,8 +18,10 @@ from keras_janus.export import checks, conversion, metadata
 from keras_janus.export.bundles import model_hash
 from keras_janus.export.litert_writer import serialize
 from keras_janus.export.portable_graph import INPUT, LUMA, lowered, network
-from keras_janus.vit.model import ViT
-from keras_janus.vit.splitting import ORIGINS, as_vit, split
+from keras_janus.models.classifier import Classifier
+from keras_janus.models.copying import in_float32
+from keras_janus.models.splitting import ORIGINS, as_vit, split
+from keras_janus.models.vit import ViT
 
 logger = logging.getLogger("keras_janus")
 

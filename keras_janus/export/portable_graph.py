@@ -4,7 +4,7 @@
 
 Mobile accelerators lack sorting, indexing and booleans, so tokens are dropped and merged by
 arithmetic alone. A token's rank is a sum of pairwise comparisons, and one product with a matrix of
-zeros and ones moves all the tokens. The choices are those of `vit/token_pruning.py`. Values with an
+zeros and ones moves all the tokens. The choices are those of `models/token_pruning.py`. Values with an
 entry for each token are columns.
 """
 
@@ -20,8 +20,8 @@ from keras_janus.export import graph, stages
 from keras_janus.export.graph import Function, Shape, Value, binary, constant, in_order, matmul
 from keras_janus.export.litert_writer import serialize
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.vit.model import ViT
-from keras_janus.vit.parts import parts_of
+from keras_janus.models.parts import parts_of
+from keras_janus.models.vit import ViT
 
 RANK = 4
 INPUT = "pixels"

@@ -14,11 +14,10 @@ from keras_janus.core.activations import Activations
 from keras_janus.core.schedule import Schedule
 from keras_janus.export import checks
 from keras_janus.export.stages import stage_functions
-from keras_janus.runtime.engine import Engine
+from keras_janus.models.splitting import prune
+from keras_janus.models.vit import ViT
+from keras_janus.runtime.engine import Engine, NamedStages, embedding_stage
 from keras_janus.runtime.registry import RUNTIMES, check_name, loadable, weights_role
-from keras_janus.runtime.stages import NamedStages, embedding_stage
-from keras_janus.vit.model import ViT
-from keras_janus.vit.splitting import prune
 
 logger = logging.getLogger("keras_janus")
 

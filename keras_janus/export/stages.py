@@ -13,10 +13,9 @@ import numpy as np
 from keras_janus.core.grids import bilinear, patch_centres, rotary_frequencies
 from keras_janus.export import graph
 from keras_janus.export.graph import Function, Value
-from keras_janus.vit.embedding import PatchEmbedding
-from keras_janus.vit.encoder import FeedForward, SelfAttention
-from keras_janus.vit.head import AttentionPooling, ClassifierHead
-from keras_janus.vit.model import ViT, parts_of
+from keras_janus.models.head import AttentionPooling, ClassifierHead
+from keras_janus.models.layers import FeedForward, PatchEmbedding, SelfAttention
+from keras_janus.models.vit import ViT, parts_of
 
 _FLOORS = {"gelu": -0.171, "gelu_tanh": -0.171, "quick_gelu": -0.165, "relu": 0.0, "silu": -0.279}
 

@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_janus.cnn.copying import ROUNDED_TOLERANCE, as_input, in_float32, input_shapes
 from keras_janus.core.files import write_atomically
 from keras_janus.export import checks, conversion, metadata
 from keras_janus.export.portable_file import export_portable
-from keras_janus.vit.model import ViT
-from keras_janus.vit.splitting import ORIGINS, prune, split
+from keras_janus.models.copying import ROUNDED_TOLERANCE, as_input, in_float32, input_shapes
+from keras_janus.models.splitting import ORIGINS, prune, split
+from keras_janus.models.vit import ViT
 
 
 def export_tflite(

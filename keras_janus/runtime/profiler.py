@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.core.calibration import default_levels
 from keras_janus.core.clock import now_ms
 from keras_janus.core.defaults import least_cost, resolve_schedule, schedule_for_cost
 from keras_janus.core.network import Network
+from keras_janus.core.plan import default_levels
 from keras_janus.core.profile import BLOCK_STAGES, LEAST_R2, CodecCost, Line, Profile
 from keras_janus.core.schedule import Schedule, alpha_grid
 from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS

@@ -1,4 +1,4 @@
-"""Dropping and merging one frame's tokens in NumPy: the twin of `vit/token_pruning.py`."""
+"""Dropping and merging one frame's tokens in NumPy: the twin of `models/token_pruning.py`."""
 
 import functools
 from typing import NamedTuple

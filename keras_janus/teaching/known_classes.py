@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.writing import npz
 from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
@@ -56,7 +56,7 @@ def class_features(
 
     def run(photo: KnownPhoto) -> list[tuple[Network, np.ndarray, int, bool]]:
         try:
-            shot = Shot(photo.path, manifest)
+            shot = DecodedImage(photo.path, manifest)
         except ValueError as error:
             logger.warning("Skipped. %s", error)
             return []

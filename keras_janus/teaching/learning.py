@@ -19,16 +19,16 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder, History
 from keras_janus.bundle.lessons import CACHE, INDEX, Lesson, write_own_lessons
 from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, Manifest, is_lessons_role
-from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.writing import Writer, named_after_content, npz
 from keras_janus.core.class_features import unit
 from keras_janus.core.files import write_atomically
 from keras_janus.core.network import Network
 from keras_janus.core.threads import single_blas_thread
-from keras_janus.media.regions import WHOLE
+from keras_janus.media.preprocessing import WHOLE
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
@@ -142,7 +142,9 @@ def tidy_cache(bundle: BundleFolder, learned: Learned, *, keep_former: bool = Tr
                 path.unlink()
 
 
-def unit_features(engine: Engine, manifest: Manifest, network: Network, shot: Shot) -> np.ndarray:
+def unit_features(
+    engine: Engine, manifest: Manifest, network: Network, shot: DecodedImage
+) -> np.ndarray:
     """What the network's classifier reads under its own schedule, at length 1."""
     outputs = engine.run(shot.frame(network), network.schedule, network=network.name)
     features = outputs.features if manifest.task.has_classes else outputs.values
@@ -178,7 +180,9 @@ def _computed(
     bundle: BundleFolder, network: Network, lessons: Sequence[Lesson], pool: EnginePool
 ) -> dict[str, np.ndarray]:
     def run(lesson: Lesson) -> tuple[str, np.ndarray]:
-        shot = Shot(bundle.picture(lesson), bundle.manifest, WHOLE if lesson.stretched else None)
+        shot = DecodedImage(
+            bundle.picture(lesson), bundle.manifest, WHOLE if lesson.stretched else None
+        )
         with pool.borrowed() as engine:
             return lesson.picture, unit_features(engine, bundle.manifest, network, shot)
 

@@ -16,7 +16,7 @@ from keras_janus.core.files import write_atomically
 from keras_janus.core.photo_record import content_id, marked_as_copy, photo_id, unmarked
 from keras_janus.core.progress import track
 from keras_janus.media.images import ImageSource, load_image
-from keras_janus.media.regions import Region, crop
+from keras_janus.media.preprocessing import Region, crop
 
 logger = logging.getLogger("keras_janus")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.lessons import (
     MAX_LESSONS,
@@ -23,12 +24,11 @@ from keras_janus.bundle.lessons import (
     spelling,
     write_own_lessons,
 )
-from keras_janus.bundle.shot import Shot
 from keras_janus.bundle.writing import Writer, writing
 from keras_janus.core.network import Network
 from keras_janus.core.progress import track
 from keras_janus.media.images import ImageError, ImageSource
-from keras_janus.media.regions import WHOLE, Region
+from keras_janus.media.preprocessing import WHOLE, Region
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.learning import (
     NEEDS_KNOWN,
@@ -164,7 +164,7 @@ def _read(
             lesson, jpeg = lesson_of(photo.source, photo.label, photo.region, bundle)
             if lesson.picture in bundle.stored_ids and bundle.lessons.find(lesson.picture):
                 return photo, lesson, jpeg, {}
-            shot = Shot(
+            shot = DecodedImage(
                 photo.source, manifest, photo.region or (WHOLE if lesson.stretched else None)
             )
         except ImageError as error:

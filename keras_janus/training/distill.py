@@ -13,26 +13,25 @@ from pathlib import Path
 import keras
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cnn.classifier import Classifier, save_classifier
-from keras_janus.cnn.loading import Source
-from keras_janus.core.calibration import level_within
 from keras_janus.core.checks import positive_number
 from keras_janus.core.network import Network
 from keras_janus.core.photo_record import PhotoRecord
-from keras_janus.core.plan import Level
+from keras_janus.core.plan import Level, level_within
 from keras_janus.core.saved_work import Run
 from keras_janus.datasets.data_set import DataSet, read_data_set
 from keras_janus.export.bundles import model_hash
+from keras_janus.export.conversion import serialize_whole
 from keras_janus.export.networks import Model
-from keras_janus.export.whole import serialize_whole
+from keras_janus.models.classifier import Classifier, save_classifier
+from keras_janus.models.loading import Source
+from keras_janus.models.splitting import as_vit
+from keras_janus.models.vit import ViT
 from keras_janus.training import storing
 from keras_janus.training.loop import require_tensorflow
 from keras_janus.training.photos import Photos
 from keras_janus.training.planning import check_cost
 from keras_janus.training.storing import Verdict
 from keras_janus.training.students import SEPARATE, SMALLER_COPY, Method, smaller_copies
-from keras_janus.vit.model import ViT
-from keras_janus.vit.splitting import as_vit
 
 logger = logging.getLogger("keras_janus")
 

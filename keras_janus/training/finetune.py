@@ -16,16 +16,16 @@ from keras_janus.core.class_features import ClassFeatures, unit
 from keras_janus.core.saved_work import Run
 from keras_janus.datasets.data_set import DataSet
 from keras_janus.export.bundles import load_model, model_hash
-from keras_janus.export.precision import in_float32
+from keras_janus.models.copying import in_float32
+from keras_janus.models.layers import Tensor
+from keras_janus.models.splitting import as_vit, prune
+from keras_janus.models.variants import with_new_head
+from keras_janus.models.vit import ViT
 from keras_janus.training.classes import Examples, divide, read_labelled
 from keras_janus.training.heads import ValidationMetrics, fit_linear, head_of
 from keras_janus.training.loop import Trainer, require_tensorflow
 from keras_janus.training.photos import Features, Photos, all_features, cached_features
 from keras_janus.training.trainable import LoRA
-from keras_janus.vit.model import ViT
-from keras_janus.vit.shapes import Tensor
-from keras_janus.vit.splitting import as_vit, prune
-from keras_janus.vit.variants import with_new_head
 
 logger = logging.getLogger("keras_janus")
 

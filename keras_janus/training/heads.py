@@ -10,17 +10,17 @@ import numpy as np
 from keras import activations
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.cnn.classifier import Classifier
 from keras_janus.core.quality import share_interval
 from keras_janus.core.task import SOFTMAX
-from keras_janus.datasets.labels import class_order
+from keras_janus.datasets.samples import class_order
 from keras_janus.export.networks import Model
-from keras_janus.export.precision import in_float32
-from keras_janus.vit.ecosystem.tracing import sublayers
-from keras_janus.vit.model import ViT
-from keras_janus.vit.parts import parts_of
-from keras_janus.vit.splitting import prune
-from keras_janus.vit.variants import altered
+from keras_janus.models.classifier import Classifier
+from keras_janus.models.copying import in_float32
+from keras_janus.models.parts import parts_of
+from keras_janus.models.splitting import prune
+from keras_janus.models.tracing import sublayers
+from keras_janus.models.variants import altered
+from keras_janus.models.vit import ViT
 
 logger = logging.getLogger("keras_janus")
 

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_janus.core.saved_work import Arrays, Run
+from keras_janus.models.layers import Tensor
 from keras_janus.optimizers.accumulation import AccumAdam
 from keras_janus.training.photos import Photos
 from keras_janus.training.trainable import Trainable
-from keras_janus.vit.shapes import Tensor
 
 logger = logging.getLogger("keras_janus")
 

@@ -23,12 +23,11 @@ from keras_janus.export.stages import stage_functions
 from keras_janus.media.images import load_image
 from keras_janus.media.inputs import input_pixels
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.runtime import litert
-from keras_janus.runtime.engine import Engine
+from keras_janus.models.variants import features_of
+from keras_janus.models.vit import ViT
+from keras_janus.runtime.backends import LiteRTFile
+from keras_janus.runtime.engine import Engine, NamedStages, embedding_stage
 from keras_janus.runtime.pool import EnginePool
-from keras_janus.runtime.stages import NamedStages, embedding_stage
-from keras_janus.vit.model import ViT
-from keras_janus.vit.variants import features_of
 
 logger = logging.getLogger("keras_janus")
 
@@ -133,7 +132,7 @@ def extractor(model: ViT) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
 
 
 def _engine(path: Path, model: ViT, threads: int) -> Engine:
-    stages = NamedStages(litert.open_file(path, threads, ()), model.geometry.num_special)
+    stages = NamedStages(LiteRTFile(path, threads, ()), model.geometry.num_special)
     return Engine("litert", {None: (stages, model.geometry)})
 
 

@@ -12,14 +12,13 @@ import numpy as np
 
 from keras_janus.core.checks import is_number
 from keras_janus.core.config import ViTConfig
-from keras_janus.core.defaults import least_cost, schedule_for_cost
+from keras_janus.core.defaults import family_of, least_cost, schedule_for_cost
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.network import Network, Origin
-from keras_janus.core.priors import family_of
 from keras_janus.core.schedule import Schedule, capped, relative_cost
 
 if TYPE_CHECKING:
-    from keras_janus.cnn.loading import Source
+    from keras_janus.models.loading import Source
 
 
 def replaced_by_distill(networks: Sequence[Network], student: "Source | None") -> list[Network]:

@@ -12,27 +12,26 @@ from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.writing import Writer, updating
-from keras_janus.cnn.loading import Source
-from keras_janus.core.calibration import Calibration, level_within
 from keras_janus.core.defaults import least_cost, schedule_for_cost
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.photo_record import PhotoRecord
-from keras_janus.core.plan import Level, Plan
+from keras_janus.core.plan import Calibration, Level, Plan, level_within
 from keras_janus.core.quality import Quality
 from keras_janus.datasets.data_set import DataSet
 from keras_janus.datasets.entries import Entry
-from keras_janus.datasets.image_lists import Sample, class_indices, read_samples
+from keras_janus.datasets.samples import Sample, class_indices, read_samples
 from keras_janus.datasets.selection import Selection
+from keras_janus.evaluation.evaluator import Evaluator, Scores
+from keras_janus.evaluation.levels import find_cascades, hardly_agrees, measured
 from keras_janus.export.bundles import export_bundle, load_model
 from keras_janus.export.networks import Model, keras_model, network_of, with_networks
-from keras_janus.measuring.evaluator import Evaluator, Scores
-from keras_janus.measuring.levels import find_cascades, hardly_agrees, measured
+from keras_janus.models.loading import Source
+from keras_janus.models.vit import ViT
 from keras_janus.teaching.known_classes import KnownPhoto, class_features, lacking_class_features
 from keras_janus.teaching.learning import commit
 from keras_janus.training.heads import in_class_order, under_new_head
 from keras_janus.training.planning import network_name, source_name
-from keras_janus.vit.model import ViT
 
 logger = logging.getLogger("keras_janus")
 

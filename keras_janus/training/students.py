@@ -14,14 +14,14 @@ from keras_janus.core.progress import track
 from keras_janus.core.saved_work import Arrays, Run
 from keras_janus.core.task import OutputKind
 from keras_janus.export.networks import Model
+from keras_janus.models.layers import Tensor
+from keras_janus.models.variants import resized
+from keras_janus.models.vit import ViT
 from keras_janus.training.heads import fit_ridge, head_of
 from keras_janus.training.loop import Loss, Trainer
 from keras_janus.training.photos import Features, Photos, cached_features
 from keras_janus.training.planning import layout
 from keras_janus.training.trainable import LoRA, Trainable, Unfrozen
-from keras_janus.vit.model import ViT
-from keras_janus.vit.shapes import Tensor
-from keras_janus.vit.variants import resized
 
 logger = logging.getLogger("keras_janus")
 

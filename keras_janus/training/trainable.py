@@ -12,12 +12,10 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_janus.core.schedule import token_counts
-from keras_janus.vit.ecosystem.tracing import sublayers, trace
-from keras_janus.vit.embedding import PatchEmbedding
-from keras_janus.vit.encoder import FeedForward, SelfAttention
-from keras_janus.vit.model import ViT
-from keras_janus.vit.parts import Parts, named_weights, parts_of
-from keras_janus.vit.shapes import Tensor
+from keras_janus.models.layers import FeedForward, PatchEmbedding, SelfAttention, Tensor
+from keras_janus.models.parts import Parts, named_weights, parts_of
+from keras_janus.models.tracing import sublayers, trace
+from keras_janus.models.vit import ViT
 
 RANK = 16
 _USUAL_SPREAD = 0.08  # ViT-B's kernels have it. Smaller ones get smaller steps.

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import keras_janus as kj
-from keras_janus.checkpoints.pretrained import describe
-from keras_janus.checkpoints.source import Checkpoint
 from keras_janus.core.config import ACTIVATIONS
 from keras_janus.core.task import TASKS
+from keras_janus.models.checkpoint import Checkpoint
+from keras_janus.models.pretrained import describe
 from tests.checkpoints.inputs import FIXTURES, TINY, noise, real_photo
 
 FAMILIES = ["vit", "deit", "dinov2", "timm", "videomae"]

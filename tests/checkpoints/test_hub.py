@@ -9,9 +9,9 @@ import pytest
 from huggingface_hub import constants
 
 import keras_janus as kj
-from keras_janus.checkpoints.pretrained import describe
-from keras_janus.checkpoints.source import Checkpoint
-from keras_janus.checkpoints.weights import read_weights
+from keras_janus.models.checkpoint import Checkpoint
+from keras_janus.models.pretrained import describe
+from keras_janus.models.weights import read_weights
 from tests.checkpoints.inputs import FIXTURES, TINY
 
 PROCESSOR = "preprocessor_config.json"

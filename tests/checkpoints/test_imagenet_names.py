@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.checkpoints import timm
 from keras_janus.export.bundles import model_hash
+from keras_janus.models import timm
 
 NAMES = [f"name {index}" for index in range(1000)]
 

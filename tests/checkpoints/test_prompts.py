@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.checkpoints.source import Checkpoint
-from keras_janus.checkpoints.text import read_text_tower, tokenize
-from keras_janus.vit.presets import encode
+from keras_janus.models.checkpoint import Checkpoint
+from keras_janus.models.presets import encode
+from keras_janus.models.text import read_text_tower, tokenize
 from tests.checkpoints.inputs import (
     FIXTURES,
     MIXED_TEXTS,

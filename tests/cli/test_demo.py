@@ -7,10 +7,10 @@ from typer.testing import CliRunner
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.cli import demo_steps as steps
 from keras_janus.cli.app import app
+from keras_janus.cli.demo_picture import patch_groups
 from keras_janus.core.schedule import token_counts
-from keras_janus.demo import steps
-from keras_janus.demo.merge_picture import patch_groups
 
 
 def test_the_demo_cuts_asks_and_outlives_the_link(tiny_bundle, tmp_path, monkeypatch):

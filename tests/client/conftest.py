@@ -1,6 +1,6 @@
 import pytest
 
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 
 
 @pytest.fixture(scope="package")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
-from keras_janus.wire.protocol import HEADER_LENGTH
+from keras_janus.runtime.protocol import HEADER_LENGTH
 
 
 @contextmanager

@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
-from keras_janus.demo.proxy import ThrottlingProxy
+from keras_janus.cli.demo_proxy import ThrottlingProxy
+from keras_janus.cloud.server import ServerProcess
+from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime import profiler
-from keras_janus.simulation.traces.trace import Trace
 from tests.planning.support import profile
 from tests.server.support import altered_bundle
 
@@ -61,7 +61,7 @@ def test_threads_get_their_own_answers(tiny_model, tiny_bundle, server, photos):
 
 def test_the_connection_is_kept_alive(tiny_bundle, server, photo, monkeypatch):
     opened, connect = [], socket.create_connection
-    monkeypatch.setattr("keras_janus.planning.probing._INTERVAL_MS", 1e9)  # No ping beside frames.
+    monkeypatch.setattr("keras_janus.edge.estimates._INTERVAL_MS", 1e9)  # No ping beside frames.
     monkeypatch.setattr(socket, "create_connection", lambda *a: opened.append(a) or connect(*a))
     with kj.Client(tiny_bundle, server.url, point=1) as client:
         assert all(client.classify(photo).answered_by == "cloud" for _ in range(5))

@@ -6,12 +6,12 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cloud.process import ServerProcess
-from keras_janus.demo.proxy import ThrottlingProxy
-from keras_janus.demo.slowed import SlowedClient
+from keras_janus.cli.demo_proxy import ThrottlingProxy
+from keras_janus.cli.demo_slowed import SlowedClient
+from keras_janus.cloud.server import ServerProcess
+from keras_janus.evaluation.trace import Trace
+from keras_janus.runtime.engine import NamedStages
 from keras_janus.runtime.profiles import edge_engine
-from keras_janus.runtime.stages import NamedStages
-from keras_janus.simulation.traces.trace import Trace
 
 
 def slowed_to(unpruned_ms, folder, url, **arguments):

@@ -9,8 +9,7 @@ import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
-from keras_janus.core.calibration import Calibration
-from keras_janus.core.plan import Cascade, Level, Plan, Route
+from keras_janus.core.plan import Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.quality import EXACT, Quality
 from tests.server.support import altered_bundle
 

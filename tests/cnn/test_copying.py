@@ -8,11 +8,11 @@ import pytest
 from keras import layers, ops
 
 import keras_janus as kj
-from keras_janus.cnn import copying
-from keras_janus.cnn.classifier import load_keras_file, save_classifier
-from keras_janus.cnn.loading import load_network
 from keras_janus.export.conversion import run_file, serialize_whole
-from keras_janus.vit.ecosystem.reading import to_numpy
+from keras_janus.models import copying
+from keras_janus.models.classifier import load_keras_file, save_classifier
+from keras_janus.models.loading import load_network
+from keras_janus.models.tracing import to_numpy
 from tests.mec.oracle import needs_tensorflow
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3)).astype(np.float32)

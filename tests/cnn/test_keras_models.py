@@ -10,9 +10,9 @@ from keras import layers
 from scipy.special import expit, softmax
 
 import keras_janus as kj
-from keras_janus.cnn.classifier import Classifier, load_keras_file, save_classifier
-from keras_janus.cnn.loading import load_network
 from keras_janus.media.preprocessing import Preprocessing
+from keras_janus.models.classifier import Classifier, load_keras_file, save_classifier
+from keras_janus.models.loading import load_network
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
 RAW = PIXELS.astype(np.float32)

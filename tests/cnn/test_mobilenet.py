@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from keras_janus.cnn.loading import load_network
 from keras_janus.export.conversion import operator_name, read_model, run_file, serialize_whole
+from keras_janus.models.loading import load_network
 from tests.checkpoints.inputs import noise, real_photo
 
 FIXTURES = Path(__file__).parent / "fixtures"

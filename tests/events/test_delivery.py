@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pytest
 
-from keras_janus.edge.delivery import outbox as module
-from keras_janus.edge.delivery.mqtt import PASSWORD_VARIABLE, Broker
-from keras_janus.edge.delivery.outbox import Outbox
-from keras_janus.edge.delivery.webhook import TOKEN_VARIABLE, Webhook
+from keras_janus.edge import outbox as module
+from keras_janus.edge.mqtt import PASSWORD_VARIABLE, Broker
+from keras_janus.edge.outbox import Outbox
+from keras_janus.edge.webhook import TOKEN_VARIABLE, Webhook
 from tests.events.support import Mosquitto, free_port, subscribed, texts, webhook
 from tests.server.support import certificate
 from tests.streams.support import eventually
@@ -80,7 +80,7 @@ def test_an_interrupted_wait_still_counts_what_is_lost(caplog):
 
 
 def test_a_webhook_that_drips_its_reply_has_failed(tmp_path, monkeypatch):
-    monkeypatch.setattr("keras_janus.edge.delivery.webhook.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("keras_janus.edge.webhook.PATIENCE_SECONDS", 0.5)
     with (
         site(tmp_path, lambda request: request.drip(b"HTTP/1.0 200 OK\r\nServer: ")) as server,
         pytest.raises(OSError, match="bytes a second"),

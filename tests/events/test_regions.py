@@ -10,7 +10,7 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.cloud.in_process import InProcessClient
 from keras_janus.edge.streams import follow, only_results
-from keras_janus.media.streams import sources
+from keras_janus.media import streams as sources
 from tests.events.support import heads_of, result_of
 from tests.streams.support import values, watched
 

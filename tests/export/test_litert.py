@@ -7,7 +7,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.runtime.litert import open_file
+from keras_janus.runtime.backends import LiteRTFile
 
 
 def dense_versions(path):
@@ -37,7 +37,7 @@ def test_a_converted_file_does_too(tmp_path):
 
 def test_our_runner_on_private_names_gives_what_the_public_one_does(tiny_bundle):
     path, rng = BundleFolder.open(tiny_bundle).file("edge"), np.random.default_rng(0)
-    ours, interpreter = open_file(path, 1, ()), Interpreter(model_path=str(path))
+    ours, interpreter = LiteRTFile(path, 1, ()), Interpreter(model_path=str(path))
     for count in (9, 9, 37, 5):  # The same buffers again, then larger ones, then smaller ones.
         for stage in interpreter.get_signature_list():
             theirs = interpreter.get_signature_runner(stage)

@@ -16,11 +16,11 @@ from keras_janus.core.files import write_atomically
 from keras_janus.core.plan import Cut, Level
 from keras_janus.core.profile import Line, Profile
 from keras_janus.export.checks import probe_images, relative_error
+from keras_janus.models.variants import resized
 from keras_janus.runtime import profiles
+from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.profiler import network_lines
 from keras_janus.runtime.registry import RUNTIMES, open_engine
-from keras_janus.vit.variants import resized
-from keras_janus.wire.packet import Packets
 from tests.conftest import DATA
 
 CHECKPOINTS = sorted(path.name for path in (DATA / "checkpoints").iterdir())

@@ -4,9 +4,9 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 
-from keras_janus.cnn.loading import load_network
 from keras_janus.export import conversion
 from keras_janus.export.conversion import operator_name, read_model
+from keras_janus.models.loading import load_network
 
 PIXELS = np.random.default_rng(1).integers(0, 256, (2, 12, 10, 3), np.uint8)
 

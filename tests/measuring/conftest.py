@@ -4,8 +4,8 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.datasets.image_lists import load_samples
-from keras_janus.measuring.evaluator import Evaluator
+from keras_janus.datasets.samples import load_samples
+from keras_janus.evaluation.evaluator import Evaluator
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
 from keras_janus.teaching.learning import read_heads

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image
 
 import keras_janus as kj
 from keras_janus.cli.app import app
-from keras_janus.measuring.predictions import ArchiveFile, label_archive
+from keras_janus.evaluation.predictions import ArchiveFile, label_archive
 from keras_janus.media.image_files import ImageFileReader
 from tests.conftest import DATA
 from tests.server.support import altered_bundle

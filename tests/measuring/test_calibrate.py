@@ -8,17 +8,17 @@ import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
-from keras_janus.codecs.registry import IMAGE_CODECS
 from keras_janus.core.files import cache_folder
 from keras_janus.core.network import Origin
 from keras_janus.core.plan import Level
 from keras_janus.core.quality import EXACT, Quality
 from keras_janus.core.schedule import capped
-from keras_janus.datasets.image_lists import load_samples
-from keras_janus.measuring import calibrate as calibration
-from keras_janus.measuring.calibrate import calibrate
-from keras_janus.measuring.evaluator import Evaluator
-from keras_janus.wire.packet import Packets
+from keras_janus.datasets.samples import load_samples
+from keras_janus.evaluation import calibrate as calibration
+from keras_janus.evaluation.calibrate import calibrate
+from keras_janus.evaluation.evaluator import Evaluator
+from keras_janus.runtime.codecs import IMAGE_CODECS
+from keras_janus.runtime.packet import Packets
 
 
 def test_the_levels_descend_count_every_image_and_reach_the_device(calibrated):

@@ -3,7 +3,7 @@ import socket
 import time
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 
 
 def test_a_running_client_outlives_its_calibration_files(calibrated, photo, tmp_path):

@@ -7,12 +7,12 @@ from PIL import Image
 from scipy.special import rel_entr, softmax
 
 import keras_janus as kj
-from keras_janus.bundle.shot import Shot
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.core.plan import Level, Plan, default_levels
 from keras_janus.core.quality import EXACT
-from keras_janus.datasets.image_lists import Sample
-from keras_janus.measuring.evaluator import Evaluator, Score, Scores
-from keras_janus.measuring.levels import (
+from keras_janus.datasets.samples import Sample
+from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
+from keras_janus.evaluation.levels import (
     choose_resolutions,
     find_cascades,
     image_plans,
@@ -64,7 +64,8 @@ def test_levels_and_their_cascades_match_keras_and_pillow(evaluator, tiny_model)
     pruned = probabilities(kj.prune(tiny_model, schedule=HARD), pixels)
     labels = [*whole.argmax(1)[:10].tolist(), *[None] * 15]
     given = [
-        Sample("", Shot(x, evaluator.manifest), y) for x, y in zip(pixels, labels, strict=True)
+        Sample("", DecodedImage(x, evaluator.manifest), y)
+        for x, y in zip(pixels, labels, strict=True)
     ]
     levels = [
         evaluator.exported.level,

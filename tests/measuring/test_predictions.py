@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from keras_janus.measuring.predictions import as_text
+from keras_janus.evaluation.predictions import as_text
 
 
 @pytest.mark.parametrize("name", ["a;=1+1;.jpg", 'a; "@x', "a\t-1", "a,b\n+1", " =1", "a,=1"])

@@ -13,8 +13,8 @@ import pillow_heif
 import pytest
 from PIL import Image
 
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.shot import Shot
 from keras_janus.media.folders import find_inputs
 from keras_janus.media.image_files import ImageFileReader
 from keras_janus.media.images import load_image
@@ -265,5 +265,5 @@ def test_a_frame_has_the_exported_models_exact_pixels():
     model = replace(manifest.model, preprocessing=Preprocessing((32, 32), 40))
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(17, 23, 3), dtype="u1"))
     expected = image.resize((54, 40), Image.Resampling.BILINEAR).crop((11, 4, 43, 36))
-    shot = Shot(image, replace(manifest, networks=(model,)))
+    shot = DecodedImage(image, replace(manifest, networks=(model,)))
     np.testing.assert_array_equal(shot.pixels(model), expected)

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 import keras_janus as kj
 from keras_janus.core.schedule import METHODS
-from keras_janus.vit.parts import parts_of
+from keras_janus.models.parts import parts_of
 from tests.checkpoints.inputs import TINY, noise
 from tests.model.oracle import dinov3_by_loops
 

@@ -5,8 +5,8 @@ import keras
 import keras_janus as kj
 from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.export.bundles import model_hash
-from keras_janus.export.precision import in_float32
-from keras_janus.vit.variants import resized, with_new_head
+from keras_janus.models.copying import in_float32
+from keras_janus.models.variants import resized, with_new_head
 
 RECORD = PhotoRecord(frozenset({1, 2**48 - 1}), frozenset({7}))
 

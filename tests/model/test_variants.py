@@ -4,8 +4,8 @@ import pytest
 from scipy.ndimage import convolve1d
 
 import keras_janus as kj
-from keras_janus.vit.parts import named_weights, parts_of
-from keras_janus.vit.variants import altered, features_of, resized, with_new_head
+from keras_janus.models.parts import named_weights, parts_of
+from keras_janus.models.variants import altered, features_of, resized, with_new_head
 from tests.checkpoints.inputs import FIXTURES, TINY, noise
 
 

@@ -7,11 +7,11 @@ from keras_janus.core.plan import Level
 from keras_janus.core.profile import CodecCost, Line, Profile
 from keras_janus.core.quality import Quality
 from keras_janus.core.schedule import Schedule
+from keras_janus.edge.estimates import Exchange
+from keras_janus.edge.options import Rules
+from keras_janus.edge.planner import Planner
+from keras_janus.edge.strategy import Strategy
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.planning.estimates import Exchange
-from keras_janus.planning.options import Rules
-from keras_janus.planning.planner import Planner
-from keras_janus.planning.strategy import Strategy
 
 # Pooling the patches keeps the last block like the others, so sums by hand stay simple.
 BASE = Geometry(12, 197, 1, 768, 3072, pools_patches=True)

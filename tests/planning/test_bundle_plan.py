@@ -11,8 +11,8 @@ from scipy.optimize import brentq
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
+from keras_janus.evaluation.simulator import forecast
 from keras_janus.runtime.profiles import profile_path
-from keras_janus.simulation.simulator import forecast
 from tests.planning.support import WITH_SMALL, strategy
 
 BLOCKS, TOKENS, POINTS = 4, 37, [0, 1, 2, 3, 5]  # Of `tiny_model`. 5 is the edge alone.

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from keras_janus.core.plan import Level
 from keras_janus.core.profile import Line
 from keras_janus.core.quality import Quality
-from keras_janus.planning import frame as events
-from keras_janus.planning.estimates import Exchange
-from keras_janus.planning.frame import FrameMachine, State
-from keras_janus.planning.options import Rules
-from keras_janus.planning.strategy import Strategy
+from keras_janus.edge import frame as events
+from keras_janus.edge.estimates import Exchange
+from keras_janus.edge.frame import FrameMachine, State
+from keras_janus.edge.options import Rules
+from keras_janus.edge.strategy import Strategy
 from tests.planning.support import SMALL, WITH_SMALL, connected, profile, strategy
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)

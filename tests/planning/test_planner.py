@@ -6,8 +6,8 @@ import pytest
 from keras_janus.core.plan import Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Line
 from keras_janus.core.quality import EXACT, Quality
-from keras_janus.planning.estimates import Exchange, LinkEstimate, edge_spread
-from keras_janus.planning.options import least_agreement
+from keras_janus.edge.estimates import Exchange, LinkEstimate, edge_spread
+from keras_janus.edge.options import least_agreement
 from tests.planning.support import DEFAULTS, SMALL, connected, strategy
 
 DEFAULT = strategy()

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from keras_janus.core.schedule import capped, token_counts
-from keras_janus.planning.estimates import Conditions, Spread
-from keras_janus.planning.planner import least_alpha, least_loss
+from keras_janus.edge.estimates import Conditions, Spread
+from keras_janus.edge.planner import least_alpha, least_loss
 from tests.planning.support import BASE, DEFAULTS, JPEG_BYTES, TOKEN_BYTES, strategy
 
 POINTS = [0, 1, 2, 3, 5, 7, 9, 12, 13]

@@ -4,8 +4,8 @@ import zipfile
 import keras
 import numpy as np
 
-from keras_janus.cnn.loading import load_network
 from keras_janus.core.task import TASKS
+from keras_janus.models.loading import load_network
 
 
 def described(path):

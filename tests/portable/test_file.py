@@ -19,7 +19,7 @@ from keras_janus.core.defaults import resolve_schedule
 from keras_janus.export import checks, portable_graph
 from keras_janus.export.litert_writer import pack
 from keras_janus.export.portable_file import runner
-from keras_janus.vit.parts import parts_of
+from keras_janus.models.parts import parts_of
 from tests.conftest import DATA
 from tests.export.test_runtimes import BUILT, CHECKPOINTS, build
 from tests.portable import rules

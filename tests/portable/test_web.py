@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.task import TASKS
 from keras_janus.export.bundles import model_hash
 from keras_janus.export.metadata import asking

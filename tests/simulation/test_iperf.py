@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_janus.simulation.traces.files import read_trace
+from keras_janus.evaluation.trace_files import read_trace
 
 LOGS = Path(__file__).parents[1] / "data" / "iperf"
 

@@ -6,8 +6,8 @@ import pytest
 import keras_janus as kj
 from keras_janus.core.plan import Calibration, Route
 from keras_janus.core.quality import EXACT
-from keras_janus.simulation.simulator import Policy, Simulator
-from keras_janus.simulation.traces.trace import Trace
+from keras_janus.evaluation.simulator import Policy, Simulator
+from keras_janus.evaluation.trace import Trace
 from tests.planning.support import DEFAULTS, JPEG_BYTES, strategy
 
 TIMES = 3000 + 250.0 * np.arange(60)

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from keras_janus.simulation.traces.files import read_trace
-from keras_janus.simulation.traces.trace import Trace
-from keras_janus.simulation.traces.units import Units
+from keras_janus.evaluation.trace import Trace
+from keras_janus.evaluation.trace_files import read_trace
+from keras_janus.evaluation.trace_units import Units
 
 RATES = [12.5, 0, 2.25, 8]
 STATED = Units("s", "Mbit/s")

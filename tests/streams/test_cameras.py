@@ -18,8 +18,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.stream_camera import PASSWORD, RtspCamera, film, now_ms, stamp_of
-from keras_janus.media import decoding
-from keras_janus.media.streams import feeds, opening
+from keras_janus.media import decoding, feeds, opening
 from keras_janus.media.video import VideoError
 from tests.streams.support import eventually, released, serving, slowly, until, values, watched
 from tests.video.films import number_of, numbered, write

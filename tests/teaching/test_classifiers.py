@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from tests.teaching.support import BLACK, COLOURS, OWN, answers, paint, wrong
 from tests.workflow.support import RELEASED, colour_network
 

@@ -17,7 +17,7 @@ from keras_janus.bundle import lessons
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.photo_record import photo_id
 from keras_janus.edge.model import Model
-from keras_janus.planning.options import Rules
+from keras_janus.edge.options import Rules
 from keras_janus.teaching import teacher
 from tests.teaching.support import BLACK, COLOURS, answers, wrong
 from tests.updates.support import contents, stored_pictures

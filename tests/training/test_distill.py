@@ -9,15 +9,15 @@ from typer.testing import CliRunner
 
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.shot import Shot
 from keras_janus.cli.app import app
 from keras_janus.core.photo_record import photo_id
 from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import relative_cost
 from keras_janus.core.task import EMBEDDING, SOFTMAX
-from keras_janus.export.portable.comparison import runner
-from keras_janus.measuring.bench import Bench
+from keras_janus.evaluation.evaluator import Evaluator
+from keras_janus.export.portable_file import runner
 from keras_janus.training.students import smaller_copies
 
 
@@ -83,10 +83,10 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
     assert {level.quality.images for level in read_calibration(device).levels[1:]} == {10}
     assert not [role for role in device.manifest.files if role.startswith(("cloud", "keras"))]
 
-    bench = Bench.for_batches(device, threads=1)
+    bench = Evaluator.for_batches(device, threads=1)
     plans = [bench.exported, *map(Plan, levels)]
     fresh = sorted(paint(tmp_path / "fresh", 40, seed=1).iterdir())
-    rows = [bench.run(Shot(path, device.manifest), plans) for path in fresh]
+    rows = [bench.run(DecodedImage(path, device.manifest), plans) for path in fresh]
     wanted, *found = np.swapaxes([[outcome.logits for outcome in row] for row in rows], 0, 1)
     untrained = smaller_copies(model, [0.3, 0.2])
     for trained, rival in zip(found, untrained, strict=True):

@@ -14,11 +14,11 @@ from keras_janus.cli.app import app
 from keras_janus.core.photo_record import PhotoRecord, photo_id
 from keras_janus.core.saved_work import Run
 from keras_janus.core.schedule import relative_cost
+from keras_janus.models.variants import with_new_head
 from keras_janus.training import finetune
 from keras_janus.training.classes import divide, read_labelled
 from keras_janus.training.heads import ValidationMetrics, fit_linear
 from keras_janus.training.photos import Photos, cached_features
-from keras_janus.vit.variants import with_new_head
 
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "red": (90, 0, 0)}
 

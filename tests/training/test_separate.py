@@ -14,17 +14,17 @@ from typer.testing import CliRunner
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
-from keras_janus.cnn.loading import load_network
 from keras_janus.core.quality import Quality
 from keras_janus.core.task import SOFTMAX
 from keras_janus.export.networks import keras_model
+from keras_janus.models.loading import load_network
+from keras_janus.models.parts import parts_of
 from keras_janus.training import storing
 from keras_janus.training.heads import fit_ridge, under_new_head
 from keras_janus.training.photos import Features, Photos
 from keras_janus.training.planning import replaced_by_distill
 from keras_janus.training.students import Answers, Heads, fit_heads
 from keras_janus.training.trainable import Unfrozen
-from keras_janus.vit.parts import parts_of
 
 TINTS = {"red": (150, 0, 0), "green": (0, 150, 0), "blue": (0, 0, 150)}
 

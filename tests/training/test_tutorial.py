@@ -10,7 +10,7 @@ import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.app import app
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from tests.pages import ADDRESS, ROOT, commands, outages, write_small_network
 from tests.video.films import write
 

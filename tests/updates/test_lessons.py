@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from keras_janus.edge.updating import roll_back, update_device
 from keras_janus.teaching.teacher import forget
 from tests.updates.support import (

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 
 import keras_janus as kj
-from keras_janus.cloud.process import ServerProcess
+from keras_janus.cloud.server import ServerProcess
 from tests.video.films import write
 
 

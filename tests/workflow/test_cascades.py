@@ -11,10 +11,10 @@ from scipy.special import softmax
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cloud.process import ServerProcess
-from keras_janus.planning.options import CascadeTable
-from keras_janus.runtime.stages import NamedStages
-from keras_janus.vit.variants import resized
+from keras_janus.cloud.server import ServerProcess
+from keras_janus.edge.options import CascadeTable
+from keras_janus.models.variants import resized
+from keras_janus.runtime.engine import NamedStages
 from tests.workflow.support import colour_logits, colour_network
 
 MEAN_COST = 0.2

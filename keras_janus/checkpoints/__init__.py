@@ -1,1 +1,0 @@
-"""Reading pretrained weights, with one reader for each family."""

@@ -1,0 +1,90 @@
+"""A TCP proxy on loopback that makes a link follow a trace."""
+
+import asyncio
+import contextlib
+import threading
+from typing import Self
+
+from keras_janus.core.clock import now_ms
+from keras_janus.evaluation.trace import Trace
+
+_POLL_MS = 10.0
+_TIMER_SLACK_MS = 2.0
+
+
+class ThrottlingProxy:
+    """Forwards to `port` on loopback. All connections share the uplink's rate; replies are only
+    delayed, by half the round trip as requests are.
+    """
+
+    def __init__(self, port: int, trace: Trace) -> None:
+        self._target = port
+        self.play(trace)
+        self._ready = threading.Event()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
+
+    def play(self, trace: Trace, from_ms: float = 0.0) -> None:
+        """Switches to `trace`, from this position in it."""
+        self._link = trace, now_ms() - from_ms
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        self._ready.wait()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+    async def _serve(self) -> None:
+        self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+        self._uplink, self._free_ms = asyncio.Lock(), 0.0
+        server = await asyncio.start_server(self._relay, "127.0.0.1", 0, limit=2**20)
+        self.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        self._ready.set()
+        await self._stop.wait()
+        server.close()
+
+    async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.ExitStack() as stack:
+            stack.callback(writer.transport.abort)
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
+            stack.callback(far_writer.transport.abort)
+            pumps = [
+                asyncio.ensure_future(self._pump(reader, far_writer, throttled=True)),
+                asyncio.ensure_future(self._pump(far_reader, writer, throttled=False)),
+            ]
+            for pump in pumps:
+                stack.callback(pump.cancel)
+            await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _pump(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, throttled: bool
+    ) -> None:
+        def deliver(data: bytes) -> None:
+            if not writer.is_closing():
+                writer.write(data)
+
+        due = 0.0
+        with contextlib.suppress(OSError):
+            while data := await reader.read(2**16):
+                if throttled:
+                    await self._transmit(len(data), reader)
+                trace, origin = self._link
+                delay = trace.rtt_at(now_ms() - origin) / 2e3
+                due = max(due + 1e-6, self._loop.time() + delay)  # Bytes never overtake.
+                self._loop.call_at(due, deliver, data)
+            await asyncio.sleep(max(due - self._loop.time(), 0) + 0.005)
+
+    async def _transmit(self, size: int, sender: asyncio.StreamReader) -> None:
+        async with self._uplink:
+            link, start = self._link, now_ms()
+            if start - self._free_ms < _TIMER_SLACK_MS:  # Back to back: a late timer costs nothing.
+                start = self._free_ms
+            while (end := link[1] + link[0].sent_at(max(start - link[1], 0), size)) > now_ms():
+                await asyncio.sleep(min(end - now_ms(), _POLL_MS) / 1e3)
+                if sender.exception() or sender.at_eof():
+                    raise ConnectionResetError
+                if link is not self._link:
+                    link, start = self._link, now_ms()
+            self._free_ms = end

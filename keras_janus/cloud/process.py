@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.cloud.server import ServerProcess  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.cnn.loading import Recipe  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.runtime.codecs import Picture  # noqa: F401

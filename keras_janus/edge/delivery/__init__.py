@@ -1,1 +1,0 @@
-"""Getting events to a receiver that may be slow or away."""

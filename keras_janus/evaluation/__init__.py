@@ -1,0 +1,1 @@
+"""Measuring a bundle: calibrating, evaluating, labelling archives and simulating links."""

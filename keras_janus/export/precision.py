@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.cnn.copying import in_float32  # noqa: F401

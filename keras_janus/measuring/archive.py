@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.measuring.predictions import label_archive  # noqa: F401

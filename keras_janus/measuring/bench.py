@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.measuring.evaluator import Evaluator as Bench  # noqa: F401

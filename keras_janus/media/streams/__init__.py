@@ -1,1 +1,0 @@
-"""Cameras, URLs, pipes and iterables, as frames with times."""

@@ -1,1 +1,0 @@
-"""What to run where. Needs neither Keras nor TensorFlow."""

@@ -1,1 +1,0 @@
-"""Replaying network traces through the planner."""

@@ -1,1 +1,0 @@
-"""Network traces, as users save them."""

@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.simulation.traces.units import Units  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.training.heads import fit_linear  # noqa: F401

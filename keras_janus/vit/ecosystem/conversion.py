@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.vit.conversion import output_kind_of  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.vit.layers import PatchEmbedding  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.vit.layers import Tensor  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.runtime.packet import Packets  # noqa: F401
