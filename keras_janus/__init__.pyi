@@ -5,8 +5,8 @@ from .edge.events import Event as Event
 from .edge.result import Result as Result
 from .export.bundles import export_bundle as export_bundle
 from .export.tflite import export_tflite as export_tflite
-from .mec.conversion import convert_to_mec as convert_to_mec
 from .mec.layer import MECConv2D as MECConv2D
+from .models.copying import convert_to_mec as convert_to_mec
 from .models.splitting import prune as prune
 from .models.splitting import split as split
 from .models.token_pruning import TokenPruning as TokenPruning

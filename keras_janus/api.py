@@ -171,7 +171,9 @@ class Bundle:
         from keras_janus.models.loading import load_network
         from keras_janus.training.storing import add_network
 
-        loaded = load_network(model, labels=labels, preprocessing=preprocessing)
+        loaded = load_network(
+            model, labels=labels, preprocessing=preprocessing, manifest=bundle.manifest
+        )
         level = add_network(bundle, loaded, model, checked)[1]
         if not checked:
             logger.warning(

@@ -98,12 +98,12 @@ def default_calibration(networks: tuple[Network, ...]) -> Calibration:
 
 
 def is_calibrated(bundle: BundleFolder) -> bool:
-    """Adding a network measures that one alone. Only `calibrate` measures codecs."""
+    """Adding a network measures that one alone. Only `calibrate` measures the model's own."""
     if not any(map(bundle.has, MEASUREMENT_ROLES)):
         return False
     found = read_calibration(bundle)
-    pruned = (level for level in found.levels[1:] if not level.network.has_own_weights)
-    return any(x.quality.images and not x.quality.borrowed for x in (*pruned, *found.routes))
+    pruned = [x.quality for x in found.levels[1:] if not x.network.has_own_weights]
+    return any(x.images and not x.borrowed for x in (*pruned, *(x.quality for x in found.routes)))
 
 
 def with_calibration(writer: Writer, manifest: Manifest, calibration: Calibration) -> Manifest:
@@ -115,8 +115,14 @@ def with_calibration(writer: Writer, manifest: Manifest, calibration: Calibratio
     ]
     cascades = [
         _StoredCascade(
-            *(places[x.first.key], places[x.second.level.key], x.second.codec),
-            *(x.threshold, x.share, x.agreement, x.top1, x.images),
+            places[x.first.key],
+            places[x.second.level.key],
+            x.second.codec,
+            x.threshold,
+            x.share,
+            x.agreement,
+            x.top1,
+            x.images,
         )
         for x in calibration.cascades
     ]

@@ -146,7 +146,7 @@ class BundleFolder:
     def own(self) -> OwnLessons:
         listed = self.manifest.files.get(LESSONS_ROLE)
         own = read_own_lessons(self.folder)
-        return migrate.with_packed_lessons(own, self.folder, listed and listed.name)
+        return migrate.with_packed_lessons(own, self.folder, listed.name if listed else None)
 
     @cached_property
     def lessons(self) -> Lessons:
@@ -219,7 +219,7 @@ class BundleFolder:
     def class_features_id(self, network: Network) -> str | None:
         """The SHA-256 of `class_features`, if the network has any."""
         stored = self.manifest.files.get(network.classes_role)
-        return self.own.known.get(self.weights_id(network), stored and stored.sha256)
+        return self.own.known.get(self.weights_id(network), stored.sha256 if stored else None)
 
     def class_features(self, network: Network) -> bytes:
         """The `.npz` file of what the network sees in photos of the model's own classes."""

@@ -133,8 +133,8 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _StoredModel.__annotations__}
-        networks = tuple(map(_StoredNetwork.of, self.networks))
-        return asdict(_StoredModel(**fields | {"networks": networks}))
+        fields["networks"] = tuple(map(_StoredNetwork.of, self.networks))
+        return asdict(_StoredModel(**fields))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
@@ -145,7 +145,7 @@ class Manifest:
         labels, outputs = stored.labels, stored.num_outputs
         if outputs < 1 or (labels is not None and len(labels) != outputs):
             raise ValueError(f"It has {len(labels or ())} labels for {outputs} outputs")
-        return cls(**vars(stored) | {"networks": _networks(stored)})
+        return replace(cls(**vars(stored)), networks=_networks(stored))
 
 
 def kind_of_role(role: str) -> str:

@@ -11,7 +11,13 @@ from keras_janus.bundle.calibration import (
     with_calibration,
 )
 from keras_janus.bundle.folder import MANIFEST, BundleFolder
-from keras_janus.bundle.manifest import BundleError, Manifest, is_cloud_role, kind_of_role
+from keras_janus.bundle.manifest import (
+    BundleError,
+    Manifest,
+    StoredFile,
+    is_cloud_role,
+    kind_of_role,
+)
 from keras_janus.bundle.writing import Writer, updating
 from keras_janus.core.network import Network
 
@@ -95,7 +101,7 @@ def with_kept_work(
     """`new`, whose files are in the folder, plus the `staying` networks and what else holds."""
     if held is None or not held.manifest.same_model(new):
         return new
-    old, files = held.manifest, {}
+    old, files = held.manifest, dict[str, StoredFile]()
     for network in staying:
         logger.info("%s keeps its network %s", writer.folder, network)
         files |= old.files_of(network)

@@ -178,5 +178,5 @@ def _damaged(folder: Path, manifest: Manifest) -> list[StoredFile]:
 
 def _readable_id(bundle: BundleFolder | None) -> str | None:
     with suppress(BundleError):
-        return bundle and model_id(bundle)
+        return model_id(bundle) if bundle else None
     return None

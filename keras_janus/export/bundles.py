@@ -28,8 +28,9 @@ from keras_janus.core.network import Network, Origin
 from keras_janus.export import checks
 from keras_janus.export.networks import network_of, with_converted
 from keras_janus.export.stage_files import check_runtime, store_stages
+from keras_janus.models.classifier import Classifier
 from keras_janus.models.copying import in_float32
-from keras_janus.models.loading import recipe_fields
+from keras_janus.models.loading import load_file, recipe_fields
 from keras_janus.models.splitting import as_vit, prune
 from keras_janus.models.variants import resized
 from keras_janus.models.vit import ViT, architecture_of
@@ -56,17 +57,13 @@ def load_model(
     logger.info("Loading %s", source)
     if BundleFolder.is_at(source):
         source = str(BundleFolder.open(source).file("cloud"))
-    if not source.lower().endswith(".keras"):
+    if (model := load_file(source)) is None:
         return ViT.from_preset(source, prompts=prompts)
     if prompts:
         raise ValueError(
             f"Prompts need a SigLIP or CLIP checkpoint's text tower. Received: {source}"
         )
-    try:
-        return keras.saving.load_model(source, compile=False)
-    except Exception as error:  # A foreign or damaged archive fails in many ways.
-        cause = str(error).split("\n")[0] if Path(source).exists() else "there is no such file"
-        raise ValueError(f"Cannot load {source}: {cause}") from error
+    return model.model if isinstance(model, Classifier) else model
 
 
 def export_bundle(

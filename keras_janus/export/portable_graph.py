@@ -4,8 +4,8 @@
 
 Mobile accelerators lack sorting, indexing and booleans, so tokens are dropped and merged by
 arithmetic alone. A token's rank is a sum of pairwise comparisons, and one product with a matrix of
-zeros and ones moves all the tokens. The choices are those of `models/token_pruning.py`. Values with an
-entry for each token are columns.
+zeros and ones moves all the tokens. The choices are those of `models/token_pruning.py`. Values with
+an entry for each token are columns.
 """
 
 import math

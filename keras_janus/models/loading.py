@@ -17,7 +17,7 @@ from keras_janus.core.names import plain_name
 from keras_janus.core.task import default_kind
 from keras_janus.datasets.label_files import read_labels
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.models import keras_vits as sources
+from keras_janus.models import keras_vits
 from keras_janus.models.checkpoint import Checkpoint
 from keras_janus.models.classifier import H5_SUFFIXES, Classifier, kernel_size, load_keras_file
 from keras_janus.models.conversion import output_kind_of
@@ -77,7 +77,7 @@ def load_network(
     """A `ViT` if `source` can be read as one, and otherwise a `Classifier`.
 
     Args:
-        source: A sources id, a checkpoint folder, a `.keras` or `.h5` file, or a Keras model. It is
+        source: A hub id, a checkpoint folder, a `.keras` or `.h5` file, or a Keras model. It is
             not changed.
         labels: Names for its outputs, or a text file with one a line.
         preprocessing: A `Preprocessing`, a dict of the fields to set, or a name in `RECIPES`. A
@@ -92,7 +92,7 @@ def load_network(
     network = _read(source) if isinstance(source, str | os.PathLike) else source
     if not isinstance(network, keras.Model | Classifier):
         raise ValueError(
-            "A network must be a sources id, a checkpoint folder, a .keras file or a Keras model. "
+            "A network must be a hub id, a checkpoint folder, a .keras file or a Keras model. "
             f"Received: {type(network).__name__}"
         )
     if not isinstance(network, ViT | Classifier):
@@ -107,7 +107,7 @@ def load_network(
 
 
 def load_file(source: str | os.PathLike[str]) -> keras.Model | Classifier | None:
-    """The model in a file, or None if `source` is to be read as a checkpoint or a sources id."""
+    """The model in a file, or None if `source` is to be read as a checkpoint or a hub id."""
     path = Path(source).expanduser()
     if path.suffix.lower() in (".keras", *H5_SUFFIXES):
         return load_keras_file(path)
@@ -137,11 +137,10 @@ def _read(source: str | os.PathLike[str]) -> keras.Model | Classifier:
 
 def _as_vit(model: keras.Model, recipe: Recipe | None) -> ViT | None:
     """None for a model that must run whole, or whose recipe `_wrap` has to ask for."""
-    reader = next((r for r in (sources, sources, sources) if r.recognises(model)), None)
-    if reader is None:
+    if not keras_vits.recognises(model):
         return None
     try:
-        reading = reader.read(model)
+        reading = keras_vits.read(model)
         given, bgr = recipe_fields(recipe, reading.arguments["image_shape"][-1])
         if bgr or not (reading.preprocessing or {"mean", "std"} <= given.keys()):
             return None

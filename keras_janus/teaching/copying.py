@@ -77,8 +77,8 @@ def commit_copy(writer: Writer, manifest: Manifest, source: BundleFolder) -> Bun
         own = replace(source.own, known={}, copy_of=origin)  # The model has the known features.
     else:
         own = bundle.own
-    lessons = source.lessons.without(own.forgotten)
-    lessons = lessons.without(source.without_pictures(lessons.lessons)).lessons
+    wanted = source.lessons.without(own.forgotten)
+    lessons = wanted.without(source.without_pictures(wanted.lessons)).lessons
     if lessons:  # First, since a network at another precision learns from them.
         pictures = ((lesson.picture, source.picture(lesson)) for lesson in lessons)
         write_own_lessons(writer.folder, bundle.own, pictures)

@@ -95,7 +95,15 @@ def basis_of(examples: Examples, former: Basis | None = None) -> Basis:
     within, ridge = covariance(rows, groups)
     inverse = np.linalg.inv(within).astype(np.float32)
     left_out, noise, inverse_temperature = _cross_validate(rows, groups)
-    return Basis(digest, centre, inverse, *np.array([ridge, noise, inverse_temperature]), *left_out)
+    return Basis(
+        digest,
+        centre,
+        inverse,
+        np.array(ridge),
+        np.array(noise),
+        np.array(inverse_temperature),
+        *left_out,
+    )
 
 
 def fit(examples: Examples, basis: Basis) -> Discriminant:

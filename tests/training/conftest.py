@@ -12,7 +12,7 @@ TIMED = (
     "core.saved_work",
     "training.distill",
     "training.finetune",
-    "workflow.bundle",
+    "api",
     "cli.finetune",
 )
 

@@ -110,7 +110,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
                 np.testing.assert_allclose(logits, expected, atol=1e-5)
 
     files = sorted(folder.iterdir())
-    assert "so it is unchanged" in str(distill("--minutes", 0.01).exception)
+    assert "so it is unchanged" in str(distill("--minutes", 0.01, "--replace").exception)
     assert (BundleFolder.open(folder).manifest, sorted(folder.iterdir())) == (after.manifest, files)
     assert len(list((tmp_path / "cache" / "training").iterdir())) == 1  # It can be resumed.
 
