@@ -41,11 +41,14 @@ class History:
     """A device's past. It is stored in the manifest, and so changes in the same rename.
 
     `source` identifies what was last copied or fetched into the folder. `former` is the model
-    before the last update, whose files stay for a rollback.
+    before the last update, whose files stay for a rollback. `published_at` is the source's, and
+    `rejected` has the sources that were rolled back from.
     """
 
     source: str | None = None
     former: Manifest | None = None
+    published_at: int | None = None
+    rejected: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class BundleFolder:
     """One state of a bundle. Lessons are read when they are first needed, and then stay the same.
 
     `version` is that of the stored manifest, and `released_id` its `migrate.source_id`.
+    `published_at` orders a bundle's states, in nanoseconds since 1970. A device copy has its
+    bundle's, and a bundle of an earlier release has none.
     """
 
     folder: Path
@@ -60,6 +65,7 @@ class BundleFolder:
     history: History = History()
     version: int = migrate.VERSION
     released_id: str | None = None
+    published_at: int | None = None
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "BundleFolder":
@@ -79,9 +85,13 @@ class BundleFolder:
             data = migrate.manifest(stored)
             past = data.get("history") or {}
             former = past.get("former") and Manifest.from_json(past["former"])
-            history = History(past.get("source"), former or None)
-            manifest = Manifest.from_json(data)
-            return cls(folder, manifest, history, stored["version"], migrate.source_id(stored))
+            rejected = tuple(past.get("rejected", ()))
+            history = History(
+                past.get("source"), former or None, past.get("published_at"), rejected
+            )
+            published_at = msgspec.convert(data.get("published_at"), int | None)
+            manifest, released_id = Manifest.from_json(data), migrate.source_id(stored)
+            return cls(folder, manifest, history, stored["version"], released_id, published_at)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise BundleError(f"{place}/{MANIFEST} is damaged: {error}") from error
 
@@ -151,6 +161,11 @@ class BundleFolder:
     @cached_property
     def lessons(self) -> Lessons:
         return self.own.over(self.published, self.manifest.classes)
+
+    @property
+    def changed_at(self) -> int | None:
+        """`published_at`, or the time of its last lesson if that is later."""
+        return max(self.published_at or 0, self.own.changed_at) or None
 
     @property
     def former_lessons(self) -> Lessons:

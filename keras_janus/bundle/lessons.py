@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from keras_janus.bundle.manifest import BundleError
+from keras_janus.bundle.manifest import BundleError, StoredFile
 from keras_janus.core.files import publish, staged
 from keras_janus.core.names import plain_name
 
@@ -36,13 +36,14 @@ INSERT INTO state VALUES (CAST('{}' AS BLOB));
 class Lesson(msgspec.Struct, frozen=True, omit_defaults=True):
     """`picture` is the `picture_id` of its stored JPEG, and `photo` the `photo_id` of its file.
 
-    A region's picture is `stretched` to the network's input.
+    The picture of a `region` is `stretched` to the network's input.
     """
 
     picture: str
     label: str
     stretched: bool = False
     photo: int | None = None
+    region: tuple[float, float, float, float] | None = None
 
     @property
     def identities(self) -> tuple[str | int, ...]:
@@ -101,6 +102,7 @@ class OwnLessons:
         forgotten_labels: The `spelling` of each label whose later published lessons stay away too.
         known: For each network that `teach --known` has run, the id of its features' blob.
         copy_of: A hash of the folder that all this was copied from, until something changes here.
+        changed_at: The time of the last change, as `BundleFolder.published_at` is of the model.
     """
 
     lessons: tuple[Lesson, ...] = ()
@@ -109,6 +111,7 @@ class OwnLessons:
     forgotten_labels: tuple[str, ...] = ()
     known: dict[str, str] = field(default_factory=dict)
     copy_of: str | None = None
+    changed_at: int = 0
 
     def over(self, published: Lessons, classes: Sequence[str]) -> Lessons:
         """The lessons that hold. `classes` are the model's own, whose spelling goes first."""
@@ -141,6 +144,13 @@ class OwnLessons:
             forgotten=Lessons(lessons=self.forgotten).plus(nameless).lessons,
             forgotten_labels=tuple(sorted(spellings)),
         )
+
+
+class Index(msgspec.Struct):
+    """The files in the cache that carry a taught folder's lessons, and its `changed_at`."""
+
+    files: dict[str, StoredFile]
+    published_at: int | None
 
 
 def check_limits(*, labels: int = 0, lessons: int = 0) -> None:

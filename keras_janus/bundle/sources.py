@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from keras_janus.bundle.folder import MANIFEST, BundleFolder
-from keras_janus.bundle.lessons import CACHE, DATABASE, INDEX
+from keras_janus.bundle.lessons import CACHE, DATABASE, INDEX, Index
 from keras_janus.bundle.manifest import (
     BundleError,
     Manifest,
@@ -87,7 +87,7 @@ class Source(ABC):
     def _own_lessons(self) -> dict[str, StoredFile] | None:
         """The files that carry the lessons of a folder that has been taught."""
         try:
-            return msgspec.json.decode(self._read(f"{CACHE}/{INDEX}"), type=dict[str, StoredFile])
+            return msgspec.json.decode(self._read(f"{CACHE}/{INDEX}"), type=Index).files
         except (MissingFileError, msgspec.DecodeError):  # Some servers have a page for any path.
             pass
         try:

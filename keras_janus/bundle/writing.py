@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -53,7 +54,7 @@ def writing(folder: Path) -> Iterator["Writer"]:
     """Waits for other writers. Unless the block commits, the model is left as it was."""
     check_destination(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK)
+    lock = folder_lock(folder / _LOCK)
     try:
         lock.acquire(timeout=1)
     except filelock.Timeout:
@@ -129,16 +130,28 @@ class Writer:
         """Moves in a finished file from the same disk, under the name that it has."""
         publish(path, self._record(path.name))
 
-    def commit(self, manifest: Manifest, history: History | None = None) -> BundleFolder:
-        """Makes `manifest` the folder's. The files that only the one before it listed then go."""
+    def commit(
+        self, manifest: Manifest, history: History | None = None, published_at: int | None = None
+    ) -> BundleFolder:
+        """Makes `manifest` the folder's. The files that only the one before it listed then go.
+
+        A copy gives the `published_at` of its source. Any other model is published now.
+        """
+        published_at = published_at or self.now()
         history = history or self.history
         self.discard(listed_names(self.folder))
-        past = {"source": history.source, "former": history.former and history.former.to_json()}
-        data = {"format": FORMAT, "version": migrate.VERSION, **manifest.to_json(), "history": past}
+        past = vars(history) | {"former": history.former and history.former.to_json()}
+        data = {"format": FORMAT, "version": migrate.VERSION, "published_at": published_at}
+        data |= manifest.to_json() | {"history": past}
         text = json.dumps({**data, "checksum": checksum(data)}, indent=1, ensure_ascii=False)
         self.write(MANIFEST, f"{text}\n".encode())
-        self.held = BundleFolder(self.folder, manifest, history)
+        self.held = BundleFolder(self.folder, manifest, history, published_at=published_at)
         return self.held
+
+    def now(self) -> int:
+        """The time of a change. It is after the last one, even if the clock has been set back."""
+        last = self.held.changed_at if self.held else None
+        return max(time.time_ns(), (last or 0) + 1)
 
     def upgrade(self) -> None:
         """Stores the manifest in today's format, so that no earlier release misses a lesson."""
@@ -164,6 +177,11 @@ class Writer:
     def _record(self, name: str) -> Path:
         self.discard([name])
         return self.folder / name
+
+
+def folder_lock(path: Path) -> filelock.BaseFileLock:
+    """Any user may take it, or one update as root would stop a service's user from teaching."""
+    return filelock.FileLock(path, mode=0o666)
 
 
 def named_after_content(role: str, suffix: str, sha256: str) -> StoredFile:

@@ -1,17 +1,20 @@
 """Thread counts, and keeping NumPy's threads out of a runtime's way."""
 
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from keras_janus.core.checks import positive_integer
 
-MAX_THREADS = 256
+MAX_THREADS, _MOST_BY_DEFAULT = 256, 8
+_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 _lock = threading.Lock()
 _users = 0
@@ -22,8 +25,23 @@ def resolve_threads(threads: int | None) -> int:
     """Checks a thread count. None means the cores this process may use, up to eight."""
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, 8)
+        return min(cores or 1, _cpu_quota(), _MOST_BY_DEFAULT)
     return positive_integer("threads", threads, MAX_THREADS)
+
+
+def _cpu_quota() -> int:
+    """The cores that a container's or a service's quota pays for. More threads get throttled."""
+    folders, quotas = [_CGROUPS], [MAX_THREADS]
+    with suppress(OSError):
+        own = Path(_OWN_CGROUP.read_text().rpartition("0::")[2].strip().lstrip("/"))
+        folders += [_CGROUPS / each for each in (own, *own.parents)]
+    limits = [[folder / "cpu.max"] for folder in folders]
+    limits.append([_CGROUPS / "cpu" / f"cpu.cfs_{name}_us" for name in ("quota", "period")])
+    for paths in limits:
+        with suppress(OSError, ValueError):  # No limit is "max" in version 2, and -1 in version 1.
+            quota, period = map(int, " ".join(path.read_text() for path in paths).split())
+            quotas += [math.ceil(quota / period)] if quota > 0 else []
+    return min(quotas)
 
 
 def after_fork(callback: Callable[[], None]) -> None:

@@ -49,7 +49,7 @@ def update_device(
                 except BundleError as error:
                     raise BundleError(f"The model of {source.name} is refused. {error}") from error
             elif wanted:  # The new manifest tells a client that could not load to try again.
-                commit(writer, held.manifest)
+                commit(writer, held.manifest, published_at=held.published_at)
             else:  # The last update may have been killed before this.
                 tidy_cache(held, learn(held))
             after = model_id(BundleFolder.open(device))

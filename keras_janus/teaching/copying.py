@@ -39,8 +39,11 @@ def write_device_copy(source: BundleFolder, folder: Path) -> None:
         # It mirrors its bundle, so that a network that was removed there stops answering.
         allow_loss(held, lost_work(held, source, []), allowed=True)
         write_package(writer, onnx=source.has("onnx"))
-        history = History(checksum(copy.to_json()), writer.history.former)
-        _drop_inherited_pictures(commit(writer, with_kept_work(writer, copy, held, []), history))
+        history = replace(
+            writer.history, source=checksum(copy.to_json()), published_at=source.changed_at
+        )
+        kept = with_kept_work(writer, copy, held, [])
+        _drop_inherited_pictures(commit(writer, kept, history, source.changed_at))
 
 
 def copy_bundle(source: BundleFolder, folder: Path, *, may_replace: bool) -> BundleFolder:

@@ -153,14 +153,17 @@ class Discriminant(Prototypes):
         return bool((np.abs(taught - others) < bands).any())
 
 
-def thresholds_of(distances: np.ndarray) -> np.ndarray:
+def thresholds_of(distances: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """For each of `SHARES`, from these distances of known photos. Empty if they are too few."""
     if (count := len(distances)) < ENOUGH_PHOTOS:
         return np.empty(0)
     # A further photo falls under the k-th of n with a chance of k / (n + 1). Beyond the last, the
     # tail is taken to be exponential.
     beyond = np.log((1 / (count + 1) / (1 - SHARES).clip(1e-3)).clip(1))
-    thresholds = np.quantile(distances, SHARES, method="weibull") + beyond * distances.std()
+    order = np.argsort(distances)
+    shares = np.ones(count) if weights is None else weights[order] * count / weights.sum()
+    ranks = (shares.cumsum() + (1 - shares) / 2) / (count + 1)
+    thresholds = np.interp(SHARES, ranks, distances[order]) + beyond * distances.std()
     return thresholds.clip(_LEAST_THRESHOLD)
 
 

@@ -87,15 +87,16 @@ class Heads:
         head = self.by_role.get(level.network.role)
         return head.threshold(known_share, level.known) if head and head.known.size else None
 
-    def refitted(self, level: Level, distances: np.ndarray) -> Level:
+    def refitted(
+        self, level: Level, distances: np.ndarray, weights: np.ndarray | None = None
+    ) -> Level:
         """`level`, with the thresholds that these distances of fresh, known photos give."""
-        thresholds = thresholds_of(distances[np.isfinite(distances)])
+        told = np.isfinite(distances)
+        thresholds = thresholds_of(distances[told], None if weights is None else weights[told])
         if self.threshold(level) is None or not thresholds.size:
             return level
         # Later lessons change the scale of all distances, so the ratio is what lasts.
         factors = thresholds / self.by_role[level.network.role].known
-        if level.network.has_own_weights:  # These may be the photos that it has its classes from.
-            factors = factors.clip(1)
         return replace(level, known=tuple(factors.round(5).tolist()))
 
 

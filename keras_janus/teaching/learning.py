@@ -21,7 +21,7 @@ import numpy as np
 
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder, History
-from keras_janus.bundle.lessons import CACHE, INDEX, Lesson, write_own_lessons
+from keras_janus.bundle.lessons import CACHE, INDEX, Index, Lesson, write_own_lessons
 from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, Manifest, is_lessons_role
 from keras_janus.bundle.writing import Writer, named_after_content, npz
 from keras_janus.core.class_features import unit
@@ -105,13 +105,18 @@ def learn(
     return Learned(Heads(bundle, heads), files)
 
 
-def commit(writer: Writer, manifest: Manifest, history: History | None = None) -> BundleFolder:
+def commit(
+    writer: Writer,
+    manifest: Manifest,
+    history: History | None = None,
+    published_at: int | None = None,
+) -> BundleFolder:
     """As `Writer.commit`. The lessons are learned first, so that no running client has to."""
     bundle = BundleFolder(writer.folder, manifest)
     if bundle.lessons.lessons and not bundle.can_learn(manifest.model):
         logger.warning("%s", unusable_lessons(bundle))
     learned = learn(bundle)
-    tidy_cache(bundle := writer.commit(manifest, history), learned)
+    tidy_cache(bundle := writer.commit(manifest, history, published_at), learned)
     if unused := bundle.unused_ids():  # The pictures of lessons that the source has dropped.
         write_own_lessons(bundle.folder, bundle.own, deleted=unused)
     return bundle
@@ -125,12 +130,12 @@ def tidy_cache(bundle: BundleFolder, learned: Learned, *, keep_former: bool = Tr
     wanted = [f"{name}.npz" for name in head_names(bundle).values()]
     wanted += [f"basis-{features_key(bundle, network)}.npz" for network in head_names(bundle)]
     if bundle.has_database:
-        index = {
+        files = {
             role: named_after_content(role, suffix, hashlib.sha256(content).hexdigest())
             for role, (suffix, content) in learned.published.items()
         }
-        _cache(bundle, INDEX, msgspec.json.encode(index))
-        wanted += [INDEX, *(file.name for file in index.values())]
+        _cache(bundle, INDEX, msgspec.json.encode(Index(files, bundle.changed_at)))
+        wanted += [INDEX, *(file.name for file in files.values())]
     if keep_former and bundle.history.former:
         former = BundleFolder(bundle.folder, bundle.history.former)
         keys = {features_key(former, network) for network in former.manifest.weight_sets}

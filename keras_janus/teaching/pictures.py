@@ -16,13 +16,14 @@ from keras_janus.core.files import write_atomically
 from keras_janus.core.photo_record import content_id, marked_as_copy, photo_id, unmarked
 from keras_janus.core.progress import track
 from keras_janus.media.images import ImageSource, load_image
-from keras_janus.media.preprocessing import Region, crop
+from keras_janus.media.preprocessing import Region, check_region, crop
 
 logger = logging.getLogger("keras_janus")
 
 # Large enough for this model and most later ones.
 _STORED_SIDE, _STORED_QUALITY = 384, 92
-_LARGEST_COPY_BYTES = 4 * 10**6
+_LARGEST_COPY_BYTES, _HEADER_BYTES = 4 * 10**6, 4096
+_REGION_NOTE = re.compile(rb"\xff\xfe..keras-janus: region ([\d.,e-]+)", re.DOTALL)
 # What some file system refuses in a name, or would hide.
 _UNSAFE = re.compile(r'[/\\:*?"<>|]|^\.|[. ]$')
 _LONGEST_NAME_BYTES = 240
@@ -32,16 +33,25 @@ def lesson_of(
     source: ImageSource, label: str, region: Region | None, bundle: BundleFolder
 ) -> tuple[Lesson, bytes]:
     """The lesson, and the JPEG to store. A photo that is a lesson already keeps that one's ids."""
-    photo = source_id(source)
+    photo, collected = source_id(source), collected_region(source)
     if region is None and (found := _written_copy(source, bundle.lessons)):
         jpeg, stretched = found
     else:
         # At full size, so that a file, its bytes and its pixels all give one picture.
         image, side = load_image(source), max(_STORED_SIDE, bundle.manifest.min_side // 2)
-        jpeg, stretched = _shrunk(crop(image, region) if region else image, side), bool(region)
-    lesson = Lesson(picture_id(jpeg, stretched), label, stretched, photo)
+        jpeg = _shrunk(crop(image, region) if region else image, side)
+        stretched = bool(region or collected)
+    lesson = Lesson(
+        picture_id(jpeg, stretched),
+        label,
+        stretched,
+        photo,
+        region or (collected if stretched else None),
+    )
     if earlier := bundle.lessons.find(*lesson.identities):
-        lesson = Lesson(earlier.picture, label, earlier.stretched, earlier.photo or photo)
+        lesson = Lesson(
+            earlier.picture, label, earlier.stretched, earlier.photo or photo, earlier.region
+        )
     return lesson, jpeg
 
 
@@ -50,6 +60,15 @@ def source_id(source: ImageSource) -> int | None:
     if isinstance(source, str | os.PathLike):
         return photo_id(Path(source)) if Path(source).is_file() else None
     return content_id(io.BytesIO(source)) if isinstance(source, bytes | bytearray) else None
+
+
+def collected_region(source: ImageSource) -> Region | None:
+    """The region that a picture from `watch --collect` was cut from. It is seen stretched."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_file():
+        with suppress(OSError, ValueError), Path(source).open("rb") as file:
+            if note := _REGION_NOTE.search(file.read(_HEADER_BYTES)):
+                return check_region([float(side) for side in note[1].split(b",")])
+    return None
 
 
 def write_lessons(bundle: BundleFolder, folder: Path) -> int:

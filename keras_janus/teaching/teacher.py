@@ -136,7 +136,7 @@ def _store(
     pools: OpenPool = open_pool,
 ) -> Heads:
     """Learns first and stores then, so that a running client finds the result in the cache."""
-    after = before.with_own(own := replace(own, copy_of=None))
+    after = before.with_own(own := replace(own, copy_of=None, changed_at=writer.now()))
     if len(after.lessons.lessons) > len(before.lessons.lessons):
         check_limits(lessons=len(after.lessons.lessons))
     learned = learn(after, features, pools)
