@@ -111,12 +111,11 @@ class HttpClient:
         self._cookies = CookieJar()
 
     def get(self, url: str, headers: Mapping[str, str] | None = None) -> "Reply":
-        """Follows redirects. Raises unless the status is 2xx."""
-        headers = dict(headers or {})
+        """Follows redirects, with `headers`, so those must hold no secret. Raises unless 2xx."""
         with _explaining(self._timeout):
             for _ in range(_MAX_REDIRECTS + 1):
                 url = self._take_login(url)
-                response = self._send_with_login(url, headers, None)
+                response = self._get_with_login(url, dict(headers or {}))
                 if not (location := response.get_redirect_location()):
                     return Reply(url, response, self._timeout)
                 response.close()
@@ -124,16 +123,13 @@ class HttpClient:
                 allowed = "https", "http" if self._allow_downgrade else _site(url)[0]
                 if _site(target)[0] not in allowed:
                     raise HttpError(f"it redirects to {_site(target)[0]:.10}, which is not secure")
-                if _site(target) != _site(url):
-                    headers = {k: v for k, v in headers.items() if k.lower() != "authorization"}
                 url = target
             raise HttpError(f"it redirects more than {_MAX_REDIRECTS} times")
 
-    def post(self, url: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+    def post(self, url: str, body: bytes, headers: dict[str, str]) -> None:
         """Raises unless the status is 2xx. A redirect is not followed: it would drop the body."""
         with _explaining(self._timeout):
-            url = self._take_login(url)
-            response = self._send_with_login(url, dict(headers or {}), body)
+            response = self._send(urllib_request.Request(url, body, headers))
             Reply(url, response, self._timeout).close()
 
     def _take_login(self, url: str) -> str:
@@ -147,8 +143,8 @@ class HttpClient:
         path, query = (quote(part, string.punctuation) for part in (parts.path, parts.query))
         return parts._replace(netloc=host, path=path, query=query, fragment="").geturl()
 
-    def _send_with_login(self, url: str, headers: dict[str, str], body: bytes | None) -> Any:
-        request = urllib_request.Request(url, body, headers)
+    def _get_with_login(self, url: str, headers: dict[str, str]) -> Any:
+        request = urllib_request.Request(url, None, headers)
         scheme, host = _site(url)
         # A login that was given for plain http also serves the same server's https.
         login = self._logins.get((scheme, host)) or self._logins.get(("http", host))
@@ -160,7 +156,7 @@ class HttpClient:
             if answer not in (None, request.get_header("Authorization")):
                 response.close()
                 again = headers | {"Authorization": str(answer)}
-                return self._send(urllib_request.Request(url, body, again))
+                return self._send(urllib_request.Request(url, None, again))
         return response
 
     def _send(self, request: urllib_request.Request) -> Any:
@@ -217,15 +213,6 @@ class Reply:
         self.close()
 
 
-def proxy_for(url: str) -> str | None:
-    """The proxy that the environment sets for `url`, unless $no_proxy exempts its host."""
-    scheme, host = _site(url)
-    proxy = urllib_request.getproxies().get(scheme)
-    if not proxy or urllib_request.proxy_bypass(host):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
 def _site(url: str) -> tuple[str, str]:
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.rpartition("@")[2].lower()
@@ -255,7 +242,9 @@ def _pool_manager(url: str, tls: ssl.SSLContext) -> Any:
     import urllib3
 
     manager: Any
-    if proxy := proxy_for(url):
+    scheme, host = _site(url)
+    if (proxy := urllib_request.getproxies().get(scheme)) and not urllib_request.proxy_bypass(host):
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
         parts, headers = urlsplit(proxy), {}
         if parts.username:
             login = unquote(parts.username), unquote(parts.password or "")

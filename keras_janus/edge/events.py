@@ -5,14 +5,16 @@ import logging
 import statistics
 import uuid
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+import numpy as np
+
 from keras_janus.core.checks import non_negative_number
-from keras_janus.edge.holding import Gone, Held, Holder
+from keras_janus.core.task import TASKS
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import Silence
 from keras_janus.teaching.heads import Heads
@@ -23,6 +25,8 @@ HOLD_SECONDS = 0.5
 PAYLOAD_VERSION = 1
 # An outage lasts this long at least, and this many times the usual step between frames.
 OUTAGE_SECONDS, _OUTAGE_STEPS = 3.0, 4
+# So that fifteen steps of 1/30 s, or of a container's whole milliseconds, make half a second.
+_SLACK_SECONDS = 1e-3
 
 Reason = Literal["gone", "outage", "stopped"]
 
@@ -87,8 +91,7 @@ class EventFinder:
         if fault := _fault(heads, given):
             raise ValueError(fault)
         self._answering, self._model, self._ignore = answering, heads.model_id, given
-        self._holders: dict[str | None, Holder] = {}
-        self._open: dict[tuple[str | None, str | None], Event] = {}
+        self._debouncers: dict[str | None, Debouncer] = {}
         self._steps: deque[float] = deque(maxlen=5)
         self._seconds = 0.0
 
@@ -116,7 +119,7 @@ class EventFinder:
         region, seconds = result.region, result.seconds or 0.0
         # Frames that were dropped did come, so a busy device is no outage.
         step, self._seconds = (seconds - self._seconds) / (1 + result.dropped), seconds
-        if self._holders and step > 0:
+        if self._debouncers and step > 0:
             if self._is_outage(step):
                 yield from self._end_all("outage")
             self._steps.append(step)
@@ -124,28 +127,107 @@ class EventFinder:
             self._model = result.model
             if fault := _fault(self._answering(), self._ignore):
                 logger.warning("The model has changed. %s", fault)
-        if region not in self._holders:
-            self._holders[region] = Holder(self._hold, frozenset(self._ignore))
-        for change in self._holders[region].add(result, seconds):
-            yield self._start(change) if isinstance(change, Held) else self._end(region, change)
+        if region not in self._debouncers:
+            self._debouncers[region] = Debouncer(self._hold, frozenset(self._ignore))
+        yield from self._debouncers[region].add(result, seconds)
 
     def _is_outage(self, seconds: float) -> bool:
         usual = statistics.median_low(self._steps or [OUTAGE_SECONDS])
         return seconds > max(OUTAGE_SECONDS, self._hold, _OUTAGE_STEPS * usual)
 
-    def _start(self, held: Held) -> Event:
-        mean, now = held.mean, datetime.now(UTC)
-        about = mean.region, held.label, held.seconds, now, mean.top(), mean.model
-        event = self._open[mean.region, held.label] = Event(uuid.uuid4().hex, "start", *about)
-        return event
+    def _end_all(self, reason: Reason) -> list[Event]:
+        return [event for each in self._debouncers.values() for event in each.end_all(reason)]
 
-    def _end(self, region: str | None, gone: Gone, reason: Reason = "gone") -> Event:
-        start, now = self._open.pop((region, gone.label)), datetime.now(UTC)
-        return replace(start, kind="end", seconds=gone.seconds, time=now, reason=reason)
 
-    def _end_all(self, reason: Reason) -> Iterator[Event]:
-        for region, holder in self._holders.items():
-            yield from [self._end(region, gone, reason) for gone in holder.end()]
+@dataclass
+class _Candidate:
+    """`lead` is the time for which its label was seen, less the time for which it was not."""
+
+    since: float
+    lead: float = 0.0
+    total: np.ndarray | float = 0.0
+    count: int = 0
+
+
+class Debouncer:
+    """Follows one region, by the stream's time. The label None is "unknown".
+
+    Only a sigmoid model can have several labels open at once.
+    """
+
+    def __init__(self, hold_seconds: float, ignore: Collection[str]) -> None:
+        self._hold, self._ignore = hold_seconds, ignore
+        self._candidates: dict[str | None, _Candidate] = {}
+        self._open: dict[str | None, Event] = {}
+        self._missed_since: dict[str | None, float] = {}
+        self._seconds, self._free_since, self._model = 0.0, -np.inf, ""
+
+    def add(self, result: Result, seconds: float) -> Iterator[Event]:
+        step, self._seconds = seconds - self._seconds, seconds
+        if result.model != self._model:  # Its classes may be others, so scores cannot be mixed.
+            self._model = result.model
+            self._candidates = {k: _Candidate(x.since, x.lead) for k, x in self._candidates.items()}
+        seen = self._labels_in(result)
+        for label in list(self._open):
+            if label in seen:
+                self._missed_since.pop(label, None)
+            elif self._is_long(seconds - self._missed_since.setdefault(label, seconds)):
+                self._free_since = self._missed_since[label]
+                yield self._end(label, "gone")
+        self._weigh(result, seen, step)
+        if result.output_kind == "sigmoid" or not self._open:
+            for label in seen:
+                if label in self._candidates and self._is_long(self._candidates[label].lead):
+                    yield self._start(label, result)
+
+    def end_all(self, reason: Reason) -> list[Event]:
+        self._candidates.clear()
+        return [self._end(label, reason) for label in list(self._open)]
+
+    def _labels_in(self, result: Result) -> list[str | None]:
+        if result.label is None or not np.isfinite(result.logits).all():
+            return []
+        if result.unknown:
+            return [] if result.label in self._ignore else [None]
+        labels = [result.label]
+        if result.output_kind == "sigmoid":
+            labels = [str(x["label"]) for x in result.top(int((result.logits > 0).sum()))]
+        return [label for label in dict.fromkeys(labels) if label not in self._ignore]
+
+    def _weigh(self, result: Result, seen: list[str | None], step: float) -> None:
+        for label, candidate in list(self._candidates.items()):
+            if label in seen:
+                candidate.lead = min(candidate.lead + step, self._hold)
+            # An item on the verge of unknown would otherwise hold as neither.
+            elif not (result.unknown and result.label == label):
+                candidate.lead -= step
+                if candidate.lead < 0:
+                    del self._candidates[label]
+        for label in seen:
+            if label not in self._open:
+                self._candidates.setdefault(label, _Candidate(self._seconds))
+        if self._candidates and np.isfinite(result.logits).all():
+            scores = TASKS[result.output_kind].to_average(result.logits)
+            for candidate in self._candidates.values():
+                candidate.total, candidate.count = candidate.total + scores, candidate.count + 1
+
+    def _start(self, label: str | None, result: Result) -> Event:
+        candidate, task = self._candidates.pop(label), TASKS[result.output_kind]
+        logits = task.from_average(np.asarray(candidate.total) / candidate.count)
+        top, since = replace(result, logits=logits).top(), candidate.since
+        if result.output_kind != "sigmoid":
+            since = max(since, self._free_since)
+        about = result.region, label, since, datetime.now(UTC), top, result.model
+        self._open[label] = Event(uuid.uuid4().hex, "start", *about)
+        return self._open[label]
+
+    def _end(self, label: str | None, reason: Reason) -> Event:
+        """At the last frame, unless the label was missed before."""
+        seconds, now = self._missed_since.pop(label, self._seconds), datetime.now(UTC)
+        return replace(self._open.pop(label), kind="end", seconds=seconds, time=now, reason=reason)
+
+    def _is_long(self, seconds: float) -> bool:
+        return seconds >= self._hold - _SLACK_SECONDS
 
 
 def _fault(heads: Heads, ignore: list[Any]) -> str | None:

@@ -16,7 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from keras_janus.core.terminal import printable
-from keras_janus.edge.outbox import Outbox
+from keras_janus.edge.delivery import Outbox
 from keras_janus.edge.result import Result
 
 logger = logging.getLogger("keras_janus")

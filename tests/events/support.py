@@ -8,14 +8,17 @@ import threading
 from contextlib import contextmanager
 from getpass import getuser
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from urllib.request import urlopen
 
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.network import Network, Origin
+from keras_janus.core.schedule import Schedule
 from keras_janus.edge.result import Result
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.teaching.heads import Heads
@@ -26,8 +29,11 @@ LABELS = (".", "a", "b", "c")
 
 def heads_of(labels=LABELS, kind="softmax", size=8):
     recipe = Preprocessing((size, size))
-    model = Network(None, Origin.EXPORTED, (size, size, 3), recipe, None, None, None)
-    return Heads(Manifest("", {}, (model,), labels, len(labels), None, {}, kind))
+    model = Network(
+        None, Origin.EXPORTED, (size, size, 3), recipe, None, Schedule((0,), (0,)), None
+    )
+    manifest = Manifest("", {}, (model,), labels, len(labels), None, {}, kind)
+    return Heads(BundleFolder(Path("absent"), manifest), {})
 
 
 def result_of(letters, heads, **more):

@@ -7,10 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from keras_janus.edge import outbox as module
-from keras_janus.edge.mqtt import PASSWORD_VARIABLE, Broker
-from keras_janus.edge.outbox import Outbox
-from keras_janus.edge.webhook import TOKEN_VARIABLE, Webhook
+from keras_janus.edge import delivery as module
+from keras_janus.edge.delivery import PASSWORD_VARIABLE, TOKEN_VARIABLE, Broker, Outbox, Webhook
 from tests.events.support import Mosquitto, free_port, subscribed, texts, webhook
 from tests.server.support import certificate
 from tests.streams.support import eventually
@@ -39,7 +37,7 @@ def test_a_webhook_gets_each_event_in_order_through_its_failures(monkeypatch, ca
     headers = requests[1][1]
     assert (headers["Authorization"], headers["Idempotency-Key"]) == ("Bearer hunter2", "1-start")
     assert outbox.lost == 1
-    assert ("HTTP 503" in caplog.text, "HTTP 422" in caplog.text) == (True, True)
+    assert ("answers 503" in caplog.text, "answers 422" in caplog.text) == (True, True)
     assert "hunter2" not in caplog.text
 
 
@@ -80,7 +78,7 @@ def test_an_interrupted_wait_still_counts_what_is_lost(caplog):
 
 
 def test_a_webhook_that_drips_its_reply_has_failed(tmp_path, monkeypatch):
-    monkeypatch.setattr("keras_janus.edge.webhook.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.5)
     with (
         site(tmp_path, lambda request: request.drip(b"HTTP/1.0 200 OK\r\nServer: ")) as server,
         pytest.raises(OSError, match="bytes a second"),

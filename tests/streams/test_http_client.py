@@ -91,7 +91,6 @@ def test_a_shown_url_holds_no_secret(url, shown):
     [
         ("me:a%2Fb@", {}),
         ("me@", {"password": "a/b"}),
-        ("", {"headers": {"Authorization": LOGIN}}),
     ],
 )
 def test_a_login_follows_a_redirect_only_on_its_own_server(login, options):
