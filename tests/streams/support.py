@@ -6,11 +6,14 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.network import Network, Origin
+from keras_janus.core.schedule import Schedule
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import follow, only_results
 from keras_janus.media.preprocessing import Preprocessing, check_regions
@@ -20,14 +23,15 @@ from keras_janus.teaching.heads import Heads
 def watched(source, read=np.mean, *, shape=(32, 48, 3), kind="softmax", resize=None, **options):
     """A stream whose logits are `read(pixels)`."""
     preprocessing = Preprocessing(shape[-3:-1], resize)
-    model = Network(None, Origin.EXPORTED, shape, preprocessing, None, None, None)
+    model = Network(None, Origin.EXPORTED, shape, preprocessing, None, Schedule((0,), (0,)), None)
     manifest = Manifest("", {}, (model,), None, 1, None, {}, kind)
 
     def answer(shot, _):
         logits = np.atleast_1d(read(shot.pixels(model))).astype(np.float64)
         return Result(logits, None, "cloud", 50.0, bytes_sent=100, output_kind=kind)
 
-    heads, regions = Heads(manifest), check_regions(options.pop("regions", None))
+    heads = Heads(BundleFolder(Path("absent"), manifest), {})
+    regions = check_regions(options.pop("regions", None))
     stop = threading.Event()
     return only_results(follow(answer, lambda: heads, source, stop, regions, **options))
 

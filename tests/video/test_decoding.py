@@ -117,8 +117,7 @@ def test_wide_pixels_are_made_square(tmp_path):
 def test_memory_does_not_grow_with_the_length(tmp_path):
     script = """if True:
         import sys
-        from keras_janus.media.folders import find_inputs
-from keras_janus.media.preprocessing import Preprocessing
+        from keras_janus.media.preprocessing import Preprocessing
         from keras_janus.media.video import read_clips, read_frames
         for path in sys.argv[1:]:
             frames = sum(1 for _ in read_frames(path))
