@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from urllib.parse import urljoin
+from urllib.parse import quote, urljoin
 from urllib.request import getproxies
 
 from keras_janus.core.http import CertificateError, HttpClient, HttpError, Reply, without_secrets
@@ -23,6 +23,7 @@ from keras_janus.media.decoding import VideoError, import_av, open_container
 logger = logging.getLogger("keras_janus")
 
 SCHEMES = ("rtsp", "rtsps", "http", "https")
+PASSWORD_VARIABLE = "KERAS_JANUS_CAMERA_PASSWORD"
 _POLL_SECONDS = 0.1
 # These formats open further URLs, whose certificates FFmpeg would not check.
 _PLAYLISTS = {"hls", "dash", "concat", "imf"}
@@ -56,12 +57,16 @@ def url_address(url: str) -> Address:
     scheme, name = scheme.lower(), without_secrets(url)
     if scheme not in SCHEMES:
         raise VideoError(f"A URL must start with one of {', '.join(SCHEMES)}. Received: {name}")
-    host = re.split("[/?#]", rest)[0].rpartition("@")[2]
+    login, _, host = re.split("[/?#]", rest)[0].rpartition("@")
     if not re.fullmatch(r"(\[[^]]+\]|[^:\s]+)(:\d*)?", host):
         raise VideoError(
             f"Cannot read {name}: its host or port is malformed. "
-            "In a password, write / as %2F, ? as %3F and # as %23"
+            f"Give a password as ${PASSWORD_VARIABLE}, or write / as %2F, ? as %3F and # as %23"
         )
+    if login and ":" not in login and (password := os.environ.get(PASSWORD_VARIABLE)):
+        # FFmpeg keeps 127 characters of an RTSP login, so what can stay plain does.
+        escaped = quote(os.fsencode(password), safe="!$&'()*,:;=")
+        rest = f"{login}:{escaped}{rest.removeprefix(login)}"
     options = {
         # No playlist or redirect can lead to a local file.
         "protocol_whitelist": "http,https,httpproxy,tcp,tls,rtp,udp,crypto",

@@ -56,6 +56,12 @@ def test_an_rtsp_server_is_killed_and_restarted(camera, caplog):
     assert PASSWORD[:6] not in line
 
 
+def test_an_rtsp_password_comes_from_the_environment(camera, monkeypatch):
+    monkeypatch.setenv("KERAS_JANUS_CAMERA_PASSWORD", PASSWORD)
+    with closing(watched(camera.url.replace(f":{PASSWORD}", ""), stamp_of, shape=SHAPE)) as stream:
+        assert 0 < next(stream).logits[0] <= now_ms()
+
+
 def test_a_wrong_password_raises_and_is_not_shown(camera):
     url = camera.url.replace(PASSWORD, "hunter2")
     with pytest.raises(VideoError, match="401") as caught:

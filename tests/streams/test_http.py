@@ -231,3 +231,19 @@ def test_https_goes_through_its_own_proxy_only(tmp_path, trusted, monkeypatch, v
         monkeypatch.setenv(variable, proxy)
         assert values(watched(f"{url}/{name}", number_of)) == (ALL if "m3u8" in name else ALL[:10])
     assert len(tunnels) == (len(visits) if variable == "https_proxy" else 0)
+
+
+@pytest.mark.parametrize("name", ["index0.ts", "index.m3u8"])
+def test_a_password_from_the_environment_may_hold_anything(tmp_path, monkeypatch, caplog, name):
+    password = "hunter2 %23#/?@:+[\\]&'\"é"
+    login = "Basic " + base64.b64encode(f"admin:{password}".encode()).decode()
+    handler = site(hls(tmp_path), allow=lambda request: request.headers["Authorization"] == login)
+    monkeypatch.setenv("KERAS_JANUS_CAMERA_PASSWORD", password)
+    with serving(handler) as url:
+        assert (
+            values(watched(f"{url.replace('//', '//admin@')}/{name}", number_of))[:10] == ALL[:10]
+        )
+        for other in ("//", "//admin:own@", "//guest@"):
+            with pytest.raises(VideoError, match="401") as caught:
+                next(watched(f"{url.replace('//', other)}/{name}"))
+            assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + caplog.text
