@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from keras_janus.datasets.data_set import read_data_set
+from keras_janus.datasets.data_set import check_labelled, read_data_set
 from keras_janus.training.classes import divide, read_labelled
 
 
@@ -244,8 +244,20 @@ def test_a_large_validation_split_is_sampled_evenly(lay_out, monkeypatch):
 def test_a_device_can_read_a_set(lay_out):
     code = (
         "import sys; sys.modules.update(keras=None, tensorflow=None, matplotlib=None)\n"
-        "from keras_janus.datasets.data_set import read_data_set\n"
+        "from keras_janus.datasets.data_set import check_labelled, read_data_set\n"
         "print(len(read_data_set(sys.argv[1]).select('training').held_out))"
     )
     root = lay_out("a/1.png a/2.png b/1.png b/2.png")
     assert subprocess.check_output([sys.executable, "-c", code, root], text=True) == "2\n"
+
+
+@pytest.mark.parametrize("classes", [["bolt"], ["bolt", "nut"], ["bolt", "test", "empty"]])
+def test_loose_photos_beside_class_folders_have_no_label(tmp_path, classes):
+    for name in ["1.jpg", "2.jpg", *(f"{label}/3.jpg" for label in classes)]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    data = read_data_set(tmp_path)
+    check_labelled(data)
+    assert [(x.label, x.split) for x in data.photos] == [
+        (label, None) for label in [None, None, *sorted(classes)]
+    ]
