@@ -22,7 +22,7 @@ from keras_janus.datasets.entries import Entry, Folder
 from keras_janus.datasets.list_files import list_entries
 from keras_janus.datasets.selection import Purpose, Selection
 from keras_janus.datasets.tables import is_missing, parse_number, shown_mark
-from keras_janus.media.folders import IMAGE_SUFFIXES, find_inputs, is_list
+from keras_janus.media.folders import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, find_inputs, is_list
 from keras_janus.media.images import looks_like_image
 
 logger = logging.getLogger("keras_janus")
@@ -171,8 +171,9 @@ class Listing:
 
     def _add_folder(self, source: Path) -> set[Folder]:
         takes_video, folders, videos = self._manifest.takes_video, set[Folder](), 0
-        for path in find_inputs(source, takes_video or None):
-            if takes_video or path.suffix.lower() in IMAGE_SUFFIXES or looks_like_image(path):
+        suffixes = IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
+        for path in find_inputs(source, takes_video or None, unreadable=True):
+            if takes_video or path.suffix.lower() in suffixes or looks_like_image(path):
                 folders.add(folder := folder_of(path, source))
                 self._add(path, "/".join((*folder, path.name)))
             else:

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from keras_janus.media.images import looks_like_image
+from keras_janus.media.images import UNREADABLE, looks_like_image
 from keras_janus.media.video import is_video
 
 logger = logging.getLogger("keras_janus")
@@ -18,6 +18,7 @@ IMAGE_SUFFIXES = frozenset(
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".h264", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".webm", ".wmv"}
 )
+UNREADABLE_SUFFIXES = frozenset(UNREADABLE)  # Camera RAW formats, and JPEG XL.
 _LIST_SUFFIXES = frozenset({".csv", ".json", ".jsonl", ".labels", ".list", ".lst", ".tsv", ".txt"})
 # Thumbnails, deleted files and snapshots, as network drives, archivers and systems keep them.
 _SYSTEM_FOLDERS = frozenset(
@@ -36,13 +37,34 @@ _SYSTEM_FOLDERS = frozenset(
 )
 
 
-def find_inputs(folder: Path, videos: bool | None = False) -> Iterator[Path]:
+def find_inputs(
+    folder: Path, videos: bool | None = False, *, unreadable: bool = False
+) -> Iterator[Path]:
     """Yields the images, the videos, or with None both, under `folder` in name order.
 
     Hidden and stray files are skipped. A file counts by its name or by its content, so that
-    a damaged photo is reported by whoever reads it, not silently skipped. Links are followed, and
-    no folder is entered twice. One that cannot be read gives a warning.
+    a damaged photo is reported by whoever reads it, not silently skipped. Photos with
+    `UNREADABLE_SUFFIXES` are yielded if `unreadable`, and otherwise counted in one warning.
     """
+    skipped, example = 0, None
+    for path in _files(folder):
+        if _is_wanted(path, videos):
+            yield path
+        elif not videos and path.suffix.lower() in UNREADABLE_SUFFIXES and path.is_file():
+            if unreadable:
+                yield path
+            else:
+                skipped, example = skipped + 1, example or path
+    if skipped:
+        logger.warning(
+            "Skipped %d camera RAW or JPEG XL files, such as %s. Convert them to JPEG",
+            skipped,
+            example,
+        )
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    """Links are followed, and no folder is entered twice. One that cannot be read is reported."""
     root = folder.resolve()
     seen = {root}
 
@@ -64,15 +86,14 @@ def find_inputs(folder: Path, videos: bool | None = False) -> Iterator[Path]:
         folders[:] = [
             name for name in sorted(folders) if _is_shown(name) and entered(Path(parent, name))
         ]
-        for name in sorted(names):
-            if not name.startswith(".") and _is_wanted(Path(parent, name), videos):
-                yield Path(parent, name)
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
 def is_list(path: Path, *, alone: bool = False) -> bool:
     """Among photos, only a list's suffix makes one. `alone`, any suffix but theirs does."""
     suffix = path.suffix.lower()
-    named = suffix not in IMAGE_SUFFIXES | VIDEO_SUFFIXES if alone else suffix in _LIST_SUFFIXES
+    theirs = IMAGE_SUFFIXES | VIDEO_SUFFIXES | UNREADABLE_SUFFIXES
+    named = suffix not in theirs if alone else suffix in _LIST_SUFFIXES
     if named and path.is_file():  # A look into a pipe would use up its first bytes.
         return not looks_like_image(path) and not is_video(path)
     return named and not path.is_dir()

@@ -19,6 +19,15 @@ ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Im
 ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)  # A file's path, or its bytes.
 # A recording of one JPEG after another starts as a photo does, so only its name tells.
 MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
+# Photos that we know by name and cannot decode, each with the reason to give.
+UNREADABLE = dict.fromkeys(
+    (
+        *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".gpr", ".iiq", ".kdc"),
+        *(".mef", ".mos", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl"),
+        *(".sr2", ".srf", ".srw", ".x3f"),
+    ),
+    "it is a camera RAW file. Convert it to JPEG, as `darktable-cli` or a photo editor does",
+) | {".jxl": "it is JPEG XL. Convert it to JPEG or PNG, as `djxl` does"}
 _BACKGROUND = (255, 255, 255)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -61,6 +70,9 @@ def load_image(
             )
     if isinstance(source, str | os.PathLike):
         with _naming(os.fspath(source)) as name, Path(source).open("rb") as file:
+            reason = UNREADABLE.get(Path(source).suffix.lower())
+            if reason and not looks_like_image(Path(source)):
+                raise ValueError(reason)
             return _upright_rgb(ImageFileReader(file, min_side, max_pixels).decode(), name)
     raise ImageError(
         "An image must be a path, encoded bytes, a PIL image or a uint8 array. "
@@ -84,10 +96,11 @@ def looks_like_image(path: Path) -> bool:
         with path.open("rb") as file:
             if is_heif(file.read(12)):
                 return True
-            open_image(file)
+            kind = open_image(file).format
     except Exception:  # Pillow's readers raise many kinds of error on foreign data.
         return False
-    return True
+    # Most RAW files are TIFFs, whose first picture is a thumbnail or the sensor's bare mosaic.
+    return kind != "TIFF" or path.suffix.lower() not in UNREADABLE
 
 
 @contextmanager

@@ -1,6 +1,10 @@
 import os
 
-from keras_janus.media.folders import find_inputs
+import pytest
+from PIL import Image
+
+from keras_janus.media.folders import find_inputs, is_list
+from keras_janus.media.images import ImageError, load_image
 
 
 def found(folder):
@@ -53,3 +57,24 @@ def test_what_cannot_be_read_is_reported(tmp_path, monkeypatch, caplog):
     assert found(tmp_path) == ["lost.jpg", "open/2.jpg"]
     for report in ("locked: Permission denied", "unmounted: No such file", "knot: Too many"):
         assert report in caplog.text
+
+
+def test_raw_and_jpeg_xl_files_are_counted_or_listed_and_refused_by_kind(tmp_path, caplog):
+    picture = Image.new("RGB", (8, 8), "red")
+    picture.save(tmp_path / "a.NEF", "TIFF")  # As its thumbnail, which Pillow would read.
+    (tmp_path / "b.cr3").write_bytes(b"\0\0\0\x18ftypcrx ")
+    (tmp_path / "c.jxl").write_bytes(b"\xff\x0a\x00")
+    picture.save(tmp_path / "d.dng", "JPEG")  # Converted, and not renamed.
+
+    listed = [path.name for path in find_inputs(tmp_path, unreadable=True)]
+    assert listed == ["a.NEF", "b.cr3", "c.jxl", "d.dng"]
+    assert not list(find_inputs(tmp_path, videos=True))
+    assert not caplog.messages
+    assert found(tmp_path) == ["d.dng"]
+    (line,) = caplog.messages
+    assert line.startswith("Skipped 3 camera RAW or JPEG XL files")
+    for name, kind in {"a.NEF": "camera RAW", "b.cr3": "camera RAW", "c.jxl": "JPEG XL"}.items():
+        assert not is_list(tmp_path / name, alone=True)
+        with pytest.raises(ImageError, match=f"{name}: it is .*{kind}.*Convert"):
+            load_image(tmp_path / name)
+    assert load_image(tmp_path / "d.dng").size == (8, 8)
