@@ -13,7 +13,6 @@ machines give much the same tables. Allow an hour.
 import argparse
 import itertools
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ from keras_janus.core.files import write_atomically
 from keras_janus.datasets.samples import Sample, load_samples
 from keras_janus.evaluation.comparison import Assumptions, Comparison
 from keras_janus.evaluation.reports import comparison_page
-from keras_janus.evaluation.trace_files import read_trace
+from keras_janus.evaluation.trace import Trace, TraceFile, read_trace
 from keras_janus.runtime.profiles import edge_engine
 
 BUILD = Path("build")
@@ -138,6 +137,13 @@ def latency_table(args, traces, name, deadline):
     )
 
 
+def half_of(path, name, parity):
+    source = read_trace(path)
+    whole, kept = source.trace, source.run_numbers % 2 == (parity == "odd")
+    trace = Trace(whole.spans_ms[kept], whole.mbps[kept], whole.rtts_ms[kept])
+    return TraceFile(name, trace, f"The {parity}-numbered runs of: {source.understood}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
@@ -149,10 +155,7 @@ def main():
     parser.add_argument("--runs", choices=["odd", "even"], default="odd")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    traces = [
-        replace(read_trace(args.data / file).only(args.runs), name=name)
-        for name, file in SCENARIOS.items()
-    ]
+    traces = [half_of(args.data / file, name, args.runs) for name, file in SCENARIOS.items()]
     if args.only in (None, "base"):
         base_table(args, traces)
     for name, deadline in [("large", 300), ("video", 600)]:

@@ -20,7 +20,7 @@ from keras_janus.edge.options import Allowed, CascadeTable, Rules, standby_plan
 from keras_janus.edge.strategy import Strategy
 from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
 from keras_janus.evaluation.simulator import Outcomes, Policy, Record, Simulator, frame_times
-from keras_janus.evaluation.trace_files import TraceFile
+from keras_janus.evaluation.trace import TraceFile
 from keras_janus.runtime.codecs import IMAGE_CODECS
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.profiles import edge_engine

@@ -23,10 +23,10 @@ from keras_janus.evaluation.comparison import Assumptions, Comparison
 from keras_janus.evaluation.evaluate import evaluate
 from keras_janus.evaluation.evaluator import Evaluator
 from keras_janus.evaluation.simulator import Forecast, forecast
-from keras_janus.evaluation.trace import Trace
-from keras_janus.evaluation.trace_files import (
+from keras_janus.evaluation.trace import (
     DEFAULT_RTT_MS,
     MAX_MBPS,
+    Trace,
     TraceFile,
     pings_beside,
     read_trace,

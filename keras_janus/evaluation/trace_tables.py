@@ -1,390 +1,388 @@
-"""Traces laid out in rows and columns, Mahimahi's included."""
+"""Traces in rows and columns. Headings choose the time and the rate, and only those are parsed."""
 
 import re
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
 
 import numpy as np
 
-from keras_janus.datasets.tables import (
-    Row,
-    delimiter_of,
-    describe,
-    is_missing,
-    is_number,
-    parse_number,
-    shown_mark,
-    split_rows,
-    split_unit,
-    top_lines,
-    vocabulary,
-    words,
-)
-from keras_janus.evaluation import trace_iperf as iperf
-from keras_janus.evaluation.trace import ParsedTrace, Run
-from keras_janus.evaluation.trace_columns import (
-    DOWN,
-    Table,
-    choose_columns,
-    find_table,
-    is_date_heading,
-    is_duration_heading,
-    rate_rank,
-)
+from keras_janus.datasets import tables
+from keras_janus.datasets.tables import TOP_ROWS, Row, split_unit, vocabulary, words
+from keras_janus.evaluation import trace_units
 from keras_janus.evaluation.trace_units import (
-    DEFAULT_INTERVAL_MS,
-    TIME_UNITS,
+    DATE,
+    Parsed,
+    Run,
     Units,
-    date_in,
-    evident_unit,
-    has_date,
     is_stamp,
-    rate_scale,
     rate_unit_in,
-    stamps_ms,
     time_unit_in,
 )
 
-# Tools that do not state their unit: the headings that mark each, and the unit.
-_TOOLS = {
-    "G-NetTrack": ({"timestamp", "dlbitrate", "ulbitrate"}, "kbit/s"),
-    "speedtest-cli": ({"timestamp", "sponsor", "serverid", "download", "upload"}, "bit/s"),
-}
-_INTERVAL = re.compile(r"(\d+(?:\.\d+)?) ?- ?\d+(?:\.\d+)?(?: secs?)?")
-_SUMMARY = vocabulary("total totals sum summe gesamt average avg mean mittelwert median min max")
+_TIME = vocabulary(
+    "time times timestamp timestamps datetime elapsed t ts epoch unixtime clock utc "
+    "zeit uhrzeit zeitstempel temps heure tiempo hora tempo tijd tid czas время 时间 時間 時刻 시간"
+)
+_DAY = vocabulary("date datum fecha дата 日期 日付")
+_DURATION = vocabulary("duration dauer")
+_RATE = vocabulary(
+    "rate bitrate datarate throughput goodput bandwidth capacity bw tput thpt thp "
+    "datenrate durchsatz bandbreite débit debit velocidad скорость 速率 带宽"
+)
+_UP = vocabulary("upload uplink upstream uploadspeed subida montant 上行")
+_SHORT_UP = vocabulary("ul up tx sent")
+_DOWN = vocabulary("download downlink downstream downloadspeed dl down bajada descendant 下行")
 _DIRECTION = vocabulary("direction dir link richtung")
-_MOST_REMARKS = 10
-_PACKET_BITS = 1500 * 8
-_BIN_MS = 10
-_MAX_PACKET_MS = 10**8
+_SUMMARY = vocabulary("total totals sum summe gesamt average avg mean mittelwert median min max")
+_DERIVED = _SUMMARY | vocabulary("peak std target smoothed predicted")
+_OTHER = vocabulary(
+    "ping rtt latency delay jitter response timeout zone loss error drop retransmit retr frame "
+    "rsrp rsrq rssi snr sinr cqi mcs bler signal power lat latitude lon longitude km kmh mph hz "
+    "bytes size packets count index idx seq id no n row unnamed"
+)
+# Tools that do not state their unit: G-NetTrack and speedtest-cli, by the headings that mark each.
+_TOOLS = {
+    "kbit/s": {"timestamp", "dlbitrate", "ulbitrate"},
+    "bit/s": {"timestamp", "sponsor", "serverid", "download", "upload"},
+}
+_INTERVAL = re.compile(r"^([\d.]+) ?- ?[\d.]+(?=[ a-z]*$)")  # The time `0.5-1.0` is 0.5.
+
+
+def _rate_rank(heading: str) -> int:
+    """0 unless the heading may be the uplink's rate, and higher the more plainly it says so."""
+    found, unit = set(words(heading)), rate_unit_in(heading)
+    if found & _DOWN and not found & (_UP | _SHORT_UP):
+        return 0
+    if not unit and (found & (_OTHER | _TIME) or time_unit_in(heading)):
+        return 0
+    named = 3 if unit else 2 if found & _RATE else 1 if "speed" in found else 0
+    up = bool(found & _UP or (found & _SHORT_UP and (named or len(found) == 1)))
+    return (16 * up + 4 * named + (not found & _DERIVED)) if up or named else 0
+
+
+def _time_rank(heading: str) -> int:
+    found, unit = set(words(heading)), bool(time_unit_in(heading))
+    if found & (_OTHER | _UP | _DOWN) or rate_unit_in(heading):
+        return 0
+    if found & _DURATION:
+        return 1
+    if found & _TIME:
+        return 5 + unit - ("end" in found)
+    return 3 if found & (_DAY | {"start"}) else 2 if unit or "interval" in found else 0
+
+
+def _is_value(cell: str) -> bool:
+    number, unit = split_unit(cell)
+    if tables.is_number(number):
+        return not unit or bool(rate_unit_in(unit) or time_unit_in(unit))
+    return is_stamp(cell) and cell[0].isdigit()
+
+
+@dataclass(frozen=True)
+class Table:
+    """`headings` are as written, or empty. `notes` add what stands under each, such as its unit."""
+
+    headings: list[str]
+    notes: list[str]
+    rows: list[Row]
+    delimiter: str | None
+
+    @property
+    def has_rates(self) -> bool:
+        return any(map(_rate_rank, self.notes))
+
+    def cells(self, column: int) -> list[str]:
+        return [row.cell(column) for row in self.rows]
+
+    def columns_with(self, wanted: frozenset[str] | set[str]) -> list[int]:
+        return [i for i, note in enumerate(self.notes) if wanted.intersection(words(note))]
+
+    def describe(self, columns: Sequence[int]) -> str:
+        return tables.describe(self.headings, columns)
+
+
+def delimiter_of(text: str) -> str | None:
+    """Where spaces divide the numbers, or they have a single heading, commas are decimal ones."""
+    lines = tables.top_lines(text)
+    spaced = [x for x in lines if re.search(r"\d\s+\d", x) and re.fullmatch(r"[-+.,\deE\s]*", x)]
+    if 2 * sum(all(re.search(r"\d$", part) for part in x.split()) for x in spaced) > len(lines):
+        return tables.delimiter_of(text, "\t") or " "
+    if lines and rate_unit_in(lines[0]) and all(map(tables.is_number, lines[1:])):
+        return tables.delimiter_of(lines[0])
+    return tables.delimiter_of(text) or tables.delimiter_of(text, " ")
+
+
+def find_table(rows: list[Row], delimiter: str | None, options: Sequence[str | None]) -> Table:
+    """Tells the headings and the samples from the titles and notes above them."""
+    top = rows[:TOP_ROWS]
+    values = [0 if row.comment else sum(map(_is_value, row.cells)) for row in top]
+    if not any(values):
+        raise ValueError("it holds no rows of numbers")
+    usual = statistics.median_high(filter(None, values))  # A note such as `Samples,40` has fewer.
+    sample = next(i for i, count in enumerate(values) if count >= usual)
+    width = statistics.median_high(len(row.cells) for row in top[sample:] if not row.comment)
+    above = [_headings(row, delimiter) for row in top[:sample]]
+
+    def merit(index: int) -> tuple[int, ...]:
+        """Nothing, for a row that cannot hold the headings. Any title has several words."""
+        cells = above[index]
+        known = any(map(_time_rank, cells)) + any(map(_rate_rank, cells))
+        loose = top[index].comment or delimiter == " "
+        fits = len(cells) == width if loose else len(cells) >= width or (known and len(cells) > 1)
+        if values[index] or not fits or any(DATE.search(x) and not _rate_rank(x) for x in cells):
+            return ()
+        named = any(tables.is_heading(cell, option) for cell in cells for option in options)
+        return named, min(known, len(cells)), len(cells) >= width, -index * (known == 2), index
+
+    header = max(filter(merit, range(sample)), key=merit, default=None)
+    if header is None:
+        return Table([], [""] * width, [x for x in rows[sample:] if not x.comment], delimiter)
+    first = next(i for i in range(header + 1, sample + 1) if values[i])
+    parts = [above[i] for i in range(header + 1, first) if not top[i].comment] + [above[header]]
+    notes = [" ".join("".join(x[i : i + 1]) for x in parts) for i in range(len(above[header]))]
+    notes += [""] * (width - len(notes))
+    if header and len(above[header - 1]) > 1:
+        notes = _under_groups(notes, top[header - 1])
+    repeats = [row.cells for row in top[:first]]
+    body = [row for row in rows[first:] if not row.comment and row.cells not in repeats]
+    return Table(above[header], notes, body, delimiter)
+
+
+def _headings(row: Row, delimiter: str | None) -> list[str]:
+    """Without a comment's mark. Where spaces divide them, a unit in brackets is no column."""
+    if delimiter == " ":
+        return re.findall(r"[^#\s]\S*(?: [(\[]\S*)?", " ".join(row.cells))
+    return [row.cells[0].lstrip("# "), *row.cells[1:]]
+
+
+def _under_groups(notes: list[str], above: Row) -> list[str]:
+    """Adds `Download` and `Upload` from the row above. A merged cell is in its first column."""
+    found, group = set(words(" ".join(above.cells))), ""
+    if not (found & _DOWN and found & (_UP | _SHORT_UP)):
+        return notes
+    return [f"{note} {(group := above.cell(i) or group)}" for i, note in enumerate(notes)]
 
 
 def read_table(
-    text: str, units: Units, time_column: str | None, rate_column: str | None
-) -> ParsedTrace:
-    """Columns of time and rate, or rates alone."""
-    warnings: list[str] = []
-    delimiter = _delimiter(text)
-    rows = split_rows(text, delimiter or "\t")
-    if samples := iperf.csv_rows(rows):
-        return iperf.read_csv(samples)
-    table = find_table(rows, (time_column, rate_column), delimiter == " ", warnings)
-    if not table.headings and len(table.body) == 1 and table.width > 2:
-        (row,) = table.body
-        table = Table([], [""], [Row(row.line, [cell]) for cell in row.cells], 1)
-    maybe_packets = table.width == 1 and not (
-        rate_column or units.rate or rate_rank(table.notes[0])
-    )
-    if maybe_packets and (times := _packet_times(table)) is not None:
-        return _read_mahimahi(times, units, warnings)
-    time, rate = choose_columns(table, time_column, rate_column)
-    return _Samples(table, time, rate, delimiter, units, warnings).parsed()
-
-
-def _delimiter(text: str) -> str | None:
-    lines = top_lines(text)
-    if 2 * sum(map(_is_spaced, lines)) > len(lines):
-        return delimiter_of(text, "\t") or " "
-    if lines and rate_unit_in(lines[0]) and "," not in lines[0] and all(map(is_number, lines[1:])):
-        return None  # Under a single heading, commas are decimal ones.
-    return delimiter_of(text) or delimiter_of(text, " ") or delimiter_of("\n".join(lines[-3:]))
-
-
-def _is_spaced(line: str) -> bool:
-    """Whether spaces divide the line's numbers, so that any commas are decimal ones."""
-    parts = line.split()
-    others = [part for part in parts if not (part[-1].isdigit() and is_number(part))]
-    return len(parts) - len(others) > 1 and not re.search("[,;|:]", "".join(others))
-
-
-def _packet_times(table: Table) -> np.ndarray | None:
-    """The table's one column, if it holds whole numbers that never fall."""
-    cells = [row.cells[0] for row in table.body]
-    values = [parse_number(cell) for cell in cells]
-    if len(values) > 1 and not is_number(cells[-1]):  # A remark, or a line cut short.
-        values.pop()
-    if None in values or "," in cells[0]:
-        return None
-    times = np.array(values, float)
-    whole_and_sorted = not (times % 1).any() and (np.diff(times, prepend=0) >= 0).all()
-    return times if whole_and_sorted and 0 < times[-1] <= _MAX_PACKET_MS else None
-
-
-def _read_mahimahi(times: np.ndarray, units: Units, warnings: list[str]) -> ParsedTrace:
-    """Mahimahi has a line for each packet that the link can carry, with its millisecond."""
-    distinct = len(np.unique(times))
-    # A steady link lists each millisecond. Long repeats of a few other values may be rates.
-    if units.time is None and distinct < min(times[-1], 20) and len(times) >= 3 * distinct:
-        raise ValueError(
-            f"whole numbers that repeat, such as {times[-1]:.0f}, may be rates or Mahimahi's "
-            "times. For rates give --rate-unit, and for Mahimahi --time-unit ms"
-        )
-    if units.time is None and len(times) < 100:
-        warnings.append(
-            "Rising whole numbers are read as Mahimahi times; --rate-unit makes them rates."
-        )
-    starts, packets = np.unique((times - 1).clip(0) // _BIN_MS * _BIN_MS, return_counts=True)
-    edges = np.unique(np.concatenate([[0], starts, starts + _BIN_MS]).clip(max=times[-1]))
-    spans, bits = np.diff(edges), np.zeros(len(edges) - 1)
-    bits[np.searchsorted(edges, starts)] = packets * _PACKET_BITS
-    run = Run(spans, bits / spans / 1e3)
-    return ParsedTrace("Mahimahi, one 1500-byte packet at each time in ms", [run], warnings)
-
-
-class _Samples:
-    """Parses the chosen columns, and no others."""
-
-    def __init__(
-        self,
-        table: Table,
-        time: int | None,
-        rate: int,
-        delimiter: str | None,
-        units: Units,
-        warnings: list[str],
-    ) -> None:
-        self._table, self._time, self._rate = table, time, rate
-        self._delimiter, self._units, self._warnings = delimiter, units, warnings
-        self._rows = _sample_rows(table, time, rate, warnings)
-        self._lines = [row.line for row in self._rows]
-
-    def parsed(self) -> ParsedTrace:
-        """Refuses a file that leaves something unsaid, and names all the flags that it needs."""
-        rate_units = self._rate_units()
-        no_unit = "the rate has no unit: give --rate-unit, such as Mbit/s or kbit/s"
-        try:
-            times, times_are = self._untimed() if self._time is None else self._times(self._time)
-        except ValueError as error:
-            raise ValueError(
-                str(error) if all(rate_units) else f"{error}. Also, {no_unit}"
-            ) from None
-        if not all(rate_units):
-            raise ValueError(no_unit)
-        mbps = self._mbps(rate_units)
-        durations = self._time is None or (
-            is_duration_heading(self._table.notes[self._time]) and not _rising(times)
-        )
-        run = Run(times, mbps) if durations else self._timed_run(times, mbps)
-        rates_are = f"{self._tool()[0]}rates in {' and '.join(dict.fromkeys(rate_units))}"
-        return ParsedTrace(f"{rates_are}, {times_are}", [run], self._warnings)
-
-    def _rate_units(self) -> list[str]:
-        """Each row's unit, or "" if nothing gives it."""
-        own = [split_unit(row.cell(self._rate))[1] for row in self._rows]
-        if (beside := self._unit_column()) is not None:
-            own = [unit or row.cell(beside) for unit, row in zip(own, self._rows, strict=True)]
-        self._check_units(own, rate_unit_in, "such as Mbit/s")
-        if self._units.rate and len(set(own)) == 1:
-            own = [""] * len(own)
-        stated = self._units.rate or rate_unit_in(self._table.notes[self._rate]) or self._tool()[1]
-        if not stated and len(set(own) - {""}) == 1:
-            stated = max(own)
-        return [unit or stated or "" for unit in own]
-
-    def _check_units(self, own: list[str], find: Callable[[str], str | None], kind: str) -> None:
-        for text in dict.fromkeys(own):
-            if text and not find(text):
-                line = self._lines[own.index(text)]
-                raise ValueError(f"line {line} has {text[:40]!r} where a unit {kind} belongs")
-
-    def _mbps(self, units: list[str]) -> np.ndarray:
-        scales = {unit: rate_scale(rate_unit_in(unit) or unit) for unit in set(units)}
-        values = self._numbers(self._rate, max(scales.values()) < 0.1)
-        if values.min() < 0:
-            raise ValueError(
-                f"line {self._lines[values.argmin()]}: a rate must be at least 0. "
-                f"Received: {values.min():g}"
-            )
-        return values * [scales[unit] for unit in units]
-
-    def _unit_column(self) -> int | None:
-        beside = self._rate + 1
-        headed = [
-            i for i, h in enumerate(self._table.headings) if words(h) in (["unit"], ["units"])
-        ]
-        for column in [beside, *headed]:
-            cell = self._rows[0].cell(column)
-            if rate_unit_in(cell) == cell:
-                return column
-        return None
-
-    def _tool(self) -> tuple[str, str | None]:
-        headings = ["".join(words(heading)) for heading in self._table.headings]
-        for name, (signature, unit) in _TOOLS.items():
-            if (
-                signature <= set(headings)
-                and self._rate < len(headings)
-                and (headings[self._rate] in signature)
-            ):
-                return f"{name}, ", unit
-        return "", None
-
-    def _untimed(self) -> tuple[np.ndarray, str]:
-        """Each sample's length in ms, and how it was found."""
-        interval = self._units.interval_ms
-        # The NYU-METS data set has just a rate and its unit on each line.
-        if not interval and not self._table.headings and self._unit_column() is not None:
-            interval = DEFAULT_INTERVAL_MS
-            self._warnings.append(
-                "There are no times, so samples are 100 ms apart; --interval-ms says otherwise."
-            )
-        if not interval:
-            raise ValueError("it has no times: give the step between samples with --interval-ms")
-        return np.full(len(self._rows), interval), f"{interval:g} ms apart"
-
-    def _times(self, column: int) -> tuple[np.ndarray, str]:
-        """The times in ms, and how they were found."""
-        cells = [row.cell(column) for row in self._rows]
-        if is_stamp(cells[0]):
-            cells = cells if has_date(cells[0]) else self._with_dates(cells)
-            unit = self._units.time or _clock_unit(self._table.notes[column])
-            return stamps_ms(cells, self._lines, unit, self._warnings), "times by the clock"
-        own = [split_unit(cell)[1] for cell in cells]
-        named = {text: time_unit_in(text) for text in set(own)}
-        if self._units.time and len(named) == 1:
-            named = {}
+    table: Table, units: Units, options: Sequence[str | None], warnings: list[str]
+) -> Parsed:
+    """`options` name the columns of the time and of the rate. A refusal names all missing flags."""
+    time, rate = _choose_columns(table, *options)
+    table = _only_samples(table, [rate] if time is None else [time, rate], warnings)
+    digits = [split_unit(cell)[0] for x in {time, rate} if x is not None for cell in table.cells(x)]
+    marks = units.decimal_mark, tables.shown_mark(digits)
+    rate_units = _rate_units(table, rate, units.rate)
+    missing = [] if all(rate_units) else ["the rate has no unit: give --rate-unit, such as Mbit/s"]
+    try:
+        if time is None:
+            times, times_are = _even_spans(table, rate, units.interval_ms, warnings)
         else:
-            self._check_units(own, time_unit_in, "of time")
-        unit = self._units.time or time_unit_in(self._table.notes[column]) or named.get(max(own))
-        values = self._numbers(column, unit in ("ms", "us", "ns"))
-        if not (unit := unit or evident_unit(values)):
-            raise ValueError("the time has no unit: give --time-unit, such as s or ms")
-        return values * [TIME_UNITS[named.get(text) or unit] for text in own], f"times in {unit}"
+            times, times_are = _times(table, time, units.time, marks, warnings)
+    except ValueError as error:
+        missing.insert(0, str(error))
+    if missing:
+        raise ValueError(". Also, ".join(missing))
+    scales = {unit: trace_units.rate_scale(unit) for unit in rate_units}
+    if _tool_unit(table, rate) == "kbit/s":  # G-NetTrack's rates are whole numbers.
+        marks = marks[0], "," if any("." in cell for cell in table.cells(rate)) else "."
+    mbps = _numbers(table, rate, marks, max(scales.values()) < 0.1)
+    mbps *= [scales[unit] for unit in rate_units]
+    rising = times[0] == 0 or (len(times) > 3 and (np.diff(times) > 0).all())
+    are_spans = time is None or (time in table.columns_with(_DURATION) and not rising)
+    run = Run(times, mbps) if are_spans else _timed_run(table, times, mbps, warnings)
+    return f"rates in {' and '.join(scales)}, {times_are}", [run]
 
-    def _with_dates(self, clocks: list[str]) -> list[str]:
-        """Times of day, with the dates from another column if every row has one."""
-        for column, heading in enumerate(self._table.headings):
-            if column != self._time and is_date_heading(heading):
-                dates = [date_in(row.cell(column)) for row in self._rows]
-                if all(dates):
-                    return [f"{date} {clock}" for date, clock in zip(dates, clocks, strict=True)]
-        return clocks
 
-    def _numbers(self, column: int, small_unit: bool) -> np.ndarray:
-        cells = self._digits(column)
-        other = self._rate if column == self._time else self._time
-        mark = (
-            self._units.decimal_mark
-            or shown_mark(cells)
-            or (other is not None and shown_mark(self._digits(other)))
-            # The known tools' rates are whole numbers.
-            or (self._tool()[1] is not None and column == self._rate and _whole_mark(cells))
-            or _evident_mark(cells, self._delimiter, small_unit)
+def _choose_columns(
+    table: Table, time_option: str | None, rate_option: str | None
+) -> tuple[int | None, int]:
+    """The columns of the time, if there is one, and of the rate."""
+    time, width = None, len(table.notes)
+    if time_option is not None and not tables.is_none(time_option):
+        time = tables.named_column("--time-column", time_option, table.headings, width)
+    if rate_option is not None:
+        rate: int | None = tables.named_column("--rate-column", rate_option, table.headings, width)
+    elif (rate := _best(table, _rate_rank, [time], "--rate-column")) in table.columns_with({"rx"}):
+        raise ValueError("`rx` is the uplink only in a server's log. If so, give --rate-column")
+    if time_option is None:
+        days = [i for i, x in enumerate(table.rows[0].cells) if DATE.search(x) and not is_stamp(x)]
+        time = _best(table, _time_rank, [rate, *days], "--time-column")
+    if time == rate and rate is not None:
+        raise ValueError("--time-column and --rate-column name the same column")
+    wants_time = time is None and time_option is None
+    if rate is not None and not wants_time:
+        return time, rate
+    return _by_position(table, time, rate, wants_time)
+
+
+def _best(
+    table: Table, rank: Callable[[str], int], taken: Sequence[int | None], flag: str
+) -> int | None:
+    """The column whose heading ranks highest, if any ranks. A tie is refused."""
+    ranks = [0 if i in taken else rank(note) for i, note in enumerate(table.notes)]
+    highest = max(ranks)
+    best = [i for i, value in enumerate(ranks) if value == highest > 0]
+    if len(best) > 1:
+        raise ValueError(f"the columns {table.describe(best)} are alike. Choose one with {flag}")
+    return best[0] if best else None
+
+
+def _by_position(
+    table: Table, time: int | None, rate: int | None, wants_time: bool
+) -> tuple[int | None, int]:
+    """Columns without headings must leave no choice: a rate, after at most a time."""
+    top, known = table.rows[:TOP_ROWS], [time, rate, *table.columns_with(_OTHER | _DOWN)]
+    known += [0] if table.headings[:1] == [""] else []  # The index that pandas and R write.
+    spare = [
+        i
+        for i, note in enumerate(table.notes)
+        if not (i in known or _rate_rank(note) or _time_rank(note) or words(note) == ["sample"])
+        and 2 * sum(_is_value(row.cell(i)) for row in top) >= len(top)
+    ]
+    flags = ["--time-column (or `none`)"] * wants_time + ["--rate-column"] * (rate is None)
+    if len(spare) > len(flags) or (spare and table.headings):
+        raise ValueError(
+            f"no headings say which column of {table.describe(spare)} is which. "
+            f"Give {' and '.join(flags)}"
         )
-        values = [parse_number(cell, mark) for cell in cells]
-        if None in values:
-            row = self._rows[values.index(None)]
-            raise ValueError(
-                f"line {row.line} has {row.cell(column)[:40]!r} where a number belongs"
-            )
-        return np.array(values)
+    if rate is None:
+        if not spare:
+            lack = "only the downlink" if table.columns_with(_DOWN) else "no column of rates"
+            among = table.describe(range(len(table.notes)))
+            raise ValueError(f"it has {lack} among {among}. Name one with --rate-column")
+        rate = spare.pop(0 if rate_unit_in(top[0].cell(spare[0])) else -1)
+    return spare[0] if spare else time, rate
 
-    def _digits(self, column: int) -> list[str]:
-        cells = [row.cell(column) for row in self._rows]
-        if column == self._time and _INTERVAL.fullmatch(cells[0]):
-            return [match[1] if (match := _INTERVAL.fullmatch(cell)) else cell for cell in cells]
-        return [split_unit(cell)[0] for cell in cells]
 
-    def _timed_run(self, times: np.ndarray, mbps: np.ndarray) -> Run:
-        """Each rate holds until the next time, and the last for a usual step."""
-        if self._table.headings and (np.diff(times) <= 0).all():  # The newest comes first.
-            times, mbps = times[::-1], mbps[::-1]
-        steps = np.diff(times)
-        column = describe(self._table.headings, [self._time or 0])
-        hint = f". If column {column} is not the time, say which is with --time-column (or `none`)"
-        if (steps < 0).any():
-            line = self._lines[np.argmax(steps < 0) + 1]
-            raise ValueError(f"time runs backwards on line {line}{hint}")
-        if not steps.any():
-            raise ValueError(f"it needs samples at two different times{hint}")
-        # A staircase is drawn with two rows for each time, and the first only ends the last step.
-        ends_step = np.append(steps == 0, False) & np.insert(
-            (np.diff(mbps) == 0) & (steps > 0), 0, False
+def _only_samples(table: Table, columns: list[int], warnings: list[str]) -> Table:
+    """The uplink's rows that have all of `columns`, without the totals and remarks under them."""
+    directions = table.columns_with(_DIRECTION)
+    rows = [x for x in table.rows if not any(_DOWN & set(words(x.cell(i))) for i in directions)]
+    if not rows:
+        raise ValueError("its rows say that they are all of the downlink")
+    if downlink := len(table.rows) - len(rows):
+        warnings.append(f"Its {downlink} rows of the downlink are left out.")
+
+    def is_remark(row: Row) -> bool:
+        sums_up = any(
+            x.casefold().rstrip(":.") in _SUMMARY for x in {*row.cells} - {*rows[0].cells}
         )
-        times, mbps = times[~ends_step], mbps[~ends_step]
-        # Other rows with one time, from a coarse clock, share it.
-        starts, counts = np.unique(times, return_counts=True)
-        if np.median(counts) > 1:
-            self._warnings.append(
-                "Several rows have each time, and are read as one after another. "
-                "If they are different links or directions, keep only the uplink's."
-            )
-        spans = np.append(np.diff(starts), np.median(np.diff(starts)))
-        return Run(np.repeat(spans / counts, counts), mbps)
+        return sums_up or not re.search(r"^\W*\d|\d:\d", row.cell(columns[0]))
 
-
-def _rising(times: np.ndarray) -> bool:
-    return bool(times[0] == 0 or (len(times) > 3 and (np.diff(times) > 0).all()))
-
-
-def _clock_unit(heading: str) -> str | None:
-    """The unit of the last part of `12:30`, from a heading such as `time (mm:ss)`."""
-    found = words(heading)
-    return "s" if "ss" in found else "min" if "hh" in found else None
-
-
-def _evident_mark(cells: list[str], delimiter: str | None, small_unit: bool) -> str:
-    """The decimal mark of a column in which every mark has three digits after it, as in 1.234.
-
-    `small_unit` is one in which values run into thousands, such as kbit/s or ms.
-    """
-    marked = [cell for cell in cells if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", cell)]
-    if not marked:
-        return "."
-    mark, least = marked[0][-4], min(abs(float(cell.replace(",", "."))) for cell in marked)
-    largest_plain = max((float(cell) for cell in cells if cell.isdecimal()), default=0)
-    if largest_plain >= 1000:  # So thousands are not separated.
-        return mark
-    # As in 970, 1.020, 985: the marked values carry on where the plain ones end.
-    carries_on = largest_plain >= 100 and least < 10
-    if mark == "." and delimiter == ",":
-        if not (carries_on and small_unit):
-            return mark
-    elif small_unit and (carries_on or mark == delimiter):
-        return _whole_mark(marked)
-    elif not (small_unit or carries_on) and (mark == "." or delimiter == ";"):
-        return mark
-    raise ValueError(
-        f"the {mark!r} in {marked[0]} may be a decimal mark or a thousands separator. "
-        "Give the decimal mark with --decimal-mark"
-    )
-
-
-def _whole_mark(cells: list[str]) -> str:
-    """The decimal mark that leaves 1.322 or 1,322 whole."""
-    return "," if any("." in cell for cell in cells) else "."
-
-
-def _sample_rows(table: Table, time: int | None, rate: int, warnings: list[str]) -> list[Row]:
-    """The rows with a time and a rate, without the totals and remarks under them."""
-    rows, columns = _uplink_rows(table, warnings), [c for c in (time, rate) if c is not None]
-
-    def is_sample(row: Row) -> bool:
-        numeric = re.search(r"^\W*\d|\d:\d", row.cell(columns[0]))
-        return bool(numeric) and (_is_summary(rows[0]) or not _is_summary(row))
-
-    last = max(
-        (i for i in range(len(rows))[-_MOST_REMARKS:] if is_sample(rows[i])), default=len(rows) - 1
-    )
-    kept = [row for row in rows[: last + 1] if not any(is_missing(row.cell(c)) for c in columns)]
+    kept = [row for row in rows if not any(tables.is_missing(row.cell(i)) for i in columns)]
+    while kept and is_remark(kept[-1]):
+        kept.pop()
     if not kept:
-        raise ValueError(f"its column of rates, column {rate + 1}, holds no samples")
+        raise ValueError(f"its column of rates, column {columns[-1] + 1}, holds no samples")
     if lines := sorted({row.line for row in rows} - {row.line for row in kept}):
         more = f", like {len(lines) - 1} more" * (len(lines) > 1)
         warnings.append(f"Line {lines[0]} holds no sample, and is left out{more}.")
-    return kept
+    return replace(table, rows=kept)
 
 
-def _is_summary(row: Row) -> bool:
-    return any(cell.casefold().rstrip(":.") in _SUMMARY for cell in row.cells)
+def _row_units(
+    table: Table, written: list[str], find: Callable[[str], str | None], given: str | None
+) -> list[str | None]:
+    """The unit that each row has `written`. One that is `given` overrides it, unless they vary."""
+    found = {text: find(text) for text in set(written)}
+    if given and len(found) == 1:
+        return [given] * len(written)
+    for row, text in zip(table.rows, written, strict=True):
+        if text and not found[text]:
+            raise ValueError(f"line {row.line} has {text[:40]!r} where a unit belongs")
+    return [found[text] or given for text in written]
 
 
-def _uplink_rows(table: Table, warnings: list[str]) -> list[Row]:
-    columns = [i for i, name in enumerate(table.headings) if _DIRECTION.intersection(words(name))]
-    rows = [
-        row for row in table.body if not any(DOWN.intersection(words(row.cell(i))) for i in columns)
-    ]
-    if not rows:
-        raise ValueError("its rows say that they are all of the downlink")
-    if left_out := len(table.body) - len(rows):
-        warnings.append(f"Its {left_out} rows of the downlink are left out.")
-    return rows
+def _rate_units(table: Table, rate: int, given: str | None) -> list[str]:
+    """Each row's unit, or "" if nothing gives it."""
+    written = [split_unit(cell)[1] for cell in table.cells(rate)]
+    for column in (rate + 1, *table.columns_with({"unit", "units"})):
+        if rate_unit_in(cell := table.rows[0].cell(column)) == cell:
+            written = table.cells(column)
+    stated = rate_unit_in(table.notes[rate]) or _tool_unit(table, rate) or ""
+    return [unit or stated for unit in _row_units(table, written, rate_unit_in, given)]
+
+
+def _tool_unit(table: Table, rate: int) -> str | None:
+    names = ["".join(words(note)) for note in table.notes]
+    return next((x for x, own in _TOOLS.items() if names[rate] in own and own <= {*names}), None)
+
+
+def _even_spans(
+    table: Table, rate: int, interval_ms: float | None, warnings: list[str]
+) -> tuple[np.ndarray, str]:
+    # The NYU-METS data set has just a rate and its unit on each line.
+    if not (interval_ms or table.headings) and rate_unit_in(table.rows[0].cell(rate + 1)):
+        interval_ms = trace_units.DEFAULT_INTERVAL_MS
+        warnings.append("There are no times, so samples are 100 ms apart, or --interval-ms.")
+    if not interval_ms:
+        raise ValueError("it has no times: give the step between samples with --interval-ms")
+    return np.full(len(table.rows), interval_ms), f"{interval_ms:g} ms apart"
+
+
+def _times(
+    table: Table, time: int, given: str | None, marks: Sequence[str | None], warnings: list[str]
+) -> tuple[np.ndarray, str]:
+    """The times in ms, and how they were found."""
+    cells, heading = table.cells(time), words(table.notes[time])
+    if is_stamp(cells[0]):
+        for column in set(table.columns_with(_DAY)) - {time}:
+            days = list(map(_as_date, table.cells(column)))
+            if all(map(DATE.search, days)) and not DATE.search(cells[0]):
+                cells = [f"{day} {clock}" for day, clock in zip(days, cells, strict=True)]
+        last_part = given or ("s" if "ss" in heading else "min" if "hh" in heading else None)
+        by_line = {row.line: cell for row, cell in zip(table.rows, cells, strict=True)}
+        return trace_units.stamps_ms(by_line, last_part, warnings), "times by the clock"
+    own = _row_units(table, [split_unit(cell)[1] for cell in cells], time_unit_in, given)
+    unit = given or time_unit_in(table.notes[time]) or own[-1]
+    values = _numbers(table, time, marks, unit in ("ms", "us", "ns"))
+    if not (unit := unit or trace_units.evident_unit(values)):
+        raise ValueError("the time has no unit: give --time-unit, such as s or ms")
+    return values * [trace_units.TIME_UNITS[x or unit] for x in own], f"times in {unit}"
+
+
+def _as_date(cell: str) -> str:
+    """A spreadsheet may save a date as its count of days."""
+    is_count = re.fullmatch(r"[3-7]\d{4}", cell)
+    return str(date(1899, 12, 30) + timedelta(int(cell))) if is_count else cell
+
+
+def _numbers(table: Table, column: int, marks: Sequence[str | None], small: bool) -> np.ndarray:
+    """`marks` are the decimal mark that the user gave, and the one that the table suggests."""
+    cells = table.cells(column)
+    if _INTERVAL.match(cells[0]):
+        cells = [_INTERVAL.sub(r"\1", cell) for cell in cells]
+    cells = [split_unit(cell)[0] for cell in cells]
+    mark = marks[0] or tables.shown_mark(cells) or marks[1]
+    mark = mark or trace_units.evident_mark(cells, table.delimiter, small)
+    values = [tables.parse_number(cell, mark) for cell in cells]
+    if None in values:
+        row = table.rows[values.index(None)]
+        raise ValueError(f"line {row.line} has {row.cell(column)[:40]!r} where a number belongs")
+    return np.array(values)
+
+
+def _timed_run(table: Table, times: np.ndarray, mbps: np.ndarray, warnings: list[str]) -> Run:
+    """Each rate holds until the next time, and the last for a usual step."""
+    if table.headings and (np.diff(times) <= 0).all():  # The newest comes first.
+        times, mbps = times[::-1], mbps[::-1]
+    steps, hint = np.diff(times), "If the time is in another column, give --time-column (or `none`)"
+    if (steps < 0).any():
+        line = table.rows[np.argmax(steps < 0) + 1].line
+        raise ValueError(f"time runs backwards on line {line}. {hint}")
+    if not steps.any():
+        raise ValueError(f"it needs samples at two different times. {hint}")
+    # A staircase is drawn with two rows for each time, and the first only ends the last step.
+    level = (np.diff(mbps) == 0) & (steps > 0)
+    ends_step = np.append(steps == 0, False) & np.insert(level, 0, False)
+    # Other rows with one time, from a coarse clock, share it.
+    starts, counts = np.unique(times[~ends_step], return_counts=True)
+    if np.median(counts) > 1:
+        warnings.append(
+            "Several rows have each time, and are read as one after another. "
+            "If they are different links or directions, keep only the uplink's."
+        )
+    spans = np.append(np.diff(starts), np.median(np.diff(starts)))
+    return Run(np.repeat(spans / counts, counts), mbps[~ends_step])

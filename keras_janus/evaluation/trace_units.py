@@ -1,9 +1,10 @@
-"""A trace's rates and times as they are written: units, times of day, and dates."""
+"""A trace's rates and times as they are written: units, decimal marks, times of day and dates."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,27 +19,34 @@ _RATE_UNIT = re.compile(
     r"|(?<![a-z])(k|m|g)(bits?)(?![a-z])",
     re.IGNORECASE | re.ASCII,
 )
-_UNIT_WORDS = {
-    "ns": "ns|nsecs?|nanos.*",
-    "us": "us|μs|usecs?|micros.*",
-    "ms": "ms|msecs?|millis.*",
-    "s": "s|secs?|seconds?|sek|sekunden?",
-    "min": "mins?|minutes?|minuten",
-    "h": "hrs?|hours?",
-}
-_CLOCK = re.compile(r"(\d{1,4}):(\d\d?)(?::(\d\d?))?([.,]\d+)?")
+_TIME_UNIT = re.compile(
+    r"(?P<ns>ns|nsecs?|nanos.*)|(?P<us>us|μs|usecs?|micros.*)|(?P<ms>ms|msecs?|millis.*)"
+    r"|(?P<s>s|secs?|seconds?|sek|sekunden?)|(?P<min>mins?|minutes?|minuten)|(?P<h>hrs?|hours?)"
+)
+# pandas writes the days before a duration.
+_CLOCK = re.compile(r"(?:0 days )?(\d{1,4}(?::\d\d?){1,2})([.,]\d+)?")
 # 2024.01.31_10.16.30 and 20240131101630, as loggers write them.
 _LOGGED = re.compile(
     r"((?:19|20)\d\d)[-.]?([01]\d)[-.]?([0-3]\d)[_ T-]?"
     r"([0-2]\d)[-.]?([0-5]\d)[-.]?([0-5]\d(?:\.\d+)?)"
 )
-_DATE = re.compile(
+DATE = re.compile(
     r"\d([-/.])\d\d?\1\d|^\d{8}[_ T-]?\d\d:?\d\d:?\d\d(?!\d)"
     r"|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\W{1,2}\d",
     re.IGNORECASE,
 )
-_DAY_MS = TIME_UNITS["d"]
-_SOME_DAY = datetime(2000, 1, 1)
+
+
+class Run(NamedTuple):
+    """Samples that follow one another. `number` is the N of `Run N`, or its place from 1."""
+
+    spans_ms: np.ndarray
+    mbps: np.ndarray
+    number: int = 1
+
+
+# What the reader of a format gives: how it understood the file, and the samples.
+Parsed = tuple[str, list[Run]]
 
 
 @dataclass(frozen=True)
@@ -51,18 +59,16 @@ class Units:
     decimal_mark: str | None = None
 
     def __post_init__(self) -> None:
-        if self.time is not None and self.time not in TIME_UNITS:
-            raise ValueError(
-                f"The time unit must be in {list(TIME_UNITS)}. Received: {self.time!r}"
-            )
+        for name, value, choices in (
+            ("time_unit", self.time, list(TIME_UNITS)),
+            ("decimal_mark", self.decimal_mark, [".", ","]),
+        ):
+            if value is not None and value not in choices:
+                raise ValueError(f"`{name}` must be in {choices}. Received: {name}={value!r}")
         if self.rate is not None:
             rate_scale(self.rate)
         if self.interval_ms is not None:
             positive_number("interval_ms", self.interval_ms)
-        if self.decimal_mark not in (None, ".", ","):
-            raise ValueError(
-                f"The decimal mark must be '.' or ','. Received: {self.decimal_mark!r}"
-            )
 
 
 def rate_unit_in(text: str) -> str | None:
@@ -84,32 +90,7 @@ def rate_scale(unit: str) -> float:
 
 def time_unit_in(text: str) -> str | None:
     """The unit of time that a heading or a cell names."""
-    found = words(text)
-    return next(
-        (unit for unit, names in _UNIT_WORDS.items() if any(re.fullmatch(names, w) for w in found)),
-        None,
-    )
-
-
-def is_stamp(cell: str) -> bool:
-    """Whether the cell holds a time of day, with or without a date."""
-    return bool(re.search(r"\d:\d", cell) or _LOGGED.fullmatch(cell))
-
-
-def has_date(cell: str) -> bool:
-    return bool(_DATE.search(cell))
-
-
-def is_date(cell: str) -> bool:
-    """Whether the cell holds a date without a time of day."""
-    return has_date(cell) and not is_stamp(cell)
-
-
-def date_in(cell: str) -> str | None:
-    """The date in a cell that holds only that, perhaps as a spreadsheet's count of days."""
-    if re.fullmatch(r"[3-7]\d{4}", cell):
-        return str(date(1899, 12, 30) + timedelta(int(cell)))
-    return cell if is_date(cell) else None
+    return next((x.lastgroup for x in map(_TIME_UNIT.fullmatch, words(text)) if x), None)
 
 
 def evident_unit(times: np.ndarray) -> str | None:
@@ -118,52 +99,75 @@ def evident_unit(times: np.ndarray) -> str | None:
         if 1e12 <= times[0] * TIME_UNITS[unit] < 4e12:  # From 2001 to 2096.
             return unit
     # A spreadsheet counts days from 1900. As seconds, such steps would be too short for a log.
-    steps = np.abs(np.diff(times))
-    in_days = 36_000 < times[0] < 73_000 and steps.any() and np.median(steps[steps > 0]) < 5e-3
-    return "d" if in_days else None
+    return "d" if 36_000 < times[0] < 73_000 and np.ptp(times) / len(times) < 5e-3 else None
 
 
-def stamps_ms(
-    cells: Sequence[str], lines: Sequence[int], unit: str | None, warnings: list[str]
-) -> np.ndarray:
-    """Times of day, or dates with times, as milliseconds from the first."""
-    if not has_date(cells[0]):
-        clocks = np.array([_clock_ms(*pair, unit) for pair in zip(cells, lines, strict=True)])
+def evident_mark(cells: Sequence[str], delimiter: str | None, small_unit: bool) -> str:
+    """The decimal mark of a column in which every mark has three digits after it, as in 1.234.
+
+    `small_unit` is one in which values run into thousands, such as kbit/s or ms.
+    """
+    marked = [cell for cell in cells if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", cell)]
+    if not marked:
+        return "."
+    mark, least = marked[0][-4], min(abs(float(cell.replace(",", "."))) for cell in marked)
+    largest_plain = max((float(cell) for cell in cells if cell.isdecimal()), default=0)
+    if largest_plain >= 1000:  # So thousands are not separated.
+        return mark
+    # As in 970, 1.020, 985: the marked values carry on where the plain ones end.
+    carries_on = largest_plain >= 100 and least < 10
+    if mark == "." and delimiter == ",":
+        if not (carries_on and small_unit):
+            return mark
+    elif small_unit and (carries_on or mark == delimiter):
+        return "," if mark == "." else "."
+    elif not (small_unit or carries_on) and (mark == "." or delimiter == ";"):
+        return mark
+    raise ValueError(
+        f"the {mark!r} in {marked[0]} may be a decimal mark or a thousands separator. "
+        "Give the decimal mark with --decimal-mark"
+    )
+
+
+def is_stamp(cell: str) -> bool:
+    """Whether the cell holds a time of day, with or without a date."""
+    return bool(re.search(r"\d:\d", cell) or _LOGGED.fullmatch(cell))
+
+
+def stamps_ms(cells: dict[int, str], unit: str | None, warnings: list[str]) -> np.ndarray:
+    """Times of day, or dates with times, in milliseconds. `cells` are by their line."""
+    first = next(iter(cells.values()))
+    if not DATE.search(first):
+        clocks = np.array([_clock_ms(line, cell, unit) for line, cell in cells.items()])
         # What seems a step of most of a day, or of an hour in 59:59.9, is the clock going round.
-        hourly = cells[0].count(":") == 1 and clocks.max() < TIME_UNITS["h"] and unit != "min"
-        times = np.unwrap(clocks, period=TIME_UNITS["h"] if hourly else _DAY_MS)
-        return times - times[0]
-    year_first = re.match(r"\d{4}", cells[0])
-    orders = []
-    for day_first in (False,) if year_first else (False, True):
-        moments = [_moment(*pair, day_first) for pair in zip(cells, lines, strict=True)]
-        orders.append(np.array([(m - moments[0]).total_seconds() * 1e3 for m in moments]))
-    # Within one day, the order of day and month makes no difference.
-    shortest = int(np.argmin([np.abs(np.diff(times)).sum() for times in orders]))
-    if not np.array_equal(orders[0], orders[-1]):
-        warnings.append(
-            f"Dates such as {cells[0]!r} are read with the {('month', 'day')[shortest]} first, "
-            "which leaves the smaller gaps."
-        )
-    return orders[shortest]
+        hourly = first.count(":") == 1 and clocks.max() < TIME_UNITS["h"] and unit != "min"
+        return np.unwrap(clocks, period=TIME_UNITS["h" if hourly else "d"])
+    orders = [
+        np.array([_moment_ms(line, cell, day_first) for line, cell in cells.items()])
+        for day_first in ([False] if re.match(r"\d{4}", first) else [False, True])
+    ]
+    lengths = [np.abs(np.diff(times)).sum() for times in orders]
+    if np.ptp(lengths):  # Within one day, the order of day and month makes no difference.
+        order = ("month", "day")[np.argmin(lengths)]
+        warnings.append(f"Dates such as {first!r} are read {order} first, for the smaller gaps.")
+    return orders[np.argmin(lengths)]
 
 
-def _clock_ms(cell: str, line: int, unit: str | None) -> float:
-    match = _CLOCK.fullmatch(cell.removeprefix("0 days "))  # As pandas writes a duration.
-    if not match:
-        return (_moment(cell, line, False) - _SOME_DAY.replace(tzinfo=UTC)).total_seconds() * 1e3
-    fields = [int(field) for field in match.groups()[:3] if field]
-    fraction = float((match[4] or "0").replace(",", "."))
-    last = "s" if len(fields) == 3 or match[4] else unit
+def _clock_ms(line: int, cell: str, unit: str | None) -> float:
+    if not (match := _CLOCK.fullmatch(cell)):
+        return _moment_ms(line, cell) % TIME_UNITS["d"]
+    fields = [int(field) for field in match[1].split(":")]
+    last = "s" if len(fields) == 3 or match[2] else unit
     if last not in ("s", "min"):
         raise ValueError(
             f"the time {cell!r} on line {line} may be minutes and seconds, or hours and minutes. "
             "Give the unit of its last part with --time-unit s or min"
         )
+    fraction = float((match[2] or "0").replace(",", "."))
     return (float(np.polyval(fields, 60)) + fraction) * TIME_UNITS[last]
 
 
-def _moment(cell: str, line: int, day_first: bool) -> datetime:
+def _moment_ms(line: int, cell: str, day_first: bool = False) -> float:
     match = _LOGGED.fullmatch(cell)
     text = "{}-{}-{} {}:{}:{}".format(*match.groups()) if match else cell
     try:
@@ -172,9 +176,7 @@ def _moment(cell: str, line: int, day_first: bool) -> datetime:
         except ValueError:
             from dateutil import parser  # A device copy does not install it.
 
-            moment = parser.parse(
-                text, default=_SOME_DAY, dayfirst=day_first, tzinfos=lambda _, offset: offset
-            )
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+            moment = parser.parse(text, dayfirst=day_first, tzinfos=lambda _, offset: offset)
+        return round(1e3 * moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), 3)
     except (ValueError, ArithmeticError):
         raise ValueError(f"line {line} has {cell[:40]!r} where a time belongs") from None

@@ -4,9 +4,10 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from keras_janus.evaluation.trace_files import read_trace
+from keras_janus.evaluation.trace import read_trace
 
 LOGS = Path(__file__).parents[1] / "data" / "iperf"
 
@@ -77,9 +78,11 @@ def test_a_log_of_several_tests_keeps_its_uplinks(tmp_path):
         tmp_path,
         "".join(map(log, ["omit.txt", "reverse.txt", "refused.txt", "bidir_parallel.txt"])),
     )
-    assert [run.mean_mbps for _, run in source.runs] == pytest.approx([7.47, 4.2], rel=0.01)
+    trace, tests = source.trace, [source.run_numbers == number for number in (1, 2)]
+    means = [np.average(trace.mbps[test], weights=trace.spans_ms[test]) for test in tests]
+    assert (*means, source.run_numbers.max()) == pytest.approx([7.47, 4.2, 2], rel=0.01)
     assert "1 measured the downlink" in source.warnings[0]
-    assert len(read_trace(LOGS / "iperf2.server.txt").runs) == 4
+    assert read_trace(LOGS / "iperf2.server.txt").run_numbers.max() == 4
 
 
 def test_lines_picked_out_with_grep(tmp_path):
