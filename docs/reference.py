@@ -1,13 +1,12 @@
 """A MkDocs hook that adds the pages made from the docstrings and from the commands' help."""
 
 import re
-import subprocess
-import sys
 
 import griffe
 from mkdocs.structure.files import File
 
 import keras_janus
+from keras_janus.cli.app import app
 
 # Types that users get from the public names, and never import.
 RETURNED = ["core.plan.Plan"]
@@ -16,9 +15,7 @@ RETURNED = ["core.plan.Plan"]
 def on_files(files, config):
     names = [*sorted(keras_janus.__all__, key=str.lower), *RETURNED]
     python = "# Python\n\n" + "".join(f"::: keras_janus.{name}\n\n" for name in names)
-    typer = [sys.executable, "-m", "typer", "keras_janus.cli.app", "utils", "docs"]
-    options = ["--name", "keras-janus", "--title", "Commands"]
-    commands = subprocess.check_output([*typer, *options], text=True)
+    commands = re.sub(r"\A# .*", "# Commands", app.generate_docs())
     for name, content in (("python.md", python), ("commands.md", commands)):
         files.append(File.generated(config, name, content=content))
     return files

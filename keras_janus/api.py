@@ -1,4 +1,8 @@
-"""`Bundle`. Each method imports what it needs, so that a device opens one without Keras."""
+"""`Bundle`. Each method imports what it needs, so that a device opens one without Keras.
+
+The commands take their flags, defaults and help from these signatures and `Args`, so write those
+for both readers. A new argument is a new flag: see `cli.common.options_of`.
+"""
 
 import importlib.util
 import logging
@@ -92,6 +96,7 @@ class Bundle:
         class with its `recall` on photos that were left out, and what it is most `taken_for`.
 
         Args:
+            images: A folder for each class, or a labelled CSV. Each picture is copied and kept.
             label: The class of all of `images`, which may then be one photo.
             region: The part of each photo to learn, as for `Client.classify`.
             known: Labelled photos of the model's own classes. A classifier needs them once,
@@ -151,10 +156,10 @@ class Bundle:
         """Adds a cheaper network with the same classes, as it is. Returns its level, as in `info`.
 
         Args:
-            model: A hub id, a checkpoint folder, a `.keras` file or a Keras image classifier.
+            model: A hub id, a checkpoint folder, or a Keras classifier or its .keras or .h5 file.
             labels: The names of its outputs, or a text file with one a line, if it has none.
             preprocessing: For a Keras model that does not rescale its pixels itself: "raw",
-                "unit", "tf", "torch", "caffe", or a dict such as `info` gives.
+                "unit", "tf", "torch", "caffe", or in Python a dict such as `info` gives.
             images: Up to 100 are classified, and a network that hardly ever agrees is refused.
         """
         from keras_janus.datasets.samples import labelled_entries
@@ -184,7 +189,11 @@ class Bundle:
         return describe_level(level)
 
     def remove(self, variant: str) -> None:
-        """Deletes a network that `add` or `distill` stored, by its name in `info`."""
+        """Deletes a network that `add` or `distill` stored.
+
+        Args:
+            variant: A student or added network, as `info` names it.
+        """
         remove_network(self._open(), variant)
 
     def distill(
@@ -205,10 +214,12 @@ class Bundle:
         cost, and whether it was `kept`. If none was, more `minutes` go on with the training.
 
         Args:
-            cost: Each level's share of the work. By default 0.5, 0.35, 0.3 and 0.25.
+            images: A folder, or a CSV of files. It needs no labels.
+            cost: A level's share of the work, or several. By default 0.5, 0.35, 0.3 and 0.25.
             student: A cheaper pretrained network, as for `add`, to train under a new head in the
                 place of smaller copies of the model. It learns from labels too, if there are any.
             preprocessing: The student's, as for `add`.
+            minutes: How long to take.
             replace: Allows the loss of the copies, or of the same student, from an earlier call.
         """
         started, minutes = time.monotonic(), positive_number("minutes", minutes)
@@ -271,6 +282,8 @@ class Bundle:
         Returns the `levels`, as in `info`, the `cascades` for a few mean costs, and the `codecs`.
 
         Args:
+            images: A folder, or a CSV of files. Labels are optional.
+            max_images: The most images to use.
             minutes: As many images are measured as fit in this time, and 200 at least.
             codecs: They matter only with a server. "quick" tries them on 48 images, and one on
                 all. With "all" each sees every image, and with "none" they keep their figures.
@@ -317,10 +330,11 @@ class Bundle:
         """Measures accuracy and time, and changes nothing. Returns what `evaluate --json` prints.
 
         Args:
-            cost: The levels that `Client` takes for these costs.
-            mean_cost: The cascades that it runs for these. With neither, every level is measured.
+            images: A folder, or a CSV of files. Labels are optional.
+            cost: Only the level that `classify` takes for this cost. There may be several.
+            mean_cost: Likewise, the cascade of this mean cost. With neither, every level is run.
             unknown: Photos of no class. Each row then has the share of them that is refused.
-            known_share: As for `Client`.
+            known_share: The share of known photos that are not called unknown. Default: 0.95.
             predictions: A CSV file for each answer.
             report: An HTML page to write.
         """
@@ -437,16 +451,26 @@ class Bundle:
         """Compares the policies on each link at each deadline. Returns `simulate --json`'s rows.
 
         Args:
-            mbps: The rate of a constant link, in place of a `trace` file. The arguments from
-                `interval_ms` to `rate_column` say how to read a file, as the command's flags do.
+            deadline_ms: A deadline, or several.
+            mbps: The Mbit/s of a constant link, or of several, in place of a `trace`.
+            trace: A network trace's file, or several.
+            images: A folder, or a CSV of files. Labels are optional.
             latency_only: Skips accuracy, and then needs no `images`.
             rtt_ms: The round trip. By default the trace's pings, or else 40.
-            cloud_speedup: As for `plan`, like `edge_slowdown`.
+            cloud_speedup: The idle server's speed over this machine's.
+            edge_slowdown: The device's time over this machine's.
             server_load: The share of the server that other work takes.
-            frames: For each link and deadline.
+            frames: How many frames, for each link and deadline.
+            max_images: The most images to use.
             mean_cost: Also compares the cascade of this mean cost.
             report: An HTML page to write.
             skip_unreadable: Logs a trace that cannot be read, and goes on with the others.
+            interval_ms: The step of a trace's samples, if they have no times.
+            time_unit: The unit of its times: us, ms, s or min.
+            rate_unit: The unit of its rates, such as Mbit/s, kbps or MB/s.
+            decimal_mark: `.` or `,`, where 1.234 is ambiguous.
+            time_column: Its column of times, by heading or by number from 1.
+            rate_column: Its column of rates, likewise.
 
         >>> import keras_janus as kj
         >>> bundle = kj.Bundle("bundle/")

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
@@ -105,9 +104,8 @@ def test_python_blocks_run(page, address, caplog):
 
 @for_pages(filter(commands, PAGES))
 def test_commands_parse(page):
-    known = typer.main.get_command(app).commands
-    for name, *arguments in commands(page):
-        known[name].make_context(name, arguments)
+    for arguments in commands(page):
+        app.parse_args(arguments)
 
 
 @for_pages(PAGES)

@@ -10,7 +10,7 @@ from keras_janus.bundle.writing import Writer, check_destination
 DEVICE_REQUIREMENTS = (
     "ai-edge-litert>=2.3",
     "beautifulsoup4>=4.13.1",
-    "cyclopts>=5.0",
+    "cyclopts>=5.10",
     "filelock>=3.30",
     "lazy-loader>=0.4",
     "msgspec>=0.21",
@@ -22,7 +22,6 @@ DEVICE_REQUIREMENTS = (
     "rich>=13",
     "threadpoolctl>=3.8",
     "tqdm>=4.66",
-    "typer>=0.28",
     "urllib3>=2.3",
     "wrapt>=1.16",
     "zstandard>=0.23",

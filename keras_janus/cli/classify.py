@@ -1,121 +1,151 @@
-"""`keras-janus classify`."""
+"""`keras-janus classify`, with the client's options and output, which `watch` shares."""
 
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
-
-from keras_janus.cli import client_options as options
-from keras_janus.cli.columns import FileColumn, LabelColumn
-from keras_janus.cli.common import AsJson, BundleArgument, Threads
-from keras_janus.cli.regions import RegionOption, parse_regions
-from keras_janus.cli.runtimes import Providers, Runtime
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.cli.common import (
+    AsJson,
+    BundlePath,
+    CaFile,
+    FileColumn,
+    LabelColumn,
+    Positional,
+    Providers,
+    Regions,
+    Runtime,
+    Threads,
+    exact_number,
+    option,
+    parse_regions,
+)
 from keras_janus.core.terminal import say
-
-if TYPE_CHECKING:
-    from keras_janus.edge.files import FileClassifier, Item
+from keras_janus.core.threads import resolve_threads
+from keras_janus.edge.client import Client
+from keras_janus.edge.files import FileClassifier, Item
+from keras_janus.edge.result import Result
+from keras_janus.media.folders import is_list
 
 logger = logging.getLogger("keras_janus")
 
+_SPEED = option(group="Speed and accuracy")
+_SERVER = option(group="With a server")
+
+
+@option(name="*")
+@dataclass(frozen=True)
+class ClientOptions:
+    """The arguments of `Client` that are flags.
+
+    Args:
+        cost: Take the best level that does at most this share of the work, 0 to 1.
+        mean_cost: Run the best cascade that does at most this share of the work on average.
+        deadline_ms: The time allowed a frame.
+        min_agreement: The least agreement with the unpruned model, 0 to 1.
+        known_share: The share of known photos that are not called unknown. Default: 0.95.
+        alpha: Force the paper's pruning level.
+        policy: adaptive, or janus for the paper's scheduler.
+        server: The URL of `keras-janus serve`. Its bearer token comes from $KERAS_JANUS_TOKEN.
+        offload: auto, or unsure: answer first, and send only the close calls.
+        point: Force the split point. With no server, `classify` runs both halves here.
+        fallback: race or on_failure.
+        allow_images: Whether pixels may be sent.
+        codec: Force quant, float32 or lzw.
+    """
+
+    cost: Annotated[float | None, _SPEED] = None
+    mean_cost: Annotated[float | None, _SPEED] = None
+    deadline_ms: Annotated[float | None, _SPEED] = None
+    min_agreement: Annotated[float | None, _SPEED] = None
+    known_share: Annotated[float | None, _SPEED] = None
+    alpha: Annotated[float | None, _SPEED] = None
+    policy: Annotated[str, _SPEED] = "adaptive"
+    server: Annotated[str | None, _SERVER] = None
+    offload: Annotated[str, _SERVER] = "auto"
+    point: Annotated[int | None, _SERVER, option(converter=exact_number)] = None
+    fallback: Annotated[str, _SERVER] = "race"
+    allow_images: Annotated[bool, _SERVER, option(negative="--no-images")] = True
+    codec: Annotated[str | None, _SERVER] = None
+    ca_file: Annotated[CaFile, _SERVER] = None
+    runtime: Runtime = "auto"
+    providers: Providers = ()
+    threads: Threads = None
+
+
+DEFAULT_CLIENT = ClientOptions()
+
 
 def classify(
-    bundle: BundleArgument,
-    inputs: Annotated[
-        list[Path], typer.Argument(help="Images, videos, folders, or lists of files.")
-    ],
-    server: options.Server = None,
-    deadline_ms: options.Deadline = None,
-    cost: options.Cost = None,
-    mean_cost: options.MeanCost = None,
-    offload: options.Offload = "auto",
-    min_agreement: options.MinAgreement = None,
-    known_share: options.KnownShare = None,
-    point: Annotated[
-        int | None,
-        typer.Option(help="Force the split point. With no server, both halves run here."),
-    ] = None,
-    alpha: options.Alpha = None,
-    policy: options.Policy = "adaptive",
-    fallback: options.Fallback = "race",
-    allow_images: options.AllowImages = True,
-    codec: options.Codec = None,
-    ca_file: options.CaFile = None,
-    clips: Annotated[int, typer.Option(min=1, help="Clips that a video model averages.")] = 10,
-    fps: Annotated[
-        float | None,
-        typer.Option(min=1e-6, help="Frames a second that an image model takes from a video."),
-    ] = None,
-    region: RegionOption = None,
-    predictions: Annotated[
-        Path | None,
-        typer.Option(help="Write the answers to this CSV, on all cores. The same command resumes."),
-    ] = None,
+    bundle: BundlePath,
+    /,
+    *inputs: Annotated[Positional[Path], option(required=True)],
+    region: Regions = (),
+    predictions: Path | None = None,
+    clips: Annotated[int, option(least=1, group="Videos")] = 10,
+    fps: Annotated[float | None, option(least=1e-6, group="Videos")] = None,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
-    runtime: Runtime = "auto",
-    providers: Providers = None,
-    threads: Threads = None,
+    options: ClientOptions = DEFAULT_CLIENT,
     as_json: AsJson = False,
-) -> None:
-    """Classify files or folders. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
-    from keras_janus.bundle.folder import BundleFolder
-    from keras_janus.core.threads import resolve_threads
-    from keras_janus.edge.files import FileClassifier
-    from keras_janus.edge.options import Rules
+) -> int:
+    """A file that cannot be read does not stop the others, and makes the exit status 1.
 
-    rules = Rules(
-        policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload, mean_cost
+    Args:
+        inputs: Images, videos, folders, or lists of files.
+        predictions: Write the answers to this CSV, on all cores. The same command resumes.
+        clips: Clips that a video model averages.
+        fps: Frames a second that an image model takes from a video.
+    """
+    regions, manifest, point = (
+        parse_regions(region),
+        BundleFolder.open(bundle).manifest,
+        options.point,
     )
-    regions, columns = parse_regions(region), (file_column, label_column)
-    manifest, failed = BundleFolder.open(bundle).manifest, False
-    both_halves = server is None and point not in (None, manifest.geometry.edge_only)
-    if both_halves:  # The cut is then lossless by default.
-        rules = replace(rules, codec=(codec or "float32") if point else "lzw")
-    unfit = {"--json": as_json, f"--fps {fps}": fps, f"--point {point} and no server": both_halves}
-    if predictions and (flag := next(filter(unfit.get, unfit), None)):
-        raise ValueError(
-            f"--predictions writes a CSV row for each file and region. Received it with {flag}"
-        )
-    with options.open_client(
-        bundle,
-        server,
-        rules,
-        deadline_ms,
-        ca_file,
-        1 if predictions else threads,  # Its engine is then the first worker's.
-        runtime,
-        providers,
-        both_halves,
-        known_share=known_share,
-    ) as client:
-        if predictions:
-            from keras_janus.evaluation.predictions import label_archive
+    both_halves = options.server is None and point not in (None, manifest.geometry.edge_only)
+    if predictions:
+        unfit = {
+            "--json": as_json,
+            f"--fps {fps}": fps,
+            f"--point {point} and no server": both_halves,
+        }
+        if flag := next(filter(unfit.get, unfit), None):
+            raise ValueError(
+                f"--predictions writes a CSV row for each file and region. Received it with {flag}"
+            )
+        from keras_janus.evaluation.predictions import label_archive
 
-            crew = client._crew(resolve_threads(threads))
-            errors = label_archive(crew, inputs, predictions, regions, columns, clips)
-            raise typer.Exit(int(errors > 0))
+        # The client's own engine is the first worker's.
+        with Client(bundle, **vars(replace(options, threads=1))) as client:
+            crew, columns = (
+                client._crew(resolve_threads(options.threads)),
+                (file_column, label_column),
+            )
+            return int(label_archive(crew, inputs, predictions, regions, columns, clips) > 0)
+    failed = False
+    with (
+        _both_halves(bundle, options) if both_halves else Client(bundle, **vars(options)) as client
+    ):
         files = FileClassifier(client._answer, manifest, regions, clips, fps)
-        for item in (item for given in inputs for item in _items(files, given, file_column)):
-            failed |= item.result is None
-            if as_json:
-                print(json.dumps(_record(item)))
-            elif item.result is None:
-                logger.error("%s", item.error)
-            else:
-                moment = "" if item.time_s is None else f" at {item.time_s:.2f} s"
-                part = f", region {item.result.region}" if regions else ""
-                say(f"{item.file}{moment}{part}: {options.summary(item.result)}")
-    raise typer.Exit(int(failed))
+        for given in inputs:
+            for item in _items(files, given, file_column):
+                failed |= item.result is None
+                _print_item(item, as_json)
+    return int(failed)
 
 
-def _items(files: "FileClassifier", given: Path, file_column: str | None) -> Iterator["Item"]:
-    from keras_janus.edge.files import Item
-    from keras_janus.media.folders import is_list
+def _both_halves(bundle: Path, options: ClientOptions) -> Client:
+    """The bundle's Keras model stands in for the server, and the cut is lossless by default."""
+    from keras_janus.cloud.in_process import InProcessClient
 
+    codec = (options.codec or "float32") if options.point else "lzw"
+    return InProcessClient(bundle, **vars(replace(options, codec=codec)))
+
+
+def _items(files: FileClassifier, given: Path, file_column: str | None) -> Iterator[Item]:
     paths = [given]
     try:
         if is_list(given):
@@ -129,9 +159,55 @@ def _items(files: "FileClassifier", given: Path, file_column: str | None) -> Ite
         yield from files.items(path)
 
 
-def _record(item: "Item") -> dict[str, Any]:
+def _print_item(item: Item, as_json: bool) -> None:
     if item.result is None:
-        return {"file": str(item.file), "error": item.error}
-    moment = {} if item.time_s is None else {"time_s": item.time_s}
-    part = {"region": item.result.region} if item.result.region else {}
-    return {"file": str(item.file), **moment, **part, **options.record(item.result)}
+        if as_json:
+            print(json.dumps({"file": str(item.file), "error": item.error}))
+        else:
+            logger.error("%s", item.error)
+    elif as_json:
+        time = {} if item.time_s is None else {"time_s": item.time_s}
+        print(json.dumps({"file": str(item.file), **time, **record(item.result)}))
+    else:
+        moment = "" if item.time_s is None else f" at {item.time_s:.2f} s"
+        part = f", region {item.result.region}" if item.result.region else ""
+        say(f"{item.file}{moment}{part}: {summary(item.result)}")
+
+
+def summary(result: Result) -> str:
+    route = f"{result.answered_by}, {result.latency_ms:.0f} ms{', late' * result.late}"
+    if result.bytes_sent:
+        route += f", {result.bytes_sent:,} bytes"
+        route += f" at point {result.plan.point}" * (result.plan.codec is not None)
+    route += ", unsure" * (result.sure is False)
+    if result.embedding is not None:
+        return f"a vector of {len(result.embedding)} values, which --json prints ({route})"
+    likeliest = f"{result.label} {result.top(1)[0]['probability']:.1%}"
+    return f"unknown, nearest {likeliest} ({route})" if result.unknown else f"{likeliest} ({route})"
+
+
+def record(result: Result) -> dict[str, Any]:
+    """A result as `--json` prints it."""
+    return {
+        **({"region": result.region} if result.region else {}),
+        "label": result.label,
+        "index": result.index,
+        "top": result.top(),
+        **({} if result.embedding is None else {"embedding": result.embedding.tolist()}),
+        "point": result.plan.point,
+        "alpha": result.plan.alpha,
+        "cost": round((result.fallback or result.plan).cost, 4),
+        "variant": (result.fallback or result.plan).variant,
+        "schedule": result.plan.schedule.get_config(),
+        "codec": result.plan.codec,
+        "answered_by": result.answered_by,
+        "fell_back": result.fallback is not None,
+        "expected_agreement": result.expected_agreement,
+        "sure": result.sure,
+        "unknown": result.unknown,
+        "model": result.model,
+        "bytes_sent": result.bytes_sent,
+        "latency_ms": round(result.latency_ms, 2),
+        "late": result.late,
+        "stages_ms": {stage: round(ms, 2) for stage, ms in result.stages_ms.items()},
+    }

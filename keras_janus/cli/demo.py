@@ -1,46 +1,62 @@
-"""`keras-janus demo`."""
+"""`keras-janus demo`: first what it tells, and then the steps that it runs."""
 
+import hashlib
 import logging
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
-
-from keras_janus.cli.common import print_table
-from keras_janus.core.files import check_output_file, write_atomically
+from keras_janus import __version__
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import BundleError
+from keras_janus.cli.common import option, print_table
+from keras_janus.cli.demo_proxy import ThrottlingProxy
+from keras_janus.cli.demo_slowed import SlowedClient
+from keras_janus.cli.demo_views import close_ups, draw_merges, sample_photo, write_views
+from keras_janus.cloud.server import ServerProcess
+from keras_janus.core.files import cache_folder, check_output_file, write_atomically
+from keras_janus.core.plan import Level, default_levels
+from keras_janus.core.schedule import token_counts
 from keras_janus.core.terminal import say
-
-if TYPE_CHECKING:
-    from keras_janus.bundle.folder import BundleFolder
-    from keras_janus.datasets.entries import Entry
-    from keras_janus.edge.result import Result
-    from keras_janus.evaluation.evaluate import Evaluation
+from keras_janus.datasets.entries import Entry
+from keras_janus.edge.client import Client
+from keras_janus.edge.result import Result
+from keras_janus.evaluation.evaluate import Evaluation, evaluate
+from keras_janus.evaluation.evaluator import Evaluator
+from keras_janus.evaluation.trace import Trace
+from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.profiles import edge_engine
+from keras_janus.teaching.learning import read_heads
 
 logger = logging.getLogger("keras_janus")
 
 _MODEL, _SMALL = "google/vit-base-patch16-224", "timm/mobilenetv3_large_100.ra_in1k"
+SLOWDOWN = 6.0
+_MEAN_COST = 0.125
+_COSTS = (1.0, 0.7, 0.5, 0.4)
+_GOOD_LINK = Trace.steady(50, 10)
+_SLOW_LINK_BYTES = 48_000  # In the time of one deadline.
+_FRAME_SECONDS = 0.6
 
 
 def demo(
-    model: Annotated[
-        str, typer.Option(help="A hub id, a checkpoint folder or a .keras file.")
-    ] = _MODEL,
-    small: Annotated[
-        str | None,
-        typer.Option(
-            help="A network to answer first. Default: MobileNetV3, for the default model."
-        ),
-    ] = None,
-    picture: Annotated[Path, typer.Option(help="Where to draw the merges.")] = Path("merges.png"),
-    frames: Annotated[int, typer.Option(min=1, help="Frames on each of the four links.")] = 6,
+    *,
+    model: str = _MODEL,
+    small: str | None = None,
+    picture: Path = Path("merges.png"),
+    frames: Annotated[int, option(least=1)] = 6,
 ) -> None:
-    """Show a cascade, pruning, a cut, an unsure frame and an outage, on a sample photo."""
-    from keras_janus.cli.demo_steps import cached_bundle, compare_levels
-    from keras_janus.cli.demo_views import write_views
-    from keras_janus.cloud.server import ServerProcess
+    """The bundle is cached, so a second run is quick.
 
+    Args:
+        model: A hub id, a checkpoint folder or a .keras file.
+        small: A network to answer first. Default: MobileNetV3, for the default model.
+        picture: Where to draw the merges.
+        frames: Frames on each of the four links.
+    """
     check_output_file("--picture", picture, [Path(model)])
     bundle = cached_bundle(model, small or (_SMALL if model == _MODEL else None))
     if bundle.manifest.takes_video:
@@ -63,9 +79,7 @@ def demo(
     say(f"Try your own photos: keras-janus evaluate {bundle.folder} --images PHOTOS")
 
 
-def _show_cascade(bundle: "BundleFolder", views: list["Entry"]) -> None:
-    from keras_janus.cli.demo_steps import cascade_beside_whole
-
+def _show_cascade(bundle: BundleFolder, views: list[Entry]) -> None:
     print("\n1. A small network first, and the model for what it cannot tell\n")
     if not any(network.is_separate for network in bundle.manifest.networks):
         print("Left out: --small names a cheaper network with this model's classes.")
@@ -83,7 +97,7 @@ def _show_cascade(bundle: "BundleFolder", views: list["Entry"]) -> None:
     print("The gain depends on how many are: a portrait fits several classes, so few of these are.")
 
 
-def _show_levels(found: "Evaluation") -> None:
+def _show_levels(found: Evaluation) -> None:
     cosines, count = not found.manifest.task.has_classes, len(found.entries)
     print_table(
         ["Work", "ms", "Speed-up", "Mean cosine" if cosines else "Same answer"],
@@ -104,12 +118,7 @@ def _show_levels(found: "Evaluation") -> None:
     print(f"Measured just now, on {count} crops of one photo: a glimpse, and no test set.")
 
 
-def _show_cut(bundle: "BundleFolder", server: str, picture: Path) -> None:
-    from keras_janus.cli.demo_picture import draw_merges
-    from keras_janus.cli.demo_steps import classify_across_cut
-    from keras_janus.cli.demo_views import sample_photo
-    from keras_janus.core.schedule import token_counts
-
+def _show_cut(bundle: BundleFolder, server: str, picture: Path) -> None:
     print("\n3. One model, cut between the device and a server\n")
     manifest, result = bundle.manifest, classify_across_cut(bundle, server)
     plan, depth = result.plan, manifest.geometry.num_layers
@@ -126,9 +135,7 @@ def _show_cut(bundle: "BundleFolder", server: str, picture: Path) -> None:
     say(f"The merged patches are drawn in {picture}")
 
 
-def _show_unsure(bundle: "BundleFolder", server: str) -> None:
-    from keras_janus.cli.demo_steps import ask_when_unsure
-
+def _show_unsure(bundle: BundleFolder, server: str) -> None:
     print("\n4. Answer on the device, and send only the frames that it is unsure of\n")
     if not bundle.manifest.task.has_classes:
         print("Left out: an embedding model has no classes to be unsure between.")
@@ -141,9 +148,7 @@ def _show_unsure(bundle: "BundleFolder", server: str) -> None:
     print("\nUnsure means that its two best classes are close. `calibrate` sets how close.")
 
 
-def _show_links(bundle: "BundleFolder", port: int, frames: int) -> None:
-    from keras_janus.cli.demo_steps import SLOWDOWN, replay_links, tight_deadline_ms
-
+def _show_links(bundle: BundleFolder, port: int, frames: int) -> None:
     deadline = tight_deadline_ms(bundle)
     print(f"\n5. A deadline of {deadline:.0f} ms, on a link that slows, dies and comes back\n")
     print(f"Simulated: the link, by a proxy, and a device {SLOWDOWN:g} times slower than this one.")
@@ -158,14 +163,100 @@ def _show_links(bundle: "BundleFolder", port: int, frames: int) -> None:
     print("Where the server is silent, the device takes over at the last safe moment.")
 
 
-def _plan(result: "Result") -> str:
+def _plan(result: Result) -> str:
     plan = result.plan
     if plan.codec is None:
         return "stay"
     return f"cut at block {plan.point}" if plan.point else f"send as {plan.codec}"
 
 
-def _outcome(result: "Result") -> tuple[str, str, str, str]:
+def _outcome(result: Result) -> tuple[str, str, str, str]:
     side = "server" if result.answered_by == "cloud" else "device"
     work = f"{(result.fallback or result.plan).cost:.0%}"
     return side, work, f"{result.bytes_sent:,}", result.label or "-"
+
+
+def cached_bundle(model: str, small: str | None = None) -> BundleFolder:
+    """The model's int8 bundle, with the `small` network, made anew if a file has changed."""
+    sources = [Path(name).resolve() for name in (model, small) if name]
+    files = [path for x in sources for path in (x, *sorted(x.glob("*"))) if path.is_file()]
+    key = [__version__, model, small, *((str(path), path.stat().st_mtime_ns) for path in files)]
+    folder = cache_folder() / "demo" / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
+    try:
+        bundle = BundleFolder.open(folder)
+        for role in bundle.manifest.files:
+            bundle.file(role)
+    except BundleError:
+        from keras_janus.export.bundles import export_bundle, load_model
+
+        bundle = BundleFolder.open(export_bundle(load_model(model), folder))
+    if small and not any(network.is_separate for network in bundle.manifest.networks):
+        from keras_janus.models.loading import load_network
+        from keras_janus.training.storing import add_network
+
+        bundle.manifest.check_can_hold_others()
+        bundle = add_network(bundle, load_network(small), small)[0]
+    return bundle
+
+
+def cascade_beside_whole(bundle: BundleFolder, views: list[Entry]) -> list[tuple[Result, Result]]:
+    """Each view's answer by the default cascade, and by the exported model."""
+    small = min(x.cost(x.schedule) for x in bundle.manifest.networks if x.is_separate)
+    answers = []
+    for mean_cost in (max(_MEAN_COST, small), None):
+        with Client(bundle.folder, mean_cost=mean_cost) as client:
+            answers.append([client.classify(view.path) for view in views])
+    return list(zip(*answers, strict=True))
+
+
+def level_near(bundle: BundleFolder, cost: float) -> Level:
+    levels = default_levels([bundle.manifest.model])
+    return min(levels, key=lambda level: abs(level.cost - cost))
+
+
+def compare_levels(bundle: BundleFolder, views: list[Entry]) -> Evaluation:
+    """The exported model and a few cheaper levels, on each view."""
+    levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
+    bench = Evaluator(bundle.manifest, EnginePool(edge_engine(bundle)[0]), read_heads(bundle))
+    return evaluate(bench, levels, views, [None] * len(views))
+
+
+def classify_across_cut(bundle: BundleFolder, server: str) -> Result:
+    """The photo at about half the work, with two fifths of the blocks on the device."""
+    point, cost = -(-bundle.manifest.geometry.num_layers * 2 // 5), level_near(bundle, 0.5).cost
+    with Client(bundle.folder, server, point=point, cost=cost) as client:
+        return client.classify(sample_photo())
+
+
+def ask_when_unsure(bundle: BundleFolder, server: str) -> Iterator[tuple[float, Result]]:
+    """Each close-up's zoom, and its answer after a first pass at about half the work."""
+    cost = level_near(bundle, 0.5).cost
+    with Client(bundle.folder, server, cost=cost, offload="unsure") as client:
+        for zoom, image in close_ups():
+            yield zoom, client.classify(image)
+
+
+def tight_deadline_ms(bundle: BundleFolder) -> float:
+    """A deadline that the slowed device meets alone only by pruning."""
+    manifest, profile = bundle.manifest, edge_engine(bundle)[1]
+    unpruned_ms = profile.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
+    return max(round(0.8 * SLOWDOWN * unpruned_ms, -1), 40.0)
+
+
+def replay_links(
+    bundle: BundleFolder, port: int, deadline_ms: float, frames: int
+) -> Iterator[tuple[float, Result]]:
+    """The photo `frames` times each on a good, slow, dead and good link, with its Mbit/s."""
+    rates = 50.0, round(_SLOW_LINK_BYTES * 8e-3 / deadline_ms, 2), 0.0, 50.0
+    with (
+        ThrottlingProxy(port, _GOOD_LINK) as proxy,
+        SlowedClient(
+            bundle.folder, proxy.url, deadline_ms=deadline_ms, slowdown=SLOWDOWN
+        ) as client,
+    ):
+        for rate in rates:
+            proxy.play(Trace.steady(rate, 10))
+            for _ in range(frames):
+                result = client.classify(sample_photo())
+                yield rate, result
+                time.sleep(max(_FRAME_SECONDS - result.latency_ms / 1e3, 0))

@@ -4,34 +4,31 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from keras_janus.cli.client_options import CaFile
-from keras_janus.cli.common import AsJson
+from keras_janus.cli.common import AsJson, CaFile, Positional, option
 from keras_janus.core.terminal import say
+from keras_janus.edge.updating import roll_back, update_device
 
 
 def update(
-    device: Annotated[Path, typer.Argument(help="A device copy, or a new folder.")],
-    source: Annotated[
-        str | None,
-        typer.Option("--from", help="A bundle's folder, or its URL on a static web server."),
-    ] = None,
-    rollback: Annotated[
-        bool, typer.Option("--rollback", help="Go back to the model before the last update.")
-    ] = False,
+    device: Positional[Path],
+    /,
+    *,
+    source: Annotated[str | None, option(name="--from")] = None,
+    rollback: bool = False,
     ca_file: CaFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replace a device's model, or go back. Its lessons stay, and running clients follow.
+    """Running clients follow the change.
 
-    The password for https://USER@HOST comes from $KERAS_JANUS_UPDATE_PASSWORD.
+    Args:
+        device: A device copy, or a new folder.
+        source: A bundle's folder, or its URL on a static web server. The password for
+            https://USER@HOST comes from $KERAS_JANUS_UPDATE_PASSWORD.
+        rollback: Go back to the model before the last update.
     """
     if rollback == (source is not None):
         given = "both" if rollback else "neither"
         raise ValueError(f"Give either --from or --rollback. Received: {given}")
-    from keras_janus.edge.updating import roll_back, update_device
-
     done = roll_back(device) if source is None else update_device(device, source, ca_file)
     fetched = f" Files fetched: {done['files']}, {done['bytes'] / 1e6:.1f} MB." * bool(
         done["files"]

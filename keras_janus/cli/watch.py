@@ -4,198 +4,186 @@ import json
 import logging
 import signal
 import socket
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
-import typer
-
-from keras_janus.cli import client_options as options
-from keras_janus.cli import watch_output as output
-from keras_janus.cli.common import AsJson, BundleArgument, Threads
-from keras_janus.cli.regions import RegionOption, parse_regions
-from keras_janus.cli.runtimes import Providers, Runtime
-from keras_janus.core.terminal import say
-
-if TYPE_CHECKING:
-    from keras_janus.edge.client import Client
-    from keras_janus.edge.outbox import Outbox, Receiver
-    from keras_janus.edge.result import Result
+from keras_janus.cli.classify import DEFAULT_CLIENT, ClientOptions, record, summary
+from keras_janus.cli.common import (
+    AsJson,
+    BundlePath,
+    Positional,
+    Regions,
+    option,
+    parse_regions,
+    task_of,
+)
+from keras_janus.core.files import check_output_file
+from keras_janus.core.terminal import printable, say
+from keras_janus.edge.client import Client
+from keras_janus.edge.events import HOLD_SECONDS, Event, payload
+from keras_janus.edge.outbox import Outbox, Receiver
+from keras_janus.edge.result import Result
+from keras_janus.media.streams import save_preview
 
 logger = logging.getLogger("keras_janus")
 
-_SOURCE = "A video, a camera's number or device, an RTSP or HTTP URL, or - for standard input."
-_MQTT = "Publish events to mqtt://USER@HOST/TOPIC, with any $KERAS_JANUS_MQTT_PASSWORD."
-_WEBHOOK = "Post events here as JSON, with any $KERAS_JANUS_WEBHOOK_TOKEN."
+Take = Callable[[Result], None]
+
+
+@option(name="*", group="Frames")
+@dataclass(frozen=True)
+class FrameOptions:
+    """The arguments that `Client.stream` and `Client.events` share.
+
+    Args:
+        fps: The most frames to take a second.
+        live: Take only the newest frame. Default: unless it is a recording.
+        skip_unchanged: Reuse the last answer while nothing moves.
+        smooth_seconds: Average the scores over about this long.
+    """
+
+    fps: float | None = None
+    live: Annotated[bool | None, option(negative="--no-live")] = None
+    skip_unchanged: bool = False
+    smooth_seconds: float = 0
+
+
+@option(name="*", group="Events")
+@dataclass(frozen=True)
+class EventOptions:
+    """The flags that need `--events`. Each is None unless it was given.
+
+    Args:
+        hold_seconds: How long a label must hold, or be gone, for an event. Default: 0.5.
+        ignore: A label that gives no event. May be repeated.
+        mqtt: Publish events to mqtt://USER@HOST/TOPIC, with any $KERAS_JANUS_MQTT_PASSWORD.
+        webhook: Post events to this URL as JSON, with any $KERAS_JANUS_WEBHOOK_TOKEN.
+        name: This device's name in events. Default: the host's.
+    """
+
+    hold_seconds: float | None = None
+    ignore: Annotated[list[str] | None, option(metavar="LABEL")] = None
+    mqtt: str | None = None
+    webhook: str | None = None
+    name: str | None = None
+
+    def check(self, events: bool) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not events:
+                raise ValueError(f"--{name.replace('_', '-')} needs --events")
+
+    def receivers(self, device: str) -> list[Receiver]:
+        from keras_janus.edge.mqtt import Broker
+        from keras_janus.edge.webhook import Webhook
+
+        brokers: list[Receiver] = [] if self.mqtt is None else [Broker(self.mqtt, device)]
+        return brokers if self.webhook is None else [*brokers, Webhook(self.webhook)]
+
+
+_DEFAULT_FRAMES, _DEFAULT_EVENTS = FrameOptions(), EventOptions()
 
 
 def watch(
-    bundle: BundleArgument,
-    source: Annotated[str, typer.Argument(help=_SOURCE)],
-    fps: Annotated[float | None, typer.Option(help="The most frames to take a second.")] = None,
-    skip_unchanged: Annotated[
-        bool, typer.Option("--skip-unchanged", help="Reuse the last answer while nothing moves.")
-    ] = False,
-    smooth_seconds: Annotated[
-        float, typer.Option(help="Average the scores over about this long.")
-    ] = 0,
-    changes: Annotated[
-        bool, typer.Option("--changes", help="Print only when the label changes.")
-    ] = False,
-    live: Annotated[
-        bool | None,
-        typer.Option(
-            "--live/--no-live",
-            help="Take only the newest frame. Default: unless it is a recording.",
-        ),
-    ] = None,
-    region: RegionOption = None,
-    save_frame: Annotated[
-        Path | None, typer.Option(help="Only save the first frame, with the regions drawn on it.")
-    ] = None,
-    events: Annotated[
-        bool, typer.Option("--events", help="Print a start and an end for each item.")
-    ] = False,
-    hold_seconds: Annotated[
-        float | None,
-        typer.Option(help="How long a label must hold, or be gone, for an event. Default: 0.5."),
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, typer.Option(help="A label that gives no event. May be repeated.")
-    ] = None,
-    mqtt: Annotated[str | None, typer.Option(metavar="URL", help=_MQTT)] = None,
-    webhook: Annotated[str | None, typer.Option(metavar="URL", help=_WEBHOOK)] = None,
-    name: Annotated[
-        str | None, typer.Option(help="This device's name in events. Default: the host's.")
-    ] = None,
-    metrics_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Serve Prometheus metrics on this port.")
-    ] = None,
-    metrics_host: Annotated[
-        str | None, typer.Option(help="The address of the metrics. Default: 127.0.0.1.")
-    ] = None,
-    server: options.Server = None,
-    deadline_ms: options.Deadline = None,
-    cost: options.Cost = None,
-    mean_cost: options.MeanCost = None,
-    offload: options.Offload = "auto",
-    min_agreement: options.MinAgreement = None,
-    known_share: options.KnownShare = None,
-    point: Annotated[int | None, typer.Option(help="Force the split point.")] = None,
-    alpha: options.Alpha = None,
-    policy: options.Policy = "adaptive",
-    fallback: options.Fallback = "race",
-    allow_images: options.AllowImages = True,
-    codec: options.Codec = None,
-    ca_file: options.CaFile = None,
-    runtime: Runtime = "auto",
-    providers: Providers = None,
-    threads: Threads = None,
+    bundle: BundlePath,
+    source: Positional[str],
+    /,
+    *,
+    region: Regions = (),
+    save_frame: Path | None = None,
+    changes: bool = False,
+    frames: FrameOptions = _DEFAULT_FRAMES,
+    events: Annotated[bool, option(group="Events")] = False,
+    of_events: EventOptions = _DEFAULT_EVENTS,
+    metrics_port: Annotated[int | None, option(least=0, most=65535, group="Metrics")] = None,
+    metrics_host: Annotated[str | None, option(group="Metrics")] = None,
+    options: ClientOptions = DEFAULT_CLIENT,
     as_json: AsJson = False,
-) -> None:
-    """Follow a camera or a video. A server's bearer token comes from $KERAS_JANUS_TOKEN."""
-    from keras_janus.bundle.folder import BundleFolder
-    from keras_janus.core.files import check_output_file
-    from keras_janus.edge.events import HOLD_SECONDS, payload
-    from keras_janus.edge.options import Rules
-    from keras_janus.edge.outbox import Outbox
-    from keras_janus.media.streams import save_preview
+) -> int:
+    """The exit status is 1 if an event could not be delivered.
 
-    rules = Rules(
-        policy, point, alpha, min_agreement, allow_images, codec, fallback, cost, offload, mean_cost
-    )
+    Args:
+        source: A video, a camera's number or device, an RTSP or HTTP URL, or - for standard input.
+        save_frame: Only save the first frame, with the regions drawn on it.
+        changes: Print only when the label changes.
+        events: Print a start and an end for each item.
+        metrics_port: Serve Prometheus metrics on this port.
+        metrics_host: The address of the metrics. Default: 127.0.0.1.
+    """
     regions = parse_regions(region)
     if save_frame:
         check_output_file("--save-frame", save_frame, [Path(source)])
         save_preview(source, regions, save_frame)
         logger.info("Saved %s", save_frame)
-        return
-    delivery = {"mqtt": mqtt, "webhook": webhook, "name": name}
-    _check_flags(events, changes, hold_seconds=hold_seconds, ignore=ignore, **delivery)
+        return 0
+    if events and changes:
+        raise ValueError("Give --events or --changes. Received both")
+    of_events.check(events)
     if metrics_host is not None and metrics_port is None:
         raise ValueError("--metrics-host needs --metrics-port")
-    if changes and BundleFolder.open(bundle).output_kind == "embedding":
+    if changes and not task_of(bundle).has_classes:
         raise ValueError(f"{bundle} holds an embedding model, which has no label for --changes")
-    device = name or socket.gethostname()
-    receivers = _receivers(mqtt, webhook, device)
-    looking: dict[str, Any] = {"regions": regions, "fps": fps, "live": live}
-    looking |= {"skip_unchanged": skip_unchanged, "smooth_seconds": smooth_seconds}
+    device = of_events.name or socket.gethostname()
+    receivers, looking = of_events.receivers(device), vars(frames) | {"regions": regions}
     outboxes: list[Outbox] = []
     with ExitStack() as stack:
         count = stack.enter_context(_counting(metrics_host or "127.0.0.1", metrics_port, outboxes))
-        client = options.open_client(
-            bundle,
-            server,
-            rules,
-            deadline_ms,
-            ca_file,
-            threads,
-            runtime,
-            providers,
-            known_share=known_share,
-            allow_other_model=True,
-        )
-        stack.enter_context(client)
+        client = stack.enter_context(Client(bundle, **vars(options), allow_other_model=True))
         if not events:
             results = stack.enter_context(closing(client.stream(source, **looking)))
-            show = stack.enter_context(output.printer(as_json, changes))
+            show = stack.enter_context(_printer(as_json, changes))
             for result in results:
                 count(result)
                 show(result)
-            return
-        hold = HOLD_SECONDS if hold_seconds is None else hold_seconds
+            return 0
+        hold = HOLD_SECONDS if of_events.hold_seconds is None else of_events.hold_seconds
         found = client.events(
-            source, hold_seconds=hold, ignore=ignore or (), on_result=count, **looking
+            source, hold_seconds=hold, ignore=of_events.ignore or (), on_result=count, **looking
         )
         outboxes += [stack.enter_context(closing(Outbox(receiver))) for receiver in receivers]
         stack.enter_context(_closed_by_signals(client))
         for event in stack.enter_context(closing(found)):
-            record = payload(event, device)
+            message = payload(event, device)
             for outbox in outboxes:
-                outbox.put(record)
-            say(json.dumps(record) if as_json else output.event_line(event))
-    raise typer.Exit(int(any(outbox.lost for outbox in outboxes)))
-
-
-def _check_flags(events: bool, changes: bool, **of_events: object) -> None:
-    if events and changes:
-        raise ValueError("Give --events or --changes. Received both")
-    for name, value in of_events.items():
-        if value is not None and not events:
-            raise ValueError(f"--{name.replace('_', '-')} needs --events")
-
-
-def _receivers(mqtt: str | None, webhook: str | None, device: str) -> list["Receiver"]:
-    from keras_janus.edge.mqtt import Broker
-    from keras_janus.edge.webhook import Webhook
-
-    brokers: list[Receiver] = [] if mqtt is None else [Broker(mqtt, device)]
-    return brokers if webhook is None else [*brokers, Webhook(webhook)]
+                outbox.put(message)
+            say(json.dumps(message) if as_json else _event_line(event))
+    return int(any(outbox.lost for outbox in outboxes))
 
 
 @contextmanager
-def _counting(host: str, port: int | None, outboxes: Sequence["Outbox"]) -> Iterator[output.Take]:
+def _counting(host: str, port: int | None, outboxes: Sequence[Outbox]) -> Iterator[Take]:
     """Takes each result, for the closing totals and for any metrics."""
-    with output.totals() as add:
-        if port is None:
-            yield add
-            return
-        from keras_janus.edge.metrics import DeviceMetrics
+    sums: Counter[str] = Counter()
+    metrics = None
 
-        metrics = DeviceMetrics(outboxes)
-
-        def count(result: "Result") -> None:
-            add(result)
+    def count(result: Result) -> None:
+        sums.update(frames=1, reused=result.reused, dropped=result.dropped, sent=result.bytes_sent)
+        if metrics is not None:
             metrics.count(result)
 
-        with metrics.served(host, port):
-            yield count
+    with ExitStack() as stack:
+        stack.callback(_log_totals, sums)
+        if port is not None:
+            from keras_janus.edge.metrics import DeviceMetrics
+
+            metrics = DeviceMetrics(outboxes)
+            stack.enter_context(metrics.served(host, port))
+        yield count
+
+
+def _log_totals(sums: Counter[str]) -> None:
+    if sums:
+        line = "{frames:,} answered, {reused:,} reused, {dropped:,} dropped, {sent:,} bytes sent"
+        logger.info("Frames: %s", line.format_map(sums))
 
 
 @contextmanager
-def _closed_by_signals(client: "Client") -> Iterator[None]:
+def _closed_by_signals(client: Client) -> Iterator[None]:
     """SIGTERM and Ctrl-C end the stream between two frames, so that each start gets its end."""
     received = []
 
@@ -215,3 +203,71 @@ def _closed_by_signals(client: "Client") -> Iterator[None]:
         restore()
     if signal.SIGINT in received:
         raise KeyboardInterrupt
+
+
+@contextmanager
+def _printer(as_json: bool, changes: bool) -> Iterator[Take]:
+    """On a terminal, a line a region is drawn again and again, unless each is worth keeping."""
+    if as_json or changes or not sys.stdout.isatty():
+        show: Take = (lambda x: print(json.dumps(_record(x)))) if as_json else _say
+        yield _on_change(show) if changes else show
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    lines: dict[str | None, str] = {}
+
+    def draw(result: Result) -> None:
+        lines[result.region] = printable(_line(result))
+        screen.update(Text("\n".join(lines.values())))
+
+    with Live(redirect_stderr=sys.stderr.isatty()) as screen:
+        yield draw
+
+
+def _event_line(event: Event) -> str:
+    what = f"{event.kind} {'unknown' if event.label is None else event.label}"
+    if event.kind == "end":
+        what += f" ({event.reason})"
+    elif event.label is None:
+        what += f", nearest {event.top[0]['label']}"
+    elif own := [x for x in event.top if x["label"] == event.label]:
+        what += f" {own[0]['probability']:.1%}"
+    return f"{_place(event)}: {what}"
+
+
+def _on_change(show: Take) -> Take:
+    shown: dict[str | None, object] = {}
+
+    def take(result: Result) -> None:
+        # A sigmoid model's answer also changes when an output crosses one half.
+        sides = (result.logits > 0).tolist() if result.output_kind == "sigmoid" else []
+        answer = -1 if result.unknown else result.label, sides
+        if answer != shown.get(result.region):
+            shown[result.region] = answer
+            show(result)
+
+    return take
+
+
+def _say(result: Result) -> None:
+    say(_line(result))
+
+
+def _place(item: Result | Event) -> str:
+    return f"{item.seconds:.2f} s" + (f", {item.region}" if item.region else "")
+
+
+def _line(result: Result) -> str:
+    notes = ", reused" * result.reused + f", {result.dropped} dropped" * bool(result.dropped)
+    return f"{_place(result)}: {summary(result)}{notes}"
+
+
+def _record(result: Result) -> dict[str, object]:
+    return {
+        "seconds": round(result.seconds or 0, 4),
+        **record(result),
+        "reused": result.reused,
+        "dropped": result.dropped,
+        "age_ms": result.age_ms and round(result.age_ms, 2),
+    }

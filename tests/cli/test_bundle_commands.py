@@ -5,19 +5,18 @@ import shutil
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cli.app import app
 from keras_janus.export import bundles
 from keras_janus.runtime.registry import open_engine
+from tests.cli.support import invoke
 from tests.conftest import DATA
 from tests.server.support import RELEASED, altered_bundle
 
 
 def run(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    result = invoke(arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.stdout
     return result.stdout
 
 

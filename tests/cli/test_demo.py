@@ -3,14 +3,13 @@ import shutil
 
 import numpy as np
 from PIL import Image
-from typer.testing import CliRunner
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cli import demo_steps as steps
-from keras_janus.cli.app import app
-from keras_janus.cli.demo_picture import patch_groups
+from keras_janus.cli import demo as steps
+from keras_janus.cli.demo_views import patch_groups
 from keras_janus.core.schedule import token_counts
+from tests.cli.support import invoke
 
 
 def test_the_demo_cuts_asks_and_outlives_the_link(tiny_bundle, tmp_path, monkeypatch):
@@ -20,7 +19,7 @@ def test_the_demo_cuts_asks_and_outlives_the_link(tiny_bundle, tmp_path, monkeyp
     monkeypatch.setattr(steps, "_FRAME_SECONDS", 0)
     picture = tmp_path / "merges.png"
     arguments = ["demo", "--picture", str(picture), "--frames", "2"]
-    text = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    text = invoke(arguments, catch_exceptions=False).stdout
     assert re.search(r"(?m)^All +\S+ +\S+x +\d+ of 24$", text)
     assert re.search(r"100% +\S+ +1\.0x +24 of 24", text)
     assert re.search(r"\d \|cut\| \d", text)

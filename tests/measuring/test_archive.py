@@ -10,7 +10,6 @@ import sys
 
 import numpy as np
 import pytest
-import typer
 from PIL import ExifTags, Image
 
 import keras_janus as kj
@@ -22,13 +21,12 @@ from tests.server.support import altered_bundle
 from tests.video.films import write
 from tests.workflow.support import RELEASED
 
-COMMAND = typer.main.get_command(app).commands["classify"]
 HALVES = "--region", "left=0,0,0.5,1", "--region", "0.5,0,1,1"
 
 
 def classify(*arguments):
     """The exit status. An error that `main` would print is raised."""
-    return COMMAND.main(["--threads", "2", *map(str, arguments)], standalone_mode=False)
+    return app(["classify", "--threads", "2", *map(str, arguments)])
 
 
 def read(path):

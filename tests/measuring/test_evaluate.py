@@ -8,18 +8,17 @@ import pytest
 from bs4 import BeautifulSoup
 from scipy.special import softmax
 from scipy.stats import binomtest
-from typer.testing import CliRunner
 
 import keras_janus as kj
 from keras_janus.bundle.writing import updating
-from keras_janus.cli.app import app
+from tests.cli.support import invoke
 
 NAMES = ["=1+1.png", "<b>a&b.png", 'é, "quoted".png', *(f"{n}.png" for n in range(9, 0, -1))]
 
 
 def evaluate(*arguments):
     arguments = ["evaluate", *map(str, arguments), "--threads", "1"]
-    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    return invoke(arguments, catch_exceptions=False).stdout
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def test_a_constant_link_is_a_flat_trace_from_python_and_from_the_command(bundle
     for row, wanted in zip(rows, bundle.simulate(trace=trace, **options), strict=True):
         assert row == pytest.approx(wanted | {"trace": "5 Mbit/s"})
     flags = "--mbps 5 --deadline-ms 30 --deadline-ms 100 --latency-only --frames 6 --json"
-    assert app(["simulate", os.fspath(bundle), *flags.split()], standalone_mode=False) == 0
+    assert app(["simulate", os.fspath(bundle), *flags.split()]) == 0
     assert list(map(json.loads, capsys.readouterr().out.splitlines())) == rows
 
 

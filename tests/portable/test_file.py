@@ -10,16 +10,15 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
 from tensorflow.lite.python.convert import mlir_sparsify
-from typer.testing import CliRunner
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cli.app import app
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.export import checks, portable_graph
 from keras_janus.export.litert_writer import pack
 from keras_janus.export.portable_file import runner
 from keras_janus.models.parts import parts_of
+from tests.cli.support import invoke
 from tests.conftest import DATA
 from tests.export.test_runtimes import BUILT, CHECKPOINTS, build
 from tests.portable import rules
@@ -232,7 +231,7 @@ def test_refusals(tiny_model, export, tmp_path, monkeypatch):
 
 def test_the_command(tiny_bundle, pruned, tmp_path):
     def run(*flags):
-        return CliRunner().invoke(app, ["tflite", str(tiny_bundle), *map(str, flags)])
+        return invoke(["tflite", str(tiny_bundle), *map(str, flags)])
 
     out = tmp_path / "new" / "model.tflite"
     assert "whole model, with int8" in run("--out", out, "--cost", 0.7, "--quantize", "int8").stdout
@@ -250,7 +249,7 @@ def test_the_command(tiny_bundle, pruned, tmp_path):
 @pytest.mark.parametrize("flags", [["--cost", "0.3"], ["--cost", "0.3", "--point", "6"]])
 def test_merging_that_ruins_dinov2_is_refused(tmp_path, flags):
     out = tmp_path / "model.tflite"
-    done = CliRunner().invoke(app, ["tflite", "facebook/dinov2-small", "--out", str(out), *flags])
+    done = invoke(["tflite", "facebook/dinov2-small", "--out", str(out), *flags])
     assert "cosine of at least 0.8" in str(done.exception)
     assert not out.exists()
 

@@ -5,13 +5,11 @@ import keras
 import numpy as np
 import pytest
 from scipy.special import softmax
-from typer.testing import CliRunner
 
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cli.app import app
 from keras_janus.core.photo_record import photo_id
 from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import relative_cost
@@ -19,6 +17,7 @@ from keras_janus.core.task import EMBEDDING, SOFTMAX
 from keras_janus.evaluation.evaluator import Evaluator
 from keras_janus.export.portable_file import runner
 from keras_janus.training.students import smaller_copies
+from tests.cli.support import invoke
 
 
 def distilled_levels(bundle):
@@ -70,7 +69,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
 
     def distill(*options):
         command = ["distill", folder, "--images", photos, "--cost", 0.3, *options]
-        return CliRunner().invoke(app, list(map(str, command)))
+        return invoke(command)
 
     done = distill("--cost", 0.2, "--minutes", 6, "--device-out", tmp_path / "device")
     assert done.exit_code == 0, done.exception
@@ -96,7 +95,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
 
     for cost, warned in ((1, False), (0.68, True)):
         portable = ["tflite", folder, "--out", tmp_path / "a.tflite", "--cost", cost]
-        assert CliRunner().invoke(app, list(map(str, portable))).exit_code == 0
+        assert invoke(portable).exit_code == 0
         assert ("the bundle runs distilled-" in caplog.text) == warned
 
     best = found[np.argmin([level.quality.loss for level in levels])]
@@ -140,7 +139,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
 def test_by_default_the_first_student_also_runs_with_less_merging(paint, clock, tmp_path):
     folder = kj.export_bundle(small_model(num_classes=5), tmp_path / "bundle", quantize=None)
     command = ["distill", folder, "--images", paint(tmp_path / "photos", 60), "--minutes", 4]
-    assert CliRunner().invoke(app, list(map(str, command))).exit_code == 0
+    assert invoke(command).exit_code == 0
     *milder, first, _ = distilled_levels(BundleFolder.open(folder))
     assert {level.network for level in milder} == {first.network}
     assert all(first.cost <= 0.3 < level.cost <= 0.5 for level in milder)
@@ -153,7 +152,7 @@ def test_calibration_promises_nothing_from_a_students_own_photos(paint, tmp_path
 
     def levels_after(command, images, *options):
         arguments = [command, folder, "--images", images, *options]
-        done = CliRunner().invoke(app, list(map(str, arguments)))
+        done = invoke(arguments)
         assert done.exit_code == 0, done.exception
         return distilled_levels(BundleFolder.open(folder))
 

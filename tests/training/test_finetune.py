@@ -7,10 +7,8 @@ import keras
 import numpy as np
 import pytest
 from scipy.stats import binomtest
-from typer.testing import CliRunner
 
 import keras_janus as kj
-from keras_janus.cli.app import app
 from keras_janus.core.photo_record import PhotoRecord, photo_id
 from keras_janus.core.saved_work import Run
 from keras_janus.core.schedule import relative_cost
@@ -19,6 +17,7 @@ from keras_janus.training import finetune
 from keras_janus.training.classes import divide, read_labelled
 from keras_janus.training.heads import ValidationMetrics, fit_linear
 from keras_janus.training.photos import Photos, cached_features
+from tests.cli.support import invoke
 
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "red": (90, 0, 0)}
 
@@ -50,7 +49,7 @@ def test_the_command_skips_a_bad_image_and_fits_the_head(backbone, album, clock,
     photos, out = album("photos", 50), tmp_path / "new" / "model.keras"
     (photos / "colours" / "red" / "000.bmp").write_bytes(b"BM, and no more")
     command = ["finetune", tmp_path / "start.keras", "--images", photos, "--out", out]
-    done = CliRunner().invoke(app, list(map(str, [*command, "--cost", 0.8, "--minutes", 0.25])))
+    done = invoke([*command, "--cost", 0.8, "--minutes", 0.25])
 
     assert done.exit_code == 0, done.exception
     assert "3 classes: 135 images to train on, 15 held out" in done.stdout
@@ -186,5 +185,5 @@ def test_unusable_lists_are_explained(labels, validation, message, paint, tmp_pa
 def test_a_bad_destination_is_refused_first(out, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "start.keras").touch()
-    done = CliRunner().invoke(app, ["finetune", "start.keras", "--images", ".", "--out", out])
+    done = invoke(["finetune", "start.keras", "--images", ".", "--out", out])
     assert message in str(done.exception)

@@ -9,11 +9,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from PIL import ExifTags, Image
-from typer.testing import CliRunner
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cli.app import app
 from keras_janus.core.quality import Quality
 from keras_janus.core.task import SOFTMAX
 from keras_janus.export.networks import keras_model
@@ -25,6 +23,7 @@ from keras_janus.training.photos import Features, Photos
 from keras_janus.training.planning import replaced_by_distill
 from keras_janus.training.students import Answers, Heads, fit_heads
 from keras_janus.training.trainable import Unfrozen
+from tests.cli.support import invoke
 
 TINTS = {"red": (150, 0, 0), "green": (0, 150, 0), "blue": (0, 0, 150)}
 
@@ -109,8 +108,8 @@ def test_a_killed_command_goes_on_and_needs_no_labels(bundle, paint, clock, tmp_
     command = list(map(str, command))
     clock.kill_at = 100
     with pytest.raises(clock.Killed):
-        CliRunner().invoke(app, command)
-    done = CliRunner().invoke(app, command)
+        invoke(command)
+    done = invoke(command)
 
     assert done.exit_code == 0, done.exception
     assert "Resuming after" in caplog.text

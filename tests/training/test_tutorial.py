@@ -4,13 +4,11 @@ import re
 import shutil
 from contextlib import ExitStack
 
-from typer.testing import CliRunner
-
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cli.app import app
 from keras_janus.cloud.server import ServerProcess
+from tests.cli.support import invoke
 from tests.pages import ADDRESS, ROOT, commands, outages, write_small_network
 from tests.video.films import write
 
@@ -41,8 +39,8 @@ def test_from_photos_to_a_camera(paint, tmp_path, monkeypatch, caplog):
                 if name in MINUTES:
                     arguments[arguments.index("--minutes") + 1] = MINUTES[name]
                 arguments = [x.replace(ADDRESS, address) if ADDRESS in x else x for x in arguments]
-                done = CliRunner().invoke(app, [name, *arguments], catch_exceptions=False)
-                assert done.exit_code == 0, done.output
+                done = invoke([name, *arguments], catch_exceptions=False)
+                assert done.exit_code == 0, done.stdout
                 printed.setdefault(name, []).append(done.stdout)
 
     assert re.match(r"cat.jpg: cat ", printed["classify"][0])
