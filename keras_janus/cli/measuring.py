@@ -95,7 +95,11 @@ def evaluate(bundle: BundlePath, /, *, as_json: AsJson = False, **options: Any) 
         return
     images, labelled = rows[0]["images"], rows[0]["labelled"]
     print(f"{images} images, {labelled} with labels. Brackets are 95% intervals.\n")
-    print_table(*table(rows, task_of(bundle)), keys=2)
+    headings, cells = table(rows, task_of(bundle))
+    # Accuracy goes before agreement, straight after the model, its cost and its time.
+    order = sorted(range(len(headings)), key=lambda x: x > 2 and not headings[x].startswith("Top-"))
+    headings, *cells = ([row[x] for x in order] for row in (headings, *cells))
+    print_table(headings, cells, keys=2)
 
 
 def profile(
