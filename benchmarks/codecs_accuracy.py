@@ -15,8 +15,8 @@ from keras_janus.cli.common import print_table
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.samples import load_samples
+from keras_janus.evaluation.calibrate import image_plans, token_plans
 from keras_janus.evaluation.evaluator import Evaluator
-from keras_janus.evaluation.levels import image_plans, token_plans
 from keras_janus.runtime.pool import EnginePool
 from keras_janus.runtime.registry import open_engine
 from keras_janus.teaching.learning import read_heads
@@ -33,15 +33,15 @@ def main():
     args = parser.parse_args()
     manifest = args.bundle.manifest
     engine = open_engine(args.bundle, threads=args.threads, only=[None])
-    bench = Evaluator(manifest, EnginePool(engine), read_heads(args.bundle))
+    evaluator = Evaluator(manifest, EnginePool(engine), read_heads(args.bundle))
     samples = load_samples(args.images, manifest, args.max_images)
     levels = [level for level in read_calibration(args.bundle).levels if not level.network.name]
     typical = min(levels, key=lambda level: abs(level.cost - 0.6)).schedule
     pruned = resolve_schedule(manifest.geometry, args.alpha, None, typical)
-    plans = image_plans(bench) + token_plans(bench, pruned)
+    plans = image_plans(evaluator) + token_plans(evaluator, pruned)
     plans = [plan for plan in plans if not args.codecs or plan.codec in args.codecs]
     rows = []
-    for plan, scores in bench.scores(samples, plans).items():
+    for plan, scores in evaluator.scores(samples, plans).items():
         agreement, size = scores.agreement.mean(), scores.size.mean()
         tokens = engine_token_counts(pruned, manifest.geometry)[plan.point] if plan.point else 0
         each = f"{size / tokens:.0f}" if tokens else "-"

@@ -1,11 +1,12 @@
-"""Calibrating a bundle on the user's images."""
+"""Calibrating a bundle on the user's images: its levels, its codecs and its cascades."""
 
+import copy
 import hashlib
 import logging
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,25 +18,28 @@ from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
 from keras_janus.core.network import Origin
-from keras_janus.core.plan import Calibration, Level, Plan
+from keras_janus.core.plan import (
+    Calibration,
+    Cascade,
+    Level,
+    Plan,
+    Route,
+    default_levels,
+    level_within,
+    lower_resolutions,
+)
 from keras_janus.core.progress import track
+from keras_janus.core.quality import EXACT
 from keras_janus.core.saved_work import SavedWork
-from keras_janus.core.schedule import Schedule
+from keras_janus.core.schedule import Schedule, engine_token_counts
 from keras_janus.datasets.entries import Entry
-from keras_janus.datasets.samples import Sample, read_samples, spread_evenly
+from keras_janus.datasets.samples import Sample, read_samples
 from keras_janus.edge.options import DEFAULT_UNSURE_CODEC
 from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
-from keras_janus.evaluation.levels import (
-    choose_resolutions,
-    find_cascades,
-    image_plans,
-    measured,
-    measured_route,
-    token_plans,
-    with_unknown_thresholds,
-)
+from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS, codec_at
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.runtime.registry import usable_runtimes
+from keras_janus.teaching.heads import NO_MARGIN
 
 logger = logging.getLogger("keras_janus")
 
@@ -46,7 +50,11 @@ _LEAST_MEASURED = 200  # With 100, one flipped image puts a lower bound under 96
 _FIRST_IMAGES = 48  # Enough to choose a resolution, rank the codecs and spot a wrong network.
 _CODEC_TRIAL_COST = 0.6
 _IMAGES_PER_STEP = 8
-_MOST_READ_FOR_ONE = 10  # Distillation holds out a tenth.
+# The shares of frames whose second opinion is tried through each codec, and on the edge.
+_SENT_SHARES, _PASSED_SHARES = np.arange(1, 26) * 0.02, np.arange(1, 81) * 0.01
+# A network is refused if it agrees on no more images than this, and closes no more than this share
+# of the gap between chance and full agreement (Cohen's kappa).
+_POOR_AGREEMENT, _POOR_KAPPA = 0.6, 0.25
 
 
 def calibration_samples(
@@ -57,22 +65,12 @@ def calibration_samples(
 ) -> tuple[list[Sample], int]:
     """Up to `limit` samples, and how many of them a student of version 0.2 was trained on.
 
-    That version knew a photo by its pixels alone. Such photos are skipped if others remain.
+    That version knew a photo by its pixels alone. The student then keeps its figures.
     """
     manifest, trained_on = bundle.manifest, recover_calibration(bundle).trained_on
-    if not (trained_on and bundle.has("distilled")):
-        return read_samples(entries, classes, manifest, limit), 0
-
-    def is_new(sample: Sample) -> bool:
-        return zlib.crc32(sample.shot.pixels(manifest.model).tobytes()) not in trained_on
-
-    read = read_samples(entries, classes, manifest, _MOST_READ_FOR_ONE * limit)
-    if len(unseen := list(filter(is_new, read))) >= max(min(_FEW_IMAGES, limit // 2), MIN_IMAGES):
-        if len(unseen) < len(read):
-            logger.info("Using only the images that the bundle was not distilled on")
-        read = unseen
-    samples = [read[i] for i in spread_evenly(len(read), limit)]
-    return samples, sum(not is_new(sample) for sample in samples)
+    samples = read_samples(entries, classes, manifest, limit)
+    pixels = (sample.shot.pixels(manifest.model).tobytes() for sample in samples)
+    return samples, sum(zlib.crc32(x) in trained_on for x in pixels if bundle.has("distilled"))
 
 
 def calibrate(
@@ -102,7 +100,9 @@ def calibrate(
     trained = _trained_levels(before.only(evaluator.heads.may_answer), seen)
     with SavedWork("calibration", _identity(evaluator, trained, samples, codecs)) as work:
         samples = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
-        _refuse_wrong_networks(evaluator, trained, samples[:_FIRST_IMAGES])
+        for level in (x for x in trained if x.network.origin is Origin.ADDED):
+            plans = [evaluator.exported, Plan(level)]  # A wrong network is refused before the work.
+            measured(evaluator, level, evaluator.scores(samples[:_FIRST_IMAGES], plans))
         first = samples[: min(len(samples) // 2, _FIRST_IMAGES)]
         levels = [evaluator.exported.level, *_resolutions(evaluator, first, work), *trained]
         sent = [] if codecs == "none" else _codec_plans(evaluator, levels)
@@ -130,16 +130,6 @@ def _trained_levels(before: Calibration, seen: int) -> list[Level]:
             seen,
         )
     return fair
-
-
-def _refuse_wrong_networks(
-    evaluator: Evaluator, levels: Sequence[Level], samples: Sequence[Sample]
-) -> None:
-    """Raises before the long work if an added network hardly agrees with the model."""
-    if added := [level for level in levels if level.network.origin is Origin.ADDED]:
-        scores = evaluator.scores(samples, [evaluator.exported, *map(Plan, added)])
-        for level in added:
-            measured(evaluator, level, scores)
 
 
 def _codec_plans(evaluator: Evaluator, levels: Sequence[Level]) -> list[Plan]:
@@ -203,11 +193,8 @@ def _score(
             )
             break
         plans = always + brief if start < _FIRST_IMAGES else always
-        score, batch = (
-            partial(evaluator.score, plans=plans),
-            samples[start : start + _IMAGES_PER_STEP],
-        )
-        for row in work.step(f"images from {start}", evaluator.pool.map, score, batch):
+        score, stop = partial(evaluator.score, plans=plans), start + _IMAGES_PER_STEP
+        for row in work.step(f"from {start}", evaluator.pool.map, score, samples[start:stop]):
             for plan, found in zip(plans, row, strict=True):
                 scores[plan].append(Score(*found))
     return {plan: Scores(rows) for plan, rows in scores.items()}
@@ -221,7 +208,139 @@ def _identity(
     setting = __version__, evaluator.engine.name, evaluator.heads.model_id, plans
     digest = hashlib.sha256(repr(setting).encode())
     for sample in samples:
-        digest.update(
-            sample.shot.pixels(evaluator.manifest.model).tobytes() + repr(sample.label).encode()
-        )
+        digest.update(sample.shot.pixels(evaluator.manifest.model).tobytes())
+        digest.update(repr(sample.label).encode())
     return digest.hexdigest()
+
+
+def image_plans(evaluator: Evaluator) -> list[Plan]:
+    """A plan for each codec in which the model's images can go to the server."""
+    shape = evaluator.manifest.image_shape
+    return [evaluator.sent(0, name) for name, codec in IMAGE_CODECS.items() if codec.fits(shape)]
+
+
+def measured(evaluator: Evaluator, level: Level, scores: Mapping[Plan, Scores]) -> Level:
+    """`level` with its figures. `scores` holds it and the exported model, on the same images."""
+    own = scores[Plan(level)]
+    if Plan(level) == evaluator.exported:
+        return replace(evaluator.exported.level, top1=own.top1)
+    if level.network.origin is Origin.ADDED and hardly_agrees(evaluator, level, scores):
+        raise ValueError(
+            f"The network {level.network} gives the model's answer for only "
+            f"{own.agreement.mean():.0%} of {len(own.agreement)} images, hardly more than chance "
+            "would. Its classes may be in another order, or its preprocessing wrong: add it again "
+            "with `labels` or `preprocessing`, or take it out with `remove`"
+        )
+    return replace(level, quality=own.quality(evaluator.manifest.task), top1=own.top1)
+
+
+def with_unknown_thresholds(evaluator: Evaluator, level: Level, own: Scores) -> Level:
+    """`level` with thresholds for "unknown". Beside labelled photos, others may be of no class."""
+    labelled = own.rank >= 0
+    return evaluator.heads.refitted(
+        level, own.distance[labelled] if labelled.any() else own.distance
+    )
+
+
+def find_cascades(
+    evaluator: Evaluator, levels: Sequence[Level], scores: Mapping[Plan, Scores]
+) -> list[Cascade]:
+    """For measured `levels`, of which the first is the exported model's.
+
+    Each other gets cascades to the exported model, through each codec that is lossless or was
+    scored on all images, and those on the edge that no cheaper one matches.
+    """
+    if not evaluator.manifest.task.has_classes:
+        return []
+    whole, found = Plan(levels[0]), list[Cascade]()
+    sent = {whole: scores[whole]}
+    for plan in image_plans(evaluator):
+        codec = IMAGE_CODECS[str(plan.codec)]
+        if codec.lossless:
+            sent[replace(plan, level=levels[0])] = scores[whole]
+        elif codec.fine and plan in scores and len(scores[plan].loss) == len(scores[whole].loss):
+            sent[replace(plan, level=levels[0])] = scores[plan]
+    for first in levels[1:]:
+        own = copy.copy(scores[Plan(first)])
+        if (limit := evaluator.heads.threshold(first)) is not None:
+            own.margin = np.where(own.distance > limit, NO_MARGIN, own.margin)
+        for second, theirs in sent.items():
+            found += sweep(first, own, second, theirs, _SENT_SHARES)
+        seconds = [Plan(level) for level in levels if level.cost > 1.5 * first.cost]
+        passes = [x for y in seconds for x in sweep(first, own, y, scores[y], _PASSED_SHARES)]
+        best = first.quality.agreement
+        for cascade in sorted(passes, key=lambda x: x.mean_cost):
+            if (cascade.agreement or 0) > best:
+                best = cascade.agreement or 0
+                found.append(cascade)
+    return found
+
+
+def sweep(
+    first: Level, own: Scores, second: Plan, theirs: Scores, shares: np.ndarray
+) -> Iterator[Cascade]:
+    """A cascade for each of `shares` that can be told apart. Equal margins stay together."""
+    ranked, seen = np.sort(own.margin), {0}
+    labelled = own.rank >= 0
+    for count in np.rint(shares * len(ranked)).astype(int):
+        if not 0 < count < len(ranked):
+            continue
+        unsure = own.margin < (threshold := max(float(ranked[count - 1 : count + 1].mean()), 0.0))
+        if unsure.sum() not in seen:
+            seen.add(unsure.sum())
+            agreement = float(np.where(unsure, theirs.agreement, own.agreement).mean())
+            right = np.where(unsure, theirs.rank, own.rank)[labelled] == 0
+            top1 = float(right.mean()) if len(right) else None
+            share = float(unsure.mean())
+            yield Cascade(first, threshold, second, share, agreement, top1, len(ranked))
+
+
+def hardly_agrees(evaluator: Evaluator, level: Level, scores: Mapping[Plan, Scores]) -> bool:
+    """Whether a separate network's answers are little closer to the model's than chance is."""
+    if not level.network.is_separate:
+        return False
+    both, single = (Plan(level), evaluator.exported), evaluator.manifest.num_outputs == 1
+    answers, wanted = (
+        np.rint(scores[x].probability).astype(int) if single else scores[x].answer for x in both
+    )
+    classes = max(*answers, *wanted) + 1
+    ours, theirs = (np.bincount(x, minlength=classes) / len(x) for x in (answers, wanted))
+    chance = float(ours @ theirs)
+    poor = min(_POOR_AGREEMENT, chance + _POOR_KAPPA * (1 - chance))
+    return bool(np.mean(answers == wanted) <= poor)
+
+
+def choose_resolutions(evaluator: Evaluator, samples: Sequence[Sample]) -> list[Level]:
+    """For each default level below the first, the resolution that loses least at its cost.
+
+    A low resolution pays only at low costs. So the costs are tried from the lowest, and a
+    resolution that has lost to a higher one is not tried again.
+    """
+    networks, chosen = evaluator.manifest.networks, {}
+    sizes = lower_resolutions(networks)
+    for level in track(default_levels(networks[:1])[:0:-1], "Trying lower resolutions"):
+        rivals = [level, *filter(None, (level_within(size, level.cost) for size in sizes))]
+        if len(rivals) > 1:
+            scores = evaluator.scores(samples, list(map(Plan, rivals)))
+            # Without the root, one or two of so few images would decide.
+            level = min(rivals, key=lambda x: np.sqrt(scores[Plan(x)].loss.clip(0)).mean())
+            sizes = sizes[: sizes.index(level.network) + 1] if level.network in sizes else []
+        chosen[level.key] = level
+    return list(chosen.values())[::-1]
+
+
+def token_plans(evaluator: Evaluator, schedule: Schedule) -> list[Plan]:
+    """Each lossy token codec at each candidate point."""
+    return [
+        evaluator.sent(point, name, schedule)
+        for point in evaluator.geometry.candidate_points()[1:-1]
+        for name, codec in TOKEN_CODECS.items()
+        if not codec.lossless
+    ]
+
+
+def measured_route(evaluator: Evaluator, plan: Plan, scores: Scores) -> Route:
+    point, name = plan.point, str(plan.codec)
+    tokens = engine_token_counts(plan.schedule, evaluator.geometry)[point] if point else 1
+    quality = EXACT if codec_at(point, name).lossless else scores.quality(evaluator.manifest.task)
+    return Route(point, name, quality, float(scores.size.mean()) / tokens)

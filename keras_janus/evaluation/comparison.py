@@ -60,9 +60,8 @@ def all_policies(
     model, geometry = whole.level.network, whole.level.network.exported
     # The largest constant count that leaves a patch. It gives the paper's 23 and 65.
     count = (geometry.num_tokens - geometry.num_special - 1) // geometry.num_layers
-    device = Plan(
-        Level.unmeasured(model, capped(Schedule([count] * geometry.num_layers), geometry))
-    )
+    constant = capped(Schedule([count] * geometry.num_layers), geometry)
+    device = Plan(Level.unmeasured(model, constant))
     raw, jpeg = device.sent_by(image_as("lzw")), whole.sent_by(image_as(DEFAULT_IMAGE_CODEC))
 
     def among(local: tuple[Plan, ...], *remote: Plan, threshold: float = 0) -> Strategy:
@@ -73,6 +72,7 @@ def all_policies(
         codecs = [*cloud.image_codecs, *cloud.token_codecs] if server else None
         return Strategy.of(calibration, rules, edge, cloud, codecs)
 
+    papers = by(Rules("janus", codec="lzw"))
     paper, merging = "The paper's baseline", f"merging {count} tokens a block"
     baselines = [
         ("device-only", f"{paper}: all on the edge, {merging}", among((device,))),
@@ -80,11 +80,7 @@ def all_policies(
         ("mixed", f"{paper}: the faster of those two", among((device,), raw)),
         ("cloud-jpeg", "A JPEG of quality 90 to the unpruned model", among((), jpeg)),
         ("mixed-jpeg", "The faster of device-only and cloud-jpeg", among((device,), jpeg)),
-        (
-            "janus-paper",
-            "The paper's system: least alpha, LZW, no fallback",
-            by(Rules("janus", codec="lzw")),
-        ),
+        ("janus-paper", "The paper's system: least alpha, LZW, no fallback", papers),
     ]
     if small := standby_plan(calibration, Rules(), whole):
         baselines.append(("small", "The small network alone", among((small,))))
@@ -160,7 +156,6 @@ class Comparison:
         threads: int | None = None,
     ) -> None:
         manifest, self.assumptions = bundle.manifest, assumptions
-        self.geometry = manifest.geometry
         engine, profile = edge_engine(bundle, threads=threads, strict=True)
         edge, cloud = assumptions.machines(profile)
         evaluator = Evaluator(manifest, EnginePool(engine), read_heads(bundle))
@@ -183,12 +178,9 @@ class Comparison:
         cells, played = list(itertools.product(traces, deadlines_ms, self.policies)), []
         with single_blas_thread():
             for source, deadline, policy in track(cells, "Simulating", "replays"):
-                setup = Simulator(
-                    policy, self.outcomes, source.trace, deadline, self._preprocess_ms
-                )
-                played.append(
-                    setup.run(frame_times(source.trace, self.assumptions.frames, deadline))
-                )
+                times = frame_times(source.trace, self.assumptions.frames, deadline)
+                link = source.trace, deadline, self._preprocess_ms
+                played.append(Simulator(policy, self.outcomes, *link).run(times))
         if not self.outcomes.latency_only:
             answers = ((r.image, r.answer) for records in played for r in records if r.answer)
             self.outcomes.prepare(answers)

@@ -20,8 +20,7 @@ from keras_janus.edge.model import Model
 from keras_janus.edge.options import Rules
 from keras_janus.edge.strategy import Strategy
 from keras_janus.evaluation.comparison import Assumptions, Comparison
-from keras_janus.evaluation.evaluate import evaluate
-from keras_janus.evaluation.evaluator import Evaluator
+from keras_janus.evaluation.evaluator import Evaluator, evaluate
 from keras_janus.evaluation.simulator import Forecast, forecast
 from keras_janus.evaluation.trace import (
     DEFAULT_RTT_MS,
@@ -86,7 +85,7 @@ def evaluate_bundle(
     evaluator = Evaluator(bundle.manifest, EnginePool(engine), plain.heads, plain.known_share)
     found = evaluate(evaluator, levels, chosen.photos, truths, devices)
     if others:
-        found = found.beside(evaluate(evaluator, levels, others, [None] * len(others), devices))
+        found.add_refusals(evaluate(evaluator, levels, others, [None] * len(others), devices))
     if predictions:
         write_atomically(predictions, found.as_csv())
         logger.info("Wrote %s", predictions)
@@ -138,9 +137,8 @@ def plan_frame(
     """As `Bundle.plan`. The server is taken to read every codec that this machine has."""
     deadline_ms, mbps = check_deadline(deadline_ms), _check_mbps(mbps)
     rtt_ms = checks.non_negative_number("rtt_ms", rtt_ms)
-    edge, cloud = assumptions.machines(
-        edge_engine(bundle, threads=threads, only=[None], strict=True)[1]
-    )
+    profile = edge_engine(bundle, threads=threads, only=[None], strict=True)[1]
+    edge, cloud = assumptions.machines(profile)
     codecs = [*cloud.image_codecs, *cloud.token_codecs]
     strategy = Strategy.of(read_calibration(bundle), rules, edge, cloud, codecs)
     return forecast(strategy, deadline_ms, mbps, rtt_ms, edge.stage_ms("preprocess"))
@@ -164,7 +162,10 @@ def read_links(
         )
     if rtt_ms is not None:
         checks.non_negative_number("rtt_ms", rtt_ms)
-    links = [_constant_link(mbps, DEFAULT_RTT_MS if rtt_ms is None else rtt_ms) for mbps in rates]
+    links, rtt = [], DEFAULT_RTT_MS if rtt_ms is None else rtt_ms
+    for mbps in map(_check_mbps, rates):
+        understood = f"A constant link; round trip {rtt:g} ms"
+        links.append(TraceFile(f"{mbps:g} Mbit/s", Trace.steady(mbps, rtt), understood))
     for path in traces:
         try:
             link = read_trace(path, units, rtt_ms, time_column=time_column, rate_column=rate_column)
@@ -180,11 +181,6 @@ def read_links(
     if not links:
         raise ValueError(f"None of the {len(traces)} traces could be read")
     return links
-
-
-def _constant_link(mbps: float, rtt_ms: float) -> TraceFile:
-    trace = Trace.steady(_check_mbps(mbps), rtt_ms)
-    return TraceFile(f"{mbps:g} Mbit/s", trace, f"A constant link; round trip {rtt_ms:g} ms")
 
 
 def _check_mbps(mbps: float) -> float:
@@ -231,9 +227,8 @@ def simulate_bundle(
     if images:
         samples = load_samples(images, read_heads(bundle).manifest, max_images, **columns)
     else:
-        samples = [
-            Sample("noise", DecodedImage(profiler.sample_pixels(manifest.image_shape), manifest))
-        ]
+        noise = profiler.sample_pixels(manifest.image_shape)
+        samples = [Sample("noise", DecodedImage(noise, manifest))]
     if not assumptions.latency_only and any(sample.label is None for sample in samples):
         logger.info("An image without a label is scored by its agreement with the unpruned model")
     comparison = Comparison(bundle, samples, assumptions, threads)

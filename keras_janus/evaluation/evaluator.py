@@ -1,9 +1,12 @@
-"""Running plans on images, each shared stretch of blocks only once, and scoring their answers."""
+"""Running plans on images and scoring their answers. Nothing in the bundle changes."""
 
 import functools
+import logging
 import math
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +14,18 @@ from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.activations import Activations
+from keras_janus.core.clock import now_ms
 from keras_janus.core.plan import Level, Plan, Route
-from keras_janus.core.quality import EXACT, Quality
+from keras_janus.core.progress import track
+from keras_janus.core.quality import EXACT, Quality, interval
 from keras_janus.core.schedule import Schedule
-from keras_janus.core.task import Task
+from keras_janus.core.task import SOFTMAX, Task
+from keras_janus.core.terminal import cost_text
 from keras_janus.core.threads import single_blas_thread
+from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import Sample
+from keras_janus.edge.device import Device
+from keras_janus.evaluation.predictions import COLUMNS, csv_row
 from keras_janus.runtime.codecs import codec_at
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.packet import Packets
@@ -25,6 +34,10 @@ from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 from keras_janus.teaching.heads import NO_MARGIN, Heads
 from keras_janus.teaching.learning import read_heads
+
+logger = logging.getLogger("keras_janus")
+
+_TIMED_FRAMES = 15
 
 
 class Outcome(NamedTuple):
@@ -168,3 +181,185 @@ def _prefix(plan: Plan, point: int) -> Hashable:
     """All that the tokens at `point` depend on."""
     merge, drop = plan.schedule.merge[:point], plan.schedule.drop[:point]
     return plan.variant, point, merge, drop, any(merge) and plan.schedule.method
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One level's or cascade's answers. `ms` runs from the resized image to the answer.
+
+    `more` has further figures, such as a cascade's.
+    """
+
+    cost: float
+    variant: str | None
+    ms: float
+    scores: Scores
+    calibrated: float | None
+    more: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The images that could be read, in the list's order, and their classes where known."""
+
+    manifest: Manifest
+    runtime: str
+    entries: list[Entry] = field(default_factory=list)
+    truths: list[int | None] = field(default_factory=list)
+    answers: list[Answers] = field(default_factory=list)
+
+    def label(self, index: int) -> str:
+        return self.manifest.labels[index] if self.manifest.labels else str(index)
+
+    def add_refusals(self, unknown: "Evaluation") -> None:
+        """Adds the share of `unknown`'s images, which are of no class, that each level refuses."""
+        for own, theirs in zip(self.answers, unknown.answers, strict=True):
+            own.more.update(_estimate("unknown_refused", theirs.scores.unknown == 1))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The figures as JSON data, each with its 95% interval."""
+        return list(map(self._row, self.answers))
+
+    def _row(self, answers: Answers) -> dict[str, Any]:
+        task, ranks = self.manifest.task, answers.scores.rank[answers.scores.rank >= 0]
+        unknown = answers.scores.unknown
+        kept = unknown[answers.scores.rank >= 0] if len(ranks) else unknown
+        return {
+            "cost": answers.cost,
+            "variant": answers.variant,
+            "runtime": self.runtime,
+            "ms": answers.ms,
+            "images": len(self.entries),
+            "labelled": len(ranks),
+            "measure": task.measure,
+            **_estimate("agreement", answers.scores.agreement, task),
+            "calibrated_agreement": answers.calibrated,
+            **_estimate("top1", ranks < 1),
+            **_estimate("top5", ranks < 5),
+            **(_estimate("known_kept", kept != 1) if np.isfinite(unknown).any() else {}),
+            **answers.more,
+        }
+
+    def as_csv(self) -> bytes:
+        """A row for each image and level, in the list's order."""
+        rows = [csv_row(COLUMNS)]
+        for image, (entry, truth) in enumerate(zip(self.entries, self.truths, strict=True)):
+            for each in self.answers:
+                index, probability = each.scores.answer[image], each.scores.probability[image]
+                answer = index, self.label(index), f"{probability:.6g}"
+                rows.append(csv_row([entry.name, each.cost, truth, *answer, each.variant]))
+        return b"".join(rows)
+
+
+def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[list[str]]]:
+    """The headings and cells in which the terminal and the report show an evaluation's rows."""
+    shares = {"agreement": task.heading, "top1": "Top-1", "top5": "Top-5"}
+    shares |= {"calibrated_agreement": "Calibrated", "second_share": "Second passes"}
+    shares |= {"known_kept": "Known kept", "unknown_refused": "Unknown refused"}
+    numbers = {"mean_ms": "Mean ms from file", "p95_ms": "p95", "mean_cost": "--mean-cost"}
+    shown = {k: x for k, x in (shares | numbers).items() if any(r.get(k) is not None for r in rows)}
+
+    def cell(row: dict[str, Any], key: str) -> str:
+        if key in numbers:
+            return format(row[key], ".1f" if "ms" in key else "g") if key in row else "-"
+        low, high = row.get(f"{key}_interval") or (0, 0)
+        value, least, most = map(task.figure, (row.get(key), low, high))
+        return value + f" ({least} to {most})".replace("%", "") * (low < high)
+
+    cells = [
+        [_name_of(row), cost_text(row["cost"]), f"{row['ms']:.1f}", *(cell(row, k) for k in shown)]
+        for row in rows
+    ]
+    return ["Model", "Cost", "ms", *shown.values()], cells
+
+
+def _name_of(row: dict[str, Any]) -> str:
+    then = f", then {row['second_cost']:.2f}" if row.get("second_share") else ""
+    return (row["variant"] or "exported") + then
+
+
+def evaluate(
+    evaluator: Evaluator,
+    levels: Sequence[Level],
+    entries: Sequence[Entry],
+    truths: Sequence[int | None],
+    cascades: Mapping[float, Device] | None = None,
+) -> Evaluation:
+    """Runs each level, and each device of `cascades` by its mean cost, on each image.
+
+    One image at a time is in memory, and a bad one is skipped.
+    """
+    manifest, plans = evaluator.manifest, [evaluator.exported, *map(Plan, levels)]
+    found, timed = Evaluation(manifest, evaluator.engine.name), list[DecodedImage]()
+    rows, references = [], []
+    for number in track(range(len(entries)), "Evaluating"):
+        try:
+            shot = DecodedImage(entries[number].path, manifest)
+        except ValueError as error:
+            logger.warning("Skipped. %s", error)
+            continue
+        reference, *own = evaluator.run(shot, plans)
+        rows.append([Score.of(manifest.task, x, reference.logits, truths[number]) for x in own])
+        found.entries.append(entries[number])
+        found.truths.append(truths[number])
+        references += [reference.logits] if cascades else []
+        timed += [shot.shrunk()] if len(timed) < _TIMED_FRAMES else []
+    if not rows:
+        raise ValueError(f"None of the {len(entries)} files could be read")
+    shots = [timed[turn % len(timed)] for turn in range(_TIMED_FRAMES)]
+    times = [[_frame_ms(evaluator, level, x) for level in levels] for x in track(shots, "Timing")]
+    for level, ms, *scores in zip(levels, np.median(times, axis=0).tolist(), *rows, strict=True):
+        stored = level.quality.agreement if level.quality.known and level.quality != EXACT else None
+        more = (
+            {"agreement_interval": [1.0, 1.0], "agreement": 1.0} if Plan(level) == plans[0] else {}
+        )
+        found.answers.append(
+            Answers(level.cost, level.network.name, ms, Scores(scores), stored, more)
+        )
+    for mean_cost, device in (cascades or {}).items():
+        found.answers.append(_run_cascade(mean_cost, device, found, references))
+    return found
+
+
+def _run_cascade(
+    mean_cost: float, device: Device, images: Evaluation, references: Sequence[np.ndarray]
+) -> Answers:
+    """A real device's answers, all in a row as in use, and each timed from its file."""
+    manifest, cascade = images.manifest, device.strategy.usual.cascades[-1]
+    scores, figures = [], []
+    for number in track(range(len(references)), f"Mean cost {mean_cost:g}"):
+        started_ms = now_ms()
+        result = device.answer(
+            DecodedImage(images.entries[number].path, manifest), started_ms, None
+        )
+        found, stages = Outcome(result.logits, unknown=result.unknown), result.stages_ms
+        scores.append(Score.of(manifest.task, found, references[number], images.truths[number]))
+        figures.append((result.latency_ms, stages["preprocess"], "second_pass" in stages))
+    total_ms, preparing_ms, again = np.transpose(figures)
+    more = {
+        "mean_cost": mean_cost,
+        "first_cost": cascade.first.cost,
+        "threshold": cascade.threshold,
+        "second_cost": cascade.second.cost,
+        "second_variant": cascade.second.variant,
+        "second_share": float(again.mean()),
+        "mean_ms": float(total_ms.mean()),
+        "p95_ms": float(np.percentile(total_ms, 95)),
+    }
+    cost = cascade.first.cost + float(again.mean()) * cascade.second.cost
+    ms, name = float(np.mean(total_ms - preparing_ms)), cascade.first.network.name
+    return Answers(cost, name, ms, Scores(scores), cascade.agreement, more)
+
+
+def _frame_ms(evaluator: Evaluator, level: Level, shot: DecodedImage) -> float:
+    """The time from the resized image to the answer, once the runtime has this level's shapes."""
+    for _ in range(2):
+        started = time.perf_counter()
+        evaluator.engine.run(shot.frame(level.network), level.schedule, network=level.network.name)
+    return 1e3 * (time.perf_counter() - started)
+
+
+def _estimate(name: str, values: np.ndarray, task: Task = SOFTMAX) -> dict[str, Any]:
+    if not len(values):
+        return {name: None, f"{name}_interval": None}
+    return {name: float(values.mean()), f"{name}_interval": list(interval(values, task))}

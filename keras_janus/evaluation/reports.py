@@ -9,15 +9,13 @@ from html import escape
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from keras_janus.core.terminal import cost_text
 from keras_janus.evaluation.comparison import Comparison, Replay, policy_table
-from keras_janus.evaluation.evaluate import Answers, Evaluation, table
+from keras_janus.evaluation.evaluator import Answers, Evaluation, table
 from keras_janus.evaluation.simulator import EPISODE_FRAMES, Record
 from keras_janus.media.inputs import input_pixels
 from keras_janus.runtime.codecs import Picture
@@ -32,7 +30,6 @@ _FATES = {
     "Sent, but the edge answered": "#F0E442",
     "Late": "#D55E00",
 }
-_DETAILED, _INK = "adaptive", "#0072B2"
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff;
        max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -123,43 +120,35 @@ def _mistakes(evaluation: Evaluation, answers: Answers) -> str:
         page += f"<details>{summary}{_table(headings, rest)}</details>"
     if not len(wrong):
         return f"{page}<p>No image was answered wrongly {at}.</p>"
-    pairs = Counter(zip(truths[wrong], answers.scores.answer[wrong], strict=True)).most_common(
-        _CONFUSIONS
-    )
-    rows = [[label(true), label(given), str(count)] for (true, given), count in pairs]
+    pairs = Counter(zip(truths[wrong], answers.scores.answer[wrong], strict=True))
+    rows = [[*map(label, pair), str(count)] for pair, count in pairs.most_common(_CONFUSIONS)]
     page += f"<h2>The commonest confusions {at}</h2>"
     page += _table(["True class", "Answer", "Images"], rows, text=2)
     surest = sorted(wrong.tolist(), key=lambda image: -answers.scores.probability[image])
-    captions = {
-        image: f"<b>{escape(label(answers.scores.answer[image]))}</b>, "
-        f"{answers.scores.probability[image]:.0%}<br>True: {escape(label(truths[image]))}"
-        for image in surest[:_PICTURES]
-    }
     return (
         f"{page}<h2>The worst mistakes {at}</h2><p>The most confident of {len(wrong)} wrong "
         "answers, as the model saw the images. Wrong labels show up here too.</p>"
-        f"{_pictures(evaluation, captions)}"
+        f"{_pictures(evaluation, answers, surest)}"
     )
 
 
 def _changes(evaluation: Evaluation, answers: Answers) -> str:
     """Without labels: the images whose outputs are furthest from the exported model's."""
-    order = np.lexsort([-answers.scores.probability, answers.scores.agreement])[:_PICTURES]
-    captions = {
-        image: f"Cosine {answers.scores.agreement[image]:.3f}"
-        if not evaluation.manifest.task.has_classes
-        else f"<b>{escape(evaluation.label(answers.scores.answer[image]))}</b>, "
-        f"{answers.scores.probability[image]:.0%}"
-        for image in order
-        if not np.isclose(answers.scores.agreement[image], 1)
-    }
+    order = np.lexsort([-answers.scores.probability, answers.scores.agreement])
+    changed = [image for image in order if not np.isclose(answers.scores.agreement[image], 1)]
     heading = f"<h2>Where cost {answers.cost:.2f} differs most from the exported model</h2>"
-    return heading + _pictures(evaluation, captions) if captions else ""
+    return heading + _pictures(evaluation, answers, changed) if changed else ""
 
 
-def _pictures(evaluation: Evaluation, captions: dict[int, str]) -> str:
-    manifest, figures = evaluation.manifest, []
-    for image, caption in captions.items():
+def _pictures(evaluation: Evaluation, answers: Answers, images: Sequence[int]) -> str:
+    manifest, scores, figures = evaluation.manifest, answers.scores, []
+    for image in images[:_PICTURES]:
+        caption = f"Cosine {scores.agreement[image]:.3f}"
+        if manifest.task.has_classes:
+            answer = escape(evaluation.label(scores.answer[image]))
+            caption = f"<b>{answer}</b>, {scores.probability[image]:.0%}"
+        if (truth := evaluation.truths[image]) is not None:
+            caption += f"<br>True: {escape(evaluation.label(truth))}"
         entry = evaluation.entries[image]
         pixels = input_pixels(entry.path, manifest.preprocessing, manifest.image_shape)
         still = pixels[len(pixels) // 2] if pixels.ndim == 4 else pixels
@@ -187,9 +176,7 @@ def _plot(evaluation: Evaluation) -> Figure:
             place = row["ms"], scale * row[f"{key}_interval"][0]
             style = {"textcoords": "offset points", "ha": "center", "va": "top", "size": 8}
             axes.annotate(cost_text(row["cost"]), place, (0, -2), **style)
-        axes.set(
-            xlabel="Milliseconds a frame. Each point is labelled with its cost", ylabel=panels[key]
-        )
+        axes.set(xlabel="Milliseconds a frame. A point's label is its cost", ylabel=panels[key])
         axes.margins(0.06, 0.12)
         axes.grid(alpha=0.25)
         axes.legend(frameon=False, loc="lower right")
@@ -217,32 +204,26 @@ times as slow as this machine, and the cloud {assumed.cloud_speedup:.4g} times a
 {assumed.server_load:.0%} of it busy with other work. The edge's plans then take
 {comparison.fastest_edge_ms:.0f} to {comparison.unpruned_edge_ms:.0f} ms.</p>
 <dl>{legend}</dl>
-{"".join(_section(list(cell), comparison.geometry.edge_only) for _, cell in cells)}"""
+{"".join(_section(list(cell)) for _, cell in cells)}"""
     return _page(f"Simulation of {name}", body)
 
 
-def _section(cell: list[Replay], edge_only: int) -> str:
+def _section(cell: list[Replay]) -> str:
     source, rows = cell[0].source, [replay.metrics for replay in cell]
     scores = [row["correct_on_time"] or -row["missed"] for row in rows]
     best = [number for number, score in enumerate(scores) if score == max(scores)]
-    description = (
-        "The link and the fate of each frame by policy; the scores; and latency, work and split "
-        "point against bandwidth"
-    )
     return (
         f"<h2>{escape(source.name)} at {cell[0].deadline_ms:g} ms</h2>"
         f"<p>{escape(' '.join([source.understood + '.', *source.warnings]))}</p>"
         + _table(*policy_table(rows), best=best)
-        + _figure(_draw(cell, edge_only), description)
+        + _figure(_draw(cell), "The link's rate, and the fate of each frame by policy")
     )
 
 
-def _draw(cell: Sequence[Replay], edge_only: int) -> Figure:
+def _draw(cell: Sequence[Replay]) -> Figure:
     """Each policy has a row of its own, so that no colour covers another."""
-    figure = Figure(figsize=(11, 8), layout="constrained")
-    grid = figure.add_gridspec(2, height_ratios=[1.25, 1])
-    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-    link, fates = top.subplots(2, sharex=True, height_ratios=[1, 2.4])
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    link, fates = figure.subplots(2, sharex=True, height_ratios=[1, 2.4])
     source, frames = cell[0].source, len(cell[0].records)
     mbps = np.array([source.trace.mbps_at(record.start_ms) for record in cell[0].records])
     link.stairs(mbps, fill=True, color="#999999")
@@ -256,10 +237,7 @@ def _draw(cell: Sequence[Replay], edge_only: int) -> Figure:
     fates.set_yticks(range(len(cell)), [replay.policy.name for replay in cell])
     fates.set(xlabel=f"Frame, in episodes of {EPISODE_FRAMES}")
     keys = [Patch(color=colour, label=name) for name, colour in _FATES.items()]
-    top.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
-    score, *details = bottom.subplots(1, 4, width_ratios=[1.3, 1, 1, 1])
-    _scores(score, cell)
-    _details(details, next(r for r in cell if r.policy.name == _DETAILED), mbps, edge_only)
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
     return figure
 
 
@@ -269,35 +247,3 @@ def _fate(record: Record, deadline_ms: float) -> int:
     if record.sent is None:
         return 0
     return 3 if record.answer != record.sent else 2 if record.sent.point else 1
-
-
-def _scores(axes: Axes, cell: Sequence[Replay]) -> None:
-    figures = [replay.metrics for replay in cell]
-    if figures[0]["correct_on_time"] is None:
-        name, shares = "On time", [1 - each["missed"] for each in figures]
-    else:
-        name = policy_table(figures)[0][1]
-        shares = [each["correct_on_time"] for each in figures]
-    bars = axes.barh([each["policy"] for each in figures], 100 * np.array(shares), color=_INK)
-    axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=9)
-    axes.set(xlabel=f"{name} (%)", xlim=(0, 125), xticks=[0, 50, 100])
-    axes.invert_yaxis()
-
-
-def _details(all_axes: Sequence[Axes], replay: Replay, mbps: np.ndarray, edge_only: int) -> None:
-    latency, work, split = all_axes
-    dots: dict[str, Any] = {"s": 8, "color": _INK, "linewidths": 0}
-    plain = FuncFormatter(lambda value, _: f"{value:g}")
-    latency.scatter(mbps, [record.latency_ms for record in replay.records], **dots)
-    latency.axhline(replay.deadline_ms, color=_FATES["Late"], linewidth=1)
-    latency.set(ylabel="Latency (ms), and the deadline", ylim=(0, None))
-    work.scatter(mbps, [100 * record.plan.cost for record in replay.records], **dots)
-    work.set(ylabel="Work (% of unpruned)", ylim=(0, 105))
-    split.scatter(mbps, [record.plan.point for record in replay.records], **dots)
-    split.set(ylabel=f"Split point (0 image, {edge_only} edge)", ylim=(-0.5, edge_only + 0.5))
-    split.yaxis.set_major_locator(MaxNLocator(integer=True))
-    for axes in all_axes:
-        axes.set_xscale("symlog", linthresh=1)
-        axes.set(title=_DETAILED, xlabel="Uplink (Mbit/s)", xlim=(-0.1, 1.5 * mbps.max() + 1))
-        axes.xaxis.set_major_formatter(plain)
-        axes.xaxis.set_minor_formatter(NullFormatter())

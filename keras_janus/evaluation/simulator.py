@@ -76,7 +76,7 @@ class Outcomes:
     def __init__(
         self, evaluator: Evaluator, samples: Sequence[Sample], latency_only: bool = False
     ) -> None:
-        self._bench, self.samples, self.latency_only = evaluator, samples, latency_only
+        self._evaluator, self.samples, self.latency_only = evaluator, samples, latency_only
         self._sizes: dict[tuple[int, Plan], int] = {}
         self._answers: dict[tuple[int, Plan], Outcome] = {}
 
@@ -86,10 +86,10 @@ class Outcomes:
 
     def size(self, image: int, plan: Plan) -> int:
         """The packet's bytes."""
-        model = self._bench.manifest.model
-        whole = self._bench.sent(plan.point, str(plan.codec), model.unpruned)
+        model = self._evaluator.manifest.model
+        whole = self._evaluator.sent(plan.point, str(plan.codec), model.unpruned)
         if plan.point and self.latency_only and (plan != whole or image >= _IMAGES_FOR_SIZES):
-            geometry = self._bench.geometry
+            geometry = self._evaluator.geometry
             sent, full = (engine_token_counts(p.schedule, geometry)[p.point] for p in (plan, whole))
             return self.size(image % _IMAGES_FOR_SIZES, whole) * sent // full
         plan, pixels = plan if plan.point else whole, self.samples[image].shot.pixels(model)
@@ -97,25 +97,27 @@ class Outcomes:
             if plan.point:
                 self._run(image, [plan])
             else:
-                packet = self._bench.packets.write(plan.flat, pixels, Activations(0, pixels))
+                packet = self._evaluator.packets.write(plan.flat, pixels, Activations(0, pixels))
                 self._sizes[image, plan] = len(packet)
         return self._sizes[image, plan]
 
     def margin(self, image: int, plan: Plan) -> float:
-        found, task = self._answer(image, plan), self._bench.manifest.task
+        found, task = self._answer(image, plan), self._evaluator.manifest.task
         return NO_MARGIN if found.unknown or found.doubtful else float(task.margin(found.logits))
 
     def prepare(self, answers: Iterable[tuple[int, Plan]]) -> None:
         """Computes many answers image by image, which lets plans share their first blocks."""
-        plans: dict[int, set[Plan]] = defaultdict(lambda: {self._bench.exported})
+        plans: dict[int, set[Plan]] = defaultdict(lambda: {self._evaluator.exported})
         for image, plan in answers:
             plans[image].add(self._as_answered(plan))
         for image in track(sorted(plans), "Classifying"):
             self._run(image, [plan for plan in plans[image] if (image, plan) not in self._answers])
 
     def score(self, image: int, plan: Plan) -> Score:
-        own, wanted = (self._answer(image, each) for each in (plan, self._bench.exported))
-        return Score.of(self._bench.manifest.task, own, wanted.logits, self.samples[image].label)
+        own, wanted = (self._answer(image, each) for each in (plan, self._evaluator.exported))
+        return Score.of(
+            self._evaluator.manifest.task, own, wanted.logits, self.samples[image].label
+        )
 
     def _as_answered(self, plan: Plan) -> Plan:
         """After a lossless codec, the edge alone gives the same answer."""
@@ -130,7 +132,7 @@ class Outcomes:
         return self._answers[image, plan]
 
     def _run(self, image: int, plans: list[Plan]) -> None:
-        outcomes = self._bench.run(self.samples[image].shot, plans)
+        outcomes = self._evaluator.run(self.samples[image].shot, plans)
         for plan, found in zip(plans, outcomes, strict=True):
             self._answers[image, self._as_answered(plan)] = found
             self._sizes[image, plan] = found.size

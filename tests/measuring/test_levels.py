@@ -11,14 +11,14 @@ from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.core.plan import Level, Plan, default_levels
 from keras_janus.core.quality import EXACT
 from keras_janus.datasets.samples import Sample
-from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
-from keras_janus.evaluation.levels import (
+from keras_janus.evaluation.calibrate import (
     choose_resolutions,
     find_cascades,
     image_plans,
     measured,
     sweep,
 )
+from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
 
 HARD = kj.Schedule([17, 9, 4, 0], method="weighted")
 
