@@ -19,7 +19,7 @@ import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.demo_proxy import ThrottlingProxy
-from keras_janus.cli.demo_slowed import SlowedClient
+from keras_janus.cli.demo_slowed import slowed_client
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.clock import now_ms
 from keras_janus.core.progress import track
@@ -34,7 +34,9 @@ FAILING = Trace([3000, 1000, 2000, 1500, 2000, 300], [50, 0, 50, 1, 50, 0], [8] 
 
 
 def connect(args, proxy, deadline):
-    kind = Client if args.edge_slowdown == 1 else partial(SlowedClient, slowdown=args.edge_slowdown)
+    kind = (
+        Client if args.edge_slowdown == 1 else partial(slowed_client, slowdown=args.edge_slowdown)
+    )
     return kind(
         args.bundle.folder,
         proxy.url,

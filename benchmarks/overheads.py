@@ -21,7 +21,8 @@ from keras_janus.core.plan import Cut
 from keras_janus.edge.estimates import Exchange
 from keras_janus.edge.frame import Computed, FrameMachine, Ready, State
 from keras_janus.edge.options import Rules
-from keras_janus.edge.planner import Planner, Strategy
+from keras_janus.edge.planner import Planner
+from keras_janus.edge.strategy import Strategy
 from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.profiles import edge_engine
 

@@ -8,21 +8,22 @@ from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.core.profile import Profile
 from keras_janus.edge.client import Client
-from keras_janus.edge.model import Model
 from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.profiles import edge_engine
 
 
-class SlowedClient(Client):
+def slowed_client(*args: Any, slowdown: float, **kwargs: Any) -> Client:
     """A client whose stages last `slowdown` times what this machine's profile says, by sleeping."""
 
-    def __init__(self, *args: Any, slowdown: float, **kwargs: Any) -> None:
-        self._slowdown = slowdown
-        super().__init__(*args, **kwargs)
-
-    def _open_engine(self, model: Model, alone: bool) -> tuple[Engine, Profile]:
-        engine, profile = super()._open_engine(model, alone)
-        slowed = replace(profile, stages=profile.slowed(self._slowdown).stages)
+    def load_engine(*args: Any, **kwargs: Any) -> tuple[Engine, Profile]:
+        engine, profile = edge_engine(*args, **kwargs)
+        slowed = replace(profile, stages=profile.slowed(slowdown).stages)
         return _SlowedEngine(engine, slowed), slowed
+
+    return Client(*args, **kwargs, load_engine=load_engine)
+
+
+SlowedClient = slowed_client  # MOVED
 
 
 class _SlowedEngine(Engine):

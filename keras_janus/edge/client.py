@@ -18,24 +18,22 @@ from keras_janus.core.network import Network
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.edge import notices
+from keras_janus.edge.batch import Batch
 from keras_janus.edge.connection import Connections
-from keras_janus.edge.crew import Crew
-from keras_janus.edge.device import Device, Link
+from keras_janus.edge.device import Device, Model
 from keras_janus.edge.events import HOLD_SECONDS, Event, EventFinder
-from keras_janus.edge.many import classify_many
-from keras_janus.edge.model import Model
 from keras_janus.edge.options import Rules
-from keras_janus.edge.remote import Remote
+from keras_janus.edge.remote import Remote, Transport
 from keras_janus.edge.result import Result
 from keras_janus.edge.streams import Silence, follow, only_results
-from keras_janus.edge.uplink import Uplink
-from keras_janus.media.images import ImageSource
+from keras_janus.media.images import ENCODED, ImageSource
 from keras_janus.media.preprocessing import Regions, check_region, check_regions
 from keras_janus.media.streams import StreamSource
 from keras_janus.runtime.engine import Engine
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.runtime.protocol import TOKEN_VARIABLE
+from keras_janus.runtime.registry import RuntimeOptions
 from keras_janus.teaching import teacher
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.learning import open_pool
@@ -79,6 +77,8 @@ class Client:
         known_share: The share of photos of the classes that are not called `unknown`, by default
             0.95. With 1, none is.
         allow_other_model: If the server has another model, warns and answers alone.
+        load_engine: Stands in for `runtime.profiles.edge_engine`, to slow or to share an engine.
+        transport: Stands in for the way to `server`. It is called for each model that is opened.
 
     >>> import tempfile
     >>> import keras_janus as kj, numpy as np
@@ -113,8 +113,12 @@ class Client:
         mean_cost: float | None = None,
         known_share: float | None = None,
         allow_other_model: bool = False,
+        load_engine: Callable[..., tuple[Engine, Profile]] = edge_engine,
+        transport: Callable[[Model], Transport] | None = None,
     ) -> None:
-        self._deadline_ms, self._threads = check_deadline(deadline_ms), resolve_threads(threads)
+        self._deadline_ms = check_deadline(deadline_ms)
+        providers = (providers,) if isinstance(providers, str) else tuple(providers)
+        self._options = RuntimeOptions(runtime, resolve_threads(threads), providers)
         rules = Rules(
             policy,
             point,
@@ -127,26 +131,24 @@ class Client:
             offload,
             mean_cost,
         )
-        token = token or os.environ.get(TOKEN_VARIABLE)
-        authority = None if ca_file is None else os.fspath(ca_file)
-        self._connections = server is not None and functools.partial(
-            Connections, server, token, authority
-        )
-        self._runtime = runtime
-        self._providers = (providers,) if isinstance(providers, str) else tuple(providers)
+        self._read_model = functools.partial(Model, rules=rules, known_share=known_share)
+        if server is not None:
+            token = token or os.environ.get(TOKEN_VARIABLE)
+            authority = None if ca_file is None else os.fspath(ca_file)
+            transport = functools.partial(_remote, server, token, authority)
+        self._load_engine, self._transport = load_engine, transport
         self._watch, self._closed = FolderWatch(bundle), False
         self._opening = threading.Lock()
         self._streams: weakref.WeakSet[threading.Event] = weakref.WeakSet()
-        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+        self._batches: weakref.WeakSet[Batch] = weakref.WeakSet()
         device = read_consistently(
-            bundle, lambda x: self._open(Model(x, rules, known_share), strict=not allow_other_model)
+            bundle, lambda x: self._open(self._read_model(x), strict=not allow_other_model)
         )
         self._device: Device | None = device
         self._model = device.model
-        point, geometry = rules.point, self._model.manifest.geometry
-        if not device.has_link and point not in (None, geometry.edge_only):
+        if not transport and point not in (None, self._model.manifest.geometry.edge_only):
             logger.warning("There is no server, so point=%s runs wholly on the edge", point)
-        self._warn_of_setup(device)
+        notices.warn_of_setup(self._model.bundle.folder, self._model.calibration, device.strategy)
         _clients.add(self)
 
     def classify(
@@ -195,7 +197,13 @@ class Client:
         >>> isinstance(first, kj.Result), str(second)
         (True, 'Cannot read gone.jpg: No such file or directory')
         """
-        return classify_many(self._crew, paths, region)
+        if isinstance(paths, ENCODED) or not isinstance(paths, Iterable):
+            raise ValueError(
+                "`paths` must be an iterable of files, such as `Path(folder).rglob('*.jpg')`. "
+                f"Received: paths={paths!r:.100}"
+            )
+        part = None if region is None else check_region(region)
+        return self._batch().classify(paths, part)
 
     def teach(
         self, image: ImageSource, label: str, *, region: Sequence[float] | None = None
@@ -217,11 +225,11 @@ class Client:
         """
         device = self._current()
 
-        def pool(bundle: BundleFolder, networks: Sequence[Network]) -> EnginePool:
+        def pool(bundle: BundleFolder, networks: Sequence[Network]) -> WorkerPool:
             loaded = {network.name for network in networks} <= device.engine.models.keys()
             if loaded and device.model.has_networks_of(bundle):
-                return EnginePool(device.engine)
-            return open_pool(bundle, networks, self._threads)
+                return WorkerPool(device.engine)
+            return open_pool(bundle, networks, self._options.threads)
 
         photo = teacher.Photo(image, label, None if region is None else check_region(region))
         warn_of_lessons(*teacher.teach(self._watch.folder, [photo], pool))
@@ -299,8 +307,8 @@ class Client:
             stop.set()
         with self._opening:
             self._closed, device, self._device = True, self._device, None
-        for crew in list(self._crews):
-            crew.close()
+        for batch in list(self._batches):
+            batch.close()
         if device:
             device.close()
             del device
@@ -321,8 +329,8 @@ class Client:
     ) -> Result:
         deadline_ms = check_deadline(deadline_ms)
         part = None if region is None else check_region(region)
-        shot = DecodedImage(image, self._current().model.manifest, part)
-        return self._answer(shot, started_ms, deadline_ms)
+        decoded = DecodedImage(image, self._current().model.manifest, part)
+        return self._answer(decoded, started_ms, deadline_ms)
 
     def _follow(
         self,
@@ -350,16 +358,19 @@ class Client:
         return self._current().model.heads
 
     def _answer(
-        self, shot: DecodedImage, started_ms: float, deadline_ms: float | None = None
+        self, image: DecodedImage, started_ms: float, deadline_ms: float | None = None
     ) -> Result:
-        return self._current().answer(shot, started_ms, deadline_ms or self._deadline_ms)
+        return self._current().answer(image, started_ms, deadline_ms or self._deadline_ms)
 
-    def _crew(self, workers: int | None = None) -> Crew:
-        device, workers = self._current(), workers or self._threads
-        link, borrow = self._link(device.model), self._threads == 1
-        crew = Crew(device, link, workers, self._providers, self._deadline_ms, borrow=borrow)
-        self._crews.add(crew)
-        return crew
+    def _batch(self, workers: int | None = None) -> Batch:
+        device = self._current()
+        transport = self._transport(device.model) if self._transport else None
+        self._batches.add(
+            batch := Batch(device, transport, self._options, self._deadline_ms, workers)
+        )
+        return batch
+
+    _crew = _batch  # MOVED
 
     def _current(self) -> Device:
         """The device for the next frame. One that was replaced still finishes those that it has."""
@@ -371,35 +382,31 @@ class Client:
             return self._device
 
     def _reload(self, bundle: BundleFolder) -> None:
-        former_id = self._model.heads.model_id
-        self._move_to(Model(bundle, self._model.rules, self._model.known_share))
-        if self._model.heads.model_id != former_id:
-            logger.info("The model %s answers from now on", self._model.heads.model_id)
-
-    def _move_to(self, model: Model) -> None:
-        former, theirs, ours = self._device, model.manifest, self._model.manifest
+        model, former = self._read_model(bundle), self._device
+        theirs, ours = model.manifest, self._model.manifest
         inputs = {(x.image_shape, x.preprocessing) for x in (ours, theirs)}
         if len(inputs) > 1 and (ours.takes_video or theirs.takes_video):  # Clips are read resized.
-            raise ValueError(f"The new one in {model.bundle.folder} takes other clips: restart")
-        if former and former.take(model):
-            self._model = model
-            return
-        self._device, self._model = self._open(model, strict=False), model
-        if former:
-            former.close()
-            del former
-            trim_heap()
-        self._warn_of_setup(self._device)
-
-    def _warn_of_setup(self, device: Device) -> None:
-        model = device.model
-        notices.warn_of_setup(model.bundle.folder, model.calibration, device.strategy)
+            raise ValueError(f"The new one in {bundle.folder} takes other clips: restart")
+        if not (former and former.take(model)):
+            self._device = self._open(model, strict=False)
+            if former:
+                former.close()
+                del former
+                trim_heap()
+            notices.warn_of_setup(bundle.folder, model.calibration, self._device.strategy)
+        if model.heads.model_id != self._model.heads.model_id:
+            logger.info("The model %s answers from now on", model.heads.model_id)
+        self._model = model
 
     def _open(self, model: Model, *, strict: bool) -> Device:
         # First, since a network that lacks the lessons may be why no level is cheap enough.
         notices.warn_of_lessons(model.bundle, model.heads, model.known_share)
-        link = self._link(model)
-        device = Device(model, *self._open_engine(model, alone=not link), link)
+        transport = self._transport(model) if self._transport else None
+        # With nothing to plan, a rough profile does for a frame that brings its own deadline.
+        rough = not transport and self._deadline_ms is None
+        only = None if transport else model.networks_alone()
+        engine, profile = self._load_engine(model.bundle, *self._options, rough=rough, only=only)
+        device = Device(model, engine, profile, transport)
         try:
             device.connect(strict=strict)
         except BaseException:
@@ -407,25 +414,16 @@ class Client:
             raise
         return device
 
-    def _link(self, model: Model) -> Link | None:
-        if not self._connections:
-            return None
-        return functools.partial(Uplink, Remote(self._connections(), model.manifest))
 
-    def _open_engine(self, model: Model, alone: bool) -> tuple[Engine, Profile]:
-        # With nothing to plan, a rough profile does for a frame that brings its own deadline.
-        rough = alone and self._deadline_ms is None
-        only = model.networks_alone() if alone else None
-        return edge_engine(
-            model.bundle, self._runtime, self._threads, self._providers, rough=rough, only=only
-        )
+def _remote(url: str, token: str | None, ca_file: str | None, model: Model) -> Remote:
+    return Remote(Connections(url, token, ca_file), model.manifest)
 
 
 def _reopen_on_next_use() -> None:
     """A forked child shares its parent's sockets, and lacks its threads."""
     for client in _clients:
         client._opening, client._device = threading.Lock(), None
-        client._crews.clear()
+        client._batches.clear()
 
 
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()

@@ -1,107 +1,365 @@
-"""What a client holds in one process: its engine, its planner and its link to the server."""
+"""Answering frames: a model, an engine and a link, which drive each frame's state machine."""
 
+import logging
+import math
 import threading
 import weakref
-from collections.abc import Callable
-from functools import partial
+from concurrent.futures import Future, wait
 
+import numpy as np
+
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.decoded import DecodedImage
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.manifest import kind_of_role
+from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
+from keras_janus.core.plan import Level, Plan
 from keras_janus.core.profile import Profile
+from keras_janus.edge import frame as events
 from keras_janus.edge import notices
-from keras_janus.edge.connection import OtherModelError
-from keras_janus.edge.driver import Driver
+from keras_janus.edge.connection import Cancellation, ConfigurationError, OtherModelError
 from keras_janus.edge.estimates import LEAST_PADDING
-from keras_janus.edge.frame import Action, FrameMachine, Observation
-from keras_janus.edge.model import Model
-from keras_janus.edge.planner import Planner, Strategy
-from keras_janus.edge.remote import ServerInfo
+from keras_janus.edge.frame import Action, Answer, FrameMachine, Observation
+from keras_janus.edge.options import Rules, allowed_plans, cascade_plans
+from keras_janus.edge.planner import Planner
+from keras_janus.edge.remote import Inference, Measurement, ServerInfo, Transport
 from keras_janus.edge.result import Result
-from keras_janus.edge.uplink import ProbeFailed, Uplink
+from keras_janus.edge.strategy import Strategy
+from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.packet import Packets
+from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
+from keras_janus.teaching.heads import Prediction, check_known_share
+from keras_janus.teaching.learning import read_heads
 
-# Opens the way to the server, given what makes a strategy once the server is known.
-Link = Callable[[Callable[[ServerInfo], Strategy]], Uplink]
+logger = logging.getLogger("keras_janus")
+
+_NETWORK_KINDS = ("edge", "onnx", "distilled", "network")
+
+
+class Model:
+    """A bundle as it was read, under the user's rules. It stays the same whatever is written.
+
+    `manifest` describes the networks, and `heads.manifest` the answers that lessons give.
+    """
+
+    def __init__(
+        self, bundle: BundleFolder, rules: Rules, known_share: float | None = None
+    ) -> None:
+        self.known_share = (
+            DEFAULT_KNOWN_SHARE if known_share is None else check_known_share(known_share)
+        )
+        self.bundle = bundle
+        self.manifest, self.heads, self.rules = bundle.manifest, read_heads(bundle), rules
+        if rules.answers_first and not self.heads.manifest.task.has_classes:
+            raise ValueError(
+                f"{bundle.folder} holds an embedding model, which has no margin to be unsure by. "
+                f"Received: offload={rules.offload!r}, mean_cost={rules.mean_cost}"
+            )
+        self.calibration = read_calibration(bundle).only(self.heads.may_answer)
+
+    def read(self, level: Level, outputs: Activations) -> Prediction:
+        return self.heads.answer(level, outputs, self.known_share)
+
+    def has_networks_of(self, bundle: BundleFolder) -> bool:
+        """Whether one engine serves both."""
+        ours, theirs = (
+            manifest.only_files(lambda role: kind_of_role(role) in _NETWORK_KINDS)
+            for manifest in (self.manifest, bundle.manifest)
+        )
+        return ours == theirs
+
+    def networks_alone(self) -> set[str | None]:
+        """The names of those that a device without a server can come to run."""
+        if self.rules.answers_first:
+            allowed = cascade_plans(self.calibration, self.rules)[0]
+        else:
+            allowed = allowed_plans(self.calibration, self.rules, None)
+        return {plan.variant for plan in (*allowed.local, *allowed.fallbacks)}
 
 
 class Device:
-    """Safe across threads. The lock guards the planner, and is never held while working."""
+    """Safe across threads. `lock` guards the planner, and is never held while working."""
 
-    def __init__(self, model: Model, engine: Engine, profile: Profile, link: Link | None) -> None:
-        self.model, self.engine, self.profile = model, engine, profile
-        self._lock, self._planner = threading.Lock(), Planner()
+    def __init__(
+        self, model: Model, engine: Engine, profile: Profile, transport: Transport | None
+    ) -> None:
+        self.model, self.engine, self.profile, self.transport = model, engine, profile, transport
+        self.lock, self.planner = threading.Lock(), Planner()
         self._server: ServerInfo | None = None
-        self._warned = False
-        # Weakly, or a closed client's engine would wait for the garbage collector.
-        strategy_for = partial(Device._strategy_for, weakref.proxy(self))
-        self._uplink: Uplink | None = link(strategy_for) if link else None
-        self.strategy = self._strategy_for(None)
-
-    @property
-    def has_link(self) -> bool:
-        return self._uplink is not None
+        self._refusal: ConfigurationError | None = None
+        self._logged: set[str] = set()
+        self._warned_of_deadline = self._closed = False
+        self.strategy = self._strategy(None)
 
     def take(self, model: Model) -> bool:
         """Goes on with `model`, with the link as it is, if this engine can run it."""
         former = self.model
         if not former.has_networks_of(model.bundle):
             return False
-        if former.calibration == model.calibration:
-            self.model = model
-            return True
-        if not model.networks_alone() <= self.engine.models.keys():
+        same_plans = (former.calibration, former.rules) == (model.calibration, model.rules)
+        if not (same_plans or model.networks_alone() <= self.engine.models.keys()):
             return False
         self.model = model
-        self.strategy = self._strategy_for(self._server)
+        if not same_plans:
+            self.strategy = self._strategy(self._server)
         return True
 
     def connect(self, *, strict: bool) -> None:
         """Meets the server, if it can be reached. With `strict`, another model there raises."""
-        if self._uplink:
-            self._uplink.probe(LEAST_PADDING).result()
-            news = self._uplink.news[0]
-            if strict and isinstance(news, ProbeFailed) and isinstance(news.error, OtherModelError):
-                raise ValueError(str(news.error))
-            self._take_news(self._uplink)
+        if self.transport and not self._closed:
+            measured = self.transport.measure(LEAST_PADDING)
+            if strict and isinstance(error := measured.exception(), OtherModelError):
+                raise ValueError(str(error))
+            self._note_probe(measured)
+            self.raise_refusal()
 
-    def answer(self, shot: DecodedImage, started_ms: float, deadline_ms: float | None) -> Result:
-        driver = Driver(self.model, self.engine, self._uplink, shot, started_ms)
-        if self._uplink:
-            self._take_news(self._uplink)
-        due_ms = None if deadline_ms is None else started_ms + deadline_ms
-        frame = FrameMachine(self._planner, self.strategy, due_ms)
-
-        def handle(event: Observation) -> list[Action]:
-            if self._uplink:  # So that a probe's news never overrides this frame's later outcome.
-                self._take_news(self._uplink)
-            with self._lock:
-                return frame.handle(now_ms(), event)
-
-        with self._lock:
-            opening = frame.open(now_ms())
-        answer = driver.drive(opening, handle)
-        if deadline_ms is not None and not self._warned:
-            self._warned = notices.warn_of_deadline(deadline_ms, answer.final, self.strategy)
+    def answer(
+        self,
+        image: DecodedImage,
+        started_ms: float,
+        deadline_ms: float | None,
+        engine: Engine | None = None,
+    ) -> Result:
+        """`engine` is a copy of the device's own, to run this frame on."""
+        allowed_ms = deadline_ms if self.transport is None or self.transport.timed else None
+        due_ms = None if allowed_ms is None else started_ms + allowed_ms
+        driver = _Driver(self, engine or self.engine, image, started_ms)
+        answer = driver.drive(FrameMachine(self.planner, self.strategy, due_ms))
+        if allowed_ms is not None and not self._warned_of_deadline:
+            warned = notices.warn_of_deadline(allowed_ms, answer.final, self.strategy)
+            self._warned_of_deadline = warned
         return driver.result(answer, deadline_ms)
 
     def close(self) -> None:
-        if self._uplink:
-            self._uplink.close()
+        self._closed = True
+        if self.transport:
+            self.transport.close()
 
-    def _strategy_for(self, server: ServerInfo | None) -> Strategy:
-        if self._uplink is None:
-            return self.model.strategy(self.profile, self.profile, None)
-        self._server = server
-        return self.model.strategy_for(self.profile, server)
+    def probe(self, padding: int) -> None:
+        """Measures the link in the background, and tells the planner."""
+        assert self.transport is not None
+        # Weakly, or a closed client's engine would outlive it.
+        device = weakref.ref(self)
+        self.transport.measure(padding).add_done_callback(
+            lambda measured: (alive := device()) and alive._note_probe(measured)
+        )
 
-    def _take_news(self, uplink: Uplink) -> None:
+    def report_failure(self, cause: BaseException | str) -> None:
+        """Raises a `ConfigurationError`. Logs an outage, or a model's leaving, only once."""
+        if isinstance(cause, ConfigurationError):
+            raise cause
+        kind = "other model" if isinstance(cause, OtherModelError) else "outage"
+        if self.transport and kind not in self._logged and not self._closed:
+            self._logged |= {kind, "outage"}
+            url = self.transport.url
+            logger.warning("No answer from %s (%s). The edge answers meanwhile.", url, cause)
+
+    def report_answer(self) -> None:
+        logged, self._logged = self._logged, set()
+        if self.transport and logged:
+            logger.info("%s answers again", self.transport.url)
+
+    def raise_refusal(self) -> None:
         """Raises if a probe was refused. The next probe finds that again if it still holds."""
-        with self._lock:
-            while uplink.news:
-                news = uplink.news.popleft()
-                if isinstance(news, ProbeFailed):
-                    self._planner.probe_failed(news.at_ms)
-                    uplink.report_failure(news.error)
-                else:
-                    self._planner.probed(news.at_ms, news.ping, news.padded)
-                    self.strategy = news.strategy or self.strategy
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise refusal
+
+    def _note_probe(self, measured: Future[Measurement]) -> None:
+        """The planner starts no other probe until it has heard of this one."""
+        error, at_ms = measured.exception(), now_ms()
+        if error is None:
+            ping, padded, server = measured.result()
+            try:
+                strategy = self.strategy if server is self._server else self._strategy(server)
+            except Exception as unusable:  # A server's profile is not ours to trust.
+                error = unusable
+            else:
+                with self.lock:
+                    if server is not self._server:
+                        self._server, self.strategy = server, strategy
+                    self.planner.probed(at_ms, ping, padded)
+                return
+        with self.lock:
+            self.planner.probe_failed(at_ms)
+            try:
+                self.report_failure(error)
+            except ConfigurationError as refusal:
+                self._refusal = refusal
+
+    def _strategy(self, server: ServerInfo | None) -> Strategy:
+        """Until the server is known, the edge's profile and the usual codecs stand in."""
+        codecs = None
+        if server:
+            codecs = {*IMAGE_CODECS, *TOKEN_CODECS}.intersection(server.codecs)
+        elif self.transport:
+            codecs = {*(name for name, codec in IMAGE_CODECS.items() if codec.usual), *TOKEN_CODECS}
+        cloud = server.profile if server else self.profile
+        return Strategy.of(self.model.calibration, self.model.rules, self.profile, cloud, codecs)
+
+
+class _Driver:
+    """Does what one frame's state machine says, in the caller's thread. Only a request is not."""
+
+    def __init__(
+        self, device: Device, engine: Engine, image: DecodedImage, started_ms: float
+    ) -> None:
+        self._device, self._model, self._engine, self._image = device, device.model, engine, image
+        self._started_ms = self._lap_ms = started_ms
+        self._stages_ms: dict[str, float] = {}
+        self._predictions: dict[Plan, Prediction] = {}
+        self._run: events.Run | None = None
+        self._reply: Future[Inference] | None = None
+        self._cancellation = Cancellation()
+        self._cut = Activations(0, np.empty(0))
+        self._timer_ms, self._packet, self._bytes_sent = math.inf, b"", 0
+
+    def drive(self, machine: FrameMachine) -> Answer:
+        device = self._device
+        with device.lock:
+            opening = machine.open(now_ms())
+        self._lap("preprocess")
+        self._image.pixels(opening)
+        event: Observation = events.Ready(self._lap("preprocess"))
+        try:
+            while True:
+                device.raise_refusal()
+                with device.lock:
+                    actions = machine.handle(now_ms(), event)
+                if isinstance(event, events.Ready):
+                    self._lap("plan")
+                for action in actions:
+                    if isinstance(action, Answer):
+                        return action
+                    self._do(action)
+                event = self._next_event()
+        finally:
+            if self._reply:
+                self._cancellation.cancel()
+
+    def result(self, answer: Answer, deadline_ms: float | None) -> Result:
+        first, final, quality = answer.first, answer.final, answer.final.quality
+        prediction, heads = self._prediction(answer), self._model.heads
+        stood_in = answer.sure_from is None and final != first
+        replaced = final.codec is None and (self._bytes_sent > 0 or stood_in)
+        sure = None
+        if answer.sure_from is not None:
+            sure = not _is_doubtful(prediction) and prediction.margin >= answer.sure_from
+        latency_ms = now_ms() - self._started_ms
+        return Result(
+            prediction.logits,
+            (first if sure is None else final).flat,
+            "edge" if final.codec is None else "cloud",
+            latency_ms,
+            deadline_ms is not None and latency_ms > deadline_ms,
+            self._bytes_sent,
+            self._stages_ms,
+            final.flat if replaced else None,
+            heads.manifest.labels,
+            output_kind=heads.manifest.output_kind,
+            expected_agreement=quality.agreement if quality.known else None,
+            sure=sure,
+            unknown=prediction.unknown,
+            features=prediction.features,
+            model=heads.model_id,
+        )
+
+    def _prediction(self, answer: Answer) -> Prediction:
+        """In a cascade, the second opinion takes the place of that of `answer.first`."""
+        return self._predictions[answer.final]
+
+    def _do(self, action: Action) -> None:
+        device = self._device
+        match action:
+            case events.Run():
+                self._run = action
+            case events.SetTimer(at_ms):
+                self._timer_ms = at_ms
+            case events.Send(useful_ms) if device.transport:
+                self._reply = device.transport.send(self._packet, useful_ms, self._cancellation)
+                self._bytes_sent = len(self._packet)
+            case events.Probe(padding):
+                device.probe(padding)
+            case events.Cancel():
+                reply, self._reply, self._run, self._timer_ms = self._reply, None, None, math.inf
+                if reply:
+                    error = reply.exception() if reply.done() else None
+                    self._cancellation.cancel()
+                    device.report_failure(error or "too slow")
+
+    def _next_event(self) -> Observation:
+        if self._run:
+            if computed := self._compute(self._run):
+                self._run = None
+                return computed
+        elif self._reply:
+            wait([self._reply], max(self._timer_ms - now_ms(), 0.0) / 1e3)
+        if self._reply and self._reply.done():
+            reply, self._reply = self._reply, None
+            return self._read_reply(reply)
+        self._timer_ms = math.inf
+        if not self._run:
+            self._lap("wait")
+        return events.TimeUp()
+
+    def _read_reply(self, reply: Future[Inference]) -> events.Replied | events.Failed:
+        if error := reply.exception():
+            self._device.report_failure(error)
+            self._lap("wait")
+            return events.Failed()
+        (outputs, exchange), model = reply.result(), self._model
+        if outputs.features is None and model.heads.taught and model.manifest.task.has_classes:
+            self._device.report_failure("it gives no features")  # Lessons would not hold.
+            return events.Failed()
+        self._predictions[self._sent] = model.read(self._sent.level, outputs)
+        self._stages_ms |= {"network": exchange.network_ms, "cloud": exchange.server_ms}
+        self._device.report_answer()
+        return events.Replied(exchange)
+
+    def _compute(self, run: events.Run) -> events.Computed | None:
+        """None if a reply or the timer came first."""
+        plan, network = run.choice.plan, run.choice.plan.level.network
+        pixels = self._image.pixels(network)
+        if run.resize_ms:
+            self._lap("preprocess")
+        end = Activations(0, pixels)
+        if plan.point:
+            start = self._cut if run.from_cut else network.frame(pixels)
+            # A run that nothing can overtake waits for its turn on the engine without polling.
+            interrupt = self._overtaken if self._reply or self._timer_ms < math.inf else None
+            stop = plan.point if plan.codec else None
+            end = self._engine.run(
+                start, plan.schedule, stop, network=network.name, interrupt=interrupt
+            )
+        if (plan.point and end is start) or self._has_reply():
+            self._lap(run.stage)
+            return None
+        if plan.codec:
+            self._lap(run.stage)
+            self._sent, self._cut = plan, end
+            self._packet = Packets(self._model.manifest).write(plan.flat, pixels, end)
+            self._lap("encode")
+            return events.Computed(size=len(self._packet))
+        self._predictions[plan] = prediction = self._model.read(plan.level, end)
+        self._lap(run.stage)
+        if not run.judged:
+            return events.Computed()
+        return events.Computed(margin=prediction.margin, doubtful=_is_doubtful(prediction))
+
+    def _has_reply(self) -> bool:
+        return bool(self._reply and self._reply.done() and not self._reply.exception())
+
+    def _overtaken(self) -> bool:
+        return self._has_reply() or now_ms() >= self._timer_ms
+
+    def _lap(self, stage: str) -> float:
+        earlier, self._lap_ms = self._lap_ms, now_ms()
+        self._stages_ms[stage] = self._stages_ms.get(stage, 0.0) + self._lap_ms - earlier
+        return self._lap_ms - earlier
+
+
+def _is_doubtful(prediction: Prediction) -> bool:
+    """Whether it needs a second opinion, whatever its margin."""
+    return bool(prediction.unknown or prediction.doubtful)

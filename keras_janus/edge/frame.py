@@ -36,10 +36,14 @@ class Ready:
 
 @dataclass(frozen=True)
 class Computed:
-    """A `Run` ended: with a packet of `size` bytes, or with an answer of this `margin`."""
+    """A `Run` ended: with a packet of `size` bytes, or with an answer of this `margin`.
+
+    A `doubtful` answer is unsure whatever its margin: it is unknown, or may have missed a lesson.
+    """
 
     size: int = 0
     margin: float = 1.0
+    doubtful: bool = False
 
 
 @dataclass(frozen=True)
@@ -273,7 +277,7 @@ class FrameMachine:
         threshold = self._first.cascades[0 if link_up else -1].threshold
         # Where no frame needs a second opinion, a close call is still not sure.
         self._sure_from = threshold or DEFAULT_THRESHOLD
-        if first.margin >= threshold:
+        if first.margin >= threshold and not first.doubtful:
             return self._answer(self._first)
         second = self._planner.second_opinion(self._strategy, self._first, self._left_ms)
         if second is None:

@@ -7,7 +7,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.network import Origin
 from keras_janus.core.plan import Calibration, Level, Plan
 from keras_janus.edge.options import RUINOUS_AGREEMENT, agreement_target, least_agreement
-from keras_janus.edge.planner import Strategy
+from keras_janus.edge.strategy import Strategy
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.learning import NEEDS_KNOWN

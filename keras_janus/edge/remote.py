@@ -4,8 +4,11 @@ import json
 import os
 import threading
 import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -24,6 +27,7 @@ from keras_janus.edge.connection import (
 from keras_janus.edge.estimates import PROBE_TIMEOUT_MS, Exchange
 from keras_janus.runtime import protocol
 
+T = TypeVar("T")
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
@@ -50,13 +54,53 @@ class _Times(msgspec.Struct):
     queue_ms: _Milliseconds
 
 
+# An empty round trip, a padded one unless the padding was 0, and who answered them.
+Measurement = tuple[Exchange, Exchange | None, ServerInfo | None]
+Inference = tuple[Activations, Exchange]
+
+
+class Transport(Protocol):
+    """A device's way to its server. A future's `OSError` is a failure that may pass.
+
+    Unless it is `timed`, frames are planned as if they had no deadline.
+    """
+
+    url: str
+    timed: bool
+
+    def measure(self, padding: int) -> Future[Measurement]: ...
+    def send(self, packet: bytes, timeout_ms: float, cancel: Cancellation) -> Future[Inference]: ...
+    def close(self) -> None: ...
+
+
 class Remote:
-    """Blocking calls that raise `OSError` for a failure that may pass."""
+    """The transport over HTTP. Safe across threads. `probe` and `infer` block."""
+
+    timed = True
 
     def __init__(self, connections: Connections, manifest: Manifest) -> None:
-        self.connections, self._manifest = connections, manifest
+        self._connections, self._manifest, self.url = connections, manifest, connections.url
         self._query = f"?{protocol.MODEL_HASH}={manifest.model_hash}"
+        self._under_way: set[Cancellation] = set()
+        self._closed = False
         self.info: ServerInfo | None = None
+
+    def measure(self, padding: int) -> Future[Measurement]:
+        def work(cancellation: Cancellation) -> Measurement:
+            ping = self.probe(0, cancellation)
+            return ping, self.probe(padding, cancellation) if padding else None, self.info
+
+        return self._in_background(work, Cancellation())
+
+    def send(self, packet: bytes, timeout_ms: float, cancel: Cancellation) -> Future[Inference]:
+        return self._in_background(lambda _: self.infer(packet, timeout_ms, cancel), cancel)
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(KeyError):
+            while True:
+                self._under_way.pop().cancel()
+        self._connections.close()
 
     def probe(self, padding: int, cancellation: Cancellation) -> Exchange:
         """Times a round trip with `padding` bytes, and refreshes `info` if it is stale."""
@@ -71,16 +115,14 @@ class Remote:
             self._introduce(cancellation)
         return Exchange(padding, reply.elapsed_ms, queue_ms=status.queue_ms)
 
-    def infer(
-        self, packet: bytes, timeout_ms: float, cancellation: Cancellation
-    ) -> tuple[Activations, Exchange]:
+    def infer(self, packet: bytes, timeout_ms: float, cancellation: Cancellation) -> Inference:
         info = self.info or self._introduce(cancellation)
         sizes, name = (self._manifest.num_outputs, info.num_features), uuid.uuid4().hex[:16]
         request = protocol.InferRequest("packet", packet, timeout_ms, True, name, sizes[1] > 0)
         body, headers = protocol.write_request(request)
         route = f"/v2/models/{quote(info.name)}/infer"
         # The caller cancels when it has another answer, so this timeout is only a backstop.
-        reply = self.connections.request(route, body, headers, timeout_ms + 30_000, cancellation)
+        reply = self._connections.request(route, body, headers, timeout_ms + 30_000, cancellation)
         try:
             response = protocol.read_response(
                 reply.body, reply.headers[protocol.HEADER_LENGTH], *sizes
@@ -98,6 +140,26 @@ class Remote:
         )
         return outputs, Exchange(len(packet), network_ms, **msgspec.structs.asdict(told))
 
+    def _in_background(
+        self, work: Callable[[Cancellation], T], cancellation: Cancellation
+    ) -> Future[T]:
+        # An executor would refuse work once the main thread has returned, and hold up the exit.
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work(cancellation))
+            except Exception as error:
+                future.set_exception(error.with_traceback(None))  # A traceback holds the packet.
+            finally:
+                self._under_way.discard(cancellation)
+
+        self._under_way.add(cancellation)
+        if self._closed:
+            cancellation.cancel()
+        threading.Thread(target=run, name="keras-janus", daemon=True).start()
+        return future
+
     def _briefly(self, route: str, body: bytes | None, cancellation: Cancellation) -> Reply:
         """A socket's timeout starts again with each byte, so a timer bounds the whole request."""
         timer = threading.Timer(PROBE_TIMEOUT_MS / 1e3, cancellation.cancel)
@@ -105,7 +167,7 @@ class Remote:
         timer.start()
         try:
             path = route + self._query
-            return self.connections.request(path, body, {}, PROBE_TIMEOUT_MS, cancellation)
+            return self._connections.request(path, body, {}, PROBE_TIMEOUT_MS, cancellation)
         except OSError as error:
             if cancellation.cancelled:
                 raise TimeoutError(f"no whole reply in {PROBE_TIMEOUT_MS:.0f} ms") from error
@@ -114,7 +176,7 @@ class Remote:
             timer.cancel()
 
     def _introduce(self, cancellation: Cancellation) -> ServerInfo:
-        url, reply = self.connections.url, self._briefly(protocol.INFO_ROUTE, None, cancellation)
+        url, reply = self.url, self._briefly(protocol.INFO_ROUTE, None, cancellation)
         try:
             data: dict[str, Any] = json.loads(reply.body)
             Profile.from_json(data["profile"])  # Checks its version.

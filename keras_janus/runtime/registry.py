@@ -11,12 +11,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.network import Network
 from keras_janus.core.threads import after_fork, resolve_threads
 from keras_janus.runtime.backends import WITHOUT_INT8, LiteRTFile, onnx_release, open_onnx
 from keras_janus.runtime.engine import Engine, NamedStages, Runner
+
+
+class RuntimeOptions(NamedTuple):
+    """What the user asks of an engine, in the order in which `open_engine` takes it."""
+
+    runtime: str = "auto"
+    threads: int | None = None
+    providers: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from keras_janus.cli.demo_proxy import ThrottlingProxy
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime import profiler
+from keras_janus.runtime.profiles import edge_engine
 from tests.planning.support import profile
 from tests.server.support import altered_bundle
 
@@ -158,15 +159,13 @@ def test_a_cost_gives_the_pruned_models_answer(tiny_model, tiny_bundle, photo, c
     assert result.expected_agreement == (1 if cost == 1 else None)
 
 
-class ByTokens(kj.Client):
+def by_tokens(*args, **kwargs):
     """Plans as if time went with tokens. So tiny a model is in truth no faster when pruned."""
-
-    def _open_engine(self, model, alone):
-        return super()._open_engine(model, alone)[0], profile(0.1)
+    return edge_engine(*args, **kwargs)[0], profile(0.1)
 
 
 def test_a_deadline_that_forces_an_unmeasured_level_is_said_once(tiny_bundle, photo, caplog):
-    with ByTokens(tiny_bundle) as client:
+    with kj.Client(tiny_bundle, load_engine=by_tokens) as client:
         client.classify(photo, deadline_ms=60_000)
         assert not caplog.text
         assert all(client.classify(photo, deadline_ms=1e-3).plan.cost < 1 for _ in range(3))

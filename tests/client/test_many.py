@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.edge import crew
+from keras_janus.edge import batch
 from keras_janus.runtime.engine import Engine
 from tests.server.support import altered_bundle
 from tests.workflow.support import RELEASED
@@ -64,7 +64,7 @@ def test_each_worker_runs_an_engine_of_its_own_at_the_same_time(client, paths, m
         together.wait()
         return run(engine, *arguments, **options)
 
-    monkeypatch.setattr(crew, "warm_up", lambda *_: None)
+    monkeypatch.setattr(batch, "warm_up", lambda *_: None)
     monkeypatch.setattr(Engine, "run", meeting)
     assert len(list(client.classify_many(paths[:6]))) == 6
     assert len(engines) == 3

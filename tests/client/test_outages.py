@@ -7,7 +7,7 @@ import pytest
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.demo_proxy import ThrottlingProxy
-from keras_janus.cli.demo_slowed import SlowedClient
+from keras_janus.cli.demo_slowed import slowed_client
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime.engine import NamedStages
@@ -17,7 +17,7 @@ from keras_janus.runtime.profiles import edge_engine
 def slowed_to(unpruned_ms, folder, url, **arguments):
     bundle = BundleFolder.open(folder)
     times = edge_engine(bundle)[1].cumulative_ms(bundle.manifest.schedule, bundle.manifest.geometry)
-    return SlowedClient(folder, url, slowdown=unpruned_ms / times[-1], **arguments)
+    return slowed_client(folder, url, slowdown=unpruned_ms / times[-1], **arguments)
 
 
 def until(side, client, photo):
