@@ -122,13 +122,11 @@ class _Routes:
             request.query_params.get(protocol.MODEL_HASH, given.model_hash),
             first if isinstance(first, bytes) else b"",
         )
-        manifest = model.manifest
-        frames = frames_of(call, manifest, model.packets, self._memory)
+        frames = frames_of(call, model.manifest, model.packets, self._memory)
         wanted = outputs.wanted_outputs(call, model)
         answers = self._service.submit(model, frames, given.timeout and given.timeout / 1e3)
         finished = await _unless_client_leaves(request, answers)
-        ends = [frame.outputs for frame in finished]
-        arrays = {name: outputs.output(name, top, ends, manifest) for name, top in wanted.items()}
+        arrays = outputs.arrays(call, model, wanted, finished)
         server_ms = now_ms() - arrived
         self._service.metrics.latency.observe(server_ms / 1e3)
         told = {

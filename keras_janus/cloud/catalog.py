@@ -1,5 +1,6 @@
 """The bundles that a server holds: loading them on an engine, choosing one, and reloading."""
 
+import copy
 import functools
 import gc
 import logging
@@ -11,10 +12,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, UnknownModelError
 from keras_janus.core.heap import trim_heap
+from keras_janus.core.plan import Level
 from keras_janus.core.profile import Profile
 from keras_janus.core.schedule import Schedule
 from keras_janus.core.threads import resolve_threads
@@ -22,6 +25,8 @@ from keras_janus.runtime import profiler, profiles, registry
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.packet import Packets, model_hash_of
 from keras_janus.runtime.pool import EnginePool
+from keras_janus.teaching.heads import model_id
+from keras_janus.teaching.learning import read_heads
 
 logger = logging.getLogger("keras_janus")
 
@@ -34,26 +39,36 @@ _KERAS_WORKERS = 2
 class Model:
     """One bundle, ready to run. `slowdown` is its engine's recent time over the predicted time.
 
+    `manifest` describes the network, as devices know it, and `heads` the answers that lessons give.
     `batches` says whether an engine runs several frames faster together than one by one.
     `num_features` is 0 for an embedding model, and on the edge file of an earlier release.
     """
 
     def __init__(self, bundle: BundleFolder, settings: Settings) -> None:
+        self.manifest, self.heads, self.slowdown = bundle.manifest, read_heads(bundle), 1.0
         self.packets = Packets(bundle.manifest)
+        self._levels = {level.key: level for level in read_calibration(bundle).levels}
         self.pool, self.profile = _open_pool(bundle, settings)
         self.batches = self.pool.engines[0].name not in registry.RUNTIMES
-        if bundle.lessons.lessons:
-            logger.info(
-                "Devices apply lessons. The server answers without those of %s", bundle.folder
-            )
-        self.manifest, self.slowdown = bundle.manifest, 1.0
         self.num_features = self.manifest.task.has_classes * profiler.feature_width(
             self.pool.engines[0], self.manifest.model
         )
         self._cumulative_ms = functools.lru_cache(maxsize=256)(self.profile.cumulative_ms)
 
+    def with_lessons_of(self, bundle: BundleFolder) -> "Model":
+        """The model of a bundle with the same manifest. It shares these engines."""
+        changed = copy.copy(self)
+        changed.heads = read_heads(bundle)
+        changed._levels = {level.key: level for level in read_calibration(bundle).levels}
+        return changed
+
+    def level(self, schedule: Schedule) -> Level:
+        """With what was measured of this schedule, such as the threshold of "unknown"."""
+        return self._levels.get((None, schedule)) or Level.unmeasured(self.manifest.model, schedule)
+
     def __str__(self) -> str:
-        return f"model {self.manifest.model_hash[:16]} on the {self.profile.engine} engine"
+        lessons = f" with {len(self.heads.lessons.lessons)} lessons" * self.heads.taught
+        return f"model {self.manifest.model_hash[:16]}{lessons} on the {self.profile.engine} engine"
 
     def predicted_ms(self, schedule: Schedule, point: int) -> float:
         """What the profile says that finishing a frame takes."""
@@ -125,8 +140,11 @@ class Catalog:
 
     def _open(self, folder: Path, loaded: Sequence[Model]) -> Model:
         bundle = BundleFolder.open(folder)
-        same = next((model for model in loaded if model.manifest == bundle.manifest), None)
-        return same or Model(bundle, self._settings)
+        alike = [model for model in loaded if model.manifest == bundle.manifest]
+        if not alike:
+            return Model(bundle, self._settings)
+        same = (model for model in alike if model.heads.model_id == model_id(bundle))
+        return next(same, None) or alike[0].with_lessons_of(bundle)
 
 
 def check_bundles(folders: Sequence[Path], settings: Settings) -> None:

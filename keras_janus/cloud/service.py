@@ -31,6 +31,7 @@ class Finished:
     """`compute_ms` is decoding and the engine, without the time in the queue."""
 
     outputs: Activations
+    schedule: Schedule
     compute_ms: float
 
 
@@ -230,7 +231,7 @@ class Service:
             model.slowdown += 0.1 * (min(slowdown, 4 * model.slowdown) - model.slowdown)
         for job, row in zip(batch, outputs, strict=True):
             if np.isfinite(row.values).all():
-                job.answer.set_result(Finished(row, job.decode_ms + elapsed))
+                job.answer.set_result(Finished(row, job.schedule, job.decode_ms + elapsed))
             else:
                 job.answer.set_exception(WireError("The input leads to non-finite logits"))
 

@@ -1,13 +1,20 @@
-"""One of a bundle's networks, or any model, as a portable TFLite file."""
+"""One of a bundle's networks, or any model, as a portable TFLite file.
+
+What needs TensorFlow is imported only once the arguments have passed, since it takes seconds.
+"""
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.files import check_output_file
 from keras_janus.core.network import Network
-from keras_janus.core.plan import level_for_cost
+from keras_janus.core.plan import Level, level_for_cost
+from keras_janus.teaching.heads import Heads
+from keras_janus.teaching.learning import read_heads
 
 logger = logging.getLogger("keras_janus")
 
@@ -24,86 +31,99 @@ def write_portable(
     """As `Bundle.write_tflite`. A `source` that is no bundle is what `load_model` takes."""
     if cost is not None and alpha is not None:
         raise ValueError(f"Give only one of --cost and --alpha. Received: {cost} and {alpha}")
-    if isinstance(source, str):
-        if variant:
-            raise ValueError(f"--variant names one of a bundle's networks. Received: {source}")
-        given = Path(source)
-        check_output_file(
-            "--out", out, [given, *given.glob("*.json"), *given.glob("*.safetensors")]
-        )
-    else:
+    if isinstance(source, BundleFolder):
         check_output_file("--out", out, source.paths)
-        if source.lessons.lessons:
-            logger.warning(
-                "The file holds no lessons. `teach --copy-to` and `finetune` make a model of them"
-            )
-        network = _network(source, variant or "exported")
-        if cost is not None and variant is None and point is None:
-            network = _network_for_cost(source, cost)
-        if network.name:
-            return _write_variant(source, network, out, cost, alpha, point, quantize)
+        heads = read_heads(source)
+        level = _level(source, heads, variant, cost, alpha, point)
+        return _write_level(source, heads, level, point, out, quantize)
+    if variant:
+        raise ValueError(f"--variant names one of a bundle's networks. Received: {source}")
+    given = Path(source)
+    check_output_file("--out", out, [given, *given.glob("*.json"), *given.glob("*.safetensors")])
     from keras_janus.export.bundles import load_model
-    from keras_janus.export.checks import check_pruning
-    from keras_janus.export.portable_file import export_portable
-    from keras_janus.models.splitting import as_vit, prune, split
+    from keras_janus.export.portable_file import export_portable, pruned_part
+    from keras_janus.models.splitting import as_vit, prune
 
-    vit = as_vit(load_model(source if isinstance(source, str) else str(source.folder)))
-    pruned = prune(vit, alpha, cost=cost)
-    edge, _ = split(pruned, vit.geometry.edge_only if point is None else point)
-    check_pruning(vit, pruned.schedule)
-    return export_portable(edge, out, quantize)
+    vit = as_vit(load_model(source))
+    schedule = prune(vit, alpha, cost=cost).schedule
+    return export_portable(pruned_part(vit, schedule, point), out, quantize)
 
 
-def _network(bundle: BundleFolder, name: str) -> Network:
-    networks = {str(network): network for network in bundle.manifest.networks}
-    if name not in networks:
-        raise ValueError(f"`variant` must be in {list(networks)}. Received: variant={name!r}")
-    return networks[name]
-
-
-def _network_for_cost(bundle: BundleFolder, cost: float) -> Network:
-    """The one that a client runs at this cost, of those whose Keras weights the bundle has."""
-    own, *others = read_calibration(bundle).levels
-    levels = [own, *(level for level in others if bundle.has(level.network.keras_role))]
-    network = level_for_cost(levels, cost).network
-    if network.name:
-        logger.info("At cost %g the bundle runs %s, so the file holds that network", cost, network)
-    return network
-
-
-def _write_variant(
+def _level(
     bundle: BundleFolder,
-    network: Network,
-    out: Path,
+    heads: Heads,
+    variant: str | None,
     cost: float | None,
     alpha: float | None,
     point: int | None,
-    quantize: str | None,
-) -> Path:
-    if point is not None or alpha is not None:
+) -> Level:
+    """The network and the schedule that the arguments ask for, with what was measured of them."""
+    levels = read_calibration(bundle).only(heads.may_answer).levels
+    if cost is not None and variant is None and point is None:
+        writable = (x for x in levels[1:] if bundle.has(x.network.keras_role))
+        level = level_for_cost([levels[0], *writable], cost)
+        if level.network.name:
+            logger.info("At cost %g the bundle runs %s, so the file holds it", cost, level.network)
+        return level
+    network = _network(bundle, heads, variant or "exported")
+    own = [level for level in levels if level.network == network]
+    if network.name is None:
+        schedule = resolve_schedule(network.exported, alpha, None, network.schedule, cost)
+    elif point is not None or alpha is not None:
         raise ValueError(
             f"Only the exported model can be cut or follow alpha. Received: variant={network}, "
             f"point={point}, alpha={alpha}"
         )
-    schedule = network.schedule
-    if cost is not None:
-        own = [x for x in read_calibration(bundle).levels if x.network == network]
-        best = min((x for x in own if x.cost <= cost), key=lambda x: x.quality.loss, default=None)
-        if not (found := best.schedule if best else network.schedule_for(cost)):
-            raise ValueError(f"{network} cannot be made that cheap. Received: cost={cost}")
+    elif cost is None:
+        schedule = network.schedule
+    elif within := [level for level in own if level.cost <= cost]:
+        return min(within, key=lambda level: level.quality.loss)
+    elif found := network.schedule_for(cost):
         schedule = found
+    else:
+        raise ValueError(f"{network} cannot be made that cheap. Received: cost={cost}")
+    return next((x for x in own if x.schedule == schedule), Level.unmeasured(network, schedule))
+
+
+def _network(bundle: BundleFolder, heads: Heads, name: str) -> Network:
+    networks = {str(network): network for network in bundle.manifest.networks}
+    if name not in networks:
+        raise ValueError(f"`variant` must be in {list(networks)}. Received: variant={name!r}")
+    if heads.may_answer(network := networks[name]):
+        return network
+    cause = "The lessons' pictures are only where they were taught: write the file there"
+    if not bundle.can_learn(network):
+        cause = (
+            "This one lacks the features of the model's own classes: "
+            f"keras-janus teach {bundle.folder} --known PHOTOS"
+        )
+    raise ValueError(f"No network answers without the lessons. {cause}. Received: variant={name!r}")
+
+
+def _write_level(
+    bundle: BundleFolder,
+    heads: Heads,
+    level: Level,
+    point: int | None,
+    out: Path,
+    quantize: str | None,
+) -> Path:
+    manifest, network = bundle.manifest, level.network
     bundle.require(network.keras_role)
-    from keras_janus.export.checks import check_pruning
     from keras_janus.export.metadata import asking
     from keras_janus.export.networks import keras_model
-    from keras_janus.export.portable_file import export_portable
-    from keras_janus.models.classifier import Classifier
-    from keras_janus.models.splitting import prune
+    from keras_janus.export.portable_answers import TaughtHead
+    from keras_janus.export.portable_file import export_portable, pruned_part
+    from keras_janus.models.vit import ViT
 
-    manifest, model = bundle.manifest, keras_model(bundle, network)
-    told = asking(manifest.model_hash, manifest.preprocessing)
-    told |= {"cost": network.cost(schedule), "labels": manifest.labels or model.labels}
-    if isinstance(model, Classifier):
-        return export_portable(model, out, quantize, **told)
-    check_pruning(model, schedule)
-    return export_portable(prune(model, schedule=schedule), out, quantize, **told)
+    model, head, told = keras_model(bundle, network), None, dict[str, Any]()
+    if network.name:
+        told = asking(manifest.model_hash, manifest.preprocessing)
+        told |= {"cost": level.cost, "labels": manifest.labels or model.labels}
+    if heads.taught:  # An edge half tells them too, since they are what its server answers with.
+        kind, own_classes = heads.manifest.output_kind, len(manifest.classes)
+        told |= {"labels": heads.manifest.labels, "output_kind": kind}
+        head = TaughtHead(heads.by_role[network.role], kind, own_classes, heads.threshold(level))
+    if isinstance(model, ViT):
+        model = pruned_part(model, level.schedule, point)
+    return export_portable(model, out, quantize, head, **told)

@@ -47,21 +47,48 @@ _PLAIN: dict[str, tuple[str, Any]] = {
 _REDUCERS = {"mean": "MEAN", "sum": "SUM", "max": "REDUCE_MAX"}
 
 
-def serialize(functions: Mapping[str, Function], quantize: str | None, **metadata: bytes) -> bytes:
+def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
     """With "int8", dense weights are stored by channel, and XNNPACK quantises each token."""
     model = schema.ModelT(3, [], [], b"keras_janus", [schema.BufferT()], signatureDefs=[])
-    for name, function in functions.items():
-        _Subgraph(model, quantize).write(name, function)
-    for name, data in metadata.items():
-        model.metadata = [*(model.metadata or ()), schema.MetadataT(name, len(model.buffers))]
-        model.buffers.append(_AlignedBuffer(np.frombuffer(data, np.uint8)))
+    for number, (name, function) in enumerate(functions.items()):
+        graph = schema.SubGraphT(tensors=[], operators=[], name=name)
+        writer = _Subgraph(model, graph, quantize)
+        inputs = {key: writer.tensor(x.shape) for key, x in function.inputs.items()}
+        outputs = writer.write(function, inputs)
+        graph.inputs, graph.outputs = list(inputs.values()), list(outputs.values())
+        model.subgraphs.append(graph)
+        sides = _named(graph, inputs), _named(graph, outputs)
+        model.signatureDefs.append(schema.SignatureDefT(*sides, name, number))
     return pack(model)
 
 
+def extend(model: schema.ModelT, function: Function) -> None:
+    """Runs `function` on the outputs of a model with one signature, which then gives its own."""
+    graph, (signature,) = model.subgraphs[0], model.signatureDefs
+    former = {entry.name.decode(): entry.tensorIndex for entry in signature.outputs}
+    outputs = _Subgraph(model, graph, None).write(function, former)
+    graph.outputs, signature.outputs = list(outputs.values()), _named(graph, outputs)
+
+
 def pack(model: schema.ModelT) -> bytes:
-    builder = flatbuffers.Builder(min(sum(len(b.data) + 64 for b in model.buffers[1:]), 2**30))
+    """The file, without the buffers that nothing reads any more."""
+    readers = [*(t for graph in model.subgraphs for t in graph.tensors), *(model.metadata or ())]
+    read = {reader.buffer for reader in readers}
+    model.buffers = [
+        _AlignedBuffer(x.data) if index in read and x.data is not None else schema.BufferT()
+        for index, x in enumerate(model.buffers)
+    ]
+    size = sum(len(x.data) + 64 for x in model.buffers if x.data is not None)
+    builder = flatbuffers.Builder(min(size, 2**30))
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
+
+
+def _named(graph: schema.SubGraphT, tensors: Mapping[str, int]) -> list[schema.TensorMapT]:
+    """Gives these tensors their names, and returns them as one side of a signature."""
+    for name, index in tensors.items():
+        graph.tensors[index].name = name.encode()
+    return [schema.TensorMapT(name.encode(), index) for name, index in tensors.items()]
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -71,24 +98,15 @@ class _AlignedBuffer(schema.BufferT):
 
 
 class _Subgraph:
-    def __init__(self, model: schema.ModelT, quantize: str | None) -> None:
-        self._model, self._quantize = model, quantize
-        self._graph = schema.SubGraphT(tensors=[], operators=[])
+    def __init__(self, model: schema.ModelT, graph: schema.SubGraphT, quantize: str | None) -> None:
+        self._model, self._graph, self._quantize = model, graph, quantize
         self._index: dict[Value, int] = {}
 
-    def write(self, name: str, function: Function) -> None:
-        model, graph = self._model, self._graph
-        self._index = {value: self._tensor(value.shape) for value in function.inputs.values()}
+    def write(self, function: Function, inputs: Mapping[str, int]) -> dict[str, int]:
+        """Adds its operators. Tensors go by their places in the graph."""
+        self._index = {value: inputs[name] for name, value in function.inputs.items()}
         self._lower(*function.outputs.values())
-        maps = []
-        for values in (function.inputs, function.outputs):
-            maps.append([schema.TensorMapT(key, self._index[x]) for key, x in values.items()])
-            for entry in maps[-1]:
-                graph.tensors[entry.tensorIndex].name = entry.name
-        graph.name = name
-        graph.inputs, graph.outputs = ([entry.tensorIndex for entry in side] for side in maps)
-        model.signatureDefs.append(schema.SignatureDefT(*maps, name, len(model.subgraphs)))
-        model.subgraphs.append(graph)
+        return {name: self._index[value] for name, value in function.outputs.items()}
 
     def _lower(self, *outputs: Value) -> int:
         for value in in_order(outputs, self._index):
@@ -147,7 +165,7 @@ class _Subgraph:
             codes.append(schema.OperatorCodeT(min(number, 127), None, version, number))
             known.append((number, version))
         kind = getattr(schema.BuiltinOptions, type(options).__name__[:-1]) if options else 0
-        output = self._tensor(shape)
+        output = self.tensor(shape)
         operator = schema.OperatorT(known.index((number, version)), inputs, [output], kind, options)
         self._graph.operators.append(operator)
         return output
@@ -169,12 +187,12 @@ class _Subgraph:
         return self._constant(np.array(values, np.int32))
 
     def _constant(self, array: np.ndarray) -> int:
-        index, buffers = self._tensor(array.shape, array.dtype.name), self._model.buffers
+        index, buffers = self.tensor(array.shape, array.dtype.name), self._model.buffers
         self._graph.tensors[index].buffer = len(buffers)
-        buffers.append(_AlignedBuffer(array.ravel().view(np.uint8)))
+        buffers.append(schema.BufferT(array.ravel().view(np.uint8)))
         return index
 
-    def _tensor(self, shape: Sequence[int], dtype: str = "float32") -> int:
+    def tensor(self, shape: Sequence[int], dtype: str = "float32") -> int:
         tensors = self._graph.tensors
         tensors.append(
             schema.TensorT(

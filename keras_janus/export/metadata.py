@@ -7,7 +7,7 @@ The files that it names go in a zip archive after the model.
 import io
 import json
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import flatbuffers
@@ -19,7 +19,7 @@ from keras_janus.core.defaults import schedule_for_cost
 from keras_janus.core.geometry import Geometry
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule, alpha_grid, capped, relative_cost
-from keras_janus.export.conversion import read_model, repacked
+from keras_janus.export.litert_writer import pack
 from keras_janus.export.portable_graph import INPUT
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.models.classifier import Classifier
@@ -27,7 +27,8 @@ from keras_janus.models.parts import ViTHalf
 from keras_janus.models.vit import ViT
 
 FORMAT, PLAIN_FORMAT, VERSION = "keras-janus-portable", "keras-janus-plain", 1
-DESCRIPTION_FILE, LABELS_FILE = "keras_janus.json", "labels.txt"
+DESCRIPTION_FILE = "keras_janus.json"
+_LABEL_FILES = {"scores": "labels.txt", "logits": "labels.txt", "distance": "distance.txt"}
 
 # A table is a dict by field number. Bytes stand for one byte, and an array for floats.
 Table = dict[int, Any]
@@ -104,57 +105,50 @@ def fit_of(recipe: Preprocessing) -> dict[str, Any]:
     return fit | {"round_crop": True} if recipe.resize and recipe.round_crop else fit
 
 
-def with_metadata(content: bytes, name: str, description: dict[str, Any]) -> bytes:
-    """A file from the converter, with its tensors named as in its signature, and described."""
-    model = read_model(content)
+def with_metadata(model: schema.ModelT, name: str, description: dict[str, Any]) -> bytes:
+    """The file of a model, with its tensors named as in its signature, and described."""
     graph, (signature,) = model.subgraphs[0], model.signatureDefs
     for entry in (*signature.inputs, *signature.outputs):
         graph.tensors[entry.tensorIndex].name = entry.name
-    outputs = [graph.tensors[index].name.decode() for index in graph.outputs]
-    files = packed_files(description, outputs)
+    files, outputs = {DESCRIPTION_FILE: json.dumps(description, indent=1)}, []
+    for output in (graph.tensors[index].name.decode() for index in graph.outputs):
+        table: Table = {0: output, 3: {0: _FEATURES, 1: {}}}
+        if labels := _labels_of(output, description):
+            # A line break inside a label would shift every later one.
+            file, lines = _LABEL_FILES[output], (" ".join(x.splitlines()) for x in labels)
+            files[file] = "".join(f"{line}\n" for line in lines)
+            table[6] = [{0: file, 2: _AXIS_LABELS}]
+        outputs.append(table)
+    pixels = _images(description["preprocessing"]) if "preprocessing" in description else _PIXELS
     entry = schema.MetadataT("TFLITE_METADATA", len(model.buffers))
     model.metadata = [*(model.metadata or ()), entry]
-    pixels = _images(description["preprocessing"]) if "preprocessing" in description else _PIXELS
-    standard = tflite_metadata(name, outputs, files, pixels)
-    model.buffers.append(schema.BufferT(np.frombuffer(standard, np.uint8)))
-    return with_files(repacked(model), files)
+    model.buffers.append(schema.BufferT(np.frombuffer(_standard(name, pixels, outputs), np.uint8)))
+    stream = io.BytesIO(pack(model))
+    stream.seek(0, io.SEEK_END)
+    with zipfile.ZipFile(stream, "w") as archive:
+        for file, text in files.items():  # With no date, one model always gives the same bytes.
+            archive.writestr(zipfile.ZipInfo(file), text.encode(errors="replace"))
+    return stream.getvalue()
 
 
-def packed_files(description: dict[str, Any], outputs: Iterable[str]) -> dict[str, str]:
-    files = {DESCRIPTION_FILE: json.dumps(description, indent=1)}
-    if {"scores", "logits"} & set(outputs) and description["labels"]:
-        # A line break inside a label would shift every later one.
-        lines = (" ".join(label.splitlines()) for label in description["labels"])
-        files[LABELS_FILE] = "".join(f"{line}\n" for line in lines)
-    return files
+def _labels_of(output: str, description: dict[str, Any]) -> Sequence[str] | None:
+    if output == "distance":  # MediaPipe filters by category only if every output has labels.
+        return [output]
+    return description["labels"] if output in _LABEL_FILES else None
 
 
-def tflite_metadata(
-    name: str, outputs: Iterable[str], files: Iterable[str], pixels: Table = _PIXELS
-) -> bytes:
-    """The `ModelMetadata` of a file with these outputs, in this order."""
-    labels = {6: [{0: LABELS_FILE, 2: _AXIS_LABELS}]} if LABELS_FILE in files else {}
-    tensors = [{0: output, 3: {0: _FEATURES, 1: {}}, **labels} for output in outputs]
+def _standard(name: str, pixels: Table, outputs: list[Table]) -> bytes:
+    """The `ModelMetadata` of a file with this input and these outputs."""
     model = {
         0: name,
         1: "An image model, exported by keras_janus",
-        3: [{2: [pixels], 3: tensors}],
+        3: [{2: [pixels], 3: outputs}],
         6: [{0: DESCRIPTION_FILE, 2: _DESCRIPTIONS}],
         7: "1.0.0",
     }
     builder = flatbuffers.Builder()
     builder.Finish(_write(builder, model), b"M001")
     return bytes(builder.Output())
-
-
-def with_files(content: bytes, files: dict[str, str]) -> bytes:
-    """Appends the archive. Its entries have no date, so one model always gives the same bytes."""
-    stream = io.BytesIO(content)
-    stream.seek(0, io.SEEK_END)
-    with zipfile.ZipFile(stream, "w") as archive:
-        for name, text in files.items():
-            archive.writestr(zipfile.ZipInfo(name), text.encode(errors="replace"))
-    return stream.getvalue()
 
 
 def _images(preprocessing: dict[str, Any] | None) -> Table:

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -13,11 +14,12 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from keras_janus.core.files import write_atomically
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
-from keras_janus.core.task import TASKS
 from keras_janus.export import checks, conversion, metadata
 from keras_janus.export.bundles import model_hash
-from keras_janus.export.litert_writer import serialize
+from keras_janus.export.litert_writer import extend, serialize
+from keras_janus.export.portable_answers import TaughtHead, answer_function
 from keras_janus.export.portable_graph import INPUT, LUMA, lowered, network
+from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.models.classifier import Classifier
 from keras_janus.models.copying import in_float32
 from keras_janus.models.splitting import ORIGINS, as_vit, split
@@ -38,26 +40,52 @@ _ON_GPUS = {
     *("MAX_POOL_2D", "PAD", "PRELU", "RELU6", "RESIZE_BILINEAR", "STRIDED_SLICE"),
 }
 _WEIGHT_BYTES = {None: 4, "float16": 2, "int8": 1}
-_RESOLUTION = 1e-4  # How near 1 a score still tells its logit.
 
 
 def export_portable(
-    model: keras.Model | Classifier, path: Path, quantize: str | None, **told: object
+    model: keras.Model | Classifier,
+    path: Path,
+    quantize: str | None,
+    head: TaughtHead | None = None,
+    **told: object,
 ) -> Path:
-    """`export_tflite` with `portable=True`. What is `told` goes into the file's description."""
+    """`export_tflite` with `portable=True`. What is `told` goes into the file's description.
+
+    A whole network answers through `head`, if it has been taught.
+    """
     if quantize not in _WEIGHT_BYTES:
         raise ValueError(
             f"`quantize` must be None, 'float16' or 'int8'. Received: quantize={quantize!r}"
         )
     logger.info("Writing the portable file, and checking it against Keras")
     if isinstance(model, Classifier):
-        content = _classifier_file(model, quantize, told)
+        plan, answer = None, answer_function(model.output_kind, model.num_outputs, head)
+        content = _classifier_file(model, answer.inputs.keys(), quantize)
+        own_hash = hashlib.sha256(content).hexdigest()  # No server has it.
     else:
         vit, plan = _plan_of(model)
-        content = _vit_file(in_float32(vit), plan, quantize, told)
-        _warn_of_overflow(content, vit)
+        model = in_float32(vit)
+        answer = answer_function(model.output_kind, model.output.shape[-1], head)
+        content, own_hash = _vit_file(model, plan, quantize), model_hash(model)
+    description = metadata.describe(model, plan, quantize) | {"model_hash": own_hash} | told
+    file = conversion.read_model(content)
+    if description["point"] > description["num_layers"]:
+        extend(file, lowered(answer))
+        description |= {"threshold": head.threshold} if head else {}
+    if others := sorted(set(map(conversion.operator_name, file.operatorCodes)) - _ON_GPUS):
+        logger.warning("A phone's GPU may leave these operators to its CPU: %s", ", ".join(others))
+    content = metadata.with_metadata(file, model.name, description)
+    if plan:
+        _warn_of_overflow(content, model)
     write_atomically(path, content)
     return path
+
+
+def pruned_part(vit: ViT, schedule: Schedule, point: int | None) -> keras.Model:
+    """The model up to `point`, or whole. Raises if `schedule` would ruin it."""
+    edge, _ = split(vit, vit.geometry.edge_only if point is None else point, schedule=schedule)
+    checks.check_pruning(vit, schedule)
+    return edge
 
 
 def runner(content: bytes, **options: object) -> Callable[[np.ndarray], checks.Outputs]:
@@ -90,36 +118,34 @@ def _plan_of(model: keras.Model) -> tuple[ViT, Cut]:
     return vit, plan
 
 
-def _vit_file(vit: ViT, plan: Cut, quantize: str | None, told: dict[str, object]) -> bytes:
+def _vit_file(vit: ViT, plan: Cut, quantize: str | None) -> bytes:
     edge = split(vit, plan.point, schedule=plan.schedule)[0]
     if (size := _WEIGHT_BYTES[quantize] * edge.count_params()) > checks.MAX_BYTES:
         raise ValueError(
             f"A TFLite file holds at most 2 GiB. Received: {size / 2**30:.2f} GiB of "
             f"{quantize or 'float32'} weights in {vit.name!r}"
         )
-    function = lowered(network(vit, plan))
-    description = metadata.describe(vit, plan, quantize) | {"model_hash": model_hash(vit)} | told
-    files = metadata.packed_files(description, function.outputs)
-    standard = metadata.tflite_metadata(vit.name, function.outputs, files)
-    content = serialize({"serving_default": function}, quantize, TFLITE_METADATA=standard)
+    content = serialize({"serving_default": lowered(network(vit, plan))}, quantize)
 
     def apart() -> None:
-        _vit_file(vit, Cut(plan.point, Schedule([0] * vit.num_layers)), quantize, {})
+        _vit_file(vit, Cut(plan.point, Schedule([0] * vit.num_layers)), quantize)
         if 4 * edge.count_params() <= checks.MAX_BYTES:
-            _vit_file(vit, plan, None, {})
+            _vit_file(vit, plan, None)
         else:  # No float32 file can hold these weights.
-            _verify(content, edge, vit, quantize, limit=checks.LOOSE_LIMIT)
+            _verify(content, edge, vit.preprocessing, quantize, checks.LOOSE_LIMIT)
 
-    _verify(
-        content, edge, vit, quantize, apart=apart if quantize and plan.schedule.prunes else None
-    )
-    return metadata.with_files(content, files)
+    may_differ = quantize and plan.schedule.prunes
+    _verify(content, edge, vit.preprocessing, quantize, apart=apart if may_differ else None)
+    return content
 
 
-def _classifier_file(model: Classifier, quantize: str | None, told: dict[str, object]) -> bytes:
-    """Unless it is `told` another, its hash is this network's own, which no server has."""
-    checks.check_exportable(model.model, None)
-    preprocessing, kind = model.preprocessing, model.output_kind
+def _classifier_file(classifier: Classifier, names: Collection[str], quantize: str | None) -> bytes:
+    """It gives these of `logits` and `features`, and holds no layer that they do not need."""
+    checks.check_exportable(classifier.model, None)
+    preprocessing, outputs = classifier.preprocessing, {"logits": classifier.model.outputs[0]}
+    if classifier.head is not None:
+        outputs["features"] = classifier.head.input
+    model = keras.Model(classifier.model.inputs[0], {name: outputs[name] for name in names})
 
     def forward(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
         if len(preprocessing.mean) == 1:
@@ -127,58 +153,37 @@ def _classifier_file(model: Classifier, quantize: str | None, told: dict[str, ob
         mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
         # Centring first suits float16.
         normalised = (pixels - mean / preprocessing.scale) * (preprocessing.scale / std)
-        logits = model.model(normalised, training=False)
-        if kind == "embedding":
-            return {"embedding": logits}
-        return {"scores": getattr(tf.nn, kind)(logits)}
+        return model(normalised, training=False)
 
     spec = tf.TensorSpec((1, *preprocessing.size, 3), name=INPUT)
-    content = conversion.convert(forward, model.model, spec)
-    told = {"model_hash": hashlib.sha256(content).hexdigest()} | told
+    content = conversion.convert(forward, model, spec)
     if quantize == "int8":
         content = conversion.with_int8_weights(content)
     elif quantize == "float16":
         content = conversion.with_float16_weights(content)
     limit = checks.LOOSE_LIMIT if quantize == "int8" else None
     with conversion.quiet():
-        _verify(
-            content,
-            lambda x: {"logits": model.model(x, training=False)},
-            model,
-            quantize,
-            limit=limit,
-        )
-    operators = map(conversion.operator_name, conversion.read_model(content).operatorCodes)
-    if others := sorted(set(operators) - _ON_GPUS):
-        logger.warning("A phone's GPU may leave these operators to its CPU: %s", ", ".join(others))
-    description = metadata.describe(model, None, quantize) | told
-    return metadata.with_metadata(content, model.name, description)
+        _verify(content, partial(model, training=False), preprocessing, quantize, limit)
+    return content
 
 
 def _verify(
     content: bytes,
     forward: Callable[[np.ndarray], checks.Outputs],
-    model: ViT | Classifier,
+    preprocessing: Preprocessing,
     quantize: str | None,
     limit: float | None = None,
     apart: Callable[[], object] | None = None,
 ) -> None:
-    """As `checks.verify`. `forward` is the part of `model` that the file holds, in Keras."""
-    run, preprocessing, kind = runner(content), model.preprocessing, model.output_kind
+    """As `checks.verify`. `forward` is what the file holds, in Keras, after `preprocessing`."""
+    run = runner(content)
 
-    def in_file(probe: np.ndarray) -> checks.Outputs | np.ndarray:
-        outputs = run(_pixels(probe[0]))
-        return _like_logits(outputs["scores"], kind) if "scores" in outputs else outputs
+    def in_file(probe: np.ndarray) -> checks.Outputs:
+        return run(_pixels(probe[0]))
 
-    def in_keras(probe: np.ndarray) -> checks.Outputs | np.ndarray:
+    def in_keras(probe: np.ndarray) -> checks.Outputs:
         seen = _pixels(probe) if len(preprocessing.mean) == 3 else _pixels(probe) @ LUMA[:, None]
-        outputs = forward(preprocessing.normalize(seen.astype(np.float32)))
-        if "logits" not in outputs:
-            return outputs
-        logits = keras.ops.convert_to_numpy(outputs["logits"])
-        if kind == "embedding":
-            return {"embedding": logits}
-        return _like_logits(TASKS[kind].scores(logits), kind)
+        return forward(preprocessing.normalize(seen.astype(np.float32)))
 
     checks.verify(in_file, in_keras, (*preprocessing.size, 3), quantize, limit=limit, apart=apart)
 
@@ -187,15 +192,7 @@ def _pixels(probe: np.ndarray) -> np.ndarray:
     return np.rint(127.5 * (probe + 1))
 
 
-def _like_logits(values: np.ndarray, kind: str) -> np.ndarray:
-    """Scores on a scale where an error is near that of the logits."""
-    logs = np.log(values.clip(1e-30))
-    logits = logs - (logs.mean() if kind == "softmax" else np.log((1 - values).clip(_RESOLUTION)))
-    # Near a tie these are all but 0, where a harmless error would be a large share of them.
-    return np.append(logits, 1)
-
-
-def _warn_of_overflow(content: bytes, vit: ViT) -> None:
+def _warn_of_overflow(content: bytes, vit: ViT | Classifier) -> None:
     """Mobile GPUs compute in float16, where a value above 65,504 is infinite."""
     interpreter = Interpreter(
         model_content=content,

@@ -1,6 +1,6 @@
 """One plan of a ViT as one function of fixed shapes, in the forms that mobile GPUs and NPUs take.
 
-`network` records it, from pixels to scores or to the cut, and `lowered` rewrites its operations.
+`network` records it, from pixels to logits or to the cut, and `lowered` rewrites its operations.
 
 Mobile accelerators lack sorting, indexing and booleans, so tokens are dropped and merged by
 arithmetic alone. A token's rank is a sum of pairwise comparisons, and one product with a matrix of
@@ -29,7 +29,7 @@ LUMA = np.array([0.299, 0.587, 0.114])  # How Pillow turns RGB into grey.
 
 
 def network(model: ViT, plan: Cut) -> Function:
-    """Its outputs are `scores`, or `embedding`, or what `split`'s edge half gives."""
+    """Its outputs are `logits` and a classifier's `features`, or those of `split`'s edge half."""
     parts, geometry, schedule = parts_of(model), model.geometry, plan.schedule
     whole, special = plan.point == geometry.edge_only, geometry.num_special
     pixels = graph.argument(1, *model.preprocessing.size, 3)
@@ -57,10 +57,8 @@ def network(model: ViT, plan: Cut) -> Function:
         carried["tokens"] = stages.mlp(parts.mlps[block], carried["tokens"])
     if not whole:
         return Function({INPUT: pixels}, _cut(carried, sizes))
-    logits = stages.head(parts.head, carried["tokens"], sizes.reshape(-1))["logits"].reshape(1, -1)
-    if model.output_kind == "embedding":
-        return Function({INPUT: pixels}, {"embedding": logits})
-    return Function({INPUT: pixels}, {"scores": logits.apply(model.output_kind)})
+    outputs = stages.head(parts.head, carried["tokens"], sizes.reshape(-1))
+    return Function({INPUT: pixels}, {name: x.reshape(1, -1) for name, x in outputs.items()})
 
 
 def _normalised(pixels: Value, recipe: Preprocessing) -> Value:
@@ -152,7 +150,7 @@ def _cheapest(costs: Value, count: int) -> Value:
 def _merged_places(options: Value, merged: Value, layout: np.ndarray) -> Value:
     """A survivor's own place, and a merged token's first best option's."""
     own, total = _places(merged * -1 + 1, layout), len(layout)
-    best = _negative(options - options.reduce("max", 1)) + 1
+    best = negative(options - options.reduce("max", 1)) + 1
     # Counted back from the end, the first place is the greatest, and any is above 0.
     partner = (best * _row(own * -1 + total)).reduce("max", 1) * -1 + total
     return own + (partner - own) * merged
@@ -177,7 +175,7 @@ def _ranks(scores: Value) -> Value:
     index = np.arange(scores.shape[0])
     earlier = constant(np.sign(index[:, None] - index))
     # A token starts at its index, and moves by one for each pair that is out of order.
-    swaps = _negative(_differences(scores) * earlier) * earlier
+    swaps = negative(_differences(scores) * earlier) * earlier
     return swaps.reduce("sum", 1) + index[:, None]
 
 
@@ -194,7 +192,7 @@ def _differences(column: Value) -> Value:
     return repeated(column, column.shape[0]) - _row(column)
 
 
-def _negative(x: Value) -> Value:
+def negative(x: Value) -> Value:
     """-1 where `x` is below 0, and 0 elsewhere."""
     return _clip(x, -1, 0).apply("floor")
 
@@ -212,7 +210,7 @@ def lowered(function: Function) -> Function:
     outputs = function.outputs
     for rule in (_safe_norm, _folded, _one_way_broadcast, _constant_product, _plain_product):
         outputs = _rewritten(outputs, rule)
-    lifted: dict[Value, Value] = {x: x for x in function.inputs.values()}
+    lifted = {x: x.reshape(*_padded(x.shape)) for x in function.inputs.values()}
     for value in in_order(outputs.values(), lifted):
         lifted[value] = _lifted(value, tuple(lifted[x] for x in value.inputs))
     return Function(function.inputs, {k: _reshaped(lifted[x], x.shape) for k, x in outputs.items()})

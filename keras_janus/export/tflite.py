@@ -60,10 +60,8 @@ def export_tflite(
     if quantize == "float16":
         raise ValueError("Only a file with `portable=True` takes quantize='float16'")
     checks.check_exportable(edge, quantize)
-    content = _verified_content(edge, quantize)
-    write_atomically(
-        path, metadata.with_metadata(content, edge.name, metadata.describe_plain(edge))
-    )
+    file = conversion.read_model(_verified_content(edge, quantize))
+    write_atomically(path, metadata.with_metadata(file, edge.name, metadata.describe_plain(edge)))
     return path
 
 

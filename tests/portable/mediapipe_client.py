@@ -13,6 +13,11 @@ def answers(path, images):
     if "embedding" in Path(path).name:
         with vision.ImageEmbedder.create_from_options(vision.ImageEmbedderOptions(base)) as task:
             return [task.embed(image).embeddings[0].embedding.tolist() for image in images]
+    if "taught" in Path(path).name:
+        options = vision.ImageClassifierOptions(base, max_results=1, category_denylist=["none"])
+        with vision.ImageClassifier.create_from_options(options) as task:
+            results = [task.classify(image).classifications for image in images]
+        return [[x.categories[0].category_name, y.categories[0].score] for x, y in results]
     options = vision.ImageClassifierOptions(base, max_results=1)
     with vision.ImageClassifier.create_from_options(options) as task:
         best = [task.classify(image).classifications[0].categories[0] for image in images]

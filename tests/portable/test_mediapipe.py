@@ -5,18 +5,27 @@ import os
 import subprocess
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
 
 import keras_janus as kj
 from tests.conftest import DATA
-from tests.portable.support import keras_outputs
+from tests.portable.support import described, keras_outputs
+from tests.teaching.support import paint
 
 PYTHON = os.environ.get("KERAS_JANUS_MEDIAPIPE")
 pytestmark = pytest.mark.skipif(
     not PYTHON, reason="KERAS_JANUS_MEDIAPIPE does not name a Python with mediapipe==0.10.21"
 )
+
+
+def in_mediapipe(images, *paths):
+    command = [PYTHON, "-I", Path(__file__).with_name("mediapipe_client.py"), images, *paths]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +45,7 @@ def results(tiny_model, photos, tmp_path_factory):
         kj.export_tflite(model, folder / f"{name}.tflite", quantize, portable=True)
         for name, (model, quantize) in models.items()
     ]
-    command = [PYTHON, "-I", Path(__file__).with_name("mediapipe_client.py"), images, *paths]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    answers, files = json.loads(done.stdout), sorted(images.iterdir())
+    answers, files = in_mediapipe(images, *paths), sorted(images.iterdir())
     return {
         name: (model, answers[name], np.array([keras_outputs(model, path) for path in files]))
         for name, (model, _) in models.items()
@@ -57,3 +63,20 @@ def test_the_classifier_gives_keras_label(results, name, error):
 
 def test_the_embedder_gives_keras_vector(results):
     np.testing.assert_allclose(*results["embedding"][1:], atol=1e-4)
+
+
+def test_a_taught_file_gives_the_label_and_the_distance(tmp_path):
+    keras.utils.set_random_seed(0)
+    model = kj.ViT((40, 40, 3), 8, 1, 2, 24, pooling="mean")
+    bundle = kj.Bundle(kj.export_bundle(model, tmp_path / "bundle", quantize=None))
+    bundle.teach(paint(tmp_path / "taught", ["red", "green"]))
+    images = tmp_path / "images"
+    images.mkdir()
+    for photo in paint(tmp_path / "fresh", ["red", "green", "blue"], 2, seed=1).glob("*/*"):
+        photo.rename(images / f"{photo.parent.name}-{photo.name}")
+    path = bundle.write_tflite(tmp_path / "taught.tflite")
+    with kj.Client(bundle, threads=1) as client:
+        results = [client.classify(image) for image in sorted(images.iterdir())]
+    answers, threshold = in_mediapipe(images, path)["taught"], described(path)["threshold"]
+    assert [(x, y > threshold) for x, y in answers] == [(x.label, x.unknown) for x in results]
+    assert {x.unknown for x in results} == {True, False}
