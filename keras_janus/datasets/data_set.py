@@ -59,9 +59,7 @@ class DataSet:
         """How many photos each split has. It is empty for a set without splits."""
         return dict(Counter(entry.split for entry in self.photos if entry.split))
 
-    def select(
-        self, purpose: Purpose, record: PhotoRecord | None = None, *, least: int = 4
-    ) -> Selection:
+    def select(self, purpose: Purpose, record: PhotoRecord | None = None) -> Selection:
         """The photos that suit `purpose`, for a model whose earlier training `record` describes.
 
         It logs which it took, and warns if the model has learned from those to measure on.
@@ -71,12 +69,12 @@ class DataSet:
         - "distilling": the same without labels. It holds out what `record` held out, and then
           photos that it did not train on.
         - "calibrating": `photos` is the validation split, or else the train split, without what
-          `record` trained on and its copies. If that leaves under `least`, they stay in.
+          `record` trained on and its copies. If that leaves under four, they stay in.
         - "evaluating": `photos` is the test split, or else the validation split, or else all.
 
         For the last two, pass `photos` to `class_indices` or `read_samples` in `samples`.
         """
-        return select(self.source, self.photos, purpose, record, least)
+        return select(self.source, self.photos, purpose, record)
 
 
 def read_data_set(
@@ -95,9 +93,8 @@ def read_data_set(
     source, ambiguity = Path(source), None
     if source.is_dir():
         paths = list(find_inputs(source, videos))
-        layout = FolderLayout(
-            source, {folder_of(x, source) for x in paths}, file_column, label_column
-        )
+        folders = {folder_of(path, source) for path in paths}
+        layout = FolderLayout(source, folders, file_column, label_column)
         if layout.masks:
             example = "/".join(min(layout.masks))
             logger.warning("Folders of masks or thumbnails, such as %s, are left out", example)

@@ -1,9 +1,8 @@
-"""Which columns of a list hold the files, their labels and their splits."""
+"""Which rows of a list are its headings, and which columns hold the files, labels and splits."""
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 from keras_janus.datasets.entries import Split, split_named
 from keras_janus.datasets.tables import (
@@ -56,52 +55,12 @@ _YES_OR_NO = _YES | vocabulary("0 0.0 0,0 false no") | {""}
 _NOT_MARKED = _YES_OR_NO - _YES | vocabulary("falsch faux falso onwaar falskt usann fałsz ложь")
 
 
-class Listed(NamedTuple):
-    line: int
-    name: str
-    label: str
-    split: Split | None
-
-
-def is_file_name(cell: str) -> bool:
-    return bool(_FILE_NAME.search(cell))
-
-
 class NoLabelColumnError(ValueError):
     """No column of a list is plainly that of labels, though some could be."""
 
 
-def read_rows(
-    headings: list[str], body: list[Row], file_option: str | None, label_option: str | None
-) -> list[Listed]:
-    """The file, the label and the split in each row. A photo of two classes is there twice."""
-    if not body:
-        raise ValueError("no row names an image file")
-    width = max(len(headings), *(len(row.cells) for row in body))
-    if file_option is None:
-        files = _file_column(headings, body[:TOP_ROWS], width)
-    else:
-        files = named_column("--file-column", file_option, headings, width)
-    named = None
-    if label_option is not None and not is_none(label_option):
-        named = named_column("--label-column", label_option, headings, width)
-    others = [i for i in range(width) if i not in (files, named)]
-    # Under `label`, "train" and "test" are classes. Under `category`, they may be splits.
-    unlabelled = [i for i in others if i >= len(headings) or _label_rank(headings[i]) < 3]
-    splitting, splits = _split_column(headings, body, unlabelled)
-    others = [i for i in others if i != splitting]
-    labels = None
-    if label_option is None:
-        labels = _one_hot_labels(headings, body, others, _best(headings, _label_rank, others))
-        named = None if labels else _label_column(headings, body, others, files)
-    if labels is None:
-        guesses = _marked_unknown(headings, body, named)
-        labels = [[] if named is None or x.line in guesses else [x.cell(named)] for x in body]
-    return [
-        Listed(row.line, row.cell(files), label, split)
-        for row, names, split in zip(body, labels, splits, strict=True)
-        for label in names or [""]
-    ]
+def is_file_name(cell: str) -> bool:
+    return bool(_FILE_NAME.search(cell))
 
 
 def read_table(text: str, options: tuple[str | None, ...]) -> tuple[list[str], list[Row]]:
@@ -159,56 +118,133 @@ def _rejoined(row: Row) -> Row:
     return Row(row.line, [name, *(rest if all(map(is_number, rest)) else [" ".join(rest)])])
 
 
-def _file_column(headings: list[str], rows: list[Row], width: int) -> int:
-    # Of `image_id` and `image`, the one with suffixes is the file.
-    suffixed = [i for i in range(width) if any(is_file_name(row.cell(i)) for row in rows)]
-    best = _best(headings, _file_rank, suffixed or list(range(width))) or suffixed
-    if len(best) > 1:
-        raise ValueError(
-            f"any of the columns {describe(headings, best)} may hold the files. "
-            "Say which with --file-column"
-        )
-    if not best and headings and width > 2:
-        raise ValueError(
-            f"no heading of {describe(headings, range(width))} says file, path or image. "
-            "Name the column of files with --file-column"
-        )
-    return best[0] if best else int(bool(headings) and width > 1 and _label_rank(headings[0]) > 0)
+class ListTable:
+    """A list's rows, with the column of `files` and each row's split and labels.
 
+    A row's `labels` are none, one or several. The options are as in `read_data_set`.
+    """
 
-def _label_column(
-    headings: list[str], rows: list[Row], others: list[int], files: int
-) -> int | None:
-    if not headings and len(others) == 1:
-        counts = ([str(n) for n in range(start, start + len(rows))] for start in (0, 1))
-        if files == 1 and len(rows) > 2 and [row.cell(0) for row in rows] in counts:
-            raise NoLabelColumnError(
-                "its first column counts the rows, and so may not be the labels. Give "
-                "`--label-column 1` if it is, or else `--label-column none`"
+    def __init__(
+        self, headings: list[str], rows: list[Row], file_option: str | None, option: str | None
+    ) -> None:
+        if not rows:
+            raise ValueError("no row names an image file")
+        width = max(len(headings), *(len(row.cells) for row in rows))
+        self.rows, self._headings = rows, headings + [""] * (width - len(headings))
+        self._free = list(range(width))  # The columns that have no meaning yet.
+        if file_option is None:
+            self.files = self._file_column()
+        else:
+            self.files = named_column("--file-column", file_option, headings, width)
+        named = None
+        if option is not None and not is_none(option):
+            named = named_column("--label-column", option, headings, width)
+        self._free = [i for i in self._free if i not in (self.files, named)]
+        self.splits = self._splits()
+        if option is None:
+            self.labels = self._one_hot_labels() or self._labels_in(self._label_column())
+        else:
+            self.labels = self._labels_in(named)
+
+    def _cells(self, column: int) -> list[str]:
+        return [row.cell(column).casefold() for row in self.rows]
+
+    def _best(self, rank: Callable[[str], int], columns: Iterable[int]) -> list[int]:
+        ranks = {i: rank(self._headings[i]) for i in columns}
+        best = max(ranks.values(), default=0)
+        return [i for i, value in ranks.items() if value == best > 0]
+
+    def _file_column(self) -> int:
+        headings, top = self._headings, self.rows[:TOP_ROWS]
+        # Of `image_id` and `image`, the one with suffixes is the file.
+        suffixed = [i for i in self._free if any(is_file_name(row.cell(i)) for row in top)]
+        best = self._best(_file_rank, suffixed or self._free) or suffixed
+        if len(best) > 1 or (not best and any(headings) and len(headings) > 2):
+            raise ValueError(
+                f"any of the columns {describe(headings, best or self._free)} may hold the files. "
+                "Say which with --file-column"
             )
-        return others[0]
-    best = _best(headings, _label_rank, others)
-    # Columns such as `class_id` and `class_name` that sort the images alike are one answer.
-    groups = {tuple(row.cell(i) for i in best) for row in rows}
-    if any(len({group[i] for group in groups}) < len(groups) for i in range(len(best))):
-        raise ValueError(
-            f"any of the columns {describe(headings, best)} may hold the labels. "
-            "Say which with --label-column"
-        )
-    # pandas and R write their row numbers first, under no heading.
-    others = [i for i in others if i or headings[:1] != [""]]
-    if not best and others:
-        raise NoLabelColumnError(
-            f"no column is headed 'label'. Name one of {describe(headings, others)} with "
-            "--label-column, or give `--label-column none`"
-        )
-    return best[0] if best else None
+        return best[0] if best else int(len(headings) > 1 and _label_rank(headings[0]) > 0)
 
+    def _splits(self) -> list[Split | None]:
+        # Under `label`, "train" and "test" are classes. Under `category`, they may be splits.
+        for column in (i for i in self._free if _label_rank(self._headings[i]) < 3):
+            if found := self._splits_in(column):
+                self._free.remove(column)
+                return found
+        return [None] * len(self.rows)
 
-def _best(headings: list[str], rank: Callable[[str], int], columns: list[int]) -> list[int]:
-    ranks = {i: rank(headings[i]) for i in columns if i < len(headings)}
-    best = max(ranks.values(), default=0)
-    return [i for i, value in ranks.items() if value == best > 0]
+    def _splits_in(self, column: int) -> list[Split | None] | None:
+        heading, cells = words(self._headings[column]), self._cells(column)
+        values, headed = set(cells), bool(_SPLIT.intersection(heading))
+        # As fastai's `is_valid`.
+        flagged = heading[:1] == ["is"] and split_named(" ".join(heading[1:]), loosely=True)
+        if flagged and values <= _YES_OR_NO:
+            unflagged: Split = "test" if flagged == "train" else "train"
+            return [flagged if cell in _YES else unflagged for cell in cells]
+        named = {x: split_named(x, loosely=headed) for x in values - {""} if len(values) <= 20}
+        kinds, unknown = set(named.values()) - {None}, sorted(x for x in named if not named[x])
+        certain = bool({"split", "partition"}.intersection(heading))
+        if certain and unknown:
+            told = describe(self._headings, [column]), unknown[0]
+            logger.warning("A split must be train, val or test. The column %s has %r", *told)
+        is_split = len(kinds) >= (1 if headed else 2) and (certain or not unknown)
+        return [named.get(cell) for cell in cells] if is_split else None
+
+    def _one_hot_labels(self) -> list[list[str]] | None:
+        """Each row's classes, if the list has a column of 0 and 1 for each."""
+        headings, rivals = self._headings, self._best(_label_rank, self._free)
+        marks = [i for i in self._free if headings[i] and set(self._cells(i)) <= _YES_OR_NO]
+        # A class may be called `target`, but not `label`.
+        if len(marks) < 2 or any(i not in marks or "label" in words(headings[i]) for i in rivals):
+            return None
+        found = [[headings[i] for i in marks if x.cell(i).casefold() in _YES] for x in self.rows]
+        single = sum(len(names) == 1 for names in found) / len(found)
+        return found if single > (0.8 if rivals else 0.5) else None
+
+    def _label_column(self) -> int | None:
+        headings, rows = self._headings, self.rows
+        if not any(headings) and len(self._free) == 1:
+            counts = ([str(n) for n in range(start, start + len(rows))] for start in (0, 1))
+            if self.files == 1 and len(rows) > 2 and self._cells(0) in counts:
+                raise NoLabelColumnError(
+                    "its first column counts the rows, and so may not be the labels. Give "
+                    "`--label-column 1` if it is, or else `--label-column none`"
+                )
+            return self._free[0]
+        best = self._best(_label_rank, self._free)
+        # Columns such as `class_id` and `class_name` that sort the images alike are one answer.
+        groups = {tuple(row.cell(i) for i in best) for row in rows}
+        if any(len(set(column)) < len(groups) for column in zip(*groups, strict=True)):
+            raise ValueError(
+                f"any of the columns {describe(headings, best)} may hold the labels. "
+                "Say which with --label-column"
+            )
+        # pandas and R write their row numbers first, under no heading.
+        others = [i for i in self._free if i or headings[0] or not any(headings)]
+        if not best and others:
+            raise NoLabelColumnError(
+                f"no column is headed 'label'. Name one of {describe(headings, others)} with "
+                "--label-column, or give `--label-column none`"
+            )
+        return best[0] if best else None
+
+    def _labels_in(self, column: int | None) -> list[list[str]]:
+        """In predictions that we wrote, an unknown photo's `label` and `index` are only guesses."""
+        if column is None:
+            return [[] for _ in self.rows]
+        names, guesses = [heading.casefold() for heading in self._headings], set[int]()
+        if "unknown" in names and names[column] in ("label", "index"):
+            marks = zip(self.rows, self._cells(names.index("unknown")), strict=True)
+            guesses = {row.line for row, mark in marks if mark not in _NOT_MARKED}
+        if guesses:
+            logger.warning(
+                "%d rows are marked unknown, such as line %d, and so have no label. To use one, "
+                "correct its label and clear its cell under `unknown`",
+                len(guesses),
+                min(guesses),
+            )
+        return [[] if row.line in guesses else [row.cell(column)] for row in self.rows]
 
 
 def _file_rank(heading: str) -> int:
@@ -234,71 +270,3 @@ def _label_rank(heading: str) -> int:
     ):
         return 4
     return 3 if found & _LABEL else 2 * bool(found & _KIND)
-
-
-def _split_column(
-    headings: Sequence[str], rows: Sequence[Row], columns: Sequence[int]
-) -> tuple[int | None, list[Split | None]]:
-    """Which of `columns` names the splits, if any does, and each row's split."""
-    for column in columns:
-        heading = words(headings[column]) if column < len(headings) else []
-        cells = [row.cell(column).casefold() for row in rows]
-        values, headed = set(cells), bool(_SPLIT.intersection(heading))
-        # As fastai's `is_valid`.
-        flagged = heading[:1] == ["is"] and split_named(" ".join(heading[1:]), loosely=True)
-        if flagged and values <= _YES_OR_NO:
-            unflagged: Split = "test" if flagged == "train" else "train"
-            return column, [flagged if cell in _YES else unflagged for cell in cells]
-        named = {x: split_named(x, loosely=headed) for x in values - {""} if len(values) <= 20}
-        kinds, unknown = set(named.values()) - {None}, sorted(x for x in named if not named[x])
-        certain = bool({"split", "partition"}.intersection(heading))
-        if certain and unknown:
-            logger.warning(
-                "A split must be train, val or test. The column %s has %r",
-                describe(headings, [column]),
-                unknown[0],
-            )
-        if len(kinds) >= (1 if headed else 2) and (certain or not unknown):
-            return column, [named.get(cell) for cell in cells]
-    return None, [None] * len(rows)
-
-
-def _marked_unknown(headings: Sequence[str], rows: Sequence[Row], labels: int | None) -> set[int]:
-    """The lines whose cell in the column `labels` is only a guess, in predictions that we wrote.
-
-    A photo that the model calls unknown still has the nearest class under `label` and `index`.
-    """
-    names = [heading.casefold() for heading in headings]
-    guessed = [i for i, name in enumerate(names) if name in ("label", "index")]
-    if "unknown" not in names or labels not in guessed:
-        return set()
-    marks = names.index("unknown")
-    lines = {row.line for row in rows if row.cell(marks).casefold() not in _NOT_MARKED}
-    if lines:
-        logger.warning(
-            "%d rows are marked unknown, such as line %d, and so have no label. To use one, "
-            "correct its label and clear its cell under `unknown`",
-            len(lines),
-            min(lines),
-        )
-    return lines
-
-
-def _one_hot_labels(
-    headings: Sequence[str], rows: Sequence[Row], columns: Sequence[int], labels: Sequence[int]
-) -> list[list[str]] | None:
-    """Each row's classes, if the list has a column of 0 and 1 for each.
-
-    `labels` are the columns whose headings look like that of labels. A class may be `target`.
-    """
-    marks = [
-        column
-        for column in columns
-        if any(headings[column : column + 1])
-        and all(row.cell(column).casefold() in _YES_OR_NO for row in rows)
-    ]
-    if len(marks) < 2 or any(x not in marks or "label" in words(headings[x]) for x in labels):
-        return None
-    found = [[headings[x] for x in marks if row.cell(x).casefold() in _YES] for row in rows]
-    single = sum(len(names) == 1 for names in found) / len(rows)
-    return found if single > (0.8 if labels else 0.5) else None

@@ -1,5 +1,6 @@
 """The entries of a list, which is a table or a JSON file, and finding the files that it names."""
 
+import functools
 import json
 import logging
 import os
@@ -7,19 +8,19 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.list_columns import (
+    ListTable,
     NoLabelColumnError,
     is_file_name,
-    read_rows,
     read_table,
 )
 from keras_janus.datasets.tables import Row, read_text, vocabulary
-from keras_janus.media.folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 logger = logging.getLogger("keras_janus")
 
@@ -60,21 +61,22 @@ def _entries(path: Path, file_column: str | None, label_column: str | None) -> l
             raise ValueError(_NOT_A_LIST)
     else:
         headings, body = read_table(text, (file_column, label_column))
-    rows = read_rows(headings, body, file_column, label_column)
-    locator = _Locator(path, [row.name for row in rows if row.name])
-    files = [locator.locate(row.name) for row in rows]
+    table = ListTable(headings, body, file_column, label_column)
+    names = [row.cell(table.files) for row in body]
+    files = list(map(_Locator(path, list(filter(None, names))).locate, names))
     if not any(map(_is_file, files)):
         raise ValueError(
-            f"no row names an image file that exists, such as {rows[0].name[:200]!r}. "
+            f"no row names an image file that exists, such as {names[0][:200]!r}. "
             "Paths are relative to the list"
         )
     entries = []
-    for (line, name, label, split), file in zip(rows, files, strict=True):
-        if is_file_name(name) or _is_file(file):
-            known = None if _NO_LABEL.fullmatch(label) else label
-            entries.append(Entry(file, name, known, line, split))
-        else:
-            logger.warning("%s, line %d is skipped: there is no file %r", path, line, name[:200])
+    rows = zip(body, names, files, table.labels, table.splits, strict=True)
+    for row, name, file, labels, split in rows:
+        if not is_file_name(name) and not _is_file(file):
+            logger.warning("%s, line %d is skipped: there is no file %.200r", path, row.line, name)
+            continue
+        known = [None if _NO_LABEL.fullmatch(label) else label for label in labels or [""]]
+        entries += [Entry(file, name, label, row.line, split) for label in known]
     return entries
 
 
@@ -125,7 +127,7 @@ class _Locator:
     """
 
     def __init__(self, list_path: Path, names: Sequence[str]) -> None:
-        self._listings: dict[Path, dict[str, list[str]]] = {}
+        self._spellings = functools.cache(_spellings)
         probes = names[:: max(len(names) // _PROBES, 1)]
         self._base, self._dropped = list_path.parent, 0
         for dropped in range(_MOST_DROPPED if any(map(_FROM_A_ROOT.match, probes)) else 1):
@@ -139,24 +141,19 @@ class _Locator:
     def locate(self, name: str) -> Path:
         """The file, or where it would be if it is missing."""
         end = _end(name, self._dropped)
-        decoded = unquote(end)
-        return self._find(self._base, end) or self._find(self._base, decoded) or self._base / end
+        return self._find(self._base, end) or self._base / end
 
     def _find_base(self, list_path: Path, names: Sequence[str]) -> Path | None:
         """The list's folder or, if the files are not there, the one near it that has them."""
         home = list_path.parent
 
         def count(base: Path) -> int:
-            return sum(bool(self._find(base, x) or self._find(base, unquote(x))) for x in names)
+            return sum(bool(self._find(base, name)) for name in names)
 
         if count(home):
             return home
         children = _subfolders(home)
-        near = [
-            *children,
-            *(inner for child in children for inner in _subfolders(child)),
-            Path.cwd(),
-        ]
+        near = [*children, *(x for child in children for x in _subfolders(child)), Path.cwd()]
         counts = {base: count(base) for base in {base.resolve(): base for base in near}.values()}
         best = [base for base, found in counts.items() if found == max(counts.values()) > 0]
         # train.csv goes with train/ or train_images/, though test/ may hold the same names.
@@ -174,14 +171,14 @@ class _Locator:
     def _find(self, base: Path, name: str) -> Path | None:
         if _is_file(base / name):
             return base / name
-        path = base
+        return self._find_loosely(base, name) or self._find_loosely(base, unquote(name))
+
+    def _find_loosely(self, path: Path, name: str) -> Path | None:
         parts = Path(name.replace("\\", "/")).parts
         for depth, part in enumerate(parts, 1):
             fits = _is_file if depth == len(parts) else _is_folder
-            if fits(path / part):
-                path /= part
-                continue
-            matches = [m for m in self._listing(path).get(_folded(part), []) if fits(path / m)]
+            spellings = [part] if fits(path / part) else self._spellings(path)[_folded(part)]
+            matches = [spelling for spelling in spellings if fits(path / spelling)]
             if len(matches) > 1:
                 raise ValueError(
                     f"{name!r} may be {matches[0]!r} or {matches[1]!r}. Give its full name"
@@ -191,15 +188,16 @@ class _Locator:
             path /= matches[0]
         return path if parts else None
 
-    def _listing(self, folder: Path) -> dict[str, list[str]]:
-        if folder not in self._listings:
-            listing: dict[str, list[str]] = defaultdict(list)
-            self._listings[folder] = listing
-            for path in _children(folder):
-                listing[_folded(path.name)].append(path.name)
-                if path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
-                    listing[_folded(path.stem)].append(path.name)
-        return self._listings[folder]
+
+def _spellings(folder: Path) -> defaultdict[str, list[str]]:
+    """The names in `folder`, by how a list may write them."""
+    found = defaultdict(list)
+    with suppress(OSError):
+        for path in sorted(folder.iterdir()):
+            found[_folded(path.name)].append(path.name)
+            if is_file_name(path.name):
+                found[_folded(path.stem)].append(path.name)
+    return found
 
 
 def _end(name: str, dropped: int) -> str:
@@ -208,13 +206,6 @@ def _end(name: str, dropped: int) -> str:
         return name
     parts = re.split(r"(?:[/\\]|\?d=)+", name)
     return "/".join(parts[min(dropped, len(parts) - 1) :])
-
-
-def _children(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError:
-        return []
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -21,7 +21,7 @@ from keras_janus.datasets.data_set import FolderLayout, folder_of, read_data_set
 from keras_janus.datasets.entries import Entry, Folder
 from keras_janus.datasets.list_files import list_entries
 from keras_janus.datasets.selection import Purpose, Selection
-from keras_janus.datasets.tables import is_missing, parse_number, shown_mark
+from keras_janus.datasets.tables import is_missing, parse_number
 from keras_janus.media.folders import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, find_inputs, is_list
 from keras_janus.media.images import looks_like_image
 
@@ -90,10 +90,7 @@ def load_samples(
 
 
 def read_samples(
-    entries: Sequence[Entry],
-    classes: Sequence[int | None],
-    manifest: Manifest,
-    limit: int,
+    entries: Sequence[Entry], classes: Sequence[int | None], manifest: Manifest, limit: int
 ) -> list[Sample]:
     """Up to `limit` of `entries`, spread evenly. One that cannot be read is skipped."""
     samples = []
@@ -238,25 +235,16 @@ def _classes_and_strays(matches: Mapping[str, list[int]]) -> tuple[dict[str, int
 
 def match_labels(texts: Sequence[str], names: Sequence[str], count: int) -> dict[str, list[int]]:
     """The classes that each distinct text may mean. A text that says `no label` is left out."""
-    mark = shown_mark(texts) or "."
-    numbers = {text: _whole_number(text, mark) for text in texts}
+    numbers = {text: _whole_number(text) for text in texts}
     tables = _name_tables(names)
-    by_name = {text: _named(text, numbers[text], tables) for text in texts}
+    by_name = {text: _named(text, tables) for text in texts}
     texts = [text for text in texts if by_name[text] or not is_missing(text)]
-    if len(texts) == count and all(
-        _WORDNET_ID.fullmatch(text) and not by_name[text] for text in texts
-    ):
-        logger.warning(
-            "The labels are WordNet ids, one a class, and are read in sorted order, as ImageNet's "
-            "are"
-        )
+    if len(texts) == count and all(_WORDNET_ID.fullmatch(x) and not by_name[x] for x in texts):
+        logger.warning("The labels are WordNet ids, and are read in sorted order, as ImageNet's")
         return {text: [index] for index, text in enumerate(sorted(texts))}
     whole = {text: number for text in texts if (number := numbers[text]) is not None}
-    if (
-        set(whole.values()) == set(range(1, count + 1))
-        and count > 2
-        and not any(map(by_name.get, whole))
-    ):
+    from_one = count > 2 and set(whole.values()) == set(range(1, count + 1))
+    if from_one and not any(map(by_name.get, whole)):
         logger.warning("The labels run from 1 to %d, and are read as counted from 1", count)
         whole = {text: number - 1 for text, number in whole.items()}
     by_number = {text: [n] if 0 <= n < count else [] for text, n in whole.items()}
@@ -282,7 +270,7 @@ def class_order(own: Sequence[str] | None, wanted: Sequence[str] | None, count: 
     tables, order = _name_tables(wanted), dict[int, int]()
     for index, name in enumerate(own):
         spellings = name, *name.split(",")
-        found = (x for text in spellings for x in _named(text, _whole_number(text, "."), tables))
+        found = (x for text in spellings for x in _named(text, tables))
         free = [place for place in found if place not in order]
         if not free:
             raise ValueError(
@@ -297,13 +285,13 @@ def _explain(text: str, matches: Mapping[str, list[int]], count: int) -> str:
     """Why `text` gives no single class."""
     if len(matches[text]) > 1:
         return f"{text!r} names more than one class: {matches[text][:10]}. Give its number instead"
-    numbers = {_whole_number(other, ".") for other in matches}
+    numbers = {_whole_number(other) for other in matches}
     hint = ""
     if _WORDNET_ID.match(text):
         hint = ". WordNet ids need a model whose names hold them, or a list with every class"
-    elif _whole_number(text, ".") == count and 0 not in numbers:
+    elif _whole_number(text) == count and 0 not in numbers:
         hint = ". If the labels count from 1, take 1 from each"
-    elif _whole_number(text, ".") in range(count):
+    elif _whole_number(text) in range(count):
         hint = ". The classes are named by numbers, and the list mixes names with indices"
     return (
         f"a label must be one class's name, or its number from 0 to {count - 1}. "
@@ -317,7 +305,7 @@ def _name_tables(names: Sequence[str]) -> list[dict[str, list[int]]]:
     exact, loose, parts = tables
     for index, name in enumerate(names):
         exact[name].append(index)
-        number = _whole_number(name, ".")
+        number = _whole_number(name)
         loose[plain_name(name) if number is None else str(number)].append(index)
         # ImageNet's names list synonyms, and may start with a WordNet id.
         for part in {_without_id(name), *map(plain_name, re.split(r",|(?<=^n\d{8})", name))}:
@@ -325,9 +313,9 @@ def _name_tables(names: Sequence[str]) -> list[dict[str, list[int]]]:
     return tables
 
 
-def _named(text: str, number: int | None, tables: list[dict[str, list[int]]]) -> list[int]:
+def _named(text: str, tables: list[dict[str, list[int]]]) -> list[int]:
     exact, loose, parts = tables
-    if number is not None:
+    if (number := _whole_number(text)) is not None:
         return exact.get(text) or loose.get(str(number), [])
     spellings = [plain_name(text), *_WORDNET_ID.findall(plain_name(text)), _without_id(text)]
     found = (table.get(spelling) for spelling in spellings if spelling for table in (loose, parts))
@@ -338,6 +326,7 @@ def _without_id(name: str) -> str:
     return re.sub(r"^n\d{8} ", "", plain_name(name))
 
 
-def _whole_number(text: str, mark: str) -> int | None:
-    number = parse_number(text, mark)
+def _whole_number(text: str) -> int | None:
+    """A spreadsheet may have saved 5 as 5.0, or as 5,0."""
+    number = parse_number(text, "," if re.fullmatch(r"\d+,00?", text) else ".")
     return int(number) if number is not None and number.is_integer() else None

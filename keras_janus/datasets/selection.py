@@ -4,11 +4,13 @@ The photos to hold out are the same each time, and are never drawn without their
 """
 
 import logging
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
@@ -24,10 +26,12 @@ from keras_janus.media.images import load_image
 logger = logging.getLogger("keras_janus")
 
 Purpose = Literal["training", "distilling", "calibrating", "evaluating"]
-_Result = TypeVar("_Result")
+T = TypeVar("T")
+_Key = Callable[[Entry], str | None]
+_LABEL: _Key = attrgetter("label")
 
 MIN_DISTILLED = 8
-_MOST_MEASURED = 300
+_LEAST_MEASURED, _MOST_MEASURED = 4, 300
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 400
 _NAMES = {"train": "train", "val": "validation", "test": "test"}
 
@@ -77,14 +81,14 @@ class Known(NamedTuple):
 
 
 def select(
-    source: Path, entries: Sequence[Entry], purpose: Purpose, record: PhotoRecord | None, least: int
+    source: Path, entries: Sequence[Entry], purpose: Purpose, record: PhotoRecord | None
 ) -> Selection:
     """See `DataSet.select`."""
     if strays := _of(entries, "other"):
         logger.warning("Left out %d images in no split, such as %s", len(strays), strays[0].name)
     if purpose in ("training", "distilling") and not _of(entries, None, "train"):
         raise ValueError(f"{source} must have a train split. Give the folder of the one to use")
-    found = _PURPOSES[purpose](entries, record, least)
+    found = _PURPOSES[purpose](entries, record)
     if found.seen:
         logger.warning(
             "The model was trained on %d of the %d images to measure on, so the figures are "
@@ -95,31 +99,32 @@ def select(
     return found
 
 
-def _training(entries: Sequence[Entry], record: PhotoRecord | None, _least: int) -> Selection:
+def _training(entries: Sequence[Entry], record: PhotoRecord | None) -> Selection:
     known = _identified([x for x in _of(entries, None, "train", "val", "test") if x.label], record)
     training, held_out = _apart(known)
     held_out = held_out or _drawn(_tenth_of_each_class, training)
-    return _trained(
-        known, _in_turns(_without(training, held_out)), held_out, _in_turns(held_out), record
-    )
+    training = _in_turns(_without(training, held_out))
+    return _trained(known, training, held_out, _in_turns(held_out), record)
 
 
-def _distilling(entries: Sequence[Entry], record: PhotoRecord | None, least: int) -> Selection:
+def _distilling(entries: Sequence[Entry], record: PhotoRecord | None) -> Selection:
     if (count := len(_of(entries, None, "train", "val"))) < MIN_DISTILLED:
         raise ValueError(f"Distilling needs at least {MIN_DISTILLED} images. Received: {count}")
     known = _identified([replace(x, label=None) for x in entries if x.split != "other"], record)
     training, given = _apart(known)
-    training = _held_out_first(training)
+    # First come those that `finetune` 0.2.0 held out of class folders. Its models have no record,
+    # and a student is then still measured on photos that they never saw.
+    training = _in_turns(training, lambda x: x.path.parent.name, offset=0.5)
     earlier = {x.group for x in training if record and x.id in record.held_out and not x.seen}
     if 2 * sum(x.group in earlier for x in training) > len(training):
         earlier = set()  # These are the held-out photos themselves, and something must be learned.
-    tenth = min(max(round(0.1 * len(training)), least), _MOST_MEASURED)
+    tenth = min(max(round(0.1 * len(training)), _LEAST_MEASURED), _MOST_MEASURED)
 
     def draw(photos: Sequence[Known]) -> list[Known]:
         drawn = given + [x for x in photos if x.group in earlier]
         # Photos that the model has seen are the last resort.
         for seen in (False, True):
-            if len(drawn) < least or not (seen or given or earlier):
+            if len(drawn) < _LEAST_MEASURED or not (seen or given or earlier):
                 rest = _without(photos, drawn)
                 alike = [x for x in rest if x.seen == seen]
                 drawn += _leading_groups(alike, tenth - len(drawn), len(rest) - 1)
@@ -128,22 +133,22 @@ def _distilling(entries: Sequence[Entry], record: PhotoRecord | None, least: int
     if not (held_out := _drawn(draw, training)):
         raise ValueError("Distilling needs different images. Received only copies of one")
     unseen = [x for x in held_out if not x.seen]
-    measured = _in_turns(unseen if len(unseen) >= least else held_out)[:_MOST_MEASURED]
+    measured = _in_turns(unseen if len(unseen) >= _LEAST_MEASURED else held_out)[:_MOST_MEASURED]
     return _trained(known, _without(training, held_out), held_out, measured, record)
 
 
-def _calibrating(entries: Sequence[Entry], record: PhotoRecord | None, least: int) -> Selection:
+def _calibrating(entries: Sequence[Entry], record: PhotoRecord | None) -> Selection:
     usable = _of(entries, None, "train", "val") or _of(entries, "test")
     seen = {x.entry for x in _identified(usable, record) if x.seen} if record else set()
     unseen = [entry for entry in usable if entry not in seen]
-    photos = next((x for x in (_of(unseen, "val"), unseen) if len(x) >= least), usable)
+    photos = next((x for x in (_of(unseen, "val"), unseen) if len(x) >= _LEAST_MEASURED), usable)
     _say("Calibrating on", photos)
     if seen and photos is unseen:
         logger.info("Skipping %d images that the model was trained on, or copies", len(seen))
     return Selection(photos, seen=len(seen) if photos is usable else 0)
 
 
-def _evaluating(entries: Sequence[Entry], record: PhotoRecord | None, _least: int) -> Selection:
+def _evaluating(entries: Sequence[Entry], record: PhotoRecord | None) -> Selection:
     splits = [found for split in ("test", "val") if (found := _of(entries, split))]
     labelled = [found for found in splits if any(entry.label for entry in found)]
     photos = [*labelled, *splits, _of(entries, None, "train")][0]
@@ -152,7 +157,7 @@ def _evaluating(entries: Sequence[Entry], record: PhotoRecord | None, _least: in
     return Selection(photos, seen=seen)
 
 
-_PURPOSES: dict[Purpose, Callable[[Sequence[Entry], PhotoRecord | None, int], Selection]] = {
+_PURPOSES = {
     "training": _training,
     "distilling": _distilling,
     "calibrating": _calibrating,
@@ -250,7 +255,7 @@ def _tenth_of_each_class(photos: Sequence[Known]) -> list[Known]:
     share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(photos))
     labels = Counter(group for group, _ in {(x.group, x.entry.label) for x in photos})
     held_out = []
-    for members in _shuffled(photos, _label):
+    for members in _shuffled(photos):
         # A photo with two labels has no right answer to be measured by.
         plain = sorted((x for x in members if labels[x.group] == 1), key=lambda x: x.seen)
         held_out += _leading_groups(plain, max(round(share * len(members)), 1), len(members) - 1)
@@ -270,33 +275,18 @@ def _leading_groups(photos: Sequence[Known], count: int, most: int) -> list[Know
     return taken
 
 
-def _in_turns(photos: Sequence[Known]) -> list[Known]:
+def _in_turns(photos: Sequence[Known], key: _Key = _LABEL, offset: float = 0) -> list[Known]:
     """Shuffled, and through the classes in turns, so that any start of it has them all."""
-    return _interleaved(_shuffled(photos, _label), 0)
-
-
-def _held_out_first(photos: Sequence[Known]) -> list[Known]:
-    """Shuffled, beginning with those that `finetune` 0.2.0 held out of class folders.
-
-    Its models have no record, and a student is then still measured on photos that they never saw.
-    """
-    return _interleaved(_shuffled(photos, lambda x: x.entry.path.parent.name), 0.5)
-
-
-def _label(photo: Known) -> str | None:
-    return photo.entry.label
-
-
-def _shuffled(photos: Sequence[Known], key: Callable[[Known], str | None]) -> list[list[Known]]:
-    classes = defaultdict(list)
-    for index in np.random.default_rng(0).permutation(len(photos)).tolist():
-        classes[key(photos[index])].append(photos[index])
-    return list(classes.values())
-
-
-def _interleaved(classes: Sequence[Sequence[Known]], offset: float) -> list[Known]:
+    classes = _shuffled(photos, key)
     ranked = (((n + offset) / len(each), x) for each in classes for n, x in enumerate(each))
     return [photo for _, photo in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _shuffled(photos: Sequence[Known], key: _Key = _LABEL) -> list[list[Known]]:
+    classes = defaultdict(list)
+    for index in np.random.default_rng(0).permutation(len(photos)).tolist():
+        classes[key(photos[index].entry)].append(photos[index])
+    return list(classes.values())
 
 
 def photo_ids(entries: Sequence[Entry]) -> list[int]:
@@ -331,7 +321,8 @@ def _equal(keys: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
 
 
 def _alike(entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
-    if len(entries) > _MOST_DECODED or sum(map(_size, entries)) > _MOST_DECODED_BYTES:
+    sizes = (x.path.stat().st_size for x in entries if os.path.isfile(x.path))  # noqa: PTH113
+    if len(entries) > _MOST_DECODED or sum(sizes) > _MOST_DECODED_BYTES:
         logger.info("The set is large, so its pictures are not compared, only its files and names")
         return
     thumbnails = _for_each(_thumbnail, entries, "Comparing photos")
@@ -377,24 +368,9 @@ def _thumbnail(path: Path) -> np.ndarray | None:
     return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).convert("YCbCr"))
 
 
-def _size(entry: Entry) -> int:
-    try:
-        return entry.path.stat().st_size
-    except OSError:
-        return 0
-
-
-def _for_each(
-    read: Callable[[Path], _Result], entries: Sequence[Entry], title: str
-) -> list[_Result]:
-    def work(start: int) -> list[_Result]:
-        return [read(entry.path) for entry in entries[start : start + _CHUNK]]
-
-    starts = range(0, len(entries), _CHUNK)
-    pool = ThreadPoolExecutor(resolve_threads(None))
-    try:
-        futures = [pool.submit(work, start) for start in starts]
-        shown = track(futures, title, "batches")
-        return [result for future in shown for result in future.result()]
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _for_each(read: Callable[[Path], T], entries: Sequence[Entry], title: str) -> list[T]:
+    results: list[T] = []
+    with ThreadPoolExecutor(resolve_threads(None)) as pool:
+        for start in track(range(0, len(entries), _CHUNK), title, "batches"):
+            results += pool.map(read, [entry.path for entry in entries[start : start + _CHUNK]])
+    return results

@@ -1,6 +1,6 @@
 import pytest
 
-from keras_janus.datasets.prompt_files import read_prompts
+from keras_janus.datasets.prompts import read_prompts
 
 PLAIN = {"a cat, asleep": ["a cat, asleep"], "un café": ["un café"]}
 NAMED = {"cat": ["a cat, asleep", "a kitten"], "cup": ["un café"]}
