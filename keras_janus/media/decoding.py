@@ -11,7 +11,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
@@ -37,15 +36,6 @@ _BEHIND_SECONDS, _FAR_BEHIND_SECONDS = 0.25, 30.0
 
 class VideoError(ImageError):
     """An input that is not a usable video."""
-
-
-@contextmanager
-def naming_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # PyAV has a class for each of FFmpeg's error codes.
-        cause = getattr(error, "strerror", None) or error
-        raise VideoError(f"Cannot read {name}: {cause}") from error
 
 
 def import_av() -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_janus.media.decoding import TIME_SLACK, Packet
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.media.video import CLIP_FPS
+from keras_janus.media.video import CLIP_FPS, evenly
 
 _POLL_SECONDS = 0.1
 # A thread that waits on a silent source cannot be interrupted, and is left to its own timeout.
@@ -82,8 +82,8 @@ def windows(
             yield replace(frame, load=partial(np.stack, tuple(window)), dropped=dropped)
             dropped, filled = 0, True
     if last and not filled:
-        chosen = (2 * np.arange(length) + 1) * len(window) // (2 * length)
-        yield replace(last, load=held(np.stack(window)[chosen]), dropped=dropped)
+        stretched = np.stack(window)[evenly(length, len(window))]
+        yield replace(last, load=held(stretched), dropped=dropped)
 
 
 def _tick(frame: TimedFrame, fps: float) -> int:

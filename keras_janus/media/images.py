@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -14,9 +15,10 @@ from keras_janus.media.image_files import MAX_PIXELS, ImageFileReader, is_heif, 
 
 logger = logging.getLogger("keras_janus")
 
-ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
+Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview  # A file's path, or its bytes.
+ImageSource = Encoded | Image.Image | np.ndarray
 
-ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)  # A file's path, or its bytes.
+ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
 # A recording of one JPEG after another starts as a photo does, so only its name tells.
 MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
 # Photos that we know by name and cannot decode, each with the reason to give.
@@ -61,31 +63,18 @@ def load_image(
     if isinstance(source, np.ndarray):
         return _to_rgb(_from_array(source), "the array")
     if isinstance(source, Image.Image):
-        with _naming(getattr(source, "filename", "") or "the PIL image") as name:
+        with naming_errors(name := getattr(source, "filename", "") or "the PIL image"):
             return _upright_rgb(source, name, borrowed=True)
-    if isinstance(source, bytes | bytearray | memoryview):
-        with _naming(f"the {len(source)} bytes given") as name:
-            return _upright_rgb(
-                ImageFileReader(io.BytesIO(source), min_side, max_pixels).decode(), name
-            )
-    if isinstance(source, str | os.PathLike):
-        with _naming(os.fspath(source)) as name, Path(source).open("rb") as file:
-            reason = UNREADABLE.get(Path(source).suffix.lower())
-            if reason and not looks_like_image(Path(source)):
+    if isinstance(source, ENCODED):
+        with opened(source) as (file, name):
+            reason = UNREADABLE.get(Path(name).suffix.lower())
+            if reason and not looks_like_image(Path(name)):
                 raise ValueError(reason)
             return _upright_rgb(ImageFileReader(file, min_side, max_pixels).decode(), name)
     raise ImageError(
         "An image must be a path, encoded bytes, a PIL image or a uint8 array. "
         f"Received: {type(source).__name__}"
     )
-
-
-def image_decoding_bytes(
-    data: bytes, min_side: int | None = None, max_pixels: int = MAX_PIXELS
-) -> int:
-    """At most how much memory it takes to load and resize `data`. Only the header is read."""
-    with _naming(f"the {len(data)} bytes given"):
-        return ImageFileReader(io.BytesIO(data), min_side, max_pixels).peak_bytes()
 
 
 def looks_like_image(path: Path) -> bool:
@@ -104,12 +93,22 @@ def looks_like_image(path: Path) -> bool:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[str]:
+def naming_errors(name: str, kind: type[ImageError] = ImageError) -> Iterator[None]:
     try:
-        yield name
+        yield
     except Exception as error:  # Damaged data surfaces as anything from SyntaxError to EOFError.
-        cause = getattr(error, "strerror", None) or error
-        raise ImageError(f"Cannot read {name}: {cause}") from error
+        raise kind(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextmanager
+def opened(source: Encoded, kind: type[ImageError] = ImageError) -> Iterator[tuple[BinaryIO, str]]:
+    """The file and its name. Whatever goes wrong in reading it is raised as `kind`."""
+    if isinstance(source, str | os.PathLike):
+        with naming_errors(name := os.fspath(source), kind), Path(source).open("rb") as file:
+            yield file, name
+    else:
+        with naming_errors(name := f"the {len(source)} bytes given", kind):
+            yield io.BytesIO(source), name
 
 
 def _upright_rgb(image: Image.Image, name: str, *, borrowed: bool = False) -> Image.Image:

@@ -5,15 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_janus.media.images import (
-    ENCODED,
-    MAX_PIXELS,
-    ImageSource,
-    image_decoding_bytes,
-    load_image,
-)
+from keras_janus.media.image_files import MAX_PIXELS, ImageFileReader
+from keras_janus.media.images import ENCODED, ImageSource, load_image, opened
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.media.video import VideoError, is_video, open_video, read_clips
+from keras_janus.media.video import VideoError, evenly, is_video, open_video, read_clips
 
 # An image, or a clip: a video, an array of frames, or a list of images.
 InputSource = ImageSource | Sequence[ImageSource]
@@ -47,7 +42,7 @@ def input_pixels(
         )
     if _is_ready(item, image_shape):
         return item
-    chosen = (2 * np.arange(count) + 1) * len(item) // (2 * count)
+    chosen = evenly(count, len(item))
     frames = {i: _frame(item[i], preprocessing, image_shape[1:], max_pixels) for i in set(chosen)}
     return np.stack([frames[i] for i in chosen])
 
@@ -63,7 +58,8 @@ def decoding_bytes(
     A header that `input_pixels` would refuse raises the same error here.
     """
     if len(image_shape) == 3:
-        return image_decoding_bytes(data, preprocessing.min_side, max_pixels)
+        with opened(data) as (file, _):
+            return ImageFileReader(file, preprocessing.min_side, max_pixels).peak_bytes()
     with open_video(data, max_pixels) as video:
         return video.decoding_bytes()
 

@@ -13,10 +13,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote, urljoin
 from urllib.request import getproxies
 
+from keras_janus.core.checks import is_integer
 from keras_janus.core.http import CertificateError, HttpClient, HttpError, Reply, without_secrets
 from keras_janus.media.decoding import VideoError, import_av, open_container
 
@@ -47,12 +49,40 @@ class Address:
     format: str | None = None
     file: Any = None
 
-    @property
-    def encrypted(self) -> bool:
-        return self.location.startswith(("https:", "rtsps:"))
+
+def address_of(source: Any) -> Address | None:
+    """None for what is no feed: a plain file's path, bytes, or frames."""
+    # Not all files are `IOBase`, as `tempfile`'s. And `read` is no sign: a camera's gives a frame.
+    if isinstance(source, io.IOBase) or hasattr(source, "readinto"):
+        return None if isinstance(source, io.BytesIO) else _file_address(source)
+    if is_integer(source):
+        return _camera_address(int(source))
+    return _named_address(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
 
 
-def url_address(url: str) -> Address:
+def _named_address(text: str) -> Address | None:
+    path = Path(text)
+    if text == "-":
+        if os.isatty(0):
+            raise VideoError("Standard input is a terminal: pipe a video into it")
+        return Address("pipe", "standard input", "fd:", {"fd": "0", "protocol_whitelist": "fd"})
+    if re.match(r"\s*[A-Za-z][\w+]+://", text):
+        return _url_address(text)
+    if path.is_fifo():
+        return Address("pipe", text, f"file:{text}", {"protocol_whitelist": "file"})
+    if path.is_dir():
+        raise VideoError(f"{text} is a folder, and a stream is one video or camera")
+    if path.exists():
+        return _camera_address(text) if path.is_char_device() else None
+    if text.isdecimal():
+        return _camera_address(int(text))
+    # It may be a mistyped URL, with a password.
+    mistyped = re.search(r":.*@|[?&].*=|^\s*[\w.+-]{2,}:[/\d]", text)
+    name = without_secrets(text) if mistyped else text
+    raise VideoError(f"Cannot read {name}: it is no file, and no URL such as rtsp://host/path")
+
+
+def _url_address(url: str) -> Address:
     scheme, _, rest = url.strip().partition("://")
     scheme, name = scheme.lower(), without_secrets(url)
     if scheme not in SCHEMES:
@@ -83,7 +113,7 @@ def url_address(url: str) -> Address:
     return Address("url", name, f"{scheme}://{rest}", options)
 
 
-def camera_address(camera: int | str) -> Address:
+def _camera_address(camera: int | str) -> Address:
     """A camera by its number, or by its device's path."""
     if sys.platform == "darwin":
         options = {"framerate": "30"}  # FFmpeg's default of 29.97 is refused.
@@ -92,14 +122,7 @@ def camera_address(camera: int | str) -> Address:
     return Address("camera", f"the camera {path}", path, {}, "v4l2")
 
 
-def pipe_address(path: str) -> Address:
-    """A named pipe, or "-" for standard input."""
-    if path == "-":
-        return Address("pipe", "standard input", "fd:", {"fd": "0", "protocol_whitelist": "fd"})
-    return Address("pipe", path, f"file:{path}", {"protocol_whitelist": "file"})
-
-
-def file_address(file: Any) -> Address:
+def _file_address(file: Any) -> Address:
     """A file or a pipe that the caller has opened, perhaps as text, such as `sys.stdin`."""
     file = file.buffer if isinstance(file, io.TextIOWrapper) else file
     rule = 'A file must be open for reading bytes, as by "rb".'

@@ -1,15 +1,14 @@
-"""Whatever a user gives as a stream, as frames with times, and a preview of its regions."""
+"""Whatever a user gives as a stream, as frames with times. A lost camera is reconnected."""
 
+import errno
 import io
 import itertools
 import logging
 import math
-import os
-import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,22 +17,35 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from keras_janus.core.checks import is_integer, is_number
+from keras_janus.core.checks import is_number
 from keras_janus.core.files import write_atomically
-from keras_janus.core.http import without_secrets
 from keras_janus.core.terminal import printable
-from keras_janus.media import opening
-from keras_janus.media.feeds import feed_frames
+from keras_janus.media import decoding
+from keras_janus.media.decoding import Decoder, Packet, Track, VideoError, import_av
 from keras_janus.media.frames import TimedFrame, held, read_ahead, thinned
-from keras_janus.media.images import ENCODED, ImageError, ImageSource, load_image
+from keras_janus.media.images import (
+    ENCODED,
+    MAX_PIXELS,
+    Encoded,
+    ImageError,
+    ImageSource,
+    load_image,
+    naming_errors,
+)
+from keras_janus.media.opening import Address, address_of, can_seek, open_address
 from keras_janus.media.preprocessing import Region, pixel_box
-from keras_janus.media.video import VideoError, VideoSource, read_frames
+from keras_janus.media.video import read_frames
 
 logger = logging.getLogger("keras_janus")
 
-StreamSource = VideoSource | int | IO[bytes] | Iterable[ImageSource | tuple[float, ImageSource]]
+StreamSource = Encoded | int | IO[bytes] | Iterable[ImageSource | tuple[float, ImageSource]]
 Reader = Callable[[threading.Event], Generator[TimedFrame, None, None]]
 
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 8.0
+# No camera sends this many frames a second.
+_RECORDING_FPS = 300
+_NO_LENGTHS = (2**31 - 1, 2**32 - 1)
+_STILL = "%s is a still picture, and gives one frame. To follow a camera, use its RTSP or MJPEG URL"
 _PREVIEW_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 _COLOURS = ("yellow", "cyan", "magenta", "lime", "orange")
 
@@ -58,9 +70,9 @@ class Options:
 def reader_of(source: StreamSource, options: Options) -> Reader:
     """Checks `source`. Nothing is opened until the reader is called and iterated."""
     item: Any = source
-    if address := _address_of(item):
-        live = False if options.live is None and opening.can_seek(address.file) else options.live
-        return _thinning(partial(feed_frames, address, live), options.wanted_fps)
+    if address := address_of(item):
+        live = False if options.live is None and can_seek(address.file) else options.live
+        return _thinning(partial(_feed_frames, address, live), options.wanted_fps)
     if isinstance(item, io.BytesIO):
         item = item.getvalue()
     if isinstance(item, ENCODED):
@@ -82,47 +94,8 @@ def _thinning(reader: Reader, fps: float | None) -> Reader:
     return read
 
 
-def _address_of(source: Any) -> opening.Address | None:
-    if is_integer(source):
-        return opening.camera_address(int(source))
-    if _is_open_file(source):
-        return opening.file_address(source)
-    return _named_address(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
-
-
-def _named_address(text: str) -> opening.Address | None:
-    """None for a plain file."""
-    path = Path(text)
-    if text == "-":
-        if os.isatty(0):
-            raise VideoError("Standard input is a terminal: pipe a video into it")
-        return opening.pipe_address(text)
-    if re.match(r"\s*[A-Za-z][\w+]+://", text):
-        return opening.url_address(text)
-    if path.is_char_device():
-        return opening.camera_address(text)
-    if path.is_fifo():
-        return opening.pipe_address(text)
-    if path.is_dir():
-        raise VideoError(f"{text} is a folder, and a stream is one video or camera")
-    if path.exists():
-        return None
-    if text.isdecimal():
-        return opening.camera_address(int(text))
-    # It may be a mistyped URL, with a password.
-    mistyped = re.search(r":.*@|[?&].*=|^\s*[\w.+-]{2,}:[/\d]", text)
-    name = without_secrets(text) if mistyped else text
-    raise VideoError(f"Cannot read {name}: it is no file, and no URL such as rtsp://host/path")
-
-
-def _is_open_file(source: Any) -> bool:
-    # Not all are `IOBase`, as `tempfile`'s. And `read` is no sign: a camera's gives a frame.
-    is_file = isinstance(source, io.IOBase) or hasattr(source, "readinto")
-    return is_file and not isinstance(source, io.BytesIO)
-
-
 def _file_frames(
-    source: VideoSource, options: Options, stop: threading.Event
+    source: Encoded, options: Options, stop: threading.Event
 ) -> Generator[TimedFrame, None, None]:
     """A file that is called live plays at its own speed, as a stand-in for a camera."""
     start = None
@@ -167,6 +140,152 @@ def _given_frames(
             untimed = not (timed or live or options.fps)
             yield TimedFrame(float(seconds), held(pixels), live, now, skipped, untimed)
             last, skipped = seconds, 0
+
+
+def _feed_frames(
+    address: Address, live: bool | None, stop: threading.Event
+) -> Generator[TimedFrame, None, None]:
+    """Yields frames whose times start at 0 and rise, also across a reconnection."""
+    decoder, start, dropped = Decoder(address.name), None, 0
+    with closing(read_ahead(_Feed(address, live, stop).packets(), stop)) as packets:
+        for packet in packets:
+            dropped += packet.dropped
+            with naming_errors(address.name, VideoError):
+                frames = decoder.decode(packet)
+            for seconds, _, load in frames:
+                start = seconds if start is None else start
+                yield TimedFrame(seconds - start, load, packet.live, packet.arrived, dropped)
+                dropped = 0
+    if start is None and not stop.is_set():
+        raise VideoError(f"Cannot read {address.name}: it has no frames")
+
+
+class _Feed:
+    """Only a feed that has worked is reconnected, so a wrong address or password raises at once."""
+
+    def __init__(self, address: Address, live: bool | None, stop: threading.Event) -> None:
+        self._address, self._live, self._stop = address, live, stop
+        self._worked = False  # Whether it has given a packet, and has no end.
+        self._wait = 0.0
+        self._stills = 0  # The pictures of this connection, if it may be a snapshot.
+
+    def packets(self) -> Generator[Packet, None, None]:
+        """Yields until a pipe or a recording ends, or `stop` is set."""
+        name, stop = self._address.name, self._stop
+        while not stop.wait(self._wait):
+            cause = yield from self._connect()
+            if stop.is_set():
+                return
+            if self._stills == 1:  # Without a length, its end looks like an error.
+                logger.warning(_STILL, name)
+                return
+            if cause is None and (not self._worked or self._live is False):
+                return
+            if not self._worked:  # Raised out here, since PyAV's error holds the URL's password.
+                raise VideoError(f"Cannot read {name}: {cause}")
+            if not self._wait:
+                cause = cause or "it ended"
+                logger.warning("Lost %s (%s). Reconnecting until it is back", name, cause)
+            self._wait = min(2 * self._wait or FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS)
+
+    def _connect(self) -> Generator[Packet, None, str | None]:
+        """Yields the packets of one connection. Returns why it failed, or None if it ended."""
+        av, self._stills = import_av(), 0
+        try:
+            with open_address(self._address, decoding.SILENCE_SECONDS, self._stop) as container:
+                yield from self._packets_of(Track(container, MAX_PIXELS, is_feed=True))
+        except (av.ExitError, av.BlockingIOError):
+            return f"it was silent for {decoding.SILENCE_SECONDS:g} s"
+        except (av.FFmpegError, VideoError) as error:
+            cause = getattr(error, "strerror", None) or str(error)
+            encrypted = self._address.location.startswith(("https:", "rtsps:"))
+            if getattr(error, "errno", None) == errno.EIO and encrypted:
+                cause += ". Its certificate may not be trusted: see $SSL_CERT_FILE"
+            return cause
+        return None
+
+    def _packets_of(self, track: Track) -> Iterator[Packet]:
+        kind = self._address.kind
+        packets = _until_the_end(track, kind == "pipe", self._stop)
+        if self._live is None and kind == "pipe":
+            self._live, packets = _is_live_pipe(packets, self._address.name)
+        elif track.format == "hls" and not track.container.duration:
+            packets = _in_real_time(packets, self._stop)
+        # A snapshot has such a format, and so has a camera that sends bare JPEGs without end.
+        is_image = track.format in ("image2", "mjpeg", "gif") or track.format.endswith("_pipe")
+        may_be_still = kind == "url" and is_image and not self._worked
+        for packet in packets:
+            if packet.data is not None:
+                self._worked, self._wait = self._worked or packet.live, 0.0
+                self._stills += may_be_still
+            packet.live = self._worked if self._live is None else self._live
+            yield packet
+
+
+def _until_the_end(track: Track, is_pipe: bool, stop: threading.Event) -> Iterator[Packet]:
+    """The track's packets, which are `live` if it has no end. Raises if it is cut short."""
+    index, is_mp4 = track.stream.index_entries, "mp4" in track.format
+    listed, reached = len(index), -1
+    endless = not is_pipe and not _has_an_end(track.container, track.stream)
+    may_grow = is_mp4 and not is_pipe and not _has_a_length(track.container)
+    last = index[listed - 1].pos if is_mp4 and listed and not endless else -1
+    # An MP4 tells where its last frame lies, so whatever stops it short of that has one message.
+    with suppress(import_av().FFmpegError) if last > 0 else nullcontext():
+        # A camera that sends what cannot be demuxed is better reconnected.
+        for data in track.packets(stop, from_key_frame=True, skip_damage=not endless):
+            # A header may list the first fragment's frames, so that only the second one tells.
+            endless = endless or (may_grow and len(index) > listed)
+            reached = max(reached, data.pos or 0)
+            yield Packet(data, track, live=endless)
+    if reached < last:
+        raise VideoError(
+            "it is cut short, or is an MP4 with its index at the end, which needs a source "
+            "that can seek"
+        )
+    yield Packet(None, track, live=endless)
+
+
+def _has_a_length(container: Any) -> bool:
+    size = container.size or 0
+    # Some cameras state the largest length that they can, in place of none.
+    return container.format.name != "mpjpeg" and 0 < size < 2**40 and size not in _NO_LENGTHS
+
+
+def _has_an_end(container: Any, stream: Any) -> bool:
+    if container.format.name == "hls":
+        return bool(container.duration)
+    if "mp4" in container.format.name and not _has_a_length(container):
+        # An MP4 in fragments lists no frames, and its duration is only that of those seen so far.
+        return stream.frames > 0
+    # With a false length, the duration is FFmpeg's estimate from that.
+    return _has_a_length(container) or bool(container.duration and (container.size or 0) <= 0)
+
+
+def _is_live_pipe(packets: Iterator[Packet], name: str) -> tuple[bool, Iterator[Packet]]:
+    """Reads for up to a second, to tell a camera from a recording such as `cat` gives."""
+    start, size, seen = time.monotonic(), 0, []
+    for packet in packets:
+        seen.append(packet)
+        size += packet.data.size if packet.data else 0
+        if packet.arrived - start > 1 or size > 2**26 or (size > 2**20 and len(seen) > 1000):
+            # Under a megabyte may have piled up in the pipe before we came.
+            if size < 2**20 or len(seen) < _RECORDING_FPS * (packet.arrived - start):
+                logger.info("Reading %s as a camera, which may drop frames", name)
+                return True, itertools.chain(iter(seen), packets)
+            break
+    logger.info("Reading %s as a recording, which drops no frame", name)
+    return False, itertools.chain(iter(seen), packets)
+
+
+def _in_real_time(packets: Iterator[Packet], stop: threading.Event) -> Iterator[Packet]:
+    """HLS delivers seconds of video at once, of which only the last frame would be seen."""
+    due = time.monotonic()
+    for packet in packets:
+        # A little fast, so that a delay is made up.
+        due = max(due + 0.95 * packet.track.length(), time.monotonic())
+        stop.wait(due - time.monotonic())
+        packet.arrived = time.monotonic()
+        yield packet
 
 
 def save_preview(source: StreamSource, regions: Mapping[str, Region], path: Path) -> None:

@@ -3,14 +3,13 @@
 Frames are chosen by their timestamps, so a variable frame rate needs no special care.
 """
 
-import io
 import itertools
 import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,10 +19,8 @@ import numpy as np
 from keras_janus.core.checks import positive_integer, positive_number
 from keras_janus.media import decoding
 from keras_janus.media.decoding import TIME_SLACK, Decoder, Frame, Packet, Track, VideoError
-from keras_janus.media.images import ENCODED, MAX_PIXELS, MJPEG_SUFFIXES
+from keras_janus.media.images import ENCODED, MAX_PIXELS, MJPEG_SUFFIXES, Encoded, opened
 from keras_janus.media.preprocessing import Preprocessing
-
-VideoSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 # VideoMAE's Kinetics models saw every fourth frame of video at 30 frames a second.
 CLIP_FPS = 7.5
@@ -38,37 +35,37 @@ _UNINDEXED = ("mpeg", "mpegts")
 _PROBED_PACKETS = 32
 
 _HEADER_BYTES = 1024
-# MP4's container also holds photos (HEIF, AVIF, Canon raw) and music.
-_NOT_VIDEO_BRANDS = (b"hei", b"hev", b"mif", b"msf", b"avif", b"avis", b"crx", b"M4A", b"M4B")
-_SIGNATURES = {
-    b"\x1a\x45\xdf\xa3": "matroska",
-    b"\x00\x00\x01\xba": "mpeg",
-    b"\x30\x26\xb2\x75\x8e\x66\xcf\x11": "asf",
-    b"FLV\x01": "flv",
+# How each container starts, by FFmpeg's name for it.
+_CONTAINERS = {
+    # MP4's also holds photos (HEIF, AVIF, Canon raw) and music.
+    "mov": rb"....ftyp(?!hei|hev|mif|msf|avif|avis|crx|M4A|M4B)|\0...(moov|mdat|wide|free)",
+    "avi": rb"RIFF....AVI ",
+    "matroska": rb"\x1a\x45\xdf\xa3",
+    "mpeg": rb"\0\0\x01\xba",
+    "asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    "flv": rb"FLV\x01",
 }
 # Bare streams, which open with a start code and their parameters or a delimiter.
 _BARE_STREAMS = {
-    "hevc": re.compile(rb"\0{2,3}\x01[\x40\x46]\x01"),
-    "h264": re.compile(rb"\0{2,3}\x01[\x27\x47\x67\x09\x06]"),
+    "hevc": rb"\0{2,3}\x01[\x40\x46]\x01",
+    "h264": rb"\0{2,3}\x01[\x27\x47\x67\x09\x06]",
 }
 _IMAGE_START = re.compile(rb"GIF8|BM|II\*|MM\0|P[56]|\x89PNG|\xff\xd8\xff|RIFF")
 
 
-def is_video(source: VideoSource) -> bool:
+def is_video(source: Encoded) -> bool:
     """Whether a file, or encoded bytes, start as a video does. Animated images do not count."""
-    if isinstance(source, bytes | bytearray | memoryview):
+    if not isinstance(source, str | os.PathLike):
         return _container_format(bytes(source[:_HEADER_BYTES])) is not None
-    try:
-        if not Path(source).is_file():
-            return False
-        with Path(source).open("rb") as file:
-            return _container_format(file.read(_HEADER_BYTES), os.fspath(source)) is not None
-    except OSError:
-        return False
+    with suppress(OSError):
+        if Path(source).is_file():  # A look into a pipe would use up its first bytes.
+            with Path(source).open("rb") as file:
+                return _container_format(file.read(_HEADER_BYTES), os.fspath(source)) is not None
+    return False
 
 
 def read_clips(
-    source: VideoSource,
+    source: Encoded,
     preprocessing: Preprocessing,
     num_frames: int,
     num_clips: int = 10,
@@ -107,7 +104,7 @@ def read_clips(
 
 
 def read_frames(
-    source: VideoSource, fps: float | None = None, *, max_pixels: int = MAX_PIXELS
+    source: Encoded, fps: float | None = None, *, max_pixels: int = MAX_PIXELS
 ) -> Iterator[tuple[float, np.ndarray]]:
     """Yields `(seconds, frame)`: a timestamp, and upright uint8 RGB at full size.
 
@@ -135,6 +132,11 @@ def read_frames(
     return frames()
 
 
+def evenly(count: int, length: int) -> np.ndarray:
+    """`count` places among `length` frames, which thin or repeat them evenly."""
+    return (2 * np.arange(count) + 1) * length // (2 * count)
+
+
 def _clip_times(duration: float, num_frames: int, num_clips: int, clip_fps: float) -> np.ndarray:
     span = min(num_frames / clip_fps, duration)
     spare = duration - span
@@ -144,22 +146,14 @@ def _clip_times(duration: float, num_frames: int, num_clips: int, clip_fps: floa
 
 
 @contextmanager
-def open_video(source: VideoSource, max_pixels: int) -> Iterator["VideoFile"]:
+def open_video(source: Encoded, max_pixels: int) -> Iterator["VideoFile"]:
     """Opens a path or encoded bytes. Whatever goes wrong in reading them becomes a `VideoError`."""
     if not isinstance(source, ENCODED):
         raise VideoError(
             f"A video must be a path or encoded bytes. Received: {type(source).__name__}"
         )
-    name = (
-        os.fspath(source)
-        if isinstance(source, str | os.PathLike)
-        else f"the {len(source)} bytes given"
-    )
     with (
-        decoding.naming_errors(name),
-        Path(name).open("rb")
-        if isinstance(source, str | os.PathLike)
-        else io.BytesIO(source) as file,
+        opened(source, VideoError) as (file, name),
         closing(VideoFile(file, name, max_pixels)) as video,
     ):
         yield video
@@ -214,9 +208,7 @@ class VideoFile:
             return float(sum(track.length(data.duration) for data in track.packets()))
         tail = (self._container.duration or 0) / 1e6 - _MARGIN_SECONDS
         end = _end_of_packets(track) if tail > 0 and self._seek(tail) else None
-        if end is None:
-            end = _end_of_packets(self._reopen())
-        if end is None:
+        if end is None and (end := _end_of_packets(self._reopen())) is None:
             raise VideoError("it has no frames")
         return end
 
@@ -299,18 +291,10 @@ def _container_format(header: bytes, file_name: str = "") -> str | None:
     """FFmpeg's name for the video container that starts with `header`, if it is one of ours."""
     if header.startswith(b"\xff\xd8\xff") and file_name.lower().endswith(MJPEG_SUFFIXES):
         return "mjpeg"
-    if header[4:8] == b"ftyp":
-        return None if header[8:12].startswith(_NOT_VIDEO_BRANDS) else "mov"
-    if header[:1] == b"\0" and header[4:8] in (b"moov", b"mdat", b"wide", b"free"):
-        return "mov"
-    if header[:4] == b"RIFF" and header[8:12] == b"AVI ":
-        return "avi"
-    for start, name in _SIGNATURES.items():
-        if header.startswith(start):
-            return name
-    if _is_transport_stream(header):
-        return "mpegts"
-    return next((name for name, start in _BARE_STREAMS.items() if start.match(header)), None)
+    # A capture may start inside a packet, with what looks like a bare stream.
+    others = {"mpegts": b""} if _is_transport_stream(header) else _BARE_STREAMS
+    starts = (_CONTAINERS | others).items()
+    return next((name for name, start in starts if re.match(start, header, re.DOTALL)), None)
 
 
 def _is_transport_stream(header: bytes) -> bool:

@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.stream_camera import PASSWORD, RtspCamera, film, now_ms, stamp_of
-from keras_janus.media import decoding, feeds, opening
+from keras_janus.media import decoding, opening, streams
 from keras_janus.media.video import VideoError
 from tests.streams.support import eventually, released, serving, slowly, until, values, watched
 from tests.video.films import number_of, numbered, write
@@ -96,7 +96,7 @@ def test_a_file_over_http_drops_nothing_and_ends(tmp_path):
 
 def test_a_silent_mjpeg_camera_is_reconnected_with_a_growing_wait(monkeypatch, caplog):
     monkeypatch.setattr(decoding, "SILENCE_SECONDS", 2.0)
-    monkeypatch.setattr(feeds, "FIRST_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(streams, "FIRST_WAIT_SECONDS", 0.1)
     visits, over = [], threading.Event()
 
     class Camera(BaseHTTPRequestHandler):
