@@ -19,7 +19,7 @@ from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.plan import Level, level_within
 from keras_janus.core.saved_work import Run
 from keras_janus.datasets.data_set import DataSet, read_data_set
-from keras_janus.export.bundles import model_hash
+from keras_janus.export.bundles import export_bundle, model_hash
 from keras_janus.export.conversion import serialize_whole
 from keras_janus.export.networks import Model
 from keras_janus.models.classifier import Classifier, save_classifier
@@ -94,7 +94,8 @@ def distill(
     vit = as_vit(model)
     cost = check_cost(vit.config, cost)
     data = read_data_set(images, videos=len(vit.image_shape) == 4, label_column="none")
-    with storing.temporary_bundle(vit) as bundle:
+    with tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True) as folder:
+        bundle = BundleFolder.open(export_bundle(vit, folder, quantize=None))
         bundle, (verdict,) = distill_bundle(bundle, data, [cost], minutes, started, regardless=True)
         student = storing.load_vit(bundle, verdict.level.network)
     quality = verdict.level.quality

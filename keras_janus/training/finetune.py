@@ -1,7 +1,6 @@
 """`finetune`."""
 
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -15,17 +14,18 @@ from keras_janus.core.checks import positive_number
 from keras_janus.core.class_features import ClassFeatures, unit
 from keras_janus.core.saved_work import Run
 from keras_janus.datasets.data_set import DataSet
+from keras_janus.datasets.entries import Entry
+from keras_janus.datasets.selection import Selection
 from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.models.copying import in_float32
 from keras_janus.models.layers import Tensor
 from keras_janus.models.splitting import as_vit, prune
 from keras_janus.models.variants import with_new_head
 from keras_janus.models.vit import ViT
-from keras_janus.training.classes import Examples, divide, read_labelled
 from keras_janus.training.heads import ValidationMetrics, fit_linear, head_of
-from keras_janus.training.loop import Trainer, require_tensorflow
+from keras_janus.training.loop import LoRA, Trainer, require_tensorflow
 from keras_janus.training.photos import Features, Photos, all_features, cached_features
-from keras_janus.training.trainable import LoRA
+from keras_janus.training.planning import divide, read_labelled
 
 logger = logging.getLogger("keras_janus")
 
@@ -92,13 +92,13 @@ def trained_classifier(
     """
     require_tensorflow("finetune")
     model, backbone_hash = _untrained(source, data.classes, cost)
-    examples = divide(data, model.photo_record)
-    for line in examples.summary:
-        tell(line)
-    identity = ["finetune", backbone_hash, model.schedule.get_config(), examples.identity]
+    chosen = divide(data, model.photo_record, tell)
+    sides = chosen.photos, chosen.held_out
+    examples = [[(chosen.ids[x.path], x.label) for x in side] for side in sides]
+    identity = ["finetune", backbone_hash, model.schedule.get_config(), examples]
     with Run(identity, minutes, started) as run:
-        _FineTuning(model, examples, run).train()
-        model.photo_record = examples.record
+        _FineTuning(model, data.classes, chosen, run).train()
+        model.photo_record = chosen.record
         yield model
         run.discard()
 
@@ -132,13 +132,19 @@ def _untrained(
 class _FineTuning:
     """Trains `model` in place: its head on fixed features, and then its backbone, time allowing."""
 
-    def __init__(self, model: ViT, examples: Examples, run: Run) -> None:
-        self._model, self._examples, self._run = model, examples, run
-        self._photos = Photos(examples.training.paths, model.preprocessing, model.image_shape)
-        self._held_out = Photos(examples.held_out.paths, model.preprocessing, model.image_shape)
+    def __init__(self, model: ViT, labels: list[str], chosen: Selection, run: Run) -> None:
+        self._model, self._labels, self._distinct, self._run = model, labels, chosen.distinct, run
+        numbers = {label: number for number, label in enumerate(labels)}
+
+        def examples(entries: list[Entry]) -> tuple[Photos, np.ndarray]:
+            photos = Photos([x.path for x in entries], model.preprocessing, model.image_shape)
+            return photos, np.array([numbers[str(x.label)] for x in entries])
+
+        self._photos, self._targets = examples(chosen.photos)
+        self._held_out, self._held_targets = examples(chosen.held_out)
 
     def train(self) -> None:
-        run, classes = self._run, len(self._examples.labels)
+        run, classes = self._run, len(self._labels)
         held = self._held_out_features()
         most = min(len(self._photos), _MOST_FEATURES)
         trained = cached_features(self._model, self._photos, most, run, _FEATURES_SHARE, classes)
@@ -168,9 +174,8 @@ class _FineTuning:
         return held
 
     def _fit_head(self, trained: Features, held: Features) -> ValidationMetrics:
-        labels = self._examples.labels
-        targets = self._examples.training.targets[trained.numbers]
-        held_targets = self._examples.held_out.targets[held.numbers]
+        labels = self._labels
+        targets, held_targets = self._targets[trained.numbers], self._held_targets[held.numbers]
         if unseen := sorted(set(range(len(labels))) - set(targets.tolist())):
             names = ", ".join(repr(labels[index]) for index in unseen[:5])
             logger.warning("No image of %d classes could be read: %s", len(unseen), names)
@@ -182,14 +187,13 @@ class _FineTuning:
 
     def _metrics(self, logits: np.ndarray, numbers: np.ndarray) -> ValidationMetrics:
         """For the held-out photos of these `numbers`. Copies count once in the interval."""
-        metrics = ValidationMetrics.of(logits, self._examples.held_out.targets[numbers])
-        return metrics._replace(images=min(self._examples.distinct, len(numbers)))
+        metrics = ValidationMetrics.of(logits, self._held_targets[numbers])
+        return metrics._replace(images=min(self._distinct, len(numbers)))
 
     def _validate(self, model: keras.Model, numbers: np.ndarray) -> ValidationMetrics:
-        logits = []
-        for batch in np.array_split(numbers, math.ceil(len(numbers) / 4)):
-            pixels = self._held_out.read(batch)[1]
-            logits.append(model.predict_on_batch(self._model.preprocessing.normalize(pixels)))
+        batches = self._held_out.batches(numbers, 4, "Checking")
+        normalize = self._model.preprocessing.normalize
+        logits = [model.predict_on_batch(normalize(pixels)) for _, pixels in batches]
         return self._metrics(np.concatenate(logits), numbers)
 
     def _train_backbone(
@@ -226,7 +230,7 @@ class _FineTuning:
             until,
             self._photos,
             np.arange(len(self._photos)),
-            self._examples.training.targets.take,
+            self._targets.take,
             augmented_epochs=_MOST_EPOCHS,
             after_step=check_if_due,
         )
@@ -240,10 +244,9 @@ class _FineTuning:
 
     def _keep_for_teaching(self, numbers: np.ndarray, rows: np.ndarray, held: Features) -> None:
         """`teach` weighs lessons against the features of the model's own classes."""
-        training, held_out = self._examples.training, self._examples.held_out
         self._model._class_features = ClassFeatures(
             unit(np.concatenate([rows, held.values])),
-            np.concatenate([training.targets[numbers], held_out.targets[held.numbers]]),
+            np.concatenate([self._targets[numbers], self._held_targets[held.numbers]]),
             np.repeat([False, True], [len(numbers), len(held.numbers)]),
             model_hash(self._model),
         )

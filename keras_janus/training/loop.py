@@ -1,19 +1,31 @@
-"""The training loop: steps of `AccumAdam`, at a learning rate that follows the clock."""
+"""The training loop, and the variables that it changes: LoRA's in a ViT, the later layers in a CNN.
 
+In both of those, `models` compute from `variables`, and `fold` puts what these learned into the
+network. `rate_scale` scales the learning rate, and a step keeps `image_bytes` for each image.
+"""
+
+import functools
 import itertools
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import layers, ops
 
 from keras_janus.core.saved_work import Arrays, Run
-from keras_janus.models.layers import Tensor
+from keras_janus.core.schedule import token_counts
+from keras_janus.models.layers import FeedForward, PatchEmbedding, SelfAttention, Tensor
+from keras_janus.models.parts import Parts, named_weights, parts_of
+from keras_janus.models.tracing import sublayers, trace
+from keras_janus.models.vit import ViT
 from keras_janus.optimizers.accumulation import AccumAdam
 from keras_janus.training.photos import Photos
-from keras_janus.training.trainable import Trainable
 
 logger = logging.getLogger("keras_janus")
 
@@ -25,15 +37,220 @@ _WARM_UP, _LEAST_WARM_UP_UPDATES = 0.08, 10
 _MOST_BYTES = 1_190_000_000
 _FEW_IMAGES = 2000
 
+RANK = 16
+_USUAL_SPREAD = 0.08  # ViT-B's kernels have it. Smaller ones get smaller steps.
+_BYTES_A_CHANNEL = 170  # What a step keeps for each channel of each token in each block.
+# The first layers see edges and colours. They hold this share of the values that an image makes,
+# and so of a step's time, but few of the weights.
+_FROZEN_SHARE = 0.7
+_BYTES_A_VALUE = 4
+
+
+class LoRADense(keras.Layer):
+    """`x @ (kernel + down @ up) + bias`. The frozen kernel's product may be in bfloat16."""
+
+    def __init__(self, units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = units
+
+    def build(self, input_shape: tuple[Any, ...]) -> None:
+        shape, noise = (input_shape[-1], self.units), input_shape[-1] ** -0.5
+        self.kernel = self.add_weight(
+            shape, "zeros", product_dtype(), trainable=False, autocast=False, name="kernel"
+        )
+        self.bias = self.add_weight((self.units,), "zeros", name="bias")
+        start = keras.initializers.RandomUniform(-noise, noise, seed=self.units)
+        self.down = self.add_weight((shape[0], RANK), start, name="down")
+        self.up = self.add_weight((RANK, self.units), "zeros", name="up")
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x = ops.cast(ops.reshape(inputs, (-1, inputs.shape[-1])), self.kernel.dtype)
+        down, up = (ops.cast(weight, x.dtype) for weight in (self.down, self.up))
+        frozen, added = ops.matmul(x, self.kernel), ops.matmul(ops.matmul(x, down), up)
+        outputs = ops.cast(frozen, "float32") + ops.cast(added, "float32") + self.bias
+        return ops.reshape(outputs, (-1, inputs.shape[1], self.units))
+
+
+class _LoRABranch:
+    def _dense(self, name: str, inputs: int, outputs: int) -> LoRADense:
+        layer = LoRADense(outputs, dtype="float32", name=name)
+        layer.build((None, None, inputs))
+        return layer
+
+
+class _Attention(_LoRABranch, SelfAttention):
+    pass
+
+
+class _FeedForward(_LoRABranch, FeedForward):
+    pass
+
+
+class _Embedding(PatchEmbedding):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.projection = LoRADense(self.hidden_dim, dtype="float32", name="projection")
+
+
+class LoRA:
+    """Trains ViTs that share their blocks and their head, through low-rank additions to kernels.
+
+    The kernels stay frozen, so a step skips their gradients, which are a third of its work, and the
+    optimizer holds a few megabytes. Keras's own LoRA forms the summed kernel, and saves neither.
+
+    Biases, norms, positions and a classifier are trained too. With `features`, `models` give what
+    the classifier reads, and it stays as it is.
+    """
+
+    def __init__(self, originals: Sequence[ViT], *, features: bool = False) -> None:
+        first = parts_of(originals[0])
+        shared = Parts(
+            first.embedding,
+            [_rebuilt(_Attention, layer) for layer in first.attentions],
+            [_rebuilt(_FeedForward, layer) for layer in first.mlps],
+            _rebuilt(type(first.head), first.head, **({"num_classes": None} if features else {})),
+        )
+        self._adapted: dict[keras.Layer, keras.Layer] = {}  # By the original layer.
+        self.models = [self._adapt(model, shared) for model in originals]
+        for original, adapted in self._adapted.items():
+            _start_from(original, adapted)
+        self.variables = [w for layer in self._adapted.values() for w in layer.trainable_weights]
+        tokens = max(sum(token_counts(x.schedule, x.geometry)[:-1]) for x in originals)
+        self.image_bytes = _BYTES_A_CHANNEL * tokens * originals[0].hidden_dim
+        spreads = [ops.std(mlp.expansion.kernel) for mlp in first.mlps]
+        self.rate_scale = min(float(np.median(spreads)) / _USUAL_SPREAD, 1)
+
+    def _adapt(self, model: ViT, shared: Parts) -> keras.Model:
+        own = parts_of(model)
+        embedding = self._adapted.get(own.embedding) or _rebuilt(_Embedding, own.embedding)
+        parts = replace(shared, embedding=embedding)
+        self._adapted |= dict(zip(own.layers, parts.layers, strict=True))
+        images = keras.Input(model.image_shape, dtype="float32")
+        end = parts.connect({"images": images}, model.schedule, 0, model.geometry.edge_only)
+        return keras.Model(images, end["logits"])
+
+    def fold(self) -> None:
+        """Writes what was learned into the originals' own weights. Call it once."""
+        for original, adapted in self._adapted.items():
+            learned = named_weights([adapted])
+            for name, weight in named_weights([original]).items():
+                layer = name.removesuffix("kernel")
+                if f"{layer}up" in learned:
+                    weight.assign_add(ops.matmul(learned[f"{layer}down"], learned[f"{layer}up"]))
+                elif name in learned:
+                    weight.assign(learned[name])
+
+
+def _start_from(original: keras.Layer, adapted: keras.Layer) -> None:
+    """Copies the weights, and freezes those that LoRA leaves alone."""
+    sources = named_weights([original])
+    for name, weight in named_weights([adapted]).items():
+        if name in sources:
+            weight.assign(ops.cast(sources[name], weight.dtype))
+        if name.endswith(("/kernel", "/scale")) and "/classifier/" not in name:
+            weight.trainable = False
+
+
+def _rebuilt(kind: Any, layer: keras.Layer, **changes: Any) -> Any:
+    return kind.from_config(layer.get_config() | {"trainable": True, "dtype": "float32"} | changes)
+
+
+@functools.cache
+def product_dtype() -> str:
+    """bfloat16 where the processor multiplies it clearly faster, and otherwise float32."""
+
+    def seconds(dtype: str) -> float:
+        dense = [layers.Dense(768, dtype=dtype) for _ in range(2)]
+        model = keras.Sequential([keras.Input((768,)), *dense])
+        model.compile()
+        times = []
+        for _ in range(5):
+            start = time.process_time()
+            model.predict_on_batch(np.ones((1024, 768), np.float32))
+            times.append(time.process_time() - start)
+        return min(times)
+
+    return "bfloat16" if seconds("bfloat16") < 0.85 * seconds("float32") else "float32"
+
+
+class Unfrozen:
+    """Trains the later layers of `model` itself. Called, it gives what `model` does at inference.
+
+    Batch norms keep their statistics, which batches as small as a processor's would spoil.
+    """
+
+    rate_scale = 1.0
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._norms = model, _foldable(model)
+        self.models, self.input_shape = [self], model.input_shape
+        calls = trace(model, np.zeros((1, *model.input_shape[1:]), np.float32))
+        made = np.cumsum([call.output.size for call in calls])
+        early = zip(calls, made <= _FROZEN_SHARE * made[-1], strict=True)
+        frozen = {id(w) for call, is_early in early if is_early for w in call.layer.weights}
+        for layer, norm in self._norms.items():
+            if isinstance(layer, layers.DepthwiseConv2D):  # Its gradient would take 40% of a step.
+                frozen |= {id(layer.kernel), id(norm.gamma)}
+        weights = model.trainable_weights
+        self.variables = [w for w in weights if id(w) not in frozen] or weights
+        self.image_bytes = _BYTES_A_VALUE * int(made[-1])
+        for layer in sublayers(model):
+            if isinstance(layer, layers.BatchNormalization):
+                layer.trainable = False  # For its statistics. Its scale and shift are `variables`.
+
+    def fold(self) -> None:
+        """The variables are the model's own, so there is nothing to write."""
+
+    def __call__(self, images: Tensor, training: bool = False) -> Tensor:
+        # Keras has no public way to run a graph with other calls for some of its layers.
+        return self._model._run_through_graph(images, lambda operation: operation, self._call)
+
+    def _call(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        if operation in self._norms.values():
+            return args[0]
+        if operation in self._norms:
+            return _folded(operation, self._norms[operation], args[0])
+        return operation(*args, **kwargs)
+
+
+def _foldable(model: keras.Model) -> dict[keras.Layer, layers.BatchNormalization]:
+    """Each convolution whose output only a batch norm reads, and that norm."""
+    found = {}
+    for layer in model.layers:
+        plain = type(layer) in (layers.Conv2D, layers.DepthwiseConv2D)
+        if plain and _is_bare(layer) and len(layer._outbound_nodes) == 1:
+            norm = layer._outbound_nodes[0].operation
+            once = len(layer._inbound_nodes) == len(norm._inbound_nodes) == 1
+            if once and type(norm) is layers.BatchNormalization and norm.axis in (-1, 3):
+                found[layer] = norm
+    return found
+
+
+def _is_bare(layer: Any) -> bool:
+    return layer.activation is keras.activations.linear and layer.data_format == "channels_last"
+
+
+def _folded(layer: Any, norm: layers.BatchNormalization, x: Tensor) -> Tensor:
+    """Scaling the kernel is far less work than scaling the output, forwards and backwards."""
+    gain = ops.rsqrt(norm.moving_variance + norm.epsilon) * (norm.gamma if norm.scale else 1)
+    bias = ((layer.bias if layer.use_bias else 0) - norm.moving_mean) * gain
+    options = layer.strides, layer.padding, layer.data_format, layer.dilation_rate
+    if isinstance(layer, layers.DepthwiseConv2D):
+        kernel = layer.kernel * ops.reshape(gain, layer.kernel.shape[2:])
+        x = ops.depthwise_conv(x, kernel, *options)
+    else:
+        x = ops.conv(x, layer.kernel * gain, *options)
+    return tf.nn.bias_add(x, bias + (norm.beta if norm.center else 0))
+
 
 class Trainer:
-    """Trains `trainable` and any `extra` variables.
+    """Trains `trainable` and any `extra` variables, by steps of `AccumAdam`.
 
     The rate rises to `peak`, and falls to 0 as the time runs out.
     """
 
     def __init__(
-        self, trainable: Trainable, loss: Loss, peak: float, extra: Sequence[keras.Variable] = ()
+        self, trainable: LoRA | Unfrozen, loss: Loss, peak: float, extra: Sequence[Tensor] = ()
     ) -> None:
         self._models, self._peak = trainable.models, peak * trainable.rate_scale
         self._variables = [*trainable.variables, *extra]

@@ -71,6 +71,15 @@ class Photos:
         pixels = np.array([views[place] for place in good], np.uint8)
         return np.array(good, int), pixels.reshape(-1, *self._shape)
 
+    def batches(
+        self, numbers: np.ndarray, size: int, title: str
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """As `read`, for `size` views at a time. No batch is empty."""
+        for start in track(range(0, len(numbers), size), title, "batches"):
+            found, pixels = self.read(numbers[start : start + size])
+            if len(found):
+                yield start + found, pixels
+
     def _readable(self, number: int) -> np.ndarray | None:
         view, index = divmod(number, len(self))
         if index in self._unreadable:
@@ -136,19 +145,14 @@ def _engine(path: Path, model: ViT, threads: int) -> Engine:
     return Engine("litert", {None: (stages, model.geometry)})
 
 
-def all_features(
-    model: ViT, sets: Iterable[tuple[Photos, int]], description: str
-) -> list[Features]:
+def all_features(model: ViT, sets: Iterable[tuple[Photos, int]], title: str) -> list[Features]:
     """For so many first photos of each set, the features of those that can be read."""
     results = []
     with extractor(model) as extract:
         for photos, count in sets:
-            numbers, features = [], []
-            for start in track(range(0, count, _BATCH), description, "batches"):
-                found, pixels = photos.read(range(start, min(start + _BATCH, count)))
-                numbers += (start + found).tolist()
-                features += list(extract(pixels)) if len(found) else []
-            results.append(Features(np.array(numbers), np.array(features)))
+            batches = photos.batches(np.arange(count), _BATCH, title)
+            rows = [row for found, x in batches for row in zip(found, extract(x), strict=True)]
+            results.append(Features(np.array([x for x, _ in rows]), np.array([x for _, x in rows])))
     return results
 
 

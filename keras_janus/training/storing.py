@@ -2,9 +2,7 @@
 
 import gc
 import logging
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,7 +22,7 @@ from keras_janus.datasets.samples import Sample, class_indices, read_samples
 from keras_janus.datasets.selection import Selection
 from keras_janus.evaluation.evaluator import Evaluator, Scores
 from keras_janus.evaluation.levels import find_cascades, hardly_agrees, measured
-from keras_janus.export.bundles import export_bundle, load_model
+from keras_janus.export.bundles import load_model
 from keras_janus.export.networks import Model, keras_model, network_of, with_networks
 from keras_janus.models.loading import Source
 from keras_janus.models.vit import ViT
@@ -62,12 +60,6 @@ def load_vit(bundle: BundleFolder, network: Network | None = None) -> ViT:
     model = keras_model(bundle, network) if network else load_model(str(bundle.folder))
     assert isinstance(model, ViT)
     return model
-
-
-@contextmanager
-def temporary_bundle(model: ViT) -> Iterator[BundleFolder]:
-    with tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True) as folder:
-        yield BundleFolder.open(export_bundle(model, folder, quantize=None))
 
 
 def true_classes(bundle: BundleFolder, data: DataSet) -> Classes:

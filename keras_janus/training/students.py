@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from keras_janus.core.progress import track
 from keras_janus.core.saved_work import Arrays, Run
 from keras_janus.core.task import OutputKind
 from keras_janus.export.networks import Model
@@ -18,10 +17,9 @@ from keras_janus.models.layers import Tensor
 from keras_janus.models.variants import resized
 from keras_janus.models.vit import ViT
 from keras_janus.training.heads import fit_ridge, head_of
-from keras_janus.training.loop import Loss, Trainer
+from keras_janus.training.loop import LoRA, Loss, Trainer, Unfrozen
 from keras_janus.training.photos import Features, Photos, cached_features
 from keras_janus.training.planning import layout
-from keras_janus.training.trainable import LoRA, Trainable, Unfrozen
 
 logger = logging.getLogger("keras_janus")
 
@@ -134,7 +132,7 @@ def _train_separate(
         "%d of %d images have a label to learn from", sum(answers.labels >= 0), len(numbers)
     )
     photos, head = photos.seen_by(student.preprocessing, student.image_shape), head_of(student)
-    trainable: Trainable = (
+    trainable = (
         LoRA([student], features=True) if isinstance(student, ViT) else Unfrozen(student.backbone)
     )
 
@@ -164,12 +162,9 @@ def _student_features(
     places: list[int] = []
     features: list[np.ndarray] = []
     until = run.spent + _FITTING_SHARE * run.seconds
-    starts = range(0, min(len(numbers), _MOST_FITTED), _FITTING_BATCH)
-    for start in track(starts, "Fitting the head", "batches"):
-        found, pixels = photos.read(numbers[start : start + _FITTING_BATCH])
-        places += (start + found).tolist()
-        if len(found):
-            features += list(forward(photos.preprocessing.normalize(pixels)).numpy())
+    for found, pixels in photos.batches(numbers[:_MOST_FITTED], _FITTING_BATCH, "Fitting the head"):
+        places += found.tolist()
+        features += list(forward(photos.preprocessing.normalize(pixels)).numpy())
         if run.spent > until and len(places) >= _LEAST_FITTED:
             break
     return np.array(features), np.array(places)

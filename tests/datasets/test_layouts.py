@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from keras_janus.datasets.data_set import check_labelled, read_data_set
-from keras_janus.training.classes import divide, read_labelled
+from keras_janus.training.planning import divide, read_labelled
 
 
 def read(source, **options):
@@ -221,23 +221,24 @@ def test_splits_by_number_are_not_passed_over_in_silence(lay_out, caplog):
 
 def test_a_name_is_one_class_in_either_unicode_form(lay_out):
     root = in_folders(lay_out, ["x/caf\xe9", "x/cafe\u0301", "x/the\u0301", "y/Th\xe9"])
-    examples = divide(read_labelled(root / "x", root / "y"))
-    assert (examples.labels, examples.held_out.targets.tolist()) == (["caf\xe9", "th\xe9"], [1])
+    data = read_labelled(root / "x", root / "y")
+    assert data.classes == ["caf\xe9", "th\xe9"]
+    assert [x.label for x in divide(data).held_out] == ["th\xe9"]
 
 
 @pytest.mark.parametrize("rows", ["1.png,a\n1.png,b", "1.png,a;b"])
 def test_a_photo_with_two_labels_is_named(rows, lay_out, caplog):
     text = f"file,label\n{rows}\n2.png,a\n3.png,a\n4.png,b\n5.png,b"
     root = lay_out("1.png 2.png 3.png 4.png 5.png", {"tags.csv": text})
-    assert root / "1.png" not in divide(read_labelled(root / "tags.csv")).held_out.paths
+    assert "1.png" not in [x.name for x in divide(read_labelled(root / "tags.csv")).held_out]
     assert "more than one label" in caplog.text
 
 
 def test_a_large_validation_split_is_sampled_evenly(lay_out, monkeypatch):
-    monkeypatch.setattr("keras_janus.training.classes._MOST_MEASURED", 4)
+    monkeypatch.setattr("keras_janus.training.planning._MOST_MEASURED", 4)
     root = lay_out([f"{s}/{x}/{n}.png" for s in ("train", "val") for x in "ab" for n in range(5)])
     examples = divide(read_labelled(root))
-    assert sorted(examples.held_out.targets) == [0, 0, 1, 1]
+    assert sorted(x.label for x in examples.held_out) == ["a", "a", "b", "b"]
     assert len(examples.record.held_out) == 10
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_janus.training import trainable
+from keras_janus.training import loop
 from keras_janus.training.photos import Photos
 
 TIMED = (
@@ -13,7 +13,7 @@ TIMED = (
     "training.distill",
     "training.finetune",
     "api",
-    "cli.finetune",
+    "cli.training",
 )
 
 
@@ -40,7 +40,7 @@ def clock(monkeypatch, tmp_path):
     clock, read = Clock(), Photos.read
     monkeypatch.setenv("KERAS_JANUS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Photos, "read", lambda *arguments: clock.tick() or read(*arguments))
-    monkeypatch.setattr(trainable, "product_dtype", lambda: "float32")
+    monkeypatch.setattr(loop, "product_dtype", lambda: "float32")
     for name in TIMED:
         module = importlib.import_module(f"keras_janus.{name}")
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.seconds))

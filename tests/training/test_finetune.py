@@ -1,6 +1,7 @@
 import logging
 import re
 import shutil
+from collections import Counter
 from contextlib import nullcontext
 
 import keras
@@ -14,9 +15,9 @@ from keras_janus.core.saved_work import Run
 from keras_janus.core.schedule import relative_cost
 from keras_janus.models.variants import with_new_head
 from keras_janus.training import finetune
-from keras_janus.training.classes import divide, read_labelled
 from keras_janus.training.heads import ValidationMetrics, fit_linear
 from keras_janus.training.photos import Photos, cached_features
+from keras_janus.training.planning import divide, read_labelled
 from tests.cli.support import invoke
 
 TINTS = {"blue": (0, 0, 90), "green": (0, 90, 0), "red": (90, 0, 0)}
@@ -152,13 +153,13 @@ def test_a_tenth_of_each_class_is_held_out(tmp_path):
         (tmp_path / label).mkdir()
         for index in range(count):
             (tmp_path / label / f"{index}.jpg").touch()
-    task = divide(read_labelled(tmp_path))
-    assert task.labels == ["9", "10", "rare", "single"]
-    assert np.bincount(task.held_out.targets).tolist() == [2, 5, 1]
-    assert len({*task.training.paths, *task.held_out.paths}) == 73 == len(task.training.paths) + 8
-    assert sorted(task.training.targets[:4]) == [0, 1, 2, 3]
-    for examples in (task.training, task.held_out):
-        assert [task.labels[x] for x in examples.targets] == [x.parent.name for x in examples.paths]
+    chosen = divide(data := read_labelled(tmp_path))
+    assert data.classes == ["9", "10", "rare", "single"]
+    assert Counter(x.label for x in chosen.held_out) == {"9": 2, "10": 5, "rare": 1}
+    both = chosen.photos + chosen.held_out
+    assert len({x.path for x in both}) == 73 == len(chosen.photos) + 8
+    assert {x.label for x in chosen.photos[:4]} == set(data.classes)
+    assert [x.label for x in both] == [x.path.parent.name for x in both]
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,10 @@ from keras_janus.models.loading import load_network
 from keras_janus.models.parts import parts_of
 from keras_janus.training import storing
 from keras_janus.training.heads import fit_ridge, under_new_head
+from keras_janus.training.loop import Unfrozen
 from keras_janus.training.photos import Features, Photos
 from keras_janus.training.planning import replaced_by_distill
 from keras_janus.training.students import Answers, Heads, fit_heads
-from keras_janus.training.trainable import Unfrozen
 from tests.cli.support import invoke
 
 TINTS = {"red": (150, 0, 0), "green": (0, 150, 0), "blue": (0, 0, 150)}

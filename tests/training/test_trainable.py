@@ -4,7 +4,7 @@ import pytest
 import keras_janus as kj
 from keras_janus.core.config import ViTConfig
 from keras_janus.core.schedule import relative_cost
-from keras_janus.training import trainable
+from keras_janus.training import loop
 from keras_janus.training.planning import check_cost, layout
 from keras_janus.training.students import smaller_copies
 
@@ -20,7 +20,7 @@ FAMILIES = {
     ("family", "dtype"), [*((name, "float32") for name in FAMILIES), ("plain", "bfloat16")]
 )
 def test_lora_starts_as_the_models_and_folds_into_them(family, dtype, monkeypatch):
-    monkeypatch.setattr(trainable, "product_dtype", lambda: dtype)
+    monkeypatch.setattr(loop, "product_dtype", lambda: dtype)
     small = {"image_shape": (16, 16, 3), "num_layers": 1, "num_heads": 2, "hidden_dim": 8}
     model, random = kj.ViT(patch_size=4, **small | FAMILIES[family]), np.random.default_rng(0)
     original = model.get_weights()
@@ -28,7 +28,7 @@ def test_lora_starts_as_the_models_and_folds_into_them(family, dtype, monkeypatc
     students = smaller_copies(model, [0.9, 0.8, 0.3] if family == "plain" else [0.3])
     if dtype == "bfloat16":  # Rounding may change which tokens merge.
         students = [kj.prune(student, alpha=0) for student in students]
-    lora = trainable.LoRA(students)
+    lora = loop.LoRA(students)
     inputs = [random.normal(size=(2, *x.image_shape)).astype("float32") for x in students]
 
     def outputs(models):
