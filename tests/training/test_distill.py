@@ -93,10 +93,11 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
         ours, theirs = (SOFTMAX.loss(x, wanted).mean() for x in both)
         assert ours < theirs / 2
 
-    for cost, warned in ((1, False), (0.68, True)):
+    caplog.set_level(logging.INFO, "keras_janus")
+    for cost, told in ((1, False), (0.68, True)):
         portable = ["tflite", folder, "--out", tmp_path / "a.tflite", "--cost", cost]
         assert invoke(portable).exit_code == 0
-        assert ("the bundle runs distilled-" in caplog.text) == warned
+        assert ("the bundle runs distilled-" in caplog.text) == told
 
     best = found[np.argmin([level.quality.loss for level in levels])]
     # A client that can run only one of the two models reads only that one's file.
