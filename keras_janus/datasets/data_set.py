@@ -66,10 +66,11 @@ class DataSet:
 
         - "training": `photos` is the train split, and `held_out` the validation split, or else a
           tenth of each class. Only labelled photos count, and copies stay on one side.
-        - "distilling": the same without labels. It holds out what `record` held out, and then
-          photos that it did not train on.
+        - "distilling": the same without labels. It holds out what `record` held out too. If those
+          are few, photos that it did not train on fill them up to a tenth.
         - "calibrating": `photos` is the validation split, or else the train split, without what
-          `record` trained on and its copies. If that leaves under four, they stay in.
+          `record` trained on and its copies. If that leaves under four, they stay in. A small
+          validation split is filled up with photos that the model cannot have learned from.
         - "evaluating": `photos` is the test split, or else the validation split, or else all.
 
         For the last two, pass `photos` to `class_indices` or `read_samples` in `samples`.

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import numpy as np
-
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.names import plain_name
@@ -20,7 +18,7 @@ from keras_janus.core.progress import track
 from keras_janus.datasets.data_set import FolderLayout, folder_of, read_data_set
 from keras_janus.datasets.entries import Entry, Folder
 from keras_janus.datasets.list_files import list_entries
-from keras_janus.datasets.selection import Purpose, Selection
+from keras_janus.datasets.selection import Purpose, Selection, spread_evenly
 from keras_janus.datasets.tables import is_missing, parse_number
 from keras_janus.media.folders import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, find_inputs, is_list
 from keras_janus.media.images import looks_like_image
@@ -69,11 +67,6 @@ def labelled_entries(
         return chosen, class_indices(chosen.photos, manifest.labels, manifest.num_outputs)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error
-
-
-def spread_evenly(count: int, limit: int) -> list[int]:
-    """Up to `limit` of the numbers under `count`."""
-    return [int(place) for place in np.linspace(0, count - 1, min(count, limit))]
 
 
 def load_samples(

@@ -31,7 +31,9 @@ _Key = Callable[[Entry], str | None]
 _LABEL: _Key = attrgetter("label")
 
 MIN_DISTILLED = 8
-_LEAST_MEASURED, _MOST_MEASURED = 4, 300
+ENOUGH_MEASURED = 100  # With fewer photos, an agreement near 90% may be 6 points off or more.
+_LEAST_MEASURED, _MOST_MEASURED, _MOST_CALIBRATED = 4, 300, 400
+_UNLABELLED = re.compile(r"unlabell?ed.*[/\\]", re.IGNORECASE)
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 400
 _NAMES = {"train": "train", "val": "validation", "test": "test"}
 
@@ -84,6 +86,9 @@ def select(
     source: Path, entries: Sequence[Entry], purpose: Purpose, record: PhotoRecord | None
 ) -> Selection:
     """See `DataSet.select`."""
+    if purpose in ("distilling", "calibrating"):  # Agreement needs no labels.
+        spare = {x for x in _of(entries, "other") if _UNLABELLED.search(x.name)}
+        entries = [replace(x, split="train", label=None) if x in spare else x for x in entries]
     if strays := _of(entries, "other"):
         logger.warning("Left out %d images in no split, such as %s", len(strays), strays[0].name)
     if purpose in ("training", "distilling") and not _of(entries, None, "train"):
@@ -123,8 +128,8 @@ def _distilling(entries: Sequence[Entry], record: PhotoRecord | None) -> Selecti
     def draw(photos: Sequence[Known]) -> list[Known]:
         drawn = given + [x for x in photos if x.group in earlier]
         # Photos that the model has seen are the last resort.
-        for seen in (False, True):
-            if len(drawn) < _LEAST_MEASURED or not (seen or given or earlier):
+        for seen, enough in ((False, ENOUGH_MEASURED), (True, _LEAST_MEASURED)):
+            if len(drawn) < enough:
                 rest = _without(photos, drawn)
                 alike = [x for x in rest if x.seen == seen]
                 drawn += _leading_groups(alike, tenth - len(drawn), len(rest) - 1)
@@ -142,6 +147,11 @@ def _calibrating(entries: Sequence[Entry], record: PhotoRecord | None) -> Select
     seen = {x.entry for x in _identified(usable, record) if x.seen} if record else set()
     unseen = [entry for entry in usable if entry not in seen]
     photos = next((x for x in (_of(unseen, "val"), unseen) if len(x) >= _LEAST_MEASURED), usable)
+    if len(photos) < ENOUGH_MEASURED and photos == _of(unseen, "val"):
+        # Without a record, the model may have been trained elsewhere on the labelled ones.
+        spare = [x for x in _of(unseen, "train") if record or not x.label]
+        places = spread_evenly(len(spare), _MOST_CALIBRATED - len(photos))
+        photos = photos + [spare[place] for place in places]
     _say("Calibrating on", photos)
     if seen and photos is unseen:
         logger.info("Skipping %d images that the model was trained on, or copies", len(seen))
@@ -287,6 +297,11 @@ def _shuffled(photos: Sequence[Known], key: _Key = _LABEL) -> list[list[Known]]:
     for index in np.random.default_rng(0).permutation(len(photos)).tolist():
         classes[key(photos[index].entry)].append(photos[index])
     return list(classes.values())
+
+
+def spread_evenly(count: int, limit: int) -> list[int]:
+    """Up to `limit` of the numbers under `count`."""
+    return [int(place) for place in np.linspace(0, count - 1, min(count, limit))]
 
 
 def photo_ids(entries: Sequence[Entry]) -> list[int]:

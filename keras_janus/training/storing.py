@@ -19,7 +19,7 @@ from keras_janus.core.quality import Quality
 from keras_janus.datasets.data_set import DataSet
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import Sample, class_indices, read_samples
-from keras_janus.datasets.selection import Selection
+from keras_janus.datasets.selection import ENOUGH_MEASURED, Selection
 from keras_janus.evaluation.evaluator import Evaluator, Scores
 from keras_janus.evaluation.levels import find_cascades, hardly_agrees, measured
 from keras_janus.export.bundles import load_model
@@ -151,7 +151,7 @@ def store_if_better(
         kept = [verdict.level for verdict in verdicts if verdict.kept or regardless]
         if not kept:
             return former, verdicts
-        after = _recalibrated(before, kept, others, evaluator, scores)
+        after = _recalibrated(before, kept, others, evaluator, scores, chosen)
         return _commit(writer, trial.manifest, kept, after), verdicts
 
 
@@ -212,18 +212,36 @@ def _recalibrated(
     others: Sequence[Level],
     evaluator: Evaluator,
     scores: Mapping[Plan, Scores],
+    chosen: Selection,
 ) -> Calibration:
-    """`before` with `kept` in the place of their role, and figures for `others` that had none."""
+    """`before` with `kept` in the place of their role, and figures for `others` that had none.
+
+    Photos that the model was trained on give only estimates. So do few photos, for `others`.
+    """
     new = kept[0].network
     if lost := [level for level in before.levels if level.network.role == new.role]:
         told = ", ".join(f"{level.network} at cost {level.cost:.2f}" for level in lost)
         logger.warning("The new levels replace the earlier ones: %s", told)
     found = [measured(evaluator, level, scores) for level in others]
     settled = [level for level, old in zip(found, others, strict=True) if not old.quality.known]
-    keys = {level.key for level in (*settled, *kept)}
+    if chosen.seen or len(chosen.held_out) < ENOUGH_MEASURED:
+        logger.warning(
+            "The %d held-out images are too few, or not new to the model, to calibrate the "
+            "bundle. Run `calibrate` on %d or more that it has not seen",
+            len(chosen.held_out),
+            ENOUGH_MEASURED,
+        )
+        settled = list(map(_as_estimate, settled))
+        kept = list(map(_as_estimate, kept)) if chosen.seen else kept
+    keys = {level.key for level in (*settled, *kept) if level.quality.known}
     cascades = [x for x in find_cascades(evaluator, [*found, *kept], scores) if x.first.key in keys]
     after = before.only(lambda network: network.role != new.role).plus([*settled, *kept], cascades)
     return replace(after, trained_on=frozenset()) if new.origin is Origin.DISTILLED else after
+
+
+def _as_estimate(level: Level) -> Level:
+    """Its figures still rank it, but are never reported, and set no cascade."""
+    return replace(level, quality=replace(level.quality, borrowed=True), top1=None)
 
 
 def _commit(

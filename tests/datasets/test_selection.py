@@ -145,3 +145,31 @@ def test_a_validation_split_of_copies_is_not_measured_on(lay_out, caplog):
     assert (len(chosen.photos), len(chosen.held_out)) == (4, 2)
     assert not {photo_id(x.path) for x in chosen.photos} & chosen.record.held_out
     assert "have copies among the validation" in caplog.text
+
+
+@pytest.mark.parametrize("folder", ["train", "Unlabelled", "train/more"])
+@pytest.mark.parametrize(("purpose", "count"), [("distilling", 32), ("calibrating", 312)])
+def test_unlabelled_photos_fill_up_a_small_validation_split(purpose, count, folder, lay_out):
+    given, loose = numbered(val_a=6, val_b=6), [f"{folder}/{n}.png" for n in range(300)]
+    root = lay_out([*numbered(train_a=10, train_b=10), *given, *loose])
+    record = None
+    if folder == "train/more":  # It may be a class, so only a record shows that they are new.
+        assert names(read_data_set(root).select("calibrating").photos) == set(given)
+        record = PhotoRecord(frozenset(map(photo_id, root.glob("train/[ab]/*"))))
+    chosen = read_data_set(root).select(purpose, record)
+    measured = names(chosen.held_out or chosen.photos)
+    assert (len(measured), chosen.seen) == (count, 0)
+    assert measured > set(given)
+    if record or purpose == "calibrating":
+        assert measured <= {*given, *loose}
+
+
+def test_a_student_is_not_judged_only_on_the_few_that_fine_tuning_held_out(lay_out):
+    tuned = read_data_set(lay_out(numbered(a=60, b=60))).select("training")
+    data = read_data_set(lay_out(numbered(more=300)), label_column="none")
+    distilled = data.select("distilling", tuned.record)
+    added = names(distilled.held_out) - names(tuned.held_out)
+    assert (len(tuned.held_out), len(distilled.held_out), len(added)) == (12, 42, 30)
+    assert all(name.startswith("more/") for name in added)
+    assert not names(distilled.held_out) & names(distilled.photos)
+    assert names(data.select("calibrating", distilled.record).photos) == names(distilled.held_out)

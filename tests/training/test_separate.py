@@ -11,9 +11,12 @@ from keras import layers
 from PIL import ExifTags, Image
 
 import keras_janus as kj
+from keras_janus.bundle.calibration import is_calibrated, read_calibration
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.core.photo_record import PhotoRecord, photo_id
 from keras_janus.core.quality import Quality
 from keras_janus.core.task import SOFTMAX
+from keras_janus.datasets.data_set import read_data_set
 from keras_janus.export.networks import keras_model
 from keras_janus.models.loading import load_network
 from keras_janus.models.parts import parts_of
@@ -122,6 +125,25 @@ def test_a_killed_command_goes_on_and_needs_no_labels(bundle, paint, clock, tmp_
         results = [client.classify(path) for path in (fresh / "blue").iterdir()]
     assert "student_small" in {result.plan.variant for result in results}
     assert sum(result.label == "blue" for result in results) >= 9
+
+
+@pytest.mark.parametrize("photos_are", ["few", "enough", "seen"])
+def test_only_enough_new_photos_calibrate(photos_are, bundle, paint, tmp_path, monkeypatch):
+    useless = Quality.of(np.zeros(9), np.full(9, 99), SOFTMAX)
+    monkeypatch.setattr(storing, "_rivals", lambda *_: defaultdict(lambda: useless))
+    monkeypatch.setattr(storing, "hardly_agrees", lambda *_: False)
+    monkeypatch.setattr(storing, "ENOUGH_MEASURED", 100 if photos_are == "few" else 12)
+    data, folder = read_data_set(tinted(paint, tmp_path / "photos", 40)), BundleFolder.open(bundle)
+    record = PhotoRecord(frozenset(photo_id(x.path) for x in data.photos))
+    chosen = data.select("distilling", record if photos_are == "seen" else None)
+    model, level = storing.new_student(folder, load_network(small_cnn()), "small")
+    folder, _ = storing.store_if_better(folder, {level.network: model}, [level], chosen, {})
+
+    assert is_calibrated(folder) == (photos_are == "enough")
+    _, *rows = bundle.info()["levels"]
+    reported = {(x["variant"] == "student_small", x["agreement"] is not None) for x in rows}
+    assert reported == {(True, photos_are != "seen"), (False, photos_are == "enough")}
+    assert all(x.first.quality.known for x in read_calibration(folder).cascades)
 
 
 def test_labels_outweigh_the_model_and_a_student_near_chance_is_not_kept(
