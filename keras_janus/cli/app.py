@@ -15,8 +15,8 @@ DEBUG_VARIABLE = "KERAS_JANUS_DEBUG"
 
 _ABOUT = """Vision models for small hardware, taught your own classes from a few photos.
 
-It is built on three papers. Janus prunes a vision transformer's tokens, and splits it between a \
-device and a server. Gradient accumulation and MEC convolutions save memory, and are used from \
+It is built on three papers. Janus prunes a vision transformer's tokens, and splits it between a
+device and a server. Gradient accumulation and MEC convolutions save memory, and are used from
 Python."""
 
 # Under each heading of the help, a command's `module:function` and its summary.
@@ -57,7 +57,6 @@ app = App(
     name="keras-janus",
     help=_ABOUT,
     help_flags="--help",
-    help_format="plaintext",
     version=f"keras-janus {__version__}",
     # As in other commands: no `--no-X` twins, no values read as JSON, the last of a repeated flag
     # wins, and a flag's value may begin with a hyphen.

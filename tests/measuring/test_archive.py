@@ -26,7 +26,10 @@ HALVES = "--region", "left=0,0,0.5,1", "--region", "0.5,0,1,1"
 
 def classify(*arguments):
     """The exit status. An error that `main` would print is raised."""
-    return app(["classify", "--threads", "2", *map(str, arguments)])
+    try:
+        return app(["classify", "--threads", "2", *map(str, arguments)])
+    except SystemExit as stop:  # After Ctrl-C.
+        return stop.code
 
 
 def read(path):
