@@ -17,7 +17,7 @@ from keras_janus.core.schedule import engine_token_counts
 from keras_janus.datasets.samples import load_samples
 from keras_janus.evaluation.calibrate import image_plans, token_plans
 from keras_janus.evaluation.evaluator import Evaluator
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.registry import open_engine
 from keras_janus.teaching.learning import read_heads
 
@@ -33,7 +33,7 @@ def main():
     args = parser.parse_args()
     manifest = args.bundle.manifest
     engine = open_engine(args.bundle, threads=args.threads, only=[None])
-    evaluator = Evaluator(manifest, EnginePool(engine), read_heads(args.bundle))
+    evaluator = Evaluator(manifest, WorkerPool(engine), read_heads(args.bundle))
     samples = load_samples(args.images, manifest, args.max_images)
     levels = [level for level in read_calibration(args.bundle).levels if not level.network.name]
     typical = min(levels, key=lambda level: abs(level.cost - 0.6)).schedule

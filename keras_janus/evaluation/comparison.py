@@ -22,7 +22,7 @@ from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
 from keras_janus.evaluation.simulator import Outcomes, Policy, Record, Simulator, frame_times
 from keras_janus.evaluation.trace import TraceFile
 from keras_janus.runtime.codecs import IMAGE_CODECS
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.teaching.learning import read_heads
 
@@ -158,7 +158,7 @@ class Comparison:
         manifest, self.assumptions = bundle.manifest, assumptions
         engine, profile = edge_engine(bundle, threads=threads, strict=True)
         edge, cloud = assumptions.machines(profile)
-        evaluator = Evaluator(manifest, EnginePool(engine), read_heads(bundle))
+        evaluator = Evaluator(manifest, WorkerPool(engine), read_heads(bundle))
         self.outcomes = Outcomes(evaluator, samples, assumptions.latency_only)
         has_margins = evaluator.manifest.task.has_classes and not assumptions.latency_only
         if assumptions.mean_cost is not None and not has_margins:

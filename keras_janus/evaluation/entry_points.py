@@ -15,8 +15,7 @@ from keras_janus.core.plan import level_for_cost
 from keras_janus.core.profile import Profile
 from keras_janus.datasets.samples import Sample, labelled_entries, list_images, load_samples
 from keras_janus.edge import notices
-from keras_janus.edge.device import Device
-from keras_janus.edge.model import Model
+from keras_janus.edge.device import Device, Model
 from keras_janus.edge.options import Rules
 from keras_janus.edge.strategy import Strategy
 from keras_janus.evaluation.comparison import Assumptions, Comparison
@@ -32,7 +31,7 @@ from keras_janus.evaluation.trace import (
 )
 from keras_janus.evaluation.trace_units import Units
 from keras_janus.runtime import profiler, profiles, registry
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.teaching.learning import read_heads
 
@@ -82,7 +81,7 @@ def evaluate_bundle(
     devices = {cost: Device(model, engine, profile, None) for cost, model in models.items()}
     for cost, device in devices.items():
         notices.warn_of_cascade(bundle.folder, models[cost].calibration, device.strategy)
-    evaluator = Evaluator(bundle.manifest, EnginePool(engine), plain.heads, plain.known_share)
+    evaluator = Evaluator(bundle.manifest, WorkerPool(engine), plain.heads, plain.known_share)
     found = evaluate(evaluator, levels, chosen.photos, truths, devices)
     if others:
         found.add_refusals(evaluate(evaluator, levels, others, [None] * len(others), devices))

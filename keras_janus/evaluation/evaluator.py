@@ -29,7 +29,7 @@ from keras_janus.evaluation.predictions import COLUMNS, csv_row
 from keras_janus.runtime.codecs import codec_at
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.packet import Packets
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 from keras_janus.teaching.heads import NO_MARGIN, Heads
@@ -107,7 +107,7 @@ class Evaluator:
     def __init__(
         self,
         manifest: Manifest,
-        pool: EnginePool,
+        pool: WorkerPool,
         heads: Heads,
         known_share: float = DEFAULT_KNOWN_SHARE,
     ) -> None:
@@ -121,7 +121,7 @@ class Evaluator:
         cls, bundle: BundleFolder, runtime: str = DEFAULT_RUNTIME, threads: int | None = None
     ) -> "Evaluator":
         load = functools.partial(open_engine, bundle, runtime)
-        return cls(bundle.manifest, EnginePool.sharing(threads, load), read_heads(bundle))
+        return cls(bundle.manifest, WorkerPool.sharing(threads, load), read_heads(bundle))
 
     def sent(self, point: int, codec: str, schedule: Schedule | None = None) -> Plan:
         """The plan that sends the exported model's image or tokens."""

@@ -27,8 +27,7 @@ from keras_janus.core.progress import track
 from keras_janus.core.terminal import printable
 from keras_janus.datasets.data_set import known_lists
 from keras_janus.datasets.samples import Columns, Listing, Photo, origin_of
-from keras_janus.edge.crew import Crew
-from keras_janus.edge.files import FileClassifier
+from keras_janus.edge.batch import Batch, FileClassifier
 from keras_janus.edge.options import Rules
 from keras_janus.edge.result import Result
 from keras_janus.media.images import ImageError
@@ -201,7 +200,7 @@ def _key(name: str, region: str) -> int:
 
 
 def label_archive(
-    crew: Crew,
+    batch: Batch,
     inputs: Sequence[Path],
     path: Path,
     regions: Mapping[str, Region],
@@ -209,17 +208,17 @@ def label_archive(
     clips: int,
 ) -> int:
     """Adds the rows that `path` lacks, and returns how many of all its rows are errors."""
-    model = crew.model
+    model = batch.model
     if not model.heads.manifest.task.has_classes:
         raise ValueError(
             f"{model.bundle.folder} holds an embedding model, which gives no labels for "
             "--predictions. `teach` gives it classes, and `classify --json` prints its vectors."
         )
     check_output_file("--predictions", path, [*inputs, *model.bundle.paths])
-    files = FileClassifier(crew.answer, model.manifest, regions, clips)
+    files = FileClassifier(batch.answer, model.manifest, regions, clips)
     # Another folder may hold other photos of the same names.
     origin = os.path.relpath((origin_of(inputs) or Path.cwd()).resolve(), path.resolve().parent)
-    settings = " ".join([f"input={origin}", *_settings(crew, files)])
+    settings = " ".join([f"input={origin}", *_settings(batch, files)])
 
     work = partial(_classify, files, model.manifest.takes_video)
     with (
@@ -240,7 +239,7 @@ def label_archive(
         if earlier:
             logger.info("%s has %d rows, and files left to classify: %d", path, earlier, count)
         try:
-            with closing(crew.map(work, _tasks(listing, names, file))) as answers:
+            with closing(batch.map(work, _tasks(listing, names, file))) as answers:
                 for _ in track(range(count), "Classifying") if count else ():
                     (photo, wanted), found = next(answers)
                     for region in wanted:
@@ -275,14 +274,14 @@ def _tasks(listing: Listing, regions: list[str], file: ArchiveFile) -> Iterator[
             yield photo, wanted
 
 
-def _settings(crew: Crew, files: FileClassifier) -> Iterator[str]:
+def _settings(batch: Batch, files: FileClassifier) -> Iterator[str]:
     """Those that change answers, and are not at their defaults."""
-    model = crew.model
+    model = batch.model
     usual = vars(Rules()) | {"known_share": DEFAULT_KNOWN_SHARE, "server": False}
     given = vars(model.rules) | {
         "known_share": model.known_share,
-        "deadline_ms": crew.deadline_ms,
-        "server": crew.has_link,
+        "deadline_ms": batch.deadline_ms,
+        "server": batch.has_link,
         "clips": files.clips if model.manifest.takes_video else None,
     }
     yield from (f"{name}={value}" for name, value in given.items() if value != usual.get(name))

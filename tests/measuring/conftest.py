@@ -6,7 +6,7 @@ import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.datasets.samples import load_samples
 from keras_janus.evaluation.evaluator import Evaluator
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.registry import open_engine
 from keras_janus.teaching.learning import read_heads
 
@@ -20,7 +20,7 @@ def samples(tiny_bundle, photos):
 def evaluator(tiny_bundle):
     bundle = BundleFolder.open(tiny_bundle)
     return Evaluator(
-        bundle.manifest, EnginePool(open_engine(bundle, threads=1)), read_heads(bundle)
+        bundle.manifest, WorkerPool(open_engine(bundle, threads=1)), read_heads(bundle)
     )
 
 
