@@ -26,9 +26,9 @@ from device import cpu_name
 
 import keras_janus as kj
 from keras_janus.core.threads import resolve_threads
-from keras_janus.edge.crew import AHEAD
 from keras_janus.evaluation.predictions import open_archive_file
 from keras_janus.media.folders import find_inputs
+from keras_janus.runtime.pool import AHEAD
 
 SPIN_SECONDS = 0.1  # A runtime's threads spin for a while after a run.
 MOST_LINKS = 50_000  # To one file. File systems have limits.

@@ -1,6 +1,7 @@
 """Running plans on images and scoring their answers. Nothing in the bundle changes."""
 
 import functools
+import itertools
 import logging
 import math
 import time
@@ -48,6 +49,7 @@ class Outcome(NamedTuple):
     distance: float | None = None
     unknown: bool | None = None
     doubtful: bool = False
+    features: np.ndarray | None = None
 
 
 class Score(NamedTuple):
@@ -85,10 +87,15 @@ class Scores:
     """One plan's scores, image by image, as arrays."""
 
     def __init__(self, rows: Sequence[Score]) -> None:
+        self._rows = rows
         columns = np.array(rows, np.float64).reshape(-1, len(Score._fields)).T
         self.agreement, self.loss, self.size, self.margin, answer, self.probability = columns[:6]
         rank, self.distance, self.unknown = columns[6:]
         self.answer, self.rank = answer.astype(int), rank.astype(int)
+
+    def only(self, wanted: np.ndarray) -> "Scores":
+        """Those of the `wanted` images. A plan that saw only a few others keeps them."""
+        return Scores(list(itertools.compress(self._rows, wanted)) or self._rows)
 
     @property
     def top1(self) -> float | None:
@@ -167,7 +174,7 @@ class Evaluator:
 
         def outcome(outputs: Activations) -> Outcome:
             x = self.heads.answer(plan.level, outputs, self._known_share)
-            return Outcome(x.logits, len(packet), x.distance, x.unknown, x.doubtful)
+            return Outcome(x.logits, len(packet), x.distance, x.unknown, x.doubtful, x.features)
 
         if plan.codec:
             packet = self.packets.write(plan.flat, shot.pixels(network), advance(plan.point))

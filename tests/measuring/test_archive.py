@@ -111,7 +111,7 @@ def test_it_goes_on_from_a_cut_anywhere(tiny_bundle, photo, tmp_path, out, monke
     with kj.Client(tiny_bundle, threads=1) as client:
 
         def finish():
-            label_archive(client._crew(), inputs, out, regions, (None, None), 1)
+            label_archive(client._batch(), inputs, out, regions, (None, None), 1)
             return out.read_bytes()
 
         whole = finish()
