@@ -58,7 +58,7 @@ _COMPARED_FOR_ONE = 5  # Of a camera's photos, most may be near duplicates.
 _ENOUGH_CLASSES = 10  # To stand for all others, when the thresholds for "unknown" are set.
 _LEAST_OF_A_SCENE = 50
 # The shares of frames whose second opinion is tried through each codec, and on the edge.
-_SENT_SHARES, _PASSED_SHARES = np.arange(1, 26) * 0.02, np.arange(1, 81) * 0.01
+_SENT_SHARES, _PASSED_SHARES = np.arange(26) * 0.02, np.arange(81) * 0.01
 # A network is refused if it agrees on no more images than this, and closes no more than this share
 # of the gap between chance and full agreement (Cohen's kappa).
 _POOR_AGREEMENT, _POOR_KAPPA = 0.6, 0.25
@@ -392,13 +392,17 @@ def find_cascades(
 def sweep(
     first: Level, own: Scores, second: Plan, theirs: Scores, shares: np.ndarray
 ) -> Iterator[Cascade]:
-    """A cascade for each of `shares` that can be told apart. Equal margins stay together."""
+    """A cascade for each of `shares` that can be told apart. Equal margins stay together.
+
+    Unknown and doubtful frames get a second pass at any threshold, so a share of 0 gives theirs.
+    """
     ranked, seen = np.sort(own.margin), {0}
     labelled = own.rank >= 0
     for count in np.rint(shares * len(ranked)).astype(int):
-        if not 0 < count < len(ranked):
+        if count >= len(ranked):
             continue
-        unsure = own.margin < (threshold := max(float(ranked[count - 1 : count + 1].mean()), 0.0))
+        threshold = max(float(ranked[count - 1 : count + 1].mean()), 0.0) if count else 0.0
+        unsure = own.margin < threshold
         if unsure.sum() not in seen:
             seen.add(unsure.sum())
             agreement = float(np.where(unsure, theirs.agreement, own.agreement).mean())

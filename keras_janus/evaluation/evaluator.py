@@ -341,8 +341,10 @@ def _run_cascade(
         )
         found, stages = Outcome(result.logits, unknown=result.unknown), result.stages_ms
         scores.append(Score.of(manifest.task, found, references[number], images.truths[number]))
-        figures.append((result.latency_ms, stages["preprocess"], "second_pass" in stages))
-    total_ms, preparing_ms, again = np.transpose(figures)
+        passed = "second_pass" in stages  # The result's plan is then the second one.
+        work = result.plan.cost + passed * cascade.first.cost
+        figures.append((result.latency_ms, stages["preprocess"], passed, work))
+    total_ms, preparing_ms, again, works = np.transpose(figures)
     more = {
         "mean_cost": mean_cost,
         "first_cost": cascade.first.cost,
@@ -353,9 +355,11 @@ def _run_cascade(
         "mean_ms": float(total_ms.mean()),
         "p95_ms": float(np.percentile(total_ms, 95)),
     }
-    cost = cascade.first.cost + float(again.mean()) * cascade.second.cost
+    stored = cascade.agreement if cascade.images else None
+    if again.any() and not cascade.share:  # That figure is of the first level alone.
+        stored = None
     ms, name = float(np.mean(total_ms - preparing_ms)), cascade.first.network.name
-    return Answers(cost, name, ms, Scores(scores), cascade.agreement, more)
+    return Answers(float(works.mean()), name, ms, Scores(scores), stored, more)
 
 
 def _frame_ms(evaluator: Evaluator, level: Level, shot: DecodedImage) -> float:

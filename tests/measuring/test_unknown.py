@@ -10,11 +10,13 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.core.plan import Plan
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import Sample
 from keras_janus.evaluation.calibrate import _typical, calibration_samples
-from keras_janus.evaluation.evaluator import Score, Scores
+from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
 from keras_janus.teaching.heads import Heads
 from tests.teaching.support import OWN, paint
 from tests.workflow.support import RELEASED, colour_network
@@ -131,3 +133,32 @@ def test_the_figures_keep_the_usual_refusals_and_cap_one_scene():
     scores = Scores([*rows(320, 0, 0.1), *items, *rows(20, 1, 1.1), *rows(60, 2, 9)])
     typical = _typical(scores, [Sample("", None)] * 460, 1.0)
     assert [x.sum() for x in np.split(typical, [320, 380, 400])] == [100, 60, 20, 0]
+
+
+def test_a_cascades_share_counts_the_frames_that_no_threshold_spares(
+    calibrated_on, original, tmp_path
+):
+    bundle = kj.Bundle(shutil.copytree(original / "bundle", tmp_path / "bundle"))
+    bundle.teach(paint(tmp_path / "lessons", ["white", "yellow"], 4, seed=7))
+    photos = paint(tmp_path / "photos", count=5, seed=8)
+    found = calibrated_on(photos, bundle.folder)[1]
+    small, whole = found.levels[-1], Plan(found.levels[0])
+    least = min(
+        (x for x in found.cascades if x.first == small and x.second == whole), key=lambda x: x.share
+    )
+
+    evaluator = Evaluator.for_batches(BundleFolder.open(bundle), threads=1)
+    images = [DecodedImage(path, evaluator.manifest) for path in photos.glob("*/*")]
+    firsts = [evaluator.run(image, [Plan(small)])[0] for image in images]
+    assert least.threshold == 0
+    assert least.share == np.mean([bool(x.unknown or x.doubtful) for x in firsts]) > 0
+
+    (row,) = bundle.evaluate(photos, mean_cost=0.5, runtime="litert", threads=1)
+    assert row["cost"] == pytest.approx(
+        row["first_cost"] + row["second_share"] * row["second_cost"]
+    )
+
+
+def test_evaluate_calls_no_figure_calibrated_that_was_not_measured(tiny_bundle, photos):
+    (row,) = kj.Bundle(tiny_bundle).evaluate(photos, mean_cost=1, threads=1)
+    assert (row["cost"], row["calibrated_agreement"]) == (1, None)
