@@ -5,24 +5,26 @@ wherever an earlier one stopped.
 """
 
 import csv
-import hashlib
 import io
 import logging
 import os
 import re
+import sqlite3
 import tempfile
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+import zlib
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import filelock
-import numpy as np
 
-from keras_janus.core.files import check_output_file
+from keras_janus.bundle.decoded import DecodedImage
+from keras_janus.bundle.manifest import Manifest
+from keras_janus.core.files import check_output_file, output_file
 from keras_janus.core.heap import trim_heap
+from keras_janus.core.photo_record import photo_id
 from keras_janus.core.progress import track
 from keras_janus.core.terminal import printable
 from keras_janus.datasets.data_set import known_lists
@@ -38,14 +40,13 @@ from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
 logger = logging.getLogger("keras_janus")
 
 COLUMNS = ("file", "cost", "true_index", "index", "label", "probability", "variant")
-_ARCHIVE_COLUMNS = (*COLUMNS, "unknown", "region", "error", "model", "settings")
-# A spreadsheet drops these needless quotes, which tells a file whose cells it may have changed.
-_HEADINGS = ",".join(f'"{column}"' for column in _ARCHIVE_COLUMNS).encode() + b"\r\n"
+_ARCHIVE_COLUMNS = (*COLUMNS, "unknown", "region", "error", "model", "settings", "fingerprint")
+_LAYOUTS = _ARCHIVE_COLUMNS, _ARCHIVE_COLUMNS[:-1]  # A file of version 1 stays one.
 # A spreadsheet may begin a cell after any of these marks, whatever the quotes say.
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])|^(?=[\t\r])""")
 _MAX_SHOWN = 1000  # Of an error, or of an unfinished row.
 _ANOTHER = "Give --predictions another file"
-_LISTING_IN_MEMORY = 2**20  # Bytes.
+_LISTING_IN_MEMORY, _METADATA = 2**20, 2**16  # Bytes.
 
 _Task = tuple[Photo, list[str]]  # With the regions that lack a row.
 
@@ -62,48 +63,90 @@ def as_text(cell: str) -> str:
     return _FORMULA.sub("'", cell).encode(errors="backslashreplace").decode()
 
 
+def fingerprint(path: Path) -> str:
+    """It follows the content, and so survives a copy. Of a JPEG only the two ends are read."""
+    if not os.path.isfile(path):  # noqa: PTH113  # A look into a pipe would use it up.
+        return ""
+    metadata = b""  # It may turn the picture, and is no part of a `photo_id`.
+    with suppress(OSError), path.open("rb") as file:
+        metadata = file.read(_METADATA)
+    return f"{photo_id(path) ^ zlib.crc32(metadata):012x}"
+
+
+class StoredRow(NamedTuple):
+    """`line` is the one on which it ends."""
+
+    line: int
+    fingerprint: str | None
+    has_error: bool
+
+
 class ArchiveFile:
-    """All its rows are of one `model` and `settings`. `rows` and `errors` count them."""
+    """All its rows are of one `model` and `settings`. `rows` and `errors` count them.
 
-    def __init__(self, path: Path, file: BinaryIO, model: str, settings: str) -> None:
-        self._path, self._file = path, file
+    What it opens, `resources` closes.
+    """
+
+    def __init__(self, path: Path, model: str, settings: str, resources: ExitStack) -> None:
+        self._path, self._resources = path, resources
         self._model, self._settings = model, as_text(printable(settings))
+        self._columns, self._file = _LAYOUTS[0], self._locked()
+        self._written_ns = path.stat().st_mtime_ns
         self.rows = self.errors = self._size = 0
-        keys = array("Q")
-        with open(file.fileno(), "rb", closefd=False) as reader:
-            reader.seek(0)
-            for row in self._read(reader):
-                keys.append(_key(row["file"], row["region"]))
-                self.rows, self.errors = self.rows + 1, self.errors + bool(row["error"])
-        self._keys = np.frombuffer(keys, np.uint64)
-        self._keys.sort()
+        # On disk, since an archive's names may not fit in memory.
+        self._index = resources.enter_context(closing(sqlite3.connect("")))
+        self._index.execute("CREATE TABLE rows (file, region, line, fingerprint, has_error)")
+        for line, _, row in self._read():
+            cells = row["file"], row["region"], line, row.get("fingerprint"), bool(row["error"])
+            self._index.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", cells)
+            self.rows, self.errors = self.rows + 1, self.errors + bool(row["error"])
+        self._index.execute("CREATE INDEX names ON rows (file, region)")
 
-    def checklist(self) -> Callable[[str, str], bool]:
-        """Says whether a name and a region had a row at the opening. Each row counts once."""
-        keys, ticked = self._keys, np.zeros(len(self._keys), np.uint32)
+    def claim(self, name: str, region: str) -> StoredRow | None:
+        """A row that the file had at the opening, if any. Each is given once."""
+        query = "SELECT rowid, line, fingerprint, has_error FROM rows WHERE file=? AND region=?"
+        if found := self._index.execute(query, (as_text(name), as_text(region))).fetchone():
+            self._index.execute("DELETE FROM rows WHERE rowid=?", found[:1])
+        return StoredRow(*found[1:]) if found else None
 
-        def tick(name: str, region: str) -> bool:
-            key = np.uint64(_key(as_text(name), as_text(region)))
-            first = int(keys.searchsorted(key))
-            if first == len(keys) or (at := first + int(ticked[first])) == len(keys):
-                return False
-            ticked[first] += (found := bool(keys[at] == key))
-            return found
+    def is_outdated(self, row: StoredRow, path: Path, manifest: Manifest) -> bool:
+        """Whether the photo was replaced, or can be read now. One that is gone keeps its row."""
+        if not os.access(path, os.R_OK):
+            return False
+        with suppress(OSError, ValueError, ImportError):
+            newer = path.stat().st_mtime_ns > self._written_ns  # All that version 1 can tell.
+            if newer if row.fingerprint is None else row.fingerprint != fingerprint(path):
+                return True
+            return row.has_error and bool(DecodedImage(path, manifest))
+        return False
 
-        return tick if len(keys) else lambda _name, _region: False
-
-    def mend(self) -> None:
-        """Removes an unfinished row. Nothing is changed before this."""
+    def mend(self, outdated: Container[int] = ()) -> None:
+        """Removes an unfinished row, and those on `outdated` lines. Nothing changes before this."""
         self._file.seek(self._size)
         if torn := self._file.read(_MAX_SHOWN).decode(errors="backslashreplace"):
             logger.info("Removing an unfinished row from %s: %s", self._path, torn)
             self._file.truncate(self._size)
         if not self._size:
-            self._append(_HEADINGS)
+            self._append(_headings(self._columns))
+        if not outdated:
+            return
+        with output_file(self._path) as scratch, scratch.open("wb") as new:
+            new.write(_headings(self._columns))
+            for line, record, row in self._read():
+                if line in outdated:
+                    self.rows, self.errors = self.rows - 1, self.errors - bool(row["error"])
+                else:
+                    new.write(record)
+            self._size = new.tell()
+        if not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
+            self._file = self._locked()
 
-    def add(self, name: str, truth: int | None, region: str, answer: Result | Exception) -> None:
+    def add(
+        self, name: str, truth: int | None, region: str, answer: Result | Exception, mark: str = ""
+    ) -> None:
+        """`mark` is the photo's `fingerprint`."""
         row: dict[str, object] = {"file": name, "true_index": truth, "region": region}
-        row |= {"model": self._model, "settings": self._settings}
+        row |= {"model": self._model, "settings": self._settings, "fingerprint": mark}
         if isinstance(answer, Exception):
             row["error"] = printable(answer)[:_MAX_SHOWN]
         else:
@@ -111,8 +154,15 @@ class ArchiveFile:
             row |= {"cost": plan.cost, "variant": plan.variant, "unknown": answer.unknown}
             row |= {"index": answer.index, "label": str(best["label"])}
             row["probability"] = f"{best['probability']:.6g}"
-        self._append(csv_row(map(row.get, _ARCHIVE_COLUMNS)))
+        self._append(csv_row(map(row.get, self._columns)))
         self.rows, self.errors = self.rows + 1, self.errors + ("error" in row)
+
+    def _locked(self) -> BinaryIO:
+        file = self._resources.enter_context(self._path.open("a+b", buffering=0))
+        if not filelock.lock_descriptor(file.fileno(), blocking=False):
+            raise ValueError(f"Another `classify` is writing {self._path}")
+        self._resources.callback(os.fsync, file.fileno())
+        return file
 
     def _append(self, data: bytes) -> None:
         try:
@@ -127,28 +177,32 @@ class ArchiveFile:
                 f"Cannot write {self._path}: {error.strerror}. The same command goes on from there"
             ) from error
 
-    def _read(self, reader: BinaryIO) -> Iterator[dict[str, str]]:
-        """The whole rows, which are the first `_size` bytes."""
-        start = reader.read(len(_HEADINGS))
-        if not _HEADINGS.startswith(start):
-            raise ValueError(
-                f"{self._path} was not written by `classify`, or another program has saved it "
-                f"since, so it is left as it is. {_ANOTHER}"
-            )
-        self._size, record = len(start) * (start == _HEADINGS), b""
-        for number, line in enumerate(reader, 2):
-            record += line
-            if record.count(b'"') % 2:
-                # A name may hold a line break, but a stray quote must not swallow rows.
-                if line.endswith(b"\r\n") and line.count(b",") >= len(_ARCHIVE_COLUMNS) - 1:
-                    raise self._changed(number)
-            elif line.endswith(b"\n"):
-                yield self._checked(record, number)
-                self._size, record = self._size + len(record), b""
+    def _read(self) -> Iterator[tuple[int, bytes, dict[str, str]]]:
+        """Each whole row's last line, bytes and cells. Those rows are the first `_size` bytes."""
+        with open(self._file.fileno(), "rb", closefd=False) as reader:
+            reader.seek(0)
+            start = reader.readline(_MAX_SHOWN)
+            if not (layouts := [x for x in _LAYOUTS if _headings(x).startswith(start)]):
+                raise ValueError(
+                    f"{self._path} was not written by `classify`, or another program has saved it "
+                    f"since, so it is left as it is. {_ANOTHER}"
+                )
+            if not start.endswith(b"\n"):
+                return
+            self._columns, self._size, record = layouts[0], len(start), b""
+            for number, line in enumerate(reader, 2):
+                record += line
+                if record.count(b'"') % 2:
+                    # A name may hold a line break, but a stray quote must not swallow rows.
+                    if line.endswith(b"\r\n") and line.count(b",") >= len(self._columns) - 1:
+                        raise self._changed(number)
+                elif line.endswith(b"\n"):
+                    yield number, record, self._checked(record, number)
+                    self._size, record = self._size + len(record), b""
 
     def _checked(self, record: bytes, number: int) -> dict[str, str]:
         try:
-            row = dict(zip(_ARCHIVE_COLUMNS, next(csv.reader([record.decode()])), strict=True))
+            row = dict(zip(self._columns, next(csv.reader([record.decode()])), strict=True))
         except (ValueError, csv.Error):
             raise self._changed(number) from None
         if csv_row(row.values()) != record:
@@ -182,21 +236,19 @@ def open_archive_file(path: Path, model: str, settings: str) -> Iterator[Archive
             f"`--json` prints answers for a pipe. Received: {path}"
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    is_new = not os.path.lexists(path)
-    with path.open("a+b", buffering=0) as file:
-        if not filelock.lock_descriptor(file.fileno(), blocking=False):
-            raise ValueError(f"Another `classify` is writing {path}")
+    with ExitStack() as resources:
+        is_new = not os.path.lexists(path)
+        file = ArchiveFile(path, model, settings, resources)
         try:
-            yield ArchiveFile(path, file, model, settings)
-            os.fsync(file.fileno())
+            yield file
         finally:
-            if is_new and not os.fstat(file.fileno()).st_size:
-                path.unlink(missing_ok=True)
+            if is_new and path.exists() and not path.stat().st_size:
+                path.unlink()
 
 
-def _key(name: str, region: str) -> int:
-    """Eight bytes, so that a million rows fit in little memory, and hardly ever share one."""
-    return int.from_bytes(hashlib.blake2b(f"{name}\0{region}".encode(), digest_size=8).digest())
+def _headings(columns: Sequence[str]) -> bytes:
+    """A spreadsheet drops these needless quotes, which tells a file that it may have changed."""
+    return ",".join(f'"{column}"' for column in columns).encode() + b"\r\n"
 
 
 def label_archive(
@@ -207,7 +259,7 @@ def label_archive(
     columns: Columns,
     clips: int,
 ) -> int:
-    """Adds the rows that `path` lacks, and returns how many of all its rows are errors."""
+    """Makes the rows that `path` lacks or that are outdated, and counts all that are errors."""
     model = batch.model
     if not model.heads.manifest.task.has_classes:
         raise ValueError(
@@ -234,16 +286,20 @@ def label_archive(
         listing = Listing(inputs, model.heads.manifest, columns, spool)
         names = list(regions or [""])
         trim_heap()
-        count, earlier = sum(1 for _ in _tasks(listing, names, file)), file.rows
-        file.mend()
+        lacking, outdated = _compare(listing, names, file, model.manifest)
+        count = sum(1 for _ in _tasks(listing, names, lacking))
+        file.mend(outdated)
+        if outdated:
+            logger.info("Rows of replaced or repaired photos are made again: %d", len(outdated))
+        earlier = file.rows
         if earlier:
             logger.info("%s has %d rows, and files left to classify: %d", path, earlier, count)
         try:
-            with closing(batch.map(work, _tasks(listing, names, file))) as answers:
+            with closing(batch.map(work, _tasks(listing, names, lacking))) as answers:
                 for _ in track(range(count), "Classifying") if count else ():
-                    (photo, wanted), found = next(answers)
+                    (photo, wanted), mark, found = next(answers)
                     for region in wanted:
-                        file.add(photo.name, photo.truth, region, found[region])
+                        file.add(photo.name, photo.truth, region, found[region], mark)
         except KeyboardInterrupt:
             logger.info("Stopped. The same command goes on from the end of %s", path)
             raise
@@ -256,21 +312,36 @@ def label_archive(
 
 def _classify(
     files: FileClassifier, takes_video: bool, task: _Task
-) -> tuple[_Task, Mapping[str, Result | ImageError]]:
+) -> tuple[_Task, str, Mapping[str, Result | ImageError]]:
     photo, regions = task
+    mark = fingerprint(Path(photo.path))  # First, so that the next run sees a change meanwhile.
     try:
-        return task, {result.region or "": result for result in files.results(photo.path)}
+        return task, mark, {x.region or "": x for x in files.results(photo.path)}
     except ImageError as error:
         cause, path = str(error), Path(photo.path)
         if not takes_video and is_video(path):
             cause = f"{path} is a video, which `classify` reads without --predictions"
-        return task, dict.fromkeys(regions, ImageError(cause))
+        return task, mark, dict.fromkeys(regions, ImageError(cause))
 
 
-def _tasks(listing: Listing, regions: list[str], file: ArchiveFile) -> Iterator[_Task]:
-    has_row = file.checklist()
+def _compare(
+    listing: Listing, regions: list[str], file: ArchiveFile, manifest: Manifest
+) -> tuple[bytearray, set[int]]:
+    """Whether each photo and region, in turn, needs a row, and the lines of the outdated rows."""
+    lacking, outdated = bytearray(), set()
     for photo in listing:
-        if wanted := [region for region in regions if not has_row(photo.name, region)]:
+        for region in regions:
+            row = file.claim(photo.name, region) if file.rows else None
+            if row and file.is_outdated(row, Path(photo.path), manifest):
+                outdated.add(row.line)
+            lacking.append(not row or row.line in outdated)
+    return lacking, outdated
+
+
+def _tasks(listing: Listing, regions: list[str], lacking: bytearray) -> Iterator[_Task]:
+    flags = iter(lacking)
+    for photo in listing:
+        if wanted := [region for region in regions if next(flags)]:
             yield photo, wanted
 
 

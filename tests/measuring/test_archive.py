@@ -131,10 +131,15 @@ def test_a_full_disk_on_a_device_loses_nothing(tiny_bundle, archive, out, run):
     code = (
         "import resource, sys; sys.modules.update(keras=None, tensorflow=None, matplotlib=None); "
         "from keras_janus.cli.app import main; "
-        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({len(whole) - 90},) * 2); main()"
+        "from keras_janus.evaluation.predictions import ArchiveFile as File; "
+        # Loading an engine writes too, so the disk fills up after that.
+        f"fill = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, ({len(whole) - 90},) * 2); "
+        "File.add = lambda *x, add=File.add: fill() or add(*x); main()"
     )
     command = [sys.executable, "-B", "-c", code, "classify", tiny_bundle, archive]
-    done = subprocess.run([*command, "--predictions", out], capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, "--predictions", out, "--threads", "1"], capture_output=True, text=True
+    )
     assert done.returncode == 1
     assert done.stderr.endswith("File too large. The same command goes on from there\n")
     assert out.read_bytes() == whole[:-90]
@@ -162,6 +167,65 @@ def test_a_removed_row_is_made_again(run, out):
     out.write_bytes(b"".join([headings, *rest]))
     run()
     assert out.read_bytes() == b"".join([headings, *rest, first])
+
+
+@pytest.mark.parametrize("hard_link", [False, True])
+def test_replaced_and_repaired_photos_get_new_rows(run, archive, out, photos, hard_link):
+    replaced, turned, broken, kept = sorted(archive.glob("*/*"))
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 1
+    picture, whole = Image.open(turned).convert("RGB"), broken.read_bytes()
+    picture.save(turned, "JPEG", exif=exif)
+    broken.write_bytes(whole[:200])
+    assert run(*HALVES) == 1
+    before, times = read(out), replaced.stat()
+    if hard_link:
+        out.with_name("link.csv").hardlink_to(out)
+
+    shutil.copy(photos / "07.png", replaced)
+    os.utime(replaced, ns=(times.st_atime_ns, times.st_mtime_ns))
+    exif[ExifTags.Base.Orientation] = 3
+    picture.save(turned, "JPEG", exif=exif)
+    broken.write_bytes(whole)
+    kept.touch()
+    assert run(*HALVES) == 0
+    after = read(out)
+    out.unlink()
+    run(*HALVES)
+    assert after == [*before[6:], *read(out)[:6]]
+    assert all(
+        x["probability"] != y["probability"] for x, y in zip(after[2:], before, strict=False)
+    )
+
+
+def test_an_error_that_was_not_the_photos_fault_goes_too(run, out, monkeypatch):
+    def decode(_):
+        raise OSError("Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageFileReader, "decode", decode)
+        assert run() == 1
+    assert run() == 0
+    assert column(out, "error") == [""] * 4
+
+
+def test_raw_and_jpeg_xl_photos_get_a_row_with_an_error(run, archive, out):
+    (archive / "a.RAF").write_bytes(b"FUJIFILMCCD-RAW " + bytes(200))
+    (archive / "b.jxl").write_bytes(b"\0\0\0\x0cJXL \r\n\x87\n" + bytes(200))
+    assert run() == 1
+    errors = {row["file"]: row["error"] for row in read(out) if row["error"]}
+    assert ("RAW" in errors["a.RAF"], "JPEG XL" in errors["b.jxl"], len(errors)) == (True, True, 2)
+
+
+def test_a_file_of_version_1_goes_on(archive, out):
+    """The fixture has rows for the first three photos, and an error for the third."""
+    stored = (DATA / "formats" / "predictions-1.csv").read_bytes()
+    out.write_bytes(stored)
+    headings, first, *_ = stored.splitlines(keepends=True)
+    os.utime(archive / "class_2" / "01.png", (out.stat().st_mtime + 9,) * 2)
+    assert classify(DATA / "formats" / "v2" / "bundle", archive, "--predictions", out) == 0
+    assert out.read_bytes().startswith(headings + first)
+    assert column(out, "file")[1:] == ["class_2/01.png", "class_3/02.png", "class_3/03.png"]
+    assert (column(out, "error"), len(read(out)[-1])) == ([""] * 4, 12)
 
 
 def saved_again(data, **dialect):

@@ -141,7 +141,7 @@ def test_a_cascades_share_counts_the_frames_that_no_threshold_spares(
     bundle = kj.Bundle(shutil.copytree(original / "bundle", tmp_path / "bundle"))
     bundle.teach(paint(tmp_path / "lessons", ["white", "yellow"], 4, seed=7))
     photos = paint(tmp_path / "photos", count=5, seed=8)
-    found = calibrated_on(photos, bundle.folder)[1]
+    found = calibrated_on(photos, tmp_path / "bundle")[1]
     small, whole = found.levels[-1], Plan(found.levels[0])
     least = min(
         (x for x in found.cascades if x.first == small and x.second == whole), key=lambda x: x.share
