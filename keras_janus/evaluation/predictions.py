@@ -41,7 +41,8 @@ logger = logging.getLogger("keras_janus")
 
 COLUMNS = ("file", "cost", "true_index", "index", "label", "probability", "variant")
 _ARCHIVE_COLUMNS = (*COLUMNS, "unknown", "region", "error", "model", "settings", "fingerprint")
-_LAYOUTS = _ARCHIVE_COLUMNS, _ARCHIVE_COLUMNS[:-1]  # A file of version 1 stays one.
+# A file of version 1 lacks the last column, and goes on without it.
+_LAYOUTS: list[Sequence[str]] = [_ARCHIVE_COLUMNS, _ARCHIVE_COLUMNS[:-1]]
 # A spreadsheet may begin a cell after any of these marks, whatever the quotes say.
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])|^(?=[\t\r])""")
 _MAX_SHOWN = 1000  # Of an error, or of an unfinished row.
