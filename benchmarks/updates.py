@@ -27,7 +27,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KERAS_JANUS_CACHE"] = f"{folder}/cache"
         device = kj.Bundle(given.old).write_device_copy(f"{folder}/device")
-        changes = {"update": lambda: device.update(given.new), "rollback": device.rollback}
+        changes = {
+            "update": lambda: device.update(given.new, force=True),
+            "rollback": device.rollback,
+        }
         with kj.Client(device, threads=1, deadline_ms=given.deadline_ms) as client:
             for name, change in changes.items():
                 change()

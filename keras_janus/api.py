@@ -561,7 +561,14 @@ class Bundle:
         read_consistently(self._path, lambda bundle: write_device_copy(bundle, Path(folder)))
         return Bundle(folder)
 
-    def update(self, source: PathLike, *, ca_file: PathLike | None = None) -> Row:
+    def update(
+        self,
+        source: PathLike,
+        *,
+        ca_file: PathLike | None = None,
+        allow_http: bool = False,
+        force: bool = False,
+    ) -> Row:
         """Gives this device copy the model of `source`, and keeps its lessons and former model.
 
         Returns the `model` as results name it, whether it has `changed`, and the `files` and
@@ -570,6 +577,9 @@ class Bundle:
         Args:
             source: A bundle or device copy, as a folder or its URL on a static web server.
             ca_file: The authority to trust for https, in place of the system's.
+            allow_http: Allows plain http beyond this machine. Anyone on the way can then choose
+                the model, and read the password.
+            force: Takes a model that is older than the device's, or that it was rolled back from.
 
         >>> import keras_janus as kj
         >>> device = kj.Bundle("device/")
@@ -581,7 +591,7 @@ class Bundle:
         """
         from keras_janus.edge.updating import update_device
 
-        return update_device(self._path, source, ca_file)
+        return update_device(self._path, source, ca_file, allow_http=allow_http, force=force)
 
     def rollback(self) -> Row:
         """Undoes the last `update`, and keeps the lessons taught since. Returns the same keys."""

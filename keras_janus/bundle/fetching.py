@@ -1,7 +1,6 @@
 """Fetching a bundle's files beside a device's own, without making its other writers wait."""
 
 import errno
-import hashlib
 import logging
 import shutil
 from collections.abc import Iterable, Iterator
@@ -12,8 +11,8 @@ import filelock
 
 from keras_janus.bundle.manifest import BundleError, StoredFile
 from keras_janus.bundle.sources import CHUNK_BYTES, Offer, Source, TransferError, bounded
-from keras_janus.bundle.writing import Writer, listed_names
-from keras_janus.core.files import publish, sha256_of, staged
+from keras_janus.bundle.writing import Writer, folder_lock, listed_names
+from keras_janus.core.files import sha256_of
 from keras_janus.core.progress import track
 
 logger = logging.getLogger("keras_janus")
@@ -21,14 +20,14 @@ logger = logging.getLogger("keras_janus")
 _LOCK = ".keras-janus-update.lock"
 _FETCHED = ".keras-janus-fetched"
 _MAX_FILE_BYTES = 4 * 10**9
-_CHUNKS_A_LINE = 20
+_MEGABYTES_A_LINE = 20
 
 
 @contextmanager
 def fetching(source: Source, device: Path) -> Iterator["Fetcher"]:
-    """Finished files outlast a failed transfer or a kill, for the next try, and nothing else."""
+    """What was fetched outlasts a failed transfer or a kill, for the next try, and nothing else."""
     device.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(device / _LOCK)
+    lock = folder_lock(device / _LOCK)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -48,7 +47,7 @@ def fetching(source: Source, device: Path) -> Iterator["Fetcher"]:
 
 
 class Fetcher:
-    """Checked files wait in a folder inside the device's. `files` and `bytes` count the fetched."""
+    """Files wait in a folder inside the device's. `files` and `bytes` count the fetched."""
 
     def __init__(self, source: Source, device: Path) -> None:
         self._source, self._device, self._folder = source, device, device / _FETCHED
@@ -69,10 +68,10 @@ class Fetcher:
                         "manifest does not list: move it"
                     )
         for path in self._folder.iterdir():
-            if path.name not in lacking or not is_intact(self._folder, lacking[path.name]):
+            if path.name not in lacking or path.is_symlink() or path.stat().st_nlink > 1:
                 path.unlink()
         self._waiting = set(lacking)
-        if missing := [x for x in lacking.values() if not (self._folder / x.name).exists()]:
+        if missing := [x for x in lacking.values() if not is_intact(self._folder, x)]:
             logger.info("Files to fetch from %s: %d", self._source.name, len(missing))
         for file in missing:
             self._fetch(offer, file)
@@ -87,23 +86,29 @@ class Fetcher:
             writer.take(self._folder / file.name)
 
     def _fetch(self, offer: Offer, file: StoredFile) -> None:
-        digest = hashlib.sha256()
-        with staged(self._folder) as scratch:
-            with self._source.open(offer.path_of(file)) as opened, scratch.open("wb") as written:
-                size, free = opened[0] or 0, shutil.disk_usage(self._folder).free
-                if free < size <= _MAX_FILE_BYTES:
-                    room = f"{file.name} takes {size / 1e6:.1f} MB, and {free / 1e6:.1f} are free"
-                    raise OSError(errno.ENOSPC, room)
-                for chunk in _shown(bounded(opened, file.name, _MAX_FILE_BYTES), size, file.name):
-                    digest.update(chunk)
-                    self.bytes += written.write(chunk)
-            if digest.hexdigest() != file.sha256:
-                raise TransferError(
-                    f"{file.name} from {self._source.name} does not match its hash: it is damaged "
-                    "or half copied there, or the server sent something else"
-                )
-            publish(scratch, self._folder / file.name)
+        """Goes on from any part that an earlier try left. If that spoils it, starts once more."""
+        path = self._folder / file.name
+        resumed = path.exists() and self._download(offer, file, path.stat().st_size)
+        if not resumed and not self._download(offer, file, 0):
+            path.unlink()
+            raise TransferError(
+                f"{file.name} from {self._source.name} does not match its hash: it is damaged "
+                "or half copied there, or the server sent something else"
+            )
         self.files += 1
+
+    def _download(self, offer: Offer, file: StoredFile, start: int) -> bool:
+        """Whether the file is then intact."""
+        path = self._folder / file.name
+        with self._source.open(offer.path_of(file), start) as opened, path.open("ab") as written:
+            written.truncate(min(opened.start, start))
+            size, free = (opened.size or 0) - opened.start, shutil.disk_usage(self._folder).free
+            if free < size <= _MAX_FILE_BYTES:
+                room = f"{file.name} takes {size / 1e6:.1f} MB, and {free / 1e6:.1f} are free"
+                raise OSError(errno.ENOSPC, room)
+            for chunk in _shown(bounded(opened, file.name, _MAX_FILE_BYTES), size, file.name):
+                self.bytes += written.write(chunk)
+        return is_intact(self._folder, file)
 
 
 def is_intact(folder: Path, file: StoredFile) -> bool:
@@ -114,10 +119,11 @@ def is_intact(folder: Path, file: StoredFile) -> bool:
 
 
 def _shown(chunks: Iterator[bytes], size: int, name: str) -> Iterator[bytes]:
-    """A chunk is a megabyte. A compressed file's size is not known beforehand."""
-    for _ in track(range(size // CHUNK_BYTES), name, "MB"):
-        yield next(chunks, b"")
-    for count, chunk in enumerate(chunks, 1):
-        if count % _CHUNKS_A_LINE == 0:
-            logger.info("%s: %d MB", name, count)
+    """A compressed file's size is not known beforehand."""
+    bar, total = track(range(size // CHUNK_BYTES), name, "MB"), 0
+    for chunk in chunks:
+        before, total = total, total + len(chunk)
+        for megabytes in range(before // CHUNK_BYTES + 1, total // CHUNK_BYTES + 1):
+            if next(bar, None) is None and megabytes % _MEGABYTES_A_LINE == 0:
+                logger.info("%s: %d MB", name, megabytes)
         yield chunk

@@ -3,12 +3,14 @@
 import logging
 import os
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
@@ -23,7 +25,15 @@ from keras_janus.bundle.manifest import (
     is_cloud_role,
     is_lessons_role,
 )
-from keras_janus.core.http import CertificateError, HttpClient, HttpError, without_secrets
+from keras_janus.core.http import (
+    CertificateError,
+    HttpClient,
+    HttpError,
+    PlainHttpError,
+    Reply,
+    shown_path,
+    without_secrets,
+)
 
 logger = logging.getLogger("keras_janus")
 
@@ -33,9 +43,19 @@ _SILENCE_SECONDS = 30.0
 _MAX_MANIFEST_BYTES, _MAX_FILES = 16 * 10**6, 5000
 _SUFFIXES = (".tflite", ".onnx", ".bin", ".json", ".npy", ".npz")
 _NOT_THERE = (401, 403, 404, 410)  # A bucket that cannot be listed denies what it lacks.
+_BUSY_TRIES, _LONGEST_WAIT_SECONDS = 3, 300
+_REMEDIES = {
+    CertificateError: ". Give --ca-file (`ca_file`)",
+    PlainHttpError: ". Use https, or give --allow-http (`allow_http=True`)",
+}
 
-# A file's size, if that is known beforehand, and its content.
-Opened = tuple[int | None, Iterator[bytes]]
+
+class Opened(NamedTuple):
+    """A file's content from the byte `start`, and the whole file's `size`, if that is known."""
+
+    size: int | None
+    chunks: Iterator[bytes]
+    start: int = 0
 
 
 class TransferError(OSError):
@@ -52,12 +72,18 @@ class Offer:
 
     manifest: Manifest
     released_id: str | None
+    published_at: int | None
     cached: frozenset[str] = frozenset()
 
     @property
     def id(self) -> str:
         """The same for a bundle and for its device copy."""
         return checksum(self.manifest.to_json())
+
+    @property
+    def ids(self) -> set[str]:
+        """With the one that a device of an earlier release knew it by."""
+        return {self.id, self.released_id or self.id}
 
     def path_of(self, file: StoredFile) -> str:
         return f"{CACHE}/{file.name}" if file.name in self.cached else file.name
@@ -70,7 +96,8 @@ class Source(ABC):
     folder: Path | None = None
 
     @abstractmethod
-    def open(self, file: str) -> AbstractContextManager[Opened]: ...
+    def open(self, file: str, start: int = 0) -> AbstractContextManager[Opened]:
+        """From the byte `start` if the source can, and else from the first."""
 
     def offer(self) -> Offer:
         """Its model with the lessons that hold there, as labels and features. Names are safe."""
@@ -79,20 +106,22 @@ class Source(ABC):
             raise BundleError(f"{self.name} gives a web page in the place of {MANIFEST}")
         stored = BundleFolder.parse(content, Path(), self.name)
         manifest = stored.manifest.only_files(lambda role: not is_cloud_role(role))
-        if (lessons := self._own_lessons()) is None:
-            return Offer(self._checked(manifest), stored.released_id)
-        manifest = manifest.only_files(lambda role: not is_lessons_role(role)).plus((), lessons)
-        return Offer(self._checked(manifest), None, frozenset(x.name for x in lessons.values()))
+        if (index := self._own_lessons()) is None:
+            return Offer(self._checked(manifest), stored.released_id, stored.published_at)
+        manifest = manifest.only_files(lambda role: not is_lessons_role(role)).plus((), index.files)
+        published_at = max(stored.published_at or 0, index.published_at or 0) or None
+        cached = frozenset(x.name for x in index.files.values())
+        return Offer(self._checked(manifest), None, published_at, cached)
 
-    def _own_lessons(self) -> dict[str, StoredFile] | None:
+    def _own_lessons(self) -> Index | None:
         """The files that carry the lessons of a folder that has been taught."""
         try:
-            return msgspec.json.decode(self._read(f"{CACHE}/{INDEX}"), type=Index).files
+            return msgspec.json.decode(self._read(f"{CACHE}/{INDEX}"), type=Index)
         except (MissingFileError, msgspec.DecodeError):  # Some servers have a page for any path.
             pass
         try:
-            with self.open(DATABASE) as (_, chunks):
-                if not next(chunks, b"").startswith(b"SQLite"):
+            with self.open(DATABASE) as opened:
+                if not next(opened.chunks, b"").startswith(b"SQLite"):
                     return None
         except MissingFileError:
             return None
@@ -127,17 +156,19 @@ class Source(ABC):
         return replace(manifest, files=files)
 
 
-def open_source(source: str | os.PathLike[str], ca_file: str | os.PathLike[str] | None) -> Source:
+def open_source(
+    source: str | os.PathLike[str], ca_file: str | os.PathLike[str] | None, allow_http: bool
+) -> Source:
     text = os.fspath(source)
     if not text.strip():
         raise ValueError(f"`source` is a folder or a URL. Received: source={text!r}")
     if re.match(r"\s*(https?:|[a-z][\w+]+:/)", text, re.IGNORECASE):
-        return _WebFolder(text.strip(), ca_file)
+        return _WebFolder(text.strip(), ca_file, allow_http)
     return _Folder(Path(text))
 
 
 def bounded(opened: Opened, name: str, limit: int) -> Iterator[bytes]:
-    (size, chunks), total = opened, 0
+    size, chunks, total = opened
     for chunk in chunks:
         if max(total := total + len(chunk), size or 0) > limit:
             raise BundleError(
@@ -153,25 +184,23 @@ class _Folder(Source):
         self.folder = path.parent if path.name == MANIFEST else path
         self.name = str(self.folder)
         if not self.folder.is_dir():
-            mistyped_url = re.search("[:@?]", self.name) and not path.exists()
-            shown = without_secrets(self.name) if mistyped_url else self.name
             raise ValueError(
                 "`source` is a bundle's folder, or a URL that starts with https:// or http://. "
-                f"Received: source={shown!r}"
+                f"Received: source={shown_path(self.folder)!r}"
             )
 
     @contextmanager
-    def open(self, file: str) -> Iterator[Opened]:
+    def open(self, file: str, start: int = 0) -> Iterator[Opened]:
         if not (path := self.folder / file).is_file():
             raise MissingFileError(f"{self.name} has no {file}")
         with path.open("rb") as opened:
-            yield path.stat().st_size, iter(partial(opened.read, CHUNK_BYTES), b"")
+            yield Opened(path.stat().st_size, iter(partial(opened.read, CHUNK_BYTES), b""))
 
 
 class _WebFolder(Source):
     """The URL's query goes with each request, and its login with those to its own server."""
 
-    def __init__(self, url: str, ca_file: str | os.PathLike[str] | None) -> None:
+    def __init__(self, url: str, ca_file: str | os.PathLike[str] | None, allow_http: bool) -> None:
         self.name = without_secrets(url).rstrip("/")
         try:
             parts = urlsplit(url)
@@ -185,22 +214,40 @@ class _WebFolder(Source):
             )
         self._url = parts._replace(path=parts.path.removesuffix(f"/{MANIFEST}").rstrip("/"))
         password = os.environ.get(PASSWORD_VARIABLE, "")
-        self._client = HttpClient(_SILENCE_SECONDS, ca_file=ca_file, password=password)
-        if parts.scheme == "http":
-            logger.warning(
-                "%s is plain http, so anyone on the way can read or replace the model", self.name
-            )
+        self._client = HttpClient(
+            _SILENCE_SECONDS, ca_file=ca_file, password=password, allow_http=allow_http
+        )
 
     @contextmanager
-    def open(self, file: str) -> Iterator[Opened]:
+    def open(self, file: str, start: int = 0) -> Iterator[Opened]:
         url = self._url._replace(path=f"{self._url.path}/{file}").geturl()
-        headers = {"Accept-Encoding": "gzip"}
+        headers = {"Range": f"bytes={start}-"} if start else {"Accept-Encoding": "gzip"}
         if file.endswith((MANIFEST, INDEX)):  # Any other name changes with its content.
             headers["Cache-Control"] = "no-cache"
         try:
-            with self._client.get(url, headers) as reply:
-                yield reply.size, iter(partial(reply.read, CHUNK_BYTES), b"")
+            with self._get(url, headers) as reply:  # `read1` loses nothing that came before a cut.
+                size = reply.size and reply.start + reply.size
+                yield Opened(size, iter(partial(reply.read1, CHUNK_BYTES), b""), reply.start)
         except HttpError as error:
             kind = MissingFileError if error.status in _NOT_THERE else TransferError
-            remedy = ". Give `ca_file`" if isinstance(error, CertificateError) else ""
+            remedy = _REMEDIES.get(type(error), "")
+            if error.retry_after:
+                remedy = f". It asks to try again in {error.retry_after:,.0f} s"
             raise kind(f"Cannot fetch {file} from {self.name}: {error}{remedy}") from None
+
+    def _get(self, url: str, headers: dict[str, str], tries: int = _BUSY_TRIES) -> Reply:
+        """Waits as long as a busy server asks, within reason."""
+        try:
+            reply = self._client.get(url, headers)
+        except HttpError as error:
+            if error.status == 416 and "Range" in headers:  # The file is shorter than our part.
+                return self._get(url, {}, tries)
+            if not (tries and 0 < error.retry_after <= _LONGEST_WAIT_SECONDS):
+                raise
+            logger.info("%s is busy, and asks to wait %.0f s", self.name, error.retry_after)
+            time.sleep(error.retry_after)
+            return self._get(url, headers, tries - 1)
+        if reply.start and reply.size is None:  # A part of a file that is stored compressed.
+            reply.close()
+            return self._client.get(url)
+        return reply

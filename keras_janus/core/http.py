@@ -6,6 +6,7 @@ Importing this is cheap: urllib3 is loaded at the first request.
 import base64
 import functools
 import io
+import ipaddress
 import os
 import re
 import socket
@@ -13,7 +14,7 @@ import ssl
 import string
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException, HTTPResponse, responses
 from itertools import takewhile
 from typing import Any, Self
@@ -26,6 +27,7 @@ _MAX_REDIRECTS = 10
 _SLOWEST_BYTES_A_SECOND = 1000
 _SCHEME = re.compile(r"([A-Za-z][\w+]*(:/+|//+))?")  # Also with its colon or a slash left out.
 _HOST = re.compile(r"(\[[\w:.%]*\]|[\w.-]*)(:\d*$)?")
+_LIKE_A_URL = re.compile(r"[:@?&]|^\s*(https?\b|[\w-]+(\.[\w-]+)+/)", re.IGNORECASE)
 # Any other step of a path may be a token.
 _COMMON_STEP = re.compile(
     r"((axis|cam|camera|cgi|bin|ch|channels?|feed|h26[45]|hls|image|index|live|main|master|media"
@@ -55,6 +57,12 @@ def without_secrets(url: str) -> str:
     return scheme + "/".join([host, *shown, *["..."] * (shown != steps)])
 
 
+def shown_path(path: str | os.PathLike[str]) -> str:
+    """A path that does not exist may be a mistyped URL, which is shown `without_secrets`."""
+    text = os.fspath(path)
+    return without_secrets(text) if _LIKE_A_URL.search(text) and not os.path.lexists(text) else text
+
+
 def _start(pattern: re.Pattern[str], text: str) -> str:
     return match[0] if (match := pattern.match(text)) else ""
 
@@ -62,16 +70,31 @@ def _start(pattern: re.Pattern[str], text: str) -> str:
 class HttpError(OSError):
     """Why a request failed, in words that hold no URL and nothing that the server wrote.
 
-    `status` is the server's answer, if it gave one.
+    `status` is the server's answer, if it gave one, and `retry_after` the seconds that it asks for.
     """
 
-    def __init__(self, cause: str, status: int | None = None) -> None:
+    def __init__(self, cause: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(cause)
-        self.status = status
+        self.status, self.retry_after = status, retry_after
 
 
 class CertificateError(HttpError):
     """The server's certificate is not trusted."""
+
+
+class PlainHttpError(HttpError):
+    """The request would have left this machine unprotected, and was not made."""
+
+
+def tls_context(ca_file: str | os.PathLike[str] | None, *, also_system: bool) -> ssl.SSLContext:
+    """It trusts `ca_file`. The system's authorities are those of $SSL_CERT_FILE, if that is set."""
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ValueError(f"`ca_file` is unusable: {error}. Received: {ca_file}") from error
+    if ca_file and also_system:
+        context.load_default_certs()
+    return context
 
 
 class HttpClient:
@@ -83,11 +106,12 @@ class HttpClient:
     Args:
         timeout: The longest silence, in seconds. A reply also fails once it lags by this much
             behind 1,000 bytes a second, since a server that drips would never be silent.
-        ca_file: The authorities to trust, in place of the system's or of $SSL_CERT_FILE.
+        ca_file: The authorities to trust, in place of the system's unless `also_system`.
         password: For a URL that has a user and no password.
         wait_for_challenge: Whether a login is sent only when the server asks. A camera that asks
             for Digest then never gets the plain password. Some file servers never ask.
         allow_downgrade: Whether a redirect may lead from https to plain http.
+        allow_http: Whether plain http may go beyond loopback, also by a redirect or a proxy.
     """
 
     def __init__(
@@ -95,17 +119,16 @@ class HttpClient:
         timeout: float,
         *,
         ca_file: str | os.PathLike[str] | None = None,
+        also_system: bool = False,
         password: str = "",
         wait_for_challenge: bool = False,
         allow_downgrade: bool = False,
+        allow_http: bool = True,
     ) -> None:
         from http.cookiejar import CookieJar
 
-        try:
-            self._tls = ssl.create_default_context(cafile=ca_file)
-        except OSError as error:
-            raise ValueError(f"`ca_file` is unusable: {error}. Received: {ca_file}") from error
-        self._timeout, self._password = timeout, password
+        self._tls = tls_context(ca_file, also_system=also_system)
+        self._timeout, self._password, self._allow_http = timeout, password, allow_http
         self._wait_for_challenge, self._allow_downgrade = wait_for_challenge, allow_downgrade
         self._logins: dict[tuple[str, str], tuple[str, str]] = {}  # By scheme and host.
         self._cookies = CookieJar()
@@ -160,11 +183,15 @@ class HttpClient:
         return response
 
     def _send(self, request: urllib_request.Request) -> Any:
+        url, proxy = request.full_url, _proxy_for(request.full_url)
+        is_local = _is_loopback(url) and _is_loopback(proxy or url)
+        if request.type == "http" and not (self._allow_http or is_local):
+            raise PlainHttpError("anyone on the way of plain http can read and change it")
         self._cookies.add_cookie_header(request)
         usual = {"User-agent": f"keras-janus/{__version__}", "Connection": "close"}
-        response = _pool_manager(request.full_url, self._tls).urlopen(
+        response = _pool_manager(proxy, self._tls).urlopen(
             request.get_method(),
-            request.full_url,
+            url,
             body=request.data,
             headers=usual | dict(request.header_items()),
             timeout=self._timeout,
@@ -182,16 +209,20 @@ class Reply:
     Attributes:
         url: Where it came from, after any redirect. It has no login, but may hold a token.
         size: How many bytes it will give, if that is known beforehand.
+        start: The place of its first byte in the whole, if the server has served a `Range`.
     """
 
     def __init__(self, url: str, response: Any, timeout: float) -> None:
         if not 200 <= (status := response.status) < 300:
             response.close()
+            wait = _retry_after(response)
             phrase = responses.get(status, "")  # The server's own words could repeat a token.
-            raise HttpError(f"the server answers {status} {phrase}".strip(), status)
+            raise HttpError(f"the server answers {status} {phrase}".strip(), status, wait)
         self.url, self._response, self._timeout = url, response, timeout
         compressed = response.headers.get("Content-Encoding", "identity") != "identity"
         self.size: int | None = None if compressed else response.length_remaining
+        served = re.match(r"bytes (\d{1,18})-", response.headers.get("Content-Range", ""))
+        self.start = int(served[1]) if served and status == 206 else 0
 
     def read(self, size: int) -> bytes:
         """`size` bytes, or fewer at the end."""
@@ -211,6 +242,29 @@ class Reply:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _retry_after(response: Any) -> float:
+    from urllib3 import Retry
+    from urllib3.exceptions import InvalidHeader
+
+    with suppress(InvalidHeader, ValueError, OverflowError):
+        return Retry().get_retry_after(response) or 0
+    return 0
+
+
+def _proxy_for(url: str) -> str | None:
+    scheme, host = _site(url)
+    if (proxy := urllib_request.getproxies().get(scheme)) and not urllib_request.proxy_bypass(host):
+        return proxy if "://" in proxy else f"http://{proxy}"
+    return None
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _site(url: str) -> tuple[str, str]:
@@ -238,13 +292,11 @@ def _answer(
     return f"Digest {digest}" if digest else None
 
 
-def _pool_manager(url: str, tls: ssl.SSLContext) -> Any:
+def _pool_manager(proxy: str | None, tls: ssl.SSLContext) -> Any:
     import urllib3
 
     manager: Any
-    scheme, host = _site(url)
-    if (proxy := urllib_request.getproxies().get(scheme)) and not urllib_request.proxy_bypass(host):
-        proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if proxy:
         parts, headers = urlsplit(proxy), {}
         if parts.username:
             login = unquote(parts.username), unquote(parts.password or "")

@@ -4,18 +4,20 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keras_janus.bundle.fetching import Fetcher, fetching, is_intact
-from keras_janus.bundle.folder import BundleFolder, History
-from keras_janus.bundle.lessons import DATABASE, check_limits
-from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile
+from keras_janus.bundle.folder import MANIFEST, BundleFolder, History
+from keras_janus.bundle.lessons import CACHE, DATABASE, check_limits
+from keras_janus.bundle.manifest import BundleError, Manifest, StoredFile, checksum
 from keras_janus.bundle.replacing import intact_work, with_kept_work
 from keras_janus.bundle.sources import Offer, Source, TransferError, open_source
-from keras_janus.bundle.writing import Writer, check_destination, writing
+from keras_janus.bundle.writing import Writer, check_destination, listed_names, writing
+from keras_janus.core.http import shown_path
 from keras_janus.edge.model import Model
 from keras_janus.edge.options import Rules
 from keras_janus.runtime.profiler import sample_pixels
@@ -27,19 +29,32 @@ logger = logging.getLogger("keras_janus")
 
 PathLike = str | os.PathLike[str]
 _RESTARTS = 2
+_MOST_REJECTED = 100
+_FORCE = "To install it all the same, give --force (`force=True`)"
 
 
 def update_device(
-    device: Path, location: PathLike, ca_file: PathLike | None = None
+    device: Path,
+    location: PathLike,
+    ca_file: PathLike | None = None,
+    *,
+    allow_http: bool = False,
+    force: bool = False,
 ) -> dict[str, Any]:
-    """As `Bundle.update`. The folder may also be empty or missing, or have a damaged manifest."""
-    _held_by(device)
-    source = open_source(location, ca_file)
+    """As `Bundle.update`. The folder may also be empty, or have a damaged manifest."""
+    if not (_held_by(device) or force or _is_for_a_device(device)):
+        raise BundleError(
+            "An update needs a device's folder, or an empty one: make a new device's with `mkdir` "
+            f"first. Received: device={shown_path(device)!r}, which holds no model"
+        )
+    source = open_source(location, ca_file, allow_http)
     offer = _offer_of(source)
-    with _explained(device), fetching(source, device) as fetcher:
-        offer, wanted = _fetch(fetcher, source, offer, device)
+    with _changing(device), fetching(source, device) as fetcher:
+        offer, wanted = _fetch(fetcher, source, offer, device, force)
         with writing(device) as writer:
             held = _held_by(device) or intact_work(writer)  # Which names any work that is lost.
+            if not force:  # Again, since a rollback may have come meanwhile.
+                _check_forward(held, offer, source)
             fetcher.move_in(writer, offer, wanted)
             before = _readable_id(held)
             if not (held and _has_taken(held, offer) and not _damaged(device, held.manifest)):
@@ -53,7 +68,7 @@ def update_device(
             else:  # The last update may have been killed before this.
                 tidy_cache(held, learn(held))
             after = model_id(BundleFolder.open(device))
-    if not held:  # A mistyped folder would otherwise pass for the device's.
+    if not held:
         logger.warning("%s held no model, and is now a device's folder", device)
     fetched = {"files": fetcher.files, "bytes": fetcher.bytes}
     return {"model": after, "changed": after != before, **fetched}
@@ -61,8 +76,10 @@ def update_device(
 
 def roll_back(device: Path) -> dict[str, Any]:
     """As `Bundle.rollback`."""
+    if not device.exists():
+        raise BundleError(f"There is no such folder. Received: device={shown_path(device)!r}")
     BundleFolder.open(device)
-    with _explained(device), writing(device) as writer:
+    with _changing(device), writing(device) as writer:
         held = _held_by(device)
         if not (held and held.history.former):
             raise BundleError(
@@ -70,7 +87,10 @@ def roll_back(device: Path) -> dict[str, Any]:
             )
         before = _readable_id(held)
         _try_out(BundleFolder(device, held.history.former))
-        after = model_id(commit(writer, held.history.former, History()))
+        past = held.history
+        rejected = *past.rejected, past.source or checksum(held.manifest.to_json())
+        history = History(published_at=past.published_at, rejected=rejected[-_MOST_REJECTED:])
+        after = model_id(commit(writer, held.history.former, history))
     return {"model": after, "changed": after != before, "files": 0, "bytes": 0}
 
 
@@ -85,6 +105,34 @@ def _held_by(device: Path) -> BundleFolder | None:
     return held
 
 
+def _is_for_a_device(folder: Path) -> bool:
+    """Whether it is empty, or has what is left of a model. Any other may be mistyped."""
+    traces = (MANIFEST, DATABASE, "edge-*.tflite", ".keras-janus*")
+    if any(any(folder.glob(pattern)) for pattern in traces):
+        return True
+    return folder.is_dir() and all(path.name == "lost+found" for path in folder.glob("[!.]*"))
+
+
+def _check_forward(held: BundleFolder | None, offer: Offer, source: Source) -> None:
+    """A source of a release that did not order its publications is never too old."""
+    if not held or _has_taken(held, offer) or held.manifest == offer.manifest:
+        return
+    if offer.ids.intersection(held.history.rejected):
+        raise BundleError(
+            f"{held.folder} was rolled back from the model of {source.name}. {_FORCE}"
+        )
+    theirs, ours = offer.published_at, held.history.published_at
+    if theirs and ours and theirs < ours:
+        raise BundleError(
+            f"The model of {source.name}, of {_date(theirs)}, is older than the one of "
+            f"{_date(ours)} that {held.folder} has taken: a cache may be stale. {_FORCE}"
+        )
+
+
+def _date(nanoseconds: int) -> str:
+    return f"{datetime.fromtimestamp(nanoseconds / 1e9, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
 def _offer_of(source: Source) -> Offer:
     """A taught folder on this machine first gets back whatever its cache has lost."""
     if source.folder and (source.folder / DATABASE).exists():
@@ -94,10 +142,17 @@ def _offer_of(source: Source) -> Offer:
 
 
 def _fetch(
-    fetcher: Fetcher, source: Source, offer: Offer, device: Path, restarts: int = _RESTARTS
+    fetcher: Fetcher,
+    source: Source,
+    offer: Offer,
+    device: Path,
+    force: bool,
+    restarts: int = _RESTARTS,
 ) -> tuple[Offer, list[StoredFile]]:
     """What the source offers by the end, and those of its files that the device needs."""
     held, wanted = _held_by(device), list(offer.manifest.files.values())
+    if not force:
+        _check_forward(held, offer, source)
     if held and _has_taken(held, offer):
         damaged = _damaged(device, held.manifest)
         wanted = damaged if set(damaged) <= set(wanted) else wanted
@@ -110,13 +165,13 @@ def _fetch(
         if latest == offer:
             raise error
         logger.info("%s has changed meanwhile, so its latest model is taken", source.name)
-        return _fetch(fetcher, source, latest, device, restarts - 1)
+        return _fetch(fetcher, source, latest, device, force, restarts - 1)
     return offer, wanted
 
 
 def _has_taken(held: BundleFolder, offer: Offer) -> bool:
     """If so, what the device has calibrated or removed since then stays."""
-    return held.history.source in {offer.id, offer.released_id} - {None}
+    return held.history.source in offer.ids
 
 
 def _switch(writer: Writer, offer: Offer, id_before: str | None) -> None:
@@ -132,7 +187,9 @@ def _switch(writer: Writer, offer: Offer, id_before: str | None) -> None:
             logger.warning("The model that is replaced is damaged, and is not kept for a rollback")
         else:
             former = held.manifest
-    commit(writer, manifest, History(offer.id, former))
+    rejected = tuple(x for x in writer.history.rejected if x not in offer.ids)
+    history = History(offer.id, former, offer.published_at or writer.history.published_at, rejected)
+    commit(writer, manifest, history, offer.published_at)
 
 
 def _try_out(bundle: BundleFolder) -> None:
@@ -161,8 +218,8 @@ def _run_frames(model: Model, runtime: str) -> None:
 
 
 @contextmanager
-def _explained(device: Path) -> Iterator[None]:
-    """A write that fails says no more than "No space left on device"."""
+def _changing(device: Path) -> Iterator[None]:
+    """Names the folder in an error such as "No space left on device", and keeps it its owner's."""
     try:
         yield
     except OSError as error:
@@ -170,6 +227,21 @@ def _explained(device: Path) -> Iterator[None]:
             raise
         told = f"Cannot update {device}: {error.strerror}"
         raise OSError(error.errno, told, error.filename) from error
+    finally:
+        if os.name == "posix" and os.geteuid() == 0:
+            with suppress(OSError):  # A FAT memory card has no owners.
+                _give_back(device)
+
+
+def _give_back(device: Path) -> None:
+    """Or what root has written would stop the service's user from teaching and updating."""
+    owner, names = device.stat(), {MANIFEST, DATABASE, CACHE, *listed_names(device)}
+    paths = [x for x in device.iterdir() if x.name in names or x.name.startswith(".keras-janus")]
+    paths += [y for x in paths if x.is_dir() and not x.is_symlink() for y in x.iterdir()]
+    for path in paths:
+        status = path.lstat()
+        if status.st_uid == 0 != owner.st_uid and (status.st_nlink == 1 or path.is_dir()):
+            os.lchown(path, owner.st_uid, owner.st_gid)
 
 
 def _damaged(folder: Path, manifest: Manifest) -> list[StoredFile]:

@@ -10,6 +10,7 @@ from tests.updates.support import OLD
 
 @pytest.fixture
 def device(tmp_path):
+    (tmp_path / "device").mkdir()
     update_device(tmp_path / "device", OLD)
     return tmp_path / "device"
 

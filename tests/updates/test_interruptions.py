@@ -27,6 +27,7 @@ EVERY_STEP = [
 @pytest.mark.parametrize(("command", "fault", "stride"), [("update", "kill", 23), *EVERY_STEP])
 def test_at_each_file_system_call(embedders, keras_models, tmp_path, command, fault, stride):
     device, out, frame = tmp_path / "device", tmp_path / "out", picture("green")
+    device.mkdir()
     for source in (OLD, embedders[0]):  # So that there is an older model to delete.
         update_device(device, source)
     with kj.Client(device, threads=1) as client:

@@ -53,6 +53,7 @@ def colours_on_disk(folder):
 
 @pytest.fixture
 def shop(embedders, tmp_path):
+    (tmp_path / "shop").mkdir()
     update_device(tmp_path / "shop", embedders[0])
     return tmp_path / "shop"
 
@@ -191,6 +192,7 @@ def test_a_client_follows_every_change(device, photos):
 def test_a_client_follows_a_folder_that_was_made_anew(device):
     with kj.Client(device, runtime="litert") as client:
         shutil.rmtree(device)
+        device.mkdir()
         first = client.classify(picture("red")).model
         assert update_device(device, NEW)["model"] == client.classify(picture("red")).model != first
 
@@ -224,5 +226,5 @@ def test_a_rolled_back_device_answers_alone(device, cli, tmp_path, caplog):
         assert model in done.stdout
         with kj.Client(device, server.url, allow_other_model=True, **options) as client:
             assert client.classify(picture("red")).answered_by == "edge"
-            update_device(device, NEW)
+            update_device(device, NEW, force=True)
             assert client.classify(picture("red")).answered_by == "cloud"

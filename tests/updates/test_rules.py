@@ -76,6 +76,7 @@ class Story:
         self.workshop = Folder(shutil.copytree(models[0], root / "workshop"))
         self.board = Folder(Path(self.workshop.bundle.write_device_copy(root / "board")))
         self.client = kj.Client(self.board.path, threads=1)
+        self.has_rolled_back = False
         self.pictures = {}  # A stretch of each stored JPEG, to look for on disk.
 
     def either(self):
@@ -134,10 +135,10 @@ class Story:
     def update(self):
         before = self.board.bundle.info()["model"]
         if self.random.random() < 0.5:
-            self.board.bundle.update(self.workshop.path)
+            self.board.bundle.update(self.workshop.path, force=self.has_rolled_back)
         else:
             with site(self.workshop.path) as server:
-                self.board.bundle.update(server.url)
+                self.board.bundle.update(server.url, force=self.has_rolled_back)
             if self.workshop.own:
                 assert "lessons.sqlite" not in [request.name for request in server.asked]
         if self.board.bundle.info()["model"] != before:
@@ -147,6 +148,7 @@ class Story:
     def roll_back(self):
         if self.board.former is not None:
             self.board.bundle.rollback()
+            self.has_rolled_back = True
             self.board.published, self.board.former = self.board.former, None
 
     def delete_the_cache(self):

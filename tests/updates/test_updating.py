@@ -1,13 +1,16 @@
 """What an update and a rollback leave in a device's folder."""
 
+import errno
 import json
+import os
 import shutil
+import stat
 
 import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.manifest import BundleError
-from keras_janus.edge.updating import update_device
+from keras_janus.edge.updating import roll_back, update_device
 from tests.updates.support import (
     FORMATS,
     NEW,
@@ -30,7 +33,8 @@ def assert_holds(device, *bundles):
 
 @pytest.mark.parametrize("source", sorted(FORMATS.glob("*/bundle")), ids=lambda x: x.parent.name)
 def test_each_released_bundle_makes_a_device_of_a_new_folder(source, tmp_path, caplog):
-    done = update_device(device := tmp_path / "shops" / "device", source)
+    (device := tmp_path / "device").mkdir()
+    done = update_device(device, source)
     assert_holds(device, source)
     assert done["bytes"] == sum((source / name).stat().st_size for name in device_files(source))
     assert manifest_of(device)["version"] == 4
@@ -215,6 +219,76 @@ def test_the_users_own_files_stay(device, tmp_path):
         update_device(tmp_path, NEW)
 
 
+@pytest.mark.parametrize("change", ["model", "lesson"])
+def test_a_stale_source_is_refused_even_after_one_with_no_order(
+    device, embedders, tmp_path, change
+):
+    workshop = kj.Bundle(embedders[0])
+    stale = workshop.write_device_copy(tmp_path / "stale")
+    if change == "model":
+        kj.Bundle(embedders[1]).export(workshop)
+    else:
+        kj.Client(workshop).teach(picture("red"), "red")
+    for newer in (workshop, workshop.write_device_copy(tmp_path / "copy"), NEW):
+        update_device(device, newer)
+        before = contents(device)
+        with pytest.raises(BundleError, match=r"of 20.* UTC, is older.*--force"):
+            update_device(device, stale)
+        assert contents(device) == before
+    assert_answers_as(device, NEW)
+    assert update_device(device, stale, force=True)["model"] == stale.info()["model"]
+    assert update_device(device, stale)["changed"] is False
+    assert update_device(device, workshop)["model"] == workshop.info()["model"]
+
+
+def test_a_model_that_was_rolled_back_stays_away(device, embedders, tmp_path):
+    good, bad = embedders
+    for source in (good, bad):
+        update_device(device, source)
+    roll_back(device)
+    assert update_device(device, good)["changed"] is False  # The bad one has been withdrawn.
+    for later in (None, NEW):
+        if later:
+            update_device(device, later)
+        for source in (bad, kj.Bundle(bad).write_device_copy(tmp_path / "copy")):
+            with pytest.raises(BundleError, match=r"was rolled back.*--force"):
+                update_device(device, source)
+    assert update_device(device, bad, force=True)["changed"]
+    update_device(device, NEW)
+    assert update_device(device, bad)["changed"]
+
+
+@pytest.mark.parametrize("name", ["devise", "devise/deeper", "."])
+def test_a_mistyped_folder_is_refused_and_left_alone(device, tmp_path, name):
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(BundleError, match=r"mkdir.*holds no model"):
+        update_device(tmp_path / name, NEW)
+    assert set(tmp_path.rglob("*")) == before
+    assert update_device(tmp_path / name, NEW, force=True)["changed"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_what_root_writes_belongs_to_the_folders_owner(embedders, tmp_path):
+    (device := tmp_path / "device").mkdir()
+    os.chown(device, 1234, 1234)
+    for source in embedders:
+        kj.Client(source).teach(picture("red"), "red")
+        update_device(device, source)
+        (device / "secrets.env").touch()
+    assert any(device.glob("lessons-cache/*"))
+    assert [x.name for x in device.rglob("*") if x.stat().st_uid != 1234] == ["secrets.env"]
+
+
+def test_a_file_system_that_cannot_sync_a_folder(device, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    update_device(device, NEW)
+    assert_answers_as(device, NEW)
+
+
 def test_the_command(cli, device, tmp_path):
     assert json.loads(cli("update", device, "--from", NEW, "--json").stdout)["changed"]
     assert (
@@ -224,5 +298,7 @@ def test_the_command(cli, device, tmp_path):
     assert "is back at" in cli("update", device, "--rollback").stdout
     assert_answers_as(device, OLD)
     assert "Received: neither" in cli("update", device, status=1).stderr
-    assert "has no manifest" in cli("update", tmp_path / "x", "--from", tmp_path, status=1).stderr
+    assert "--force" in cli("update", device, "--from", NEW, status=1).stderr
+    assert "now has" in cli("update", device, "--from", NEW, "--force", "--allow-http").stdout
+    assert "mkdir" in cli("update", tmp_path / "x", "--from", NEW, status=1).stderr
     assert not (tmp_path / "x").exists()

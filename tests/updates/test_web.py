@@ -1,10 +1,15 @@
 """Updating from static web servers, all on loopback."""
 
 import base64
+import email.utils
 import gzip
+import re
 import shutil
+import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -33,17 +38,16 @@ def tls(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", ["/my café", "/my%20caf%C3%A9/", "/my café/manifest.json?k=1"])
-def test_only_a_devices_files_are_fetched(device, tmp_path, path, caplog):
+def test_only_a_devices_files_are_fetched(device, tmp_path, path):
     shutil.copytree(NEW, tmp_path / "my café")
     with site(tmp_path) as server:
         update_device(device, server.url + path)
     assert_answers_as(device, NEW)
     assert sorted(x.name for x in server.asked) == sorted({"manifest.json", *device_files(NEW)})
     assert {x.path.partition("?")[2] for x in server.asked} == {path.partition("?")[2]}
-    assert "plain http" in caplog.text
 
 
-def test_https_is_verified(device, tls, caplog):
+def test_https_is_verified(device, tls):
     with site(NEW, certificate=tls) as server:
         with pytest.raises(OSError, match=r"not trusted.*ca_file"):
             update_device(device, server.url)
@@ -52,7 +56,6 @@ def test_https_is_verified(device, tls, caplog):
         assert not server.asked
         update_device(device, server.url, tls[0])
     assert_answers_as(device, NEW)
-    assert "plain http" not in caplog.text
 
 
 def _to(server):
@@ -91,12 +94,84 @@ def test_a_login_follows_redirects_only_on_its_own_server(device, tls, login, mo
         "ftp://shop:hunter2@{}/",
         "http:shop:hunter2@{}/",
         "shop:hunter2@{}/",
+        "{}/models?token=hunter2",
+        "models.example/hunter2/",
+        "https//models.example/hunter2",
+        "htp://{}/hunter2",
     ],
 )
 def test_no_message_shows_a_secret(device, url, caplog):
     with site(NEW) as server, pytest.raises((OSError, ValueError)) as raised:
         update_device(device, url.format(server.url.removeprefix("http://")))
     assert "hunter2" not in "".join(traceback.format_exception(raised.value)) + caplog.text
+
+
+def test_nor_does_a_url_in_the_place_of_the_folder():
+    url = Path("https://models.example/a?token=hunter2")
+    for change in (lambda: update_device(url, NEW), lambda: roll_back(url)):
+        with pytest.raises(BundleError, match=r"models\.example/\.\.\.'"):
+            change()
+
+
+def test_plain_http_beyond_loopback_must_be_allowed(device, monkeypatch):
+    """The site is also the proxy, so that no request leaves this machine."""
+
+    def as_proxy(request):
+        return request.reply((NEW / request.name).read_bytes())
+
+    def away(request):
+        return request.reply(status=302, Location=f"http://models.example{request.path}")
+
+    with site(NEW, as_proxy) as proxy, site(NEW, away) as front:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for url in ("http://a:b@models.example", "HTTP://127.0.0.1.models.example", front.url):
+            with pytest.raises(OSError, match=r"plain http.*--allow-http"):
+                update_device(device, url)
+        assert not proxy.asked
+        update_device(device, "http://models.example", allow_http=True)
+    assert_answers_as(device, NEW)
+
+
+@pytest.mark.parametrize("start", ["right", "wrong", "too long"])
+def test_a_cut_file_goes_on_from_where_it_stopped(device, start):
+    data = (NEW / LAST).read_bytes()
+    half = len(data) // 2
+    part = {"right": data[:half], "wrong": bytes(half), "too long": data + b"more"}[start]
+
+    def cut(request):
+        return request.name == LAST and request.reply(part, Content_Length=2 * len(data))
+
+    def ranges(request):
+        if not (asked := re.fullmatch(r"bytes=(\d+)-", request.headers.get("Range", ""))):
+            return False
+        if not (rest := data[int(asked[1]) :]):
+            return request.reply(status=416)
+        served = f"bytes {asked[1]}-{len(data) - 1}/{len(data)}"
+        return request.reply(rest, 206, Content_Range=served, Content_Length=len(rest))
+
+    with site(NEW, cut) as server, pytest.raises(OSError, match="cut short"):
+        update_device(device, server.url)
+    with site(NEW, ranges) as server:
+        fetched = update_device(device, server.url)["bytes"]
+    rest = len(data) - half
+    assert fetched == {"right": rest, "wrong": rest + len(data), "too long": len(data)}[start]
+    assert contents(device)[LAST] == data
+
+
+def test_a_busy_server_is_given_the_time_that_it_asks_for(device, monkeypatch):
+    waits, asks = [], iter(["7", email.utils.formatdate(time.time() + 200, usegmt=True)])
+    monkeypatch.setattr(sources, "time", SimpleNamespace(sleep=waits.append))
+
+    def busy(request):
+        return (ask := next(asks, None)) and request.reply(status=503, Retry_After=ask)
+
+    with site(NEW, busy) as server:
+        update_device(device, server.url)
+        assert waits == [7, pytest.approx(200, abs=100)]
+        asks = iter(["9000"])
+        with pytest.raises(OSError, match=r"503.*try again in 9,000 s"):
+            update_device(device, server.url)
 
 
 def _zipped(request, cut=None):
