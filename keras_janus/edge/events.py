@@ -12,11 +12,13 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 import numpy as np
+from PIL import Image
 
 from keras_janus.core.checks import non_negative_number
 from keras_janus.core.task import TASKS
 from keras_janus.edge.result import Result
-from keras_janus.edge.streams import Silence
+from keras_janus.edge.stillness import changed_share
+from keras_janus.edge.streams import Answered, News
 from keras_janus.teaching.heads import Heads
 
 logger = logging.getLogger("keras_janus")
@@ -27,6 +29,7 @@ PAYLOAD_VERSION = 1
 OUTAGE_SECONDS, _OUTAGE_STEPS = 3.0, 4
 # So that fifteen steps of 1/30 s, or of a container's whole milliseconds, make half a second.
 _SLACK_SECONDS = 1e-3
+_LEAST_ITEM = 0.01  # The share of an ignored scene that an unknown item changes.
 
 Reason = Literal["gone", "outage", "stopped"]
 
@@ -46,6 +49,8 @@ class Event:
         model: The hash of the model that gave `label`.
         reason: Why it ended: the item is "gone", the camera had an "outage", or the stream
             "stopped". None for a start.
+        image: The region, as a PIL image, at the surest frame so far. An unknown item's is the
+            frame least like what is known. None for a video model.
 
     >>> import tempfile
     >>> import keras_janus as kj, numpy as np
@@ -69,13 +74,18 @@ class Event:
     top: list[dict[str, int | str | float]] = field(repr=False, hash=False)
     model: str
     reason: Reason | None = None
+    image: Image.Image | None = field(default=None, repr=False, compare=False)
 
 
 def payload(event: Event, device: str) -> dict[str, Any]:
     """What `watch --events` prints with `--json`, publishes and posts."""
-    time = event.time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    moment = {"seconds": round(event.seconds, 4), "time": time}
-    return {"version": PAYLOAD_VERSION, "device": device, **vars(event), **moment}
+    told = vars(event) | {"seconds": round(event.seconds, 4), "time": utc_text(event.time)}
+    del told["image"]
+    return {"version": PAYLOAD_VERSION, "device": device, **told}
+
+
+def utc_text(time: datetime) -> str:
+    return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class EventFinder:
@@ -97,16 +107,16 @@ class EventFinder:
 
     def events(
         self,
-        news: Generator[Result | Silence, None, None],
+        news: News,
         on_result: Callable[[Result], object] | None = None,
     ) -> Generator[Event, None, None]:
         """If the stream fails, what is open ends before the error is raised."""
         with closing(news):
             try:
                 for item in news:
-                    if isinstance(item, Result):
+                    if isinstance(item, Answered):
                         if on_result:
-                            on_result(item)
+                            on_result(item.result)
                         yield from self._take(item)
                     elif self._is_outage(item.seconds):
                         yield from self._end_all("outage")
@@ -115,7 +125,8 @@ class EventFinder:
                 raise
         yield from self._end_all("stopped")
 
-    def _take(self, result: Result) -> Iterator[Event]:
+    def _take(self, answered: Answered) -> Iterator[Event]:
+        result = answered.result
         region, seconds = result.region, result.seconds or 0.0
         # Frames that were dropped did come, so a busy device is no outage.
         step, self._seconds = (seconds - self._seconds) / (1 + result.dropped), seconds
@@ -129,7 +140,7 @@ class EventFinder:
                 logger.warning("The model has changed. %s", fault)
         if region not in self._debouncers:
             self._debouncers[region] = Debouncer(self._hold, frozenset(self._ignore))
-        yield from self._debouncers[region].add(result, seconds)
+        yield from self._debouncers[region].add(answered, seconds)
 
     def _is_outage(self, seconds: float) -> bool:
         usual = statistics.median_low(self._steps or [OUTAGE_SECONDS])
@@ -160,14 +171,18 @@ class Debouncer:
         self._candidates: dict[str | None, _Candidate] = {}
         self._open: dict[str | None, Event] = {}
         self._missed_since: dict[str | None, float] = {}
+        self._surest: dict[str | None, tuple[float, Image.Image | None]] = {}
+        self._background: Image.Image | None = None  # The last frame that was known, and ignored.
+        self._first: Image.Image | None = None  # The first that was unknown, and nearest to such.
         self._seconds, self._free_since, self._model = 0.0, -np.inf, ""
 
-    def add(self, result: Result, seconds: float) -> Iterator[Event]:
+    def add(self, answered: Answered, seconds: float) -> Iterator[Event]:
+        result = answered.result
         step, self._seconds = seconds - self._seconds, seconds
         if result.model != self._model:  # Its classes may be others, so scores cannot be mixed.
             self._model = result.model
             self._candidates = {k: _Candidate(x.since, x.lead) for k, x in self._candidates.items()}
-        seen = self._labels_in(result)
+        seen = self._labels_in(result, answered.image)
         for label in list(self._open):
             if label in seen:
                 self._missed_since.pop(label, None)
@@ -175,26 +190,50 @@ class Debouncer:
                 self._free_since = self._missed_since[label]
                 yield self._end(label, "gone")
         self._weigh(result, seen, step)
+        self._keep_surest(seen, answered.image)
         if result.output_kind == "sigmoid" or not self._open:
             for label in seen:
                 if label in self._candidates and self._is_long(self._candidates[label].lead):
                     yield self._start(label, result)
 
     def end_all(self, reason: Reason) -> list[Event]:
-        self._candidates.clear()
-        return [self._end(label, reason) for label in list(self._open)]
+        ends = [self._end(label, reason) for label in list(self._open)]
+        self._candidates, self._surest = {}, {}
+        return ends
 
-    def _labels_in(self, result: Result) -> list[str | None]:
+    def _labels_in(self, result: Result, image: Image.Image | None) -> dict[str | None, float]:
+        """Each with a figure that is higher for a frame that shows it better."""
         if result.label is None or not np.isfinite(result.logits).all():
-            return []
+            return {}
         if result.unknown:
-            return [] if result.label in self._ignore else [None]
-        labels = [result.label]
+            return self._unknown_in(result, image)
+        logits = result.logits
         if result.output_kind == "sigmoid":
-            labels = [str(x["label"]) for x in result.top(int((result.logits > 0).sum()))]
-        return [label for label in dict.fromkeys(labels) if label not in self._ignore]
+            above = result.top(int((logits > 0).sum()))
+            leads = {str(x["label"]): float(logits[int(x["index"])]) for x in above}
+        else:
+            leads = {result.label: _lead(logits)}
+        if result.label in self._ignore and leads.keys() <= set(self._ignore):
+            self._background = image
+        return {label: lead for label, lead in leads.items() if label not in self._ignore}
 
-    def _weigh(self, result: Result, seen: list[str | None], step: float) -> None:
+    def _unknown_in(self, result: Result, image: Image.Image | None) -> dict[str | None, float]:
+        """The ignored scene in another light is unknown too, but is no item."""
+        if result.label in self._ignore and self._first is None:
+            self._first = image
+        if image is None or self._background is None:
+            return {None: -_lead(result.logits)}
+        changed = changed_share(self._background, image)
+        return {} if changed < _LEAST_ITEM else {None: changed}
+
+    def _keep_surest(self, seen: dict[str | None, float], image: Image.Image | None) -> None:
+        for label, figure in seen.items():
+            if label not in self._surest or figure > self._surest[label][0]:
+                self._surest[label] = figure, image
+        for label in self._surest.keys() - self._open.keys() - self._candidates.keys():
+            del self._surest[label]
+
+    def _weigh(self, result: Result, seen: Collection[str | None], step: float) -> None:
         for label, candidate in list(self._candidates.items()):
             if label in seen:
                 candidate.lead = min(candidate.lead + step, self._hold)
@@ -218,16 +257,24 @@ class Debouncer:
         if result.output_kind != "sigmoid":
             since = max(since, self._free_since)
         about = result.region, label, since, datetime.now(UTC), top, result.model
-        self._open[label] = Event(uuid.uuid4().hex, "start", *about)
+        self._open[label] = Event(uuid.uuid4().hex, "start", *about, image=self._surest[label][1])
+        if label is not None and self._background is None:
+            self._background = self._first  # Or that scene would start again after each item.
         return self._open[label]
 
     def _end(self, label: str | None, reason: Reason) -> Event:
         """At the last frame, unless the label was missed before."""
         seconds, now = self._missed_since.pop(label, self._seconds), datetime.now(UTC)
-        return replace(self._open.pop(label), kind="end", seconds=seconds, time=now, reason=reason)
+        start, (_, image) = self._open.pop(label), self._surest.pop(label)
+        return replace(start, kind="end", seconds=seconds, time=now, reason=reason, image=image)
 
     def _is_long(self, seconds: float) -> bool:
         return seconds >= self._hold - _SLACK_SECONDS
+
+
+def _lead(logits: np.ndarray) -> float:
+    """Of the best class over the next. Probabilities would tie at 1."""
+    return float(np.ptp(np.sort(logits)[-2:]))
 
 
 def _fault(heads: Heads, ignore: list[Any]) -> str | None:

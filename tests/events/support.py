@@ -16,6 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.lessons import Lessons
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.schedule import Schedule
@@ -27,13 +28,15 @@ from tests.streams.support import eventually, serving
 LABELS = (".", "a", "b", "c")
 
 
-def heads_of(labels=LABELS, kind="softmax", size=8):
-    recipe = Preprocessing((size, size))
+def heads_of(labels=LABELS, kind="softmax", size=8, resize=None, lessons=()):
+    recipe = Preprocessing((size, size), resize)
     model = Network(
         None, Origin.EXPORTED, (size, size, 3), recipe, None, Schedule((0,), (0,)), None
     )
     manifest = Manifest("", {}, (model,), labels, len(labels), None, {}, kind)
-    return Heads(BundleFolder(Path("absent"), manifest), {})
+    heads = Heads(BundleFolder(Path("absent"), manifest), {})
+    heads.lessons = Lessons(lessons=tuple(lessons))
+    return heads
 
 
 def result_of(letters, heads, **more):
@@ -117,6 +120,16 @@ def subscribed(port, prepare=lambda client: None):
         yield messages
     finally:
         client.disconnect()
+
+
+def retained(port):
+    """What a new subscriber is given, by topic. Its own message comes after all of those."""
+    from paho.mqtt.publish import single
+
+    with subscribed(port) as messages:
+        single("end", "", hostname="127.0.0.1", port=port)
+        eventually(lambda: texts(messages, "end"))
+    return {topic: text for topic, text, _ in messages}
 
 
 def texts(messages, topic):

@@ -8,11 +8,13 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
+from keras_janus.bundle.lessons import Lesson
 from keras_janus.cloud.in_process import InProcessClient
 from keras_janus.edge.streams import follow, only_results
 from keras_janus.media import streams as sources
+from keras_janus.media.preprocessing import WHOLE
 from tests.events.support import heads_of, result_of
-from tests.streams.support import values, watched
+from tests.streams.support import watched
 
 HALVES = {"left": (0, 0, 0.5, 1), "right": (0.5, 0, 1, 1)}
 
@@ -35,12 +37,50 @@ def test_a_region_is_answered_as_its_crop_is(tiny_bundle, photos):
     np.testing.assert_array_equal([x.logits for x in both + alone], crops + crops[1::2])
 
 
-def test_a_recipe_that_crops_the_centre_sees_the_side_only_as_a_region():
-    frame = np.zeros((32, 160, 3), np.uint8)
-    frame[:, :8] = 255
-    options = {"read": np.max, "shape": (32, 32, 3), "resize": 32}
-    assert values(watched([frame], **options)) == [0]
-    assert values(watched([frame], regions={"all": (0, 0, 1, 1)}, **options)) == [255]
+def side_is_seen(width=160, lessons=(), region=None):
+    frame, heads = np.zeros((32, width, 3), np.uint8), heads_of(size=32, resize=40, lessons=lessons)
+    frame[:, :2] = 255
+    seen = []
+
+    def answer(image, _):
+        seen.append(image.pixels(heads.manifest.model).max() > 0)
+        return result_of("a", heads)
+
+    list(follow(answer, lambda: heads, [frame] * 3, threading.Event(), {None: region}))
+    return all(seen)
+
+
+def lessons(*regions):
+    return [Lesson(str(i), "a", bool(x), region=x) for i, x in enumerate(regions)]
+
+
+def test_a_model_that_crops_the_centre_sees_all_of_a_wide_frame(caplog):
+    assert [side_is_seen(width) for width in (160, 43, 18, 32)] == [True, True, True, False]
+    assert side_is_seen(32, lessons(WHOLE, WHOLE, None))
+    assert side_is_seen(160, lessons(None), WHOLE)
+    assert not caplog.messages
+
+
+def test_frames_are_cropped_if_the_lessons_were(caplog):
+    assert not side_is_seen(160, lessons(None, None, WHOLE))
+    (warning,) = caplog.messages
+    assert "teach with --region 0,0,1,1" in warning
+
+
+@pytest.mark.parametrize(
+    ("taught", "region", "told"),
+    [
+        ([HALVES["left"]], HALVES["right"], "0,0,0.5,1, and this stream looks at 0.5,0,1,1"),
+        ([HALVES["left"]], None, "0,0,0.5,1, and this stream looks at 0,0,1,1"),
+        ([HALVES["left"]], (0, 0, 0.51, 1), None),
+        (list(HALVES.values()), HALVES["right"], None),
+        ([WHOLE, None], HALVES["right"], None),
+        ([WHOLE, HALVES["left"]], WHOLE, None),
+    ],
+)
+def test_a_camera_is_told_once_if_no_lesson_has_its_region(taught, region, told, caplog):
+    side_is_seen(160, lessons(*taught), region)
+    assert [told in x for x in caplog.messages] == [True] * bool(told)
 
 
 def test_stillness_and_smoothing_go_by_the_region():

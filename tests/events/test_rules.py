@@ -10,18 +10,21 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from keras_janus.edge import events as module
 from keras_janus.edge.events import EventFinder, payload
-from keras_janus.edge.streams import follow
+from keras_janus.edge.streams import Answered, follow
 from tests.events.support import heads_of, result_of
 from tests.pages import ROOT, blocks
 
 HEADS = heads_of()
 
 
-def found(results, heads=HEADS, hold=0.3, ignore=(".",)):
-    return list(EventFinder(lambda: heads, hold, ignore).events(x for x in results))
+def found(results, heads=HEADS, hold=0.3, ignore=(".",), images=None):
+    images = itertools.repeat(None) if images is None else map(Image.fromarray, images)
+    news = (Answered(*pair) for pair in zip(results, images, strict=False))
+    return list(EventFinder(lambda: heads, hold, ignore).events(news))
 
 
 def timed(frames, heads=HEADS, start=0, step=0.1, **more):
@@ -76,8 +79,65 @@ def test_with_no_hold_each_change_counts():
     assert told(found(timed("ab.a"), hold=0)) == "+a0 -a1 +b1 -b2 +a3 -a3"
 
 
-def test_an_ignored_label_gives_nothing_even_when_unknown():
-    assert told(found(timed("AAAAAABBBB"), ignore="a")) == "+?6 -?9"
+@pytest.fixture(scope="module")
+def scene():
+    coarse = np.random.default_rng(0).integers(60, 180, (9, 16, 3), np.uint8)
+    return np.asarray(Image.fromarray(coarse).resize((320, 180), Image.Resampling.BICUBIC))
+
+
+def with_item(scene, side=30):
+    scene = scene.copy()
+    scene[70 : 70 + side, 10 : 10 + 2 * side] = 250, 240, 20
+    return scene
+
+
+LIGHTS = {
+    "dimmer": lambda x: x * 0.4,
+    "brighter": lambda x: x * 1.7,
+    "glare": lambda x: x + 50.0,
+    "warmer": lambda x: x * [1.1, 0.9, 0.65],
+    "from one side": lambda x: x * np.linspace(0.5, 1.2, x.shape[1])[:, None],
+    "another tone curve": lambda x: 255 * (x / 255) ** 1.6,
+    "noise": lambda x: x + np.random.default_rng(1).normal(0, 12, x.shape),
+}
+
+
+@pytest.mark.parametrize("light", LIGHTS.values(), ids=LIGHTS)
+def test_an_unknown_item_on_an_ignored_scene_is_an_event_and_another_light_is_none(scene, light):
+    lit, item = (light(x).clip(0, 255).astype(np.uint8) for x in (scene, with_item(scene)))
+    images = [x for x in (scene, lit, item, lit, scene, lit) for _ in range(5)]
+    frames = "aaaaa" + "A" * 15 + "aaaaa" + "BBBBB"
+    assert told(found(timed(frames), ignore="a", images=images)) == "+?10 -?15"
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [(0, ""), (200, "+?1 -?5"), ((0, 0, 200), "+?1 -?5")]
+)
+def test_darkness_is_no_item_and_a_plain_thing_that_hides_the_scene_is(scene, value, expected):
+    images = [scene] + [np.full_like(scene, value)] * 5
+    assert told(found(timed("aAAAAA"), ignore="a", images=images)) == expected
+
+
+def test_a_scene_that_was_never_known_is_reported_once(scene):
+    images = [x for x in (scene, with_item(scene)) * 2 + (scene,) for _ in range(5)]
+    events = found(timed("AAAAAbbbbb" * 2 + "AAAAA"), ignore="a", images=images)
+    assert told(events) == "+?0 -?5 +b5 -b10 +b15 -b20"
+
+
+def test_an_event_has_its_surest_frame_so_far():
+    leads = [0, 40, 60, 50, 45, 90, 70, 0, 0, 0, 0, 30, 20, 20, 20]
+    results = [
+        replace(x, logits=np.array([0.1, lead, 0, 0]))
+        for x, lead in zip(timed("a" * len(leads)), leads, strict=True)
+    ]
+    events = found(results, images=[np.full((4, 4, 3), x, np.uint8) for x in leads])
+    assert [x.image.getpixel((0, 0))[0] for x in events] == [60, 90, 30, 30]
+
+
+def test_an_unknown_item_has_the_frame_that_shows_most_of_it(scene):
+    images = [scene] + [with_item(scene, side) for side in (25, 30, 60, 40, 25)]
+    start, _ = found(timed("aAAAAA"), ignore="a", images=images)
+    np.testing.assert_array_equal(start.image, images[3])
 
 
 def test_outputs_that_are_not_numbers_show_nothing():
@@ -138,7 +198,7 @@ def test_a_silent_camera_ends_what_is_open_before_it_is_back(monkeypatch):
 
 def test_a_failing_stream_ends_what_is_open_and_then_raises():
     def results():
-        yield from timed("aaaaa")
+        yield from map(Answered, timed("aaaaa"))
         raise ValueError("cut short")
 
     events = EventFinder(lambda: HEADS, 0.3, ()).events(results())
@@ -151,9 +211,9 @@ def test_an_item_outlasts_a_change_of_model_whose_classes_differ(caplog):
     later, current = heads_of(("b", "d", "a")), [HEADS]
 
     def results():
-        yield from timed("aaaaabb")
+        yield from map(Answered, timed("aaaaabb"))
         current[0] = later
-        yield from timed("aaaabbbb", later, start=0.7)
+        yield from map(Answered, timed("aaaabbbb", later, start=0.7))
 
     events = list(EventFinder(lambda: current[0], 0.3, ["."]).events(results()))
     assert told(events) == "+a0 -a11 +b11 -b14"
