@@ -71,6 +71,7 @@ def main():
     parser.add_argument("--frames", type=int, default=60, help="Photos of each kind.")
     args = parser.parse_args()
     rules = re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    rules = rules.partition("      - alert: UnknownItems")[0]  # Only the first, Drift.
     rules = re.sub(r"(\d+)m\b", r"\1s", rules)
     figure = re.search(r"expr: >(.*) > ", rules, re.DOTALL)[1]
     port, target = free_port(), free_port()

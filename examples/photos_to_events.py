@@ -73,7 +73,9 @@ def subscribe(broker, topic):
     """Stands in for the till, the database or whatever else wants the events."""
     address, messages = urlsplit(broker), queue.Queue()
     client = Client(CallbackAPIVersion.VERSION2)
-    client.on_connect = lambda *_: client.subscribe(f"{topic}/#", qos=1)
+    client.on_connect = lambda *_: client.subscribe(
+        [(f"{topic}/events", 1), (f"{topic}/availability", 1)]
+    )
     client.on_message = lambda _client, _data, message: messages.put(message.payload.decode())
     try:
         client.connect(address.hostname, address.port or 1883)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import signal
 import socket
 import sys
@@ -26,8 +27,8 @@ from keras_janus.cli.common import (
 from keras_janus.core.files import check_output_file
 from keras_janus.core.terminal import printable, say
 from keras_janus.edge.client import Client
+from keras_janus.edge.delivery import Outbox, Receiver, Webhook, short_hash
 from keras_janus.edge.events import HOLD_SECONDS, Event, payload
-from keras_janus.edge.outbox import Outbox, Receiver
 from keras_janus.edge.result import Result
 from keras_janus.media.streams import save_preview
 
@@ -57,33 +58,45 @@ class FrameOptions:
 @option(name="*", group="Events")
 @dataclass(frozen=True)
 class EventOptions:
-    """The flags that need `--events`. Each is None unless it was given.
+    """The flags that need `--events`. Each is None or False unless it was given.
 
     Args:
         hold_seconds: How long a label must hold, or be gone, for an event. Default: 0.5.
         ignore: A label that gives no event. May be repeated.
         mqtt: Publish events to mqtt://USER@HOST/TOPIC, with any $KERAS_JANUS_MQTT_PASSWORD.
+        home_assistant: Also publish what lets Home Assistant find the events and the labels.
         webhook: Post events to this URL as JSON, with any $KERAS_JANUS_WEBHOOK_TOKEN.
-        name: This device's name in events. Default: the host's.
+        name: This camera's name in events, and in the default topic. Default: the host's.
     """
 
     hold_seconds: float | None = None
     ignore: Annotated[list[str] | None, option(metavar="LABEL")] = None
     mqtt: str | None = None
+    home_assistant: bool = False
     webhook: str | None = None
     name: str | None = None
 
     def check(self, events: bool) -> None:
         for name, value in vars(self).items():
-            if value is not None and not events:
+            if value is not None and value is not False and not events:
                 raise ValueError(f"--{name.replace('_', '-')} needs --events")
+        if self.home_assistant and self.mqtt is None:
+            raise ValueError("--home-assistant needs --mqtt")
 
-    def receivers(self, device: str) -> list[Receiver]:
-        from keras_janus.edge.mqtt import Broker
-        from keras_janus.edge.webhook import Webhook
+    def receivers(
+        self, source: str, regions: Sequence[str | None], ca_file: Path | None
+    ) -> list[Receiver]:
+        receivers: list[Receiver] = []
+        if self.mqtt is not None:
+            from keras_janus.edge.mqtt import Broker
 
-        brokers: list[Receiver] = [] if self.mqtt is None else [Broker(self.mqtt, device)]
-        return brokers if self.webhook is None else [*brokers, Webhook(self.webhook)]
+            # Each camera of a host has a topic of its own, which outlasts a change of password.
+            camera = short_hash(re.sub("//.*@", "//", source))[:6]
+            name = self.name or f"{socket.gethostname()}-{camera}"
+            receivers.append(Broker(self.mqtt, name, regions, ca_file, self.home_assistant))
+        if self.webhook is not None:
+            receivers.append(Webhook(self.webhook, ca_file))
+        return receivers
 
 
 _DEFAULT_FRAMES, _DEFAULT_EVENTS = FrameOptions(), EventOptions()
@@ -109,6 +122,7 @@ def watch(
 
     Args:
         source: A video, a camera's number or device, an RTSP or HTTP URL, or - for standard input.
+            The password for rtsp://USER@HOST comes from $KERAS_JANUS_CAMERA_PASSWORD.
         save_frame: Only save the first frame, with the regions drawn on it.
         changes: Print only when the label changes.
         events: Print a start and an end for each item.
@@ -129,7 +143,8 @@ def watch(
     if changes and not task_of(bundle).has_classes:
         raise ValueError(f"{bundle} holds an embedding model, which has no label for --changes")
     device = of_events.name or socket.gethostname()
-    receivers, looking = of_events.receivers(device), vars(frames) | {"regions": regions}
+    receivers = of_events.receivers(source, list(regions) or [None], options.ca_file)
+    looking = vars(frames) | {"regions": regions}
     outboxes: list[Outbox] = []
     with ExitStack() as stack:
         count = stack.enter_context(_counting(metrics_host or "127.0.0.1", metrics_port, outboxes))
@@ -152,7 +167,7 @@ def watch(
             for outbox in outboxes:
                 outbox.put(message)
             say(json.dumps(message) if as_json else _event_line(event))
-    return int(any(outbox.lost for outbox in outboxes))
+    return int(any(outbox.lost or outbox.waiting for outbox in outboxes))
 
 
 @contextmanager

@@ -1,7 +1,12 @@
+import json
+import shutil
+import subprocess
+
 import pytest
 
 from keras_janus.edge.metrics import DeviceMetrics
 from tests.events.support import heads_of, result_of, scraped
+from tests.pages import ROOT, blocks
 
 
 def test_frames_are_counted_by_label_and_trouble():
@@ -40,3 +45,41 @@ def test_a_class_has_series_before_its_first_frame_so_that_rates_count_it():
         samples = scraped(port)
     assert samples["frames_total", "b", ""] == samples["unknown_frames_total", "taught", ""] == 0
     assert len(samples) < 20
+
+
+STEADY, STILL, STOPS = "0+60x60", "0+0x60", "0+60x5 300+0x54"
+# The counts of frames and of unknown ones by label, a minute apart, and the alerts after an hour.
+CAMERAS = {
+    "sound": ({"empty": (STEADY, STILL), "kiwi": (STEADY, "0+3x60")}, []),
+    "idle": ({"empty": (STEADY, STILL), "kiwi": (STILL, STILL)}, []),
+    "covered": ({"empty": (STEADY, STEADY), "kiwi": (STILL, STILL)}, ["Drift"]),
+    "new items": ({"empty": (STEADY, STILL), "kiwi": ("0+2x60", "0+2x60")}, ["UnknownItems"]),
+    "dead": ({"empty": (STOPS, STILL)}, ["NoFrames"]),
+    "dead from the start": ({}, ["NoFrames"]),
+}
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool (Debian's prometheus)")
+def test_the_manuals_alerts_as_prometheus_evaluates_them(tmp_path):
+    (tmp_path / "rules.yml").write_text(blocks(ROOT / "docs" / "deployment.md", "yaml")[0])
+    cases = []
+    for name, (counts, alerts) in CAMERAS.items():
+        where = f'job="keras-janus", instance="{name}"'
+        series = {f"up{{{where}}}": "1+0x60" if counts else "0+0x60"}
+        for label, values in counts.items():
+            for metric, each in zip(("frames", "unknown_frames"), values, strict=True):
+                series[f'janus_device_{metric}_total{{{where}, region="a", label="{label}"}}'] = (
+                    each
+                )
+        firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        expected = [{"labels": f'{{alertname="{x}"}}', "value": 1} for x in alerts]
+        cases.append(
+            {
+                "name": name,
+                "interval": "1m",
+                "input_series": [{"series": key, "values": x} for key, x in series.items()],
+                "promql_expr_test": [{"expr": firing, "eval_time": "1h", "exp_samples": expected}],
+            }
+        )
+    (tmp_path / "cases.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": cases}))
+    subprocess.run(["promtool", "test", "rules", "cases.yml"], cwd=tmp_path, check=True)

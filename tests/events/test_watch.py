@@ -12,6 +12,9 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
+from keras_janus.cli.watch import EventOptions
+from keras_janus.edge.delivery import Outbox
+from keras_janus.edge.mqtt import Broker
 from tests.events.support import Mosquitto, free_port, scraped, subscribed, texts, webhook
 from tests.pages import CHECKPOINTS, ROOT
 from tests.streams.support import eventually
@@ -85,18 +88,21 @@ def test_a_signal_ends_the_open_event_and_the_availability(taught, tmp_path, num
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             try:
                 eventually(lambda: texts(messages, "a/events"))
+                eventually(lambda: not scraped(port)["waiting_events", "mqtt"])
                 samples = scraped(port)
             finally:
                 process.send_signal(number)
             lines = process.stdout.read().splitlines()
         eventually(lambda: texts(messages, "a/availability") == ["online", "offline"])
+        Outbox(Broker(f"{broker.url}/a", "the next start")).close()
+        eventually(lambda: len(texts(messages, "a/availability")) == 4)
     assert process.returncode == status
     assert samples["frames_total", "lime", "plate"] > 0
     assert samples["lost_events_total", "mqtt"] == 0
     assert ", plate: start lime " in lines[0]
+    assert [json.loads(x)["reason"] for x in texts(messages, "a/events")] == [None, "stopped"]
     if status >= 0:
         assert lines[1].endswith("plate: end lime (stopped)")
-        assert [json.loads(x)["reason"] for x in texts(messages, "a/events")] == [None, "stopped"]
 
 
 def test_a_lesson_in_mid_stream_leaves_the_open_event_open(taught, tmp_path, caplog):
@@ -118,6 +124,14 @@ def test_events_take_one_region_as_a_stream_does(taught):
     with kj.Client(taught, known_share=1) as client:
         events = list(client.events(frames, fps=10, region=(0.5, 0, 1, 1)))
     assert [(x.region, x.label) for x in events] == [(None, "plum")] * 2
+    np.testing.assert_array_equal(events[0].image, picture("plum"))
+
+
+def test_each_camera_of_a_host_has_its_own_topic_whatever_its_password():
+    sources = "0", "1", "rtsp://a:old@camera/live", "rtsp://a@camera/live"
+    keys = [EventOptions(mqtt="mqtt://127.0.0.1").receivers(x, [], None)[0].key for x in sources]
+    assert len(set(keys)) == 3
+    assert keys[2] == keys[3]
 
 
 def test_changes_go_by_the_region(cli, taught, film):
@@ -144,6 +158,7 @@ def test_a_frame_is_saved_with_the_regions_drawn(cli, taught, tmp_path):
     ("arguments", "words"),
     [
         ("--ignore empty", "--ignore needs --events"),
+        ("--events --home-assistant", "--home-assistant needs --mqtt"),
         ("--metrics-host 127.0.0.1", "--metrics-host needs --metrics-port"),
         ("--events --ignore emtpy", "such as 'empty'"),
         ("--region 0,0,640,480", "Received: --region '0,0,640,480'"),

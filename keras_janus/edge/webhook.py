@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.edge.delivery import Webhook  # noqa: F401
