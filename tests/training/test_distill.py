@@ -133,7 +133,7 @@ def test_the_command_adds_levels_and_keeps_them_against_worse_ones(paint, clock,
         assert after.manifest.files.keys() - again.manifest.files.keys() == lost
         with kj.Client(folder, cost=0.3, runtime=runtime) as client:
             np.testing.assert_allclose(client.classify(fresh[0]).logits, best[0], atol=1e-4)
-    assert "loses its files for onnx" in caplog.text
+    assert f"keeps its network {name}" in caplog.text
 
 
 @pytest.mark.slow
