@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from keras_janus.cli.classify import DEFAULT_CLIENT, ClientOptions, record, summary
 from keras_janus.cli.common import (
@@ -144,7 +144,7 @@ def watch(
         raise ValueError(f"{bundle} holds an embedding model, which has no label for --changes")
     device = of_events.name or socket.gethostname()
     receivers = of_events.receivers(source, list(regions) or [None], options.ca_file)
-    looking = vars(frames) | {"regions": regions}
+    looking: dict[str, Any] = vars(frames) | {"regions": regions}
     outboxes: list[Outbox] = []
     with ExitStack() as stack:
         count = stack.enter_context(_counting(metrics_host or "127.0.0.1", metrics_port, outboxes))

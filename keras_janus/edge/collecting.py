@@ -21,6 +21,7 @@ from PIL import Image
 
 from keras_janus.core.files import publish, staged
 from keras_janus.core.task import TASKS
+from keras_janus.core.terminal import printable
 from keras_janus.edge.result import Result
 from keras_janus.media.preprocessing import Region
 
@@ -179,7 +180,7 @@ def _picture_of(name: str, size: int, cells: np.ndarray) -> _Picture:
 
 def _plain(text: str) -> str:
     """What any file system takes in a name."""
-    return re.sub(r"[^\w -]+", "-", text).encode()[:64].decode(errors="ignore")
+    return re.sub(r'[/\\:*?"<>|]+', "-", printable(text)).encode()[:64].decode(errors="ignore")
 
 
 def _checksum(stem: str) -> str:

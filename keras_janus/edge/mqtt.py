@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -81,7 +82,9 @@ class Broker(Receiver):
     def open(self, slot: int) -> None:
         # With the id of the last start, the broker ends a session that a power cut has left, and
         # sends its will, before our greeting.
-        self._id = "janus" + short_hash(self.key, self._device, str(slot))
+        address = uuid.getnode()  # It tells cloned boards apart. With bit 40 set, it is random.
+        board = "" if address >> 40 & 1 else str(address)
+        self._id = "janus" + short_hash(self.key, self._device, board, str(slot))
         if slot:
             logger.warning("Another `watch` publishes to %s: give each its own topic", self._topic)
 

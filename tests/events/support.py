@@ -85,6 +85,7 @@ class Mosquitto:
         self.port, self._settings = free_port(), folder / "mosquitto.conf"
         self.url, self._log = f"mqtt://127.0.0.1:{self.port}", folder / "mosquitto.log"
         lines = [f"user {getuser()}", "persistence true", f"persistence_location {folder}/"]
+        lines += ["max_queued_messages 10000"]  # For a subscriber that comes back late.
         lines += [f"listener {self.port} 127.0.0.1", *(settings or ["allow_anonymous true"])]
         self._settings.write_text("\n".join([*lines, ""]))
 

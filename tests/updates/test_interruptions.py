@@ -55,7 +55,9 @@ def test_at_each_file_system_call(embedders, keras_models, tmp_path, command, fa
         else:
             with suppress(BundleError):  # It may be rolled back already.
                 roll_back(stopped)
-        assert contents(stopped, cache=bool(source)).keys() == whole, stopped
+        # A basis only makes the next lesson quicker, which writes it again.
+        unwritten = {name for name in whole if "/basis-" in name and fault == "full"}
+        assert contents(stopped, cache=bool(source)).keys() | unwritten == whole, stopped
     assert {*widths} == {*expected}
     assert fault == "full" or widths == sorted(widths, reverse=not source)
     print(f"{command}, {fault}: {len(widths) - 1} steps")
