@@ -179,19 +179,25 @@ def measure(args):
     if not args.brief:
         small = min(level["cost"] for level in kj.Bundle(args.bundle.folder).info()["levels"])
         settings = [{"cost": small}, *settings, {"cost": 0.5}, {}]
-    again = {}
+    latest = {}  # By photo: a client's budget may decide otherwise the second time round.
+
+    def ours(client, noted, path):
+        noted[path] = result = client.classify(path)
+        return result.index
+
     for rules in settings:
         client = kj.Client(args.bundle.folder, threads=args.threads, **rules)
         name = ", ".join(f"{key} {value:.3g}" for key, value in rules.items()) or "unpruned"
-        contenders["Ours", name] = lambda path, client=client: client.classify(path).index
-        if rules.get("mean_cost") == args.headline:
-            results, headline = [client.classify(path) for path in paths], ("Ours", name)
-            again = np.array(["second_pass" in result.stages_ms for result in results])
-            top1 = np.mean([result.index for result in results] == labels)
+        is_headline = rules.get("mean_cost") == args.headline
+        contenders["Ours", name] = functools.partial(ours, client, latest if is_headline else {})
+        if is_headline:
+            headline = "Ours", name
+            top1 = np.mean(list(map(contenders[headline], paths)) == labels)
     contenders["Bare", "the small network's file"] = bare_runtime(args.bundle, args.threads)
     if not args.train:
         contenders |= by_hand(stocks[SMALL], stocks[LARGE], ms, paths, labels, top1)
     found = in_turns(contenders, paths)
+    again = np.array(["second_pass" in latest[path].stages_ms for path in paths])
     unpruned = found.get(("Ours", "unpruned"))
     reference = unpruned[1] if args.train else stocks[LARGE].logits(FLOAT, paths).argmax(1)
     against = unpruned[0] if args.train else next(x[0] for k, x in found.items() if k[0] == LARGE)

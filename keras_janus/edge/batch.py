@@ -16,6 +16,7 @@ from keras_janus.bundle.manifest import BundleError, Manifest
 from keras_janus.core.clock import now_ms
 from keras_janus.core.heap import trim_heap
 from keras_janus.core.threads import resolve_threads, single_blas_thread
+from keras_janus.edge.budget import OrderedBudget, SharedBudget
 from keras_janus.edge.device import Device
 from keras_janus.edge.remote import Transport
 from keras_janus.edge.result import Result
@@ -50,6 +51,8 @@ class Batch:
     ) -> None:
         self.model, self.deadline_ms, self.has_link = device.model, deadline_ms, bool(transport)
         self._device = Device(device.model, device.engine, device.profile, transport)
+        if isinstance(device.budget, SharedBudget):
+            self._device.budget = OrderedBudget(device.budget)
         load = partial(_another_engine, device.engine, device.model.bundle, options)
         others = [load] * (resolve_threads(workers or options.threads) - 1)
         self._pool = WorkerPool(device.engine if options.threads == 1 else load, *others)
@@ -63,9 +66,13 @@ class Batch:
 
     def map(self, work: Callable[[Task], T], tasks: Iterable[Task]) -> Generator[T, None, None]:
         """Yields in order, and closes the batch. `tasks` is read in the caller's thread."""
+        budget = self._device.budget
         try:
             self._device.connect(strict=False)
-            yield from self._pool.stream(work, tasks)
+            if isinstance(budget, OrderedBudget):
+                yield from self._pool.stream(partial(budget.run, work), budget.numbered(tasks))
+            else:
+                yield from self._pool.stream(work, tasks)
         finally:
             self.close()
 
@@ -198,6 +205,7 @@ def _averaged(results: list[Result]) -> Result:
         usual,
         logits=np.mean([result.logits for result in results], axis=0),
         latency_ms=sum(result.latency_ms for result in results),
+        cost=sum(result.cost for result in results),
         late=any(result.late for result in results),
         bytes_sent=sum(result.bytes_sent for result in results),
         stages_ms=dict(stages),

@@ -70,8 +70,9 @@ class Client:
         cost: Takes the most accurate level that does at most this share of the unpruned work.
         offload: With "auto", a frame goes wherever its answer is best. With "unsure", the edge
             answers first, and only a frame that it is unsure of gets a second opinion.
-        mean_cost: Runs the cascade with the best agreement whose mean work, on calibration's
-            images, is at most this share of the unpruned model's. It implies "unsure".
+        mean_cost: Runs the cascade with the best agreement whose mean work is at most this share
+            of the unpruned model's. Where frames are harder than calibration's, only the least
+            sure get a second opinion. It implies "unsure".
         runtime: "litert", "onnx", or "auto" for the faster of those that are installed.
         providers: ONNX Runtime's execution providers, the preferred first.
         known_share: The share of photos of the classes that are not called `unknown`, by default

@@ -18,6 +18,7 @@ from keras_janus.core.plan import Level, Plan
 from keras_janus.core.profile import Profile
 from keras_janus.edge import frame as events
 from keras_janus.edge import notices
+from keras_janus.edge.budget import OrderedBudget, SharedBudget, Sureness
 from keras_janus.edge.connection import Cancellation, ConfigurationError, OtherModelError
 from keras_janus.edge.estimates import LEAST_PADDING
 from keras_janus.edge.frame import Action, Answer, FrameMachine, Observation
@@ -92,6 +93,10 @@ class Device:
         self._logged: set[str] = set()
         self._warned_of_deadline = self._closed = False
         self.strategy = self._strategy(None)
+        mean_cost = model.rules.mean_cost
+        self.budget: SharedBudget | OrderedBudget | None = None
+        if mean_cost is not None:
+            self.budget = SharedBudget(mean_cost)
 
     def take(self, model: Model) -> bool:
         """Goes on with `model`, with the link as it is, if this engine can run it."""
@@ -126,7 +131,7 @@ class Device:
         allowed_ms = deadline_ms if self.transport is None or self.transport.timed else None
         due_ms = None if allowed_ms is None else started_ms + allowed_ms
         driver = _Driver(self, engine or self.engine, image, started_ms)
-        answer = driver.drive(FrameMachine(self.planner, self.strategy, due_ms))
+        answer = driver.drive(due_ms)
         if allowed_ms is not None and not self._warned_of_deadline:
             warned = notices.warn_of_deadline(allowed_ms, answer.final, self.strategy)
             self._warned_of_deadline = warned
@@ -207,7 +212,8 @@ class _Driver:
         self, device: Device, engine: Engine, image: DecodedImage, started_ms: float
     ) -> None:
         self._device, self._model, self._engine, self._image = device, device.model, engine, image
-        self._started_ms = self._lap_ms = started_ms
+        self._strategy, self._started_ms, self._lap_ms = device.strategy, started_ms, started_ms
+        self._charged: float | None = None  # What the budget has taken for this frame.
         self._stages_ms: dict[str, float] = {}
         self._predictions: dict[Plan, Prediction] = {}
         self._run: events.Run | None = None
@@ -216,8 +222,9 @@ class _Driver:
         self._cut = Activations(0, np.empty(0))
         self._timer_ms, self._packet, self._bytes_sent = math.inf, b"", 0
 
-    def drive(self, machine: FrameMachine) -> Answer:
+    def drive(self, due_ms: float | None) -> Answer:
         device = self._device
+        machine = FrameMachine(device.planner, self._strategy, due_ms)
         with device.lock:
             opening = machine.open(now_ms())
         self._lap("preprocess")
@@ -232,6 +239,7 @@ class _Driver:
                     self._lap("plan")
                 for action in actions:
                     if isinstance(action, Answer):
+                        self._settle(action.cost)
                         return action
                     self._do(action)
                 event = self._next_event()
@@ -244,9 +252,7 @@ class _Driver:
         prediction, heads = self._prediction(answer), self._model.heads
         stood_in = answer.sure_from is None and final != first
         replaced = final.codec is None and (self._bytes_sent > 0 or stood_in)
-        sure = None
-        if answer.sure_from is not None:
-            sure = not _is_doubtful(prediction) and prediction.margin >= answer.sure_from
+        sure = None if answer.sure_from is None else _sureness(prediction).reaches(answer.sure_from)
         latency_ms = now_ms() - self._started_ms
         return Result(
             prediction.logits,
@@ -259,6 +265,7 @@ class _Driver:
             final.flat if replaced else None,
             heads.manifest.labels,
             output_kind=heads.manifest.output_kind,
+            cost=answer.cost,
             expected_agreement=quality.agreement if quality.known else None,
             sure=sure,
             unknown=prediction.unknown,
@@ -344,9 +351,22 @@ class _Driver:
             return events.Computed(size=len(self._packet))
         self._predictions[plan] = prediction = self._model.read(plan.level, end)
         self._lap(run.stage)
-        if not run.judged:
-            return events.Computed()
-        return events.Computed(margin=prediction.margin, doubtful=_is_doubtful(prediction))
+        return self._judged(plan, _sureness(prediction)) if run.judged else events.Computed()
+
+    def _judged(self, plan: Plan, sureness: Sureness) -> events.Computed:
+        """A cheaper first level, which a deadline forces, is charged only once the frame ends."""
+        budget, usual, admitted = self._device.budget, self._strategy.usual, True
+        if budget and plan == usual.plan:
+            cascade = usual.cascades[-1]
+            admitted = budget.admit(cascade, sureness)
+            self._charged = plan.cost + admitted * cascade.second.cost
+        return events.Computed(0, sureness.margin, not sureness.trusted, over_budget=not admitted)
+
+    def _settle(self, cost: float) -> None:
+        if budget := self._device.budget:
+            foreseen = budget.mean_cost if self._charged is None else self._charged
+            if not math.isclose(cost, foreseen):
+                budget.charge(cost - foreseen)
 
     def _has_reply(self) -> bool:
         return bool(self._reply and self._reply.done() and not self._reply.exception())
@@ -360,6 +380,7 @@ class _Driver:
         return self._lap_ms - earlier
 
 
-def _is_doubtful(prediction: Prediction) -> bool:
-    """Whether it needs a second opinion, whatever its margin."""
-    return bool(prediction.unknown or prediction.doubtful)
+def _sureness(prediction: Prediction) -> Sureness:
+    if prediction.unknown or prediction.doubtful:
+        return Sureness(False, float(prediction.task.margin(prediction.logits)))
+    return Sureness(True, prediction.margin)

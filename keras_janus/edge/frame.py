@@ -3,7 +3,7 @@
 State       Event     Next state
 New         Ready     First pass if a small network or a cascade goes first; else Cutting, Finishing
 First pass  Computed  After a small network: as from New, or as below if it was the plan.
-                      In a cascade: Done if sure or out of time; else Cutting or Finishing
+                      In a cascade: Done if sure, or out of budget or time; else Cutting, Finishing
 Cutting     Computed  Waiting; Covering if the small network has yet to run
 Covering    Computed  Waiting, or as after its Failed if the server has failed meanwhile
 Waiting     Time up   Racing. If that beats no answer at hand: Waiting, until the last moment.
@@ -39,11 +39,13 @@ class Computed:
     """A `Run` ended: with a packet of `size` bytes, or with an answer of this `margin`.
 
     A `doubtful` answer is unsure whatever its margin: it is unknown, or may have missed a lesson.
+    One that is `over_budget` gets no second opinion.
     """
 
     size: int = 0
     margin: float = 1.0
     doubtful: bool = False
+    over_budget: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,14 @@ class Probe:
 class Answer:
     """The frame set out on `first`, and ends with the output of `final`.
 
-    When answering first, that output is sure if its margin is at least `sure_from`.
+    When answering first, that output is sure if its margin is at least `sure_from`. `cost` is the
+    work of all its passes, in which a server's second opinion counts as the cascade's own would.
     """
 
     first: Plan
     final: Plan
     sure_from: float | None = None
+    cost: float = 0.0
 
 
 Observation = Ready | Computed | Replied | Failed | TimeUp
@@ -144,6 +148,8 @@ class FrameMachine:
         self._sends_first = self._planned = self._failed = False
         self._held: Choice | None = None
         self._sure_from: float | None = None
+        self._unfinished = False  # Whether `_running` is under way.
+        self._cost = self._run_cost = 0.0
         self._resize_ms = 0.0  # What the first network with other pixels than its own will add.
 
     def open(self, now_ms: float) -> Network:
@@ -163,6 +169,7 @@ class FrameMachine:
         self._now_ms = now_ms
         if isinstance(event, Computed):
             self._planner.estimates.computed(self._running, now_ms - self._since_ms)
+            self._cost, self._unfinished = self._cost + self._run_cost, False
         self.state, actions = step(self, event)
         return actions
 
@@ -263,6 +270,8 @@ class FrameMachine:
 
     def _take_reply(self, reply: Replied) -> Step:
         self._planner.answered(self._now_ms, self._sent, self._reply_ms, reply.exchange)
+        whole = self._first.cascades[-1].second if self._first.cascades else self._sent.plan
+        self._cost += max(whole.cost - self._sent.edge_cost, 0.0)
         return self._answer(self._sent, *self._probe(self._sent.size))
 
     def _win_race(self, _: Computed) -> Step:
@@ -280,7 +289,7 @@ class FrameMachine:
         if first.margin >= threshold and not first.doubtful:
             return self._answer(self._first)
         second = self._planner.second_opinion(self._strategy, self._first, self._left_ms)
-        if second is None:
+        if second is None or first.over_budget:
             return self._take_held(*self._probe())
         if second.plan.codec:
             return State.CUTTING, self._run(second, "edge")
@@ -306,7 +315,8 @@ class FrameMachine:
         resize_ms = 0.0
         if choice.plan.level.network != self._opening:
             resize_ms, self._resize_ms = self._resize_ms, 0.0
-        self._running, self._since_ms = choice, self._now_ms + resize_ms
+        self._running, self._since_ms, self._unfinished = choice, self._now_ms + resize_ms, True
+        self._run_cost = choice.edge_cost - (self._sent.edge_cost if from_cut else 0.0)
         run, left_ms = Run(choice, stage, from_cut, judged, resize_ms), self._left_ms
         if self._held is None or left_ms is None:
             return [run]
@@ -320,7 +330,10 @@ class FrameMachine:
         return [] if padding is None else [Probe(padding)]
 
     def _answer(self, final: Choice, *before: Action) -> Step:
-        answer = Answer(self._first.plan, final.plan, self._sure_from)
+        if self._unfinished:  # It is stopped here, and has done about this share of its work.
+            share = (self._now_ms - self._since_ms) / max(self._running.edge_ms, 1e-3)
+            self._cost += self._run_cost * min(max(share, 0.0), 1.0)
+        answer = Answer(self._first.plan, final.plan, self._sure_from, self._cost)
         return State.DONE, [Cancel(), *before, answer]
 
 

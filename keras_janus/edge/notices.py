@@ -43,10 +43,9 @@ def warn_of_cascade(folder: Path, calibration: Calibration, strategy: Strategy) 
     if least is None:
         logger.warning(
             "%s is not calibrated for this level, so a frame is unsure under a margin of %g, and "
-            "no %s is promised. `keras-janus calibrate` sets the threshold.",
+            "no agreement is promised. `keras-janus calibrate` sets the threshold.",
             folder,
             cascade.threshold,
-            "agreement" if rules.mean_cost is None else "mean cost or agreement",
         )
     elif least < target:
         logger.warning(

@@ -20,6 +20,7 @@ class Result:
         late: Whether `latency_ms` is past the frame's deadline.
         stages_ms: The time of each stage that ran, from "preprocess", "plan", "edge", "encode",
             "network", "cloud", "wait", "standby", "fallback" and "second_pass".
+        cost: The work of all of the frame's passes, as a share of the unpruned exported model's.
         expected_agreement: The share of calibration's images on which the plan that answered
             agreed with the exported model, or None if that has not been measured.
         sure: In a cascade, whether the answer's margin reaches the threshold.
@@ -51,6 +52,7 @@ class Result:
     _labels: tuple[str, ...] | None = field(default=None, repr=False)
     _: KW_ONLY
     output_kind: OutputKind = "softmax"
+    cost: float = 0.0
     expected_agreement: float | None = None
     sure: bool | None = None
     unknown: bool | None = None

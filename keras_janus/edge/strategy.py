@@ -40,6 +40,13 @@ class Choice:
         """The share of the model's right answers that this is expected to lose."""
         return -math.expm1(-ERRORS_A_NAT * self.plan.quality.loss)
 
+    @functools.cached_property
+    def edge_cost(self) -> float:
+        """The share of the unpruned model's work that the edge does, with all blocks alike."""
+        if self.plan.codec is None:
+            return self.plan.cost
+        return self.plan.cost * self.plan.point / self.plan.level.network.exported.num_layers
+
 
 class Columns:
     """Choices, and their figures side by side."""

@@ -162,6 +162,34 @@ def test_an_unsure_frame_is_not_sent_once_packing_has_taken_its_time():
     assert planner.estimates.link_up
 
 
+def test_an_unknown_frame_over_budget_keeps_its_first_answer():
+    plans = plans_for(calibration=WITH_SMALL, mean_cost=0.125, codecs=None)
+    for over_budget in (False, True):
+        frame = FrameMachine(connected(), plans, None)
+        frame.handle(0, events.Ready())
+        last = frame.handle(10, events.Computed(doubtful=True, over_budget=over_budget))[-1]
+        assert isinstance(last, events.Answer) == over_budget
+    assert (last.final.variant, last.cost) == ("small", plans.usual.plan.cost)
+
+
+@pytest.mark.parametrize("fate", [events.Replied(Exchange(9000, 30, 10, 10)), events.Failed()])
+def test_a_cut_frame_costs_one_pass_whichever_side_finishes_it(fate):
+    frame = FrameMachine(connected(), plans_for(point=3), None)
+    steps = [events.Ready(), events.Computed(9000), fate, events.Computed()]
+    actions = [x for time, step in enumerate(steps) for x in frame.handle(60.0 * time, step)]
+    assert actions[-1].cost == pytest.approx(1)
+
+
+def test_a_stopped_run_counts_for_as_far_as_it_came():
+    plans = plans_for(calibration=WITH_SMALL, codecs=None)
+    frame = FrameMachine(connected(), plans, 400)
+    frame.open(0)
+    frame.handle(0, events.Ready())
+    choice = frame.handle(10, events.Computed())[-1].choice
+    answer = frame.handle(10 + choice.edge_ms / 2, events.TimeUp())[-1]
+    assert answer.cost == pytest.approx(plans.standby.plan.cost + choice.plan.cost / 2)
+
+
 def test_a_deadline_does_not_lower_the_first_level_under_a_stated_agreement():
     def first_cost(**rules):
         return connected().choose(plans_for(offload="unsure", **rules), 90).plan.cost

@@ -50,7 +50,7 @@ def test_it_is_the_best_within_the_mean_cost(cascading, cascade):
     assert CascadeTable(stored).by_cost(1, 0.1).first == cascade.first
 
 
-def test_the_device_gives_the_second_opinion(cascading, by_hand, caplog):
+def test_the_device_gives_the_second_opinion(cascading, cascade, by_hand, caplog):
     paths, first, second, _, unsure = by_hand
     with kj.Client(cascading, mean_cost=MEAN_COST) as client:
         results = [client.classify(path) for path in paths]
@@ -58,9 +58,33 @@ def test_the_device_gives_the_second_opinion(cascading, by_hand, caplog):
     expected = np.where(unsure[:, None], second, first)
     np.testing.assert_allclose([x.logits for x in results], expected, atol=1e-3)
     assert ["second_pass" in x.stages_ms for x in results] == unsure.tolist()
+    costs = cascade.first.cost + unsure * cascade.second.cost
+    np.testing.assert_allclose([x.cost for x in results], costs)
     np.testing.assert_allclose([x.logits for x in hurried], first, atol=1e-4)
     assert [x.sure for x in hurried] == (~unsure).tolist()
     assert not caplog.text
+
+
+def test_the_mean_cost_holds_on_hard_photos_in_any_number_of_threads(cascading, cascade, by_hand):
+    paths, first, _, _, unsure = by_hand
+    mean_cost = cascade.mean_cost + 1e-6
+    order = np.random.default_rng(0).choice(
+        len(paths), 600, p=(weights := 1 + 30 * unsure) / weights.sum()
+    )
+    assert cascade.first.cost + unsure[order].mean() * cascade.second.cost > 1.25 * mean_cost
+    hard = [paths[index] for index in order]
+    with kj.Client(cascading, mean_cost=mean_cost, threads=1) as client:
+        single = list(map(client.classify, hard))
+    with kj.Client(cascading, mean_cost=mean_cost, threads=3) as client:
+        many = list(client.classify_many(hard))
+    again = np.array(["second_pass" in x.stages_ms for x in single])
+    spent = cascade.first.cost + again.mean() * cascade.second.cost
+    assert spent == pytest.approx(mean_cost, rel=0.05)
+    assert np.mean([x.cost for x in single]) == pytest.approx(spent)
+    assert [x.cost for x in many] == [x.cost for x in single]
+    for place in np.flatnonzero(unsure[order] & ~again):
+        assert single[place].sure is False
+        np.testing.assert_allclose(single[place].logits, first[order[place]], atol=1e-4)
 
 
 def test_or_the_server_does(cascading, plain, by_hand):
@@ -100,7 +124,7 @@ def test_uncalibrated_there_is_a_stated_default(bundle, paths, caplog):
     bundle.add(colour_network(), labels=["red", "green", "blue"], preprocessing="unit")
     with kj.Client(bundle, mean_cost=0.1) as client:
         results = [client.classify(path) for path in paths]
-    assert "margin of 0.3, and no mean cost" in caplog.text
+    assert "margin of 0.3, and no agreement" in caplog.text
     gaps = np.diff(np.sort(softmax(list(map(colour_logits, paths)), axis=1))[:, -2:])[:, 0]
     assert [x.plan.variant == "colours" for x in results] == (gaps >= 0.3).tolist()
 
