@@ -180,8 +180,7 @@ class FileClassifier:
         if not self.regions:
             return [self.answer(DecodedImage(source, manifest), started_ms)]
         side = max(side_to_decode(region, manifest.min_side) for region in self.regions.values())
-        whole = load_image(source, min_side=side)
-        whole.info.clear()  # It is upright, and its EXIF data would turn it again.
+        whole = source if isinstance(source, np.ndarray) else load_image(source, min_side=side)
         for name, region in self.regions.items():
             result = self.answer(DecodedImage(whole, manifest, region), started_ms)
             results.append(replace(result, region=name))

@@ -330,8 +330,9 @@ class Client:
     ) -> Result:
         deadline_ms = check_deadline(deadline_ms)
         part = None if region is None else check_region(region)
-        decoded = DecodedImage(image, self._current().model.manifest, part)
-        return self._answer(decoded, started_ms, deadline_ms)
+        device = self._current()
+        decoded = DecodedImage(image, device.model.manifest, part)
+        return device.answer(decoded, started_ms, deadline_ms or self._deadline_ms)
 
     def _follow(
         self,

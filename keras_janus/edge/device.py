@@ -5,6 +5,7 @@ import math
 import threading
 import weakref
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.core.plan import Level, Plan
 from keras_janus.core.profile import Profile
+from keras_janus.core.threads import single_blas_thread
 from keras_janus.edge import frame as events
 from keras_janus.edge import notices
 from keras_janus.edge.budget import OrderedBudget, SharedBudget, Sureness
@@ -61,7 +63,9 @@ class Model:
         self.calibration = read_calibration(bundle).only(self.heads.may_answer)
 
     def read(self, level: Level, outputs: Activations) -> Prediction:
-        return self.heads.answer(level, outputs, self.known_share)
+        # A discriminant's product would leave BLAS's threads spinning on the next frame's cores.
+        with single_blas_thread() if self.heads.by_role else nullcontext():
+            return self.heads.answer(level, outputs, self.known_share)
 
     def has_networks_of(self, bundle: BundleFolder) -> bool:
         """Whether one engine serves both."""

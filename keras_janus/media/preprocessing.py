@@ -20,6 +20,10 @@ Regions = Mapping[str | None, Region | None]
 
 # Past this ratio of resized to cropped area, resizing only the crop saves real memory.
 _THIN_IMAGE_RATIO = 16
+_LARGE_PIXELS = 640 * 480  # From here, resizing takes about as long as a small network.
+_LONGEST_BLOCK = 16  # Pixels a side. Longer blocks would save next to nothing.
+# Without a filter, a rounding would pick another pixel.
+_UNFILTERED = ("nearest", "box")
 
 
 @dataclass(frozen=True)
@@ -84,14 +88,16 @@ class Preprocessing:
             return source.copy()  # A camera's library may fill its buffer again.
         return self.fit(load_image(source, min_side=self.min_side, max_pixels=max_pixels))
 
-    def fit(self, image: Image.Image, *, stretch: bool = False, exact: bool = True) -> np.ndarray:
-        """As `pixels`, for what `load_image` gave. With `stretch`, nothing is cropped.
+    def fit(
+        self, image: Image.Image | np.ndarray, *, stretch: bool = False, exact: bool = True
+    ) -> np.ndarray:
+        """As `pixels`, for what `load_image` gave or an RGB array. `stretch` crops nothing.
 
-        Unless `exact`, only the crop is resized, which may round a rare value the other way.
+        Unless `exact`, only the crop is resized, which may round a rare value the other way. In a
+        large picture, blocks of pixels are then averaged first, which is several times faster.
         """
-        fitting = replace(self, resize=None) if stretch and self.resize else self
-        if len(self.mean) == 1:
-            image = image.convert("L")
+        fitting = _uncropped(self) if stretch and self.resize else self
+        exact = exact or self.interpolation.lower() in _UNFILTERED
         return np.asarray(fitting._fit(image, exact)).reshape(*self.size, -1)
 
     def normalize(self, pixels: np.ndarray) -> np.ndarray:
@@ -130,28 +136,89 @@ class Preprocessing:
         mean, std = np.tile(self.mean, self.size[1]), np.tile(self.std, self.size[1])
         return (self.scale / std).astype(np.float32), (-mean / std).astype(np.float32)
 
-    def _fit(self, image: Image.Image, exact: bool) -> Image.Image:
-        rows, columns = self.size
-        if isinstance(self.resize, int):
-            wide = rows * image.width > columns * image.height
-            new, old = (rows, image.height) if wide else (columns, image.width)
-            width, height = (n * new * self.resize // (old * min(self.size)) for n in image.size)
-        else:
-            height, width = self.resize or self.size
+    def _fit(self, source: Image.Image | np.ndarray, exact: bool) -> Image.Image:
+        (rows, columns), size = self.size, size_of(source)
+        resample = Image.Resampling[self.interpolation.upper()]
+        width, height = self._resized(*size)
         margins = (width - columns, height - rows)
         left, top = (round(m / 2) if self.round_crop else m // 2 for m in margins)
-        resample = Image.Resampling[self.interpolation.upper()]
         thin = width * height > _THIN_IMAGE_RATIO * rows * columns
-        # Without a filter, a rounding would pick another pixel.
-        close = not exact and resample not in (Image.Resampling.NEAREST, Image.Resampling.BOX)
-        if (thin or close) and min(left, top) >= 0 and (width, height) != image.size:
-            x, y = image.width / width, image.height / height
+        if (thin or not exact) and min(left, top) >= 0 and (width, height) != size:
+            x, y = size[0] / width, size[1] / height
             box = (left * x, top * y, (left + columns) * x, (top + rows) * y)
-            return image.resize((columns, rows), resample, box=box)
-        return image.resize((width, height), resample).crop((left, top, left + columns, top + rows))
+            block = (min(max(int(x), 1), _LONGEST_BLOCK), min(max(int(y), 1), _LONGEST_BLOCK))
+            if not exact and block != (1, 1) and is_large(source):
+                source, box = _reduced(source, box, block)
+            return self._coloured(source).resize((columns, rows), resample, box=box)
+        resized = self._coloured(source).resize((width, height), resample)
+        return resized.crop((left, top, left + columns, top + rows))
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        """A picture's width and height before the crop."""
+        rows, columns = self.size
+        if not isinstance(self.resize, int):
+            return (self.resize or self.size)[::-1]
+        new, old = (rows, height) if rows * width > columns * height else (columns, width)
+        new, old = new * self.resize, old * min(self.size)
+        return width * new // old, height * new // old
+
+    def _coloured(self, source: Image.Image | np.ndarray) -> Image.Image:
+        image = load_image(source) if isinstance(source, np.ndarray) else source
+        return image.convert("L") if len(self.mean) == 1 else image
 
 
 _at_size = functools.lru_cache(maxsize=16)(Preprocessing.for_size)
+
+
+@functools.lru_cache(maxsize=16)
+def _uncropped(preprocessing: Preprocessing) -> Preprocessing:
+    return replace(preprocessing, resize=None)
+
+
+def size_of(image: Image.Image | np.ndarray) -> tuple[int, int]:
+    """Its width and height."""
+    return (image.shape[1], image.shape[0]) if isinstance(image, np.ndarray) else image.size
+
+
+def is_large(image: Image.Image | np.ndarray) -> bool:
+    return math.prod(size_of(image)) >= _LARGE_PIXELS
+
+
+def _reduced(
+    source: Image.Image | np.ndarray, box: Region, block: tuple[int, int]
+) -> tuple[Image.Image | np.ndarray, Region]:
+    """The means of the whole blocks of pixels that cover `box`, and that box among them."""
+    (width, height), (x, y) = size_of(source), block
+    left, top = int(box[0]), int(box[1])
+    columns = min(math.ceil((box[2] - left) / x), (width - left) // x)
+    rows = min(math.ceil((box[3] - top) / y), (height - top) // y)
+    right, bottom = left + columns * x, top + rows * y
+    start = (box[0] - left) / x, (box[1] - top) / y
+    end = min((box[2] - left) / x, columns), min((box[3] - top) / y, rows)
+    if isinstance(source, np.ndarray):
+        return _block_means(source[top:bottom, left:right], x, y), (*start, *end)
+    return source.reduce(block, (left, top, right, bottom)), (*start, *end)
+
+
+def _block_means(pixels: np.ndarray, x: int, y: int) -> np.ndarray:
+    """What `Image.reduce` gives, in less time than Pillow takes to convert the array.
+
+    NumPy is slow along an axis of three values, so rows are added first, and then each channel.
+    """
+    if pixels.strides[-1] < 0:  # OpenCV's frames come as `frame[..., ::-1]`.
+        return _block_means(pixels[..., ::-1], x, y)[..., ::-1]
+    lines = pixels[::y].astype(np.uint16, order="C")
+    for row in range(1, y):
+        lines += pixels[row::y]
+    blocks = lines.reshape(-1, x, 3)
+    means = np.empty((len(blocks), 3), np.uint8)
+    for channel in range(3):
+        sums = np.full(len(blocks), x * y // 2, np.uint32)
+        for column in range(x):
+            sums += blocks[:, column, channel]
+        # Pillow divides by multiplying, and a file and its array must give the same pixels.
+        means[:, channel] = sums * (2**24 // (x * y)) >> 24
+    return means.reshape(len(lines), -1, 3)
 
 
 def check_region(region: Any) -> Region:
