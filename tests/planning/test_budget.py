@@ -31,7 +31,7 @@ def test_harder_frames_keep_the_mean_and_the_least_sure_get_the_passes(mean_cost
     for seed in range(10):
         margins = np.random.default_rng(seed).random(600) / harder
         again = admitted(mean_cost, second, margins)
-        assert FIRST + second * again.mean() == pytest.approx(mean_cost, rel=0.05)
+        assert 0.95 <= round((FIRST + second * again.mean()) / mean_cost, 6) <= 1.04
         ranks.append(np.mean(margins[again] < np.quantile(margins, 1.5 * threshold)))
     assert np.mean(ranks) > 1.5 / harder + 0.15  # First come, first served gives 1.5 / `harder`.
 
