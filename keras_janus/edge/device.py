@@ -150,10 +150,13 @@ class Device:
         """Measures the link in the background, and tells the planner."""
         assert self.transport is not None
         # Weakly, or a closed client's engine would outlive it.
-        device = weakref.ref(self)
-        self.transport.measure(padding).add_done_callback(
-            lambda measured: (alive := device()) and alive._note_probe(measured)
-        )
+        reference = weakref.ref(self)
+
+        def note(measured: Future[Measurement]) -> None:
+            if device := reference():
+                device._note_probe(measured)
+
+        self.transport.measure(padding).add_done_callback(note)
 
     def report_failure(self, cause: BaseException | str) -> None:
         """Raises a `ConfigurationError`. Logs an outage, or a model's leaving, only once."""

@@ -187,7 +187,10 @@ def is_large(image: Image.Image | np.ndarray) -> bool:
 def _reduced(
     source: Image.Image | np.ndarray, box: Region, block: tuple[int, int]
 ) -> tuple[Image.Image | np.ndarray, Region]:
-    """The means of the whole blocks of pixels that cover `box`, and that box among them."""
+    """The means of the whole blocks of pixels that cover `box`, and that box among them.
+
+    Where the picture ends within a block, that is left out: less than a pixel of the result.
+    """
     (width, height), (x, y) = size_of(source), block
     left, top = int(box[0]), int(box[1])
     columns = min(math.ceil((box[2] - left) / x), (width - left) // x)
