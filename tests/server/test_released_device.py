@@ -1,9 +1,8 @@
-"""Each release's own code, taken from git, as a device of today's bundle and server."""
+"""Each release's own code, taken from git, as a device of today's server."""
 
 import io
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -13,13 +12,15 @@ import numpy as np
 import pytest
 
 import keras_janus as kj
+from keras_janus.bundle.migrate import VERSION
+from tests.server.support import RELEASED
 
 DEVICE = """
 import json, sys, keras_janus as kj
 assert kj.__file__.startswith(sys.argv[1]), kj.__file__
 bundle, url, photo = sys.argv[2:]
 rows = [kj.Client(bundle).classify(photo)]
-for point, codec in [(0, "lzw"), (2, "float32")]:
+for point, codec in [(0, "lzw"), (1, "float32")]:
     with kj.Client(bundle, url, point=point, codec=codec) as client:
         results = (client.classify(photo) for _ in range(500))
         rows.append(next(result for result in results if result.answered_by == "cloud"))
@@ -45,23 +46,15 @@ def released(request, tmp_path):
     return run
 
 
-@pytest.fixture(scope="module")
-def calibrated(tiny_bundle, photos, tmp_path_factory):
-    folder = shutil.copytree(tiny_bundle, tmp_path_factory.mktemp("calibrated") / "bundle")
-    kj.Bundle(folder).calibrate(photos, max_images=8, threads=1)
-    return folder
-
-
-def test_it_opens_a_new_bundle_and_talks_to_the_server(
-    released, calibrated, url, photo, photo_logits
-):
-    done = released(DEVICE, calibrated, url, photo)
+def test_with_its_own_bundle_it_talks_to_the_server(released, gated, photo):
+    done = released(DEVICE, RELEASED / "bundle", gated(RELEASED / "bundle").url, photo)
     assert done.returncode == 0, done.stderr
-    np.testing.assert_allclose(json.loads(done.stdout), photo_logits.repeat(3, axis=0), atol=1e-4)
+    with kj.Client(RELEASED / "bundle", threads=1) as client:
+        wanted = client.classify(photo).logits
+    np.testing.assert_allclose(json.loads(done.stdout), [wanted] * 3, atol=1e-4)
 
 
-def test_it_refuses_a_bundle_with_an_added_network_by_name(released):
-    bundle = Path(__file__).parents[1] / "data" / "formats" / "networks-3" / "bundle"
-    done = released("import sys, keras_janus as kj; kj.Client(sys.argv[2])", bundle)
-    assert "has format version 3" in done.stderr
+def test_it_refuses_a_new_bundle_by_name(released, tiny_bundle):
+    done = released("import sys, keras_janus as kj; kj.Client(sys.argv[2])", tiny_bundle)
+    assert f"has format version {VERSION}" in done.stderr
     assert "Upgrade" in done.stderr
