@@ -42,6 +42,7 @@ class Checkpoint:
                 f"`revision` is for a hub id, and {self.name} is a folder. "
                 f"Received: revision={hub['revision']!r}"
             )
+        self.cache_dir = hub.get("cache_dir")  # The one option that holds for other ids too.
         self.warnings: list[str] = []
         self._homes: dict[str, tuple[Path, str]] = {}
         self._taken: set[str] = set()
@@ -49,11 +50,6 @@ class Checkpoint:
         if config is None:
             raise ValueError(f"{self.name} is not a checkpoint: it has no config.json")
         self.config = config
-
-    @property
-    def cache_options(self) -> dict[str, Any]:
-        """The options that hold for another repository too."""
-        return {key: value for key, value in self._hub.items() if key == "cache_dir"}
 
     def find(self, filename: str) -> Path | None:
         """The file, or None if it is known not to exist."""
@@ -128,6 +124,10 @@ class Checkpoint:
                 except SafetensorError as error:
                     raise ValueError(f"{path.name} of {self.name} is damaged: {error}") from error
         return set(self._homes)
+
+    def prefix(self, start: str) -> str:
+        """`start` if any tensor's name has it, and else nothing. It tells how a model was saved."""
+        return start if any(name.startswith(start) for name in self.tensor_names) else ""
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         path, key = self._home(name)

@@ -21,7 +21,7 @@ from keras_janus.models.keras_vits import (
     unsupported,
 )
 from keras_janus.models.parts import make_parts, parts_of
-from keras_janus.models.tracing import Layer, named, to_numpy
+from keras_janus.models.tracing import Layer, named, relative_error, to_numpy
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -194,7 +194,7 @@ def _check_stages(found: SourceViT, vit: keras.Model) -> None:
     for stage, layer in zip(found.stages, (parts.embedding, *halves), strict=False):
         sizes = [np.ones(stage.input.shape[:2], np.float32)] if layer in parts.attentions else []
         tokens = keras.tree.flatten(layer(stage.input, *sizes))[0]
-        _require_agreement(found, _error(tokens, stage.output), stage.suspects)
+        _require_agreement(found, relative_error(tokens, stage.output), stage.suspects)
 
 
 def _agreeing_head(
@@ -220,17 +220,11 @@ def _agreeing_head(
         logits = head(state["tokens"], state["sizes"])
         for name in ("linear", *_SQUASHING):
             if "softmax" not in name or logits.shape[-1] > 1:
-                trials.append((_error(keras.activations.get(name)(logits), expected), head, name))
+                got = keras.activations.get(name)(logits)
+                trials.append((relative_error(got, expected), head, name))
     error, head, activation = min(trials, key=lambda trial: trial[0])
     _require_agreement(found, error, found.head_suspects)
     return head, activation
-
-
-def _error(got: Any, expected: np.ndarray) -> float:
-    if tuple(got.shape) != expected.shape:
-        return np.inf
-    error = np.linalg.norm(to_numpy(got) - expected) / (np.linalg.norm(expected) + 1e-12)
-    return float(np.nan_to_num(error, nan=np.inf))
 
 
 def _require_agreement(found: SourceViT, error: float, suspects: str) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from keras import layers, ops
 
 from keras_janus.mec.layer import MECConv2D
-from keras_janus.models.tracing import to_numpy
+from keras_janus.models.tracing import relative_error, to_numpy
 
 # The relative error that a copy may have: in float32, and where the model rounds as it computes.
 TOLERANCE, ROUNDED_TOLERANCE = 3e-3, 0.1
@@ -301,14 +301,13 @@ def _probes(model: keras.Model) -> list[Any]:
 
 
 def _error(got: Any, wanted: Any) -> float:
-    """The largest norm of an output's difference, as a share of that output's."""
+    """That of the worst output, where the model's own values are finite."""
     errors = []
     for pair in zip(keras.tree.flatten(got), keras.tree.flatten(wanted), strict=True):
         ours, theirs = (to_numpy(x).ravel() for x in pair)
         finite = np.isfinite(theirs)
-        difference = np.linalg.norm(ours[finite] - theirs[finite])
-        errors.append(difference / (np.linalg.norm(theirs[finite]) + 1e-12))
-    return float(np.nan_to_num(errors, nan=np.inf).max())
+        errors.append(relative_error(ours[finite], theirs[finite]))
+    return max(errors)
 
 
 def _compile_alike(copy: keras.Model, model: keras.Model) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_janus.models import layers
 from keras_janus.models.layers import ACTIVATIONS, FeedForward, Tensor, reshape_tokens
 
 PRE_LOGITS_ACTIVATIONS = {"tanh": ops.tanh, "linear": lambda x: x, **ACTIVATIONS}
@@ -28,13 +29,10 @@ class AttentionPooling(keras.layers.Layer):
 
     def build(self, tokens_shape: tuple[Any, ...]) -> None:
         width = tokens_shape[-1]
-        widths = {"scores": self.num_heads, "value": width, "projection": width}
-        self.scores, self.value, self.projection = (
-            keras.layers.Dense(units, dtype=self.dtype_policy, name=name)
-            for name, units in widths.items()
-        )
-        for layer in (self.scores, self.value, self.projection, self.mlp):
-            layer.build((None, None, width))
+        self.scores = layers.built_dense(self, "scores", width, self.num_heads)
+        self.value = layers.built_dense(self, "value", width, width)
+        self.projection = layers.built_dense(self, "projection", width, width)
+        self.mlp.build((None, None, width))
 
     def call(self, tokens: Tensor, sizes: Tensor) -> Tensor:
         width = tokens.shape[-1]
@@ -94,10 +92,7 @@ class ClassifierHead(keras.layers.Layer):
     def build(self, tokens_shape: tuple[int, ...]) -> None:
         policy, (_, count, width) = self.dtype_policy, tokens_shape
         if self.head_norm != "none":
-            self.norm = keras.layers.LayerNormalization(
-                epsilon=self.epsilon, dtype=policy, name="norm"
-            )
-            self.norm.build((None, None, width))
+            self.norm = layers.built_norm(self, width, self.epsilon)
         if self.pool_arguments:
             self.pool = AttentionPooling(
                 **self.pool_arguments, epsilon=self.epsilon, dtype=policy, name="pool"
@@ -105,16 +100,12 @@ class ClassifierHead(keras.layers.Layer):
             self.pool.build((None, None, width))
         parts = {"special": self.num_special, "token_and_mean": 2, "flatten": count}
         width = self.num_features = parts.get(self.pooling, 1) * width
-        classifier = [("classifier", self.num_classes)] if self.num_classes else []
-        for name, units in [
-            *zip(self._hidden_names(), self.pre_logits_dims, strict=True),
-            *classifier,
-        ]:
-            layer = keras.layers.Dense(units, dtype=policy, name=name)
-            layer.build((None, width))
-            setattr(self, name, layer)
+        for name, units in zip(self._hidden_names(), self.pre_logits_dims, strict=True):
+            setattr(self, name, layers.built_dense(self, name, width, units))
             width = units
-        self.num_outputs = width
+        if self.num_classes:
+            self.classifier = layers.built_dense(self, "classifier", width, self.num_classes)
+        self.num_outputs = self.num_classes or width
 
     def hidden_layers(self) -> list[keras.layers.Dense]:
         """The dense layers between the pooling and the classifier."""

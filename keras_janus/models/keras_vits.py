@@ -1,8 +1,8 @@
 """Finding a ViT's weights in another Keras model. KerasHub and KerasCV are never imported."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_janus.models.copying import input_shapes
 from keras_janus.models.head import PRE_LOGITS_ACTIVATIONS
 from keras_janus.models.layers import ACTIVATIONS
 from keras_janus.models.tracing import Call, Layer, named, sublayers, to_numpy, trace
@@ -65,13 +66,6 @@ def probe_images(shape: tuple[int, ...], gain: Any, offset: Any) -> np.ndarray:
     return ((noise - offset) / gain).astype(np.float32)
 
 
-def _raw_pixels(gain: np.ndarray) -> dict[str, Any] | None:
-    """The preprocessing of a model that scales its input far down: none, from 0 to 255."""
-    if np.abs(gain).max() > 0.1:
-        return None
-    return {"scale": 1.0, "mean": [0.0] * len(gain), "std": [1.0] * len(gain)}
-
-
 def _is_a(value: object, package: str, name: str) -> bool:
     """`isinstance`, for a class of a package that may not be installed."""
     return any(
@@ -96,7 +90,9 @@ def read(model: keras.Model) -> SourceViT:
     """Raises `ValueError`, with the layer in the way, for a model that is no plain ViT."""
     if _is_a(model, "keras_hub", "ViTImageClassifier"):
         return _read_hub(model)
-    return _read_cv(model) if any(map(_is_embedding, _flat_layers(model))) else _read_stock(model)
+    found, names = _read_stock(model), ("PatchingAndEmbedding", "TransformerEncoder")
+    own = [next((x for x in sublayers(model) if _is_a(x, "keras_cv", n)), None) for n in names]
+    return found if None in own else _with_keras_cv(found, *own)
 
 
 _NORM = layers.LayerNormalization
@@ -104,10 +100,11 @@ _BLOCK = (_NORM, layers.MultiHeadAttention, _NORM, layers.Dense, layers.Dense)
 _KNOWN = (*_BLOCK, layers.Conv2D)
 # An error leaves these out of the layers that it names.
 _HARMLESS = (layers.Dropout, layers.Add, layers.Embedding, keras.Model)
+_SCALING_GAIN = 0.1  # A model that scales its input down this far takes pixels from 0 to 255.
 
 
 def _read_stock(model: keras.Model) -> SourceViT:
-    """Reads a ViT written from Keras's own layers, as in the example on keras.io.
+    """Reads a ViT written from Keras's own layers, as on keras.io or in KerasCV.
 
     The layers with weights are found by running the model. What lies between them (cutting patches,
     positions, a class token, activations, pooling) is read from the values, since people write it
@@ -139,6 +136,7 @@ def _read_stock(model: keras.Model) -> SourceViT:
     stages += [Stage(a.input, b.input, _suspects(calls, a, b)) for a, b in pairwise(marks)]
     flattens = bool(dense) and dense[0].input.shape[1:] == (tokens[0].size,)
     first = "token" if special else "first_patch"
+    raw = {"scale": 1.0, "mean": [0.0] * len(gain), "std": [1.0] * len(gain)}
     return SourceViT(
         arguments={
             "image_shape": shape,
@@ -158,7 +156,7 @@ def _read_stock(model: keras.Model) -> SourceViT:
         final_norm=norm.layer if norm else None,
         dense_layers=[call.layer for call in dense],
         poolings=("flatten",) if flattens else ("mean", first, "mean_of_all"),
-        preprocessing=_raw_pixels(gain),
+        preprocessing=raw if np.abs(gain).max() <= _SCALING_GAIN else None,
         gain=gain,
         offset=black,
         stages=stages,
@@ -167,9 +165,7 @@ def _read_stock(model: keras.Model) -> SourceViT:
 
 
 def _input_shape(model: keras.Model) -> tuple[int, ...]:
-    inputs = getattr(model, "inputs", None)
-    built = (model.get_build_config() or {}).get("input_shape")
-    shapes = [tuple(x.shape) for x in inputs] if inputs else [built and tuple(built)]
+    shapes = input_shapes(model)
     shape = shapes[0] if len(shapes) == 1 else None
     if not shape or len(shape) != 4 or None in shape[1:] or shape[-1] not in (1, 3):
         raise unsupported(
@@ -209,7 +205,7 @@ def _split(calls: list[Call]) -> tuple[Call, list[list[Call]], Call | None, list
 
 def _patching(calls: list[Call], projection: Call, shape: tuple[int, ...]) -> dict[str, Any]:
     layer, size = projection.layer, shape[:2]
-    for call in calls[: _index(calls, projection)]:
+    for call in calls[: calls.index(projection)]:
         if call.output.ndim == 4 and call.output.shape[-1] == shape[-1]:
             size = call.output.shape[1:3]
     patch = math.isqrt(math.prod(layer.kernel.shape[:-1]) // shape[-1])
@@ -238,106 +234,23 @@ def _activation(before: Call, after: Call, choices: dict[str, Any]) -> str:
 
 def _suspects(calls: list[Call], start: Call | None, stop: Call | None) -> str:
     """The layers from `start` to before `stop` that a copy may fail on, unknown ones first."""
-    span = calls[_index(calls, start) if start else 0 : _index(calls, stop) if stop else None]
+    span = calls[calls.index(start) if start else 0 : calls.index(stop) if stop else None]
     found = [call.layer for call in span if not isinstance(call.layer, _HARMLESS)]
     unknown = [layer for layer in found if not isinstance(layer, _KNOWN)]
     return ", ".join(map(named, unknown + [layer for layer in found if layer not in unknown]))
-
-
-def _index(calls: Sequence[Call], call: Call) -> int:
-    return next(index for index, other in enumerate(calls) if other is call)
 
 
 def _as_tokens(x: np.ndarray) -> np.ndarray:
     return x.reshape(len(x), -1, x.shape[-1])
 
 
-# KerasCV computes `keras.activations.gelu` by its tanh approximation.
-_CV_ACTIVATIONS = {"gelu": "gelu_tanh", "relu": "relu", "silu": "silu"}
-
-
-def _read_cv(model: keras.Model) -> SourceViT:
-    """Reads a model built from KerasCV's `PatchingAndEmbedding` and `TransformerEncoder`."""
-    flat = list(_flat_layers(model))
-    start = next(i for i, layer in enumerate(flat) if _is_embedding(layer))
-    embedding = flat[start]
-    if not embedding.built:
-        raise unsupported("it must be built, so call it once first", built=False)
-    shape = _built_shape(embedding)[1:]
-    declared = tuple(model.inputs[0].shape[1:]) if getattr(model, "inputs", None) else shape
-    if declared != shape:
-        raise unsupported(f"its input must have the shape that it embeds, {shape}", shape=declared)
-
-    rest = [layer for layer in flat[start + 1 :] if layer.weights]
-    encoders = _take(rest, lambda layer: _is_a(layer, "keras_cv", "TransformerEncoder"))
-    norms = _take(rest, lambda layer: isinstance(layer, keras.layers.LayerNormalization), 1)
-    dense_layers = _take(rest, lambda layer: isinstance(layer, keras.layers.Dense), 2)
-    if rest or not encoders:
-        raise unsupported(
-            "`PatchingAndEmbedding` must be followed by `TransformerEncoder`s, at most one "
-            "`LayerNormalization`, and at most two `Dense` layers",
-            layers=[named(layer) for layer in rest],
-        )
-    activation = getattr(encoders[0].activation, "__name__", encoders[0].activation)
-    if activation not in _CV_ACTIVATIONS:
-        rule = f"the encoders' activation must be one of {list(_CV_ACTIVATIONS)}"
-        raise unsupported(rule, activation=activation)
-    gain, offset = _rescaling(flat[:start], shape)
-    head_norm = "tokens" if norms and len(_built_shape(norms[0])) == 3 else "pooled"
-    return SourceViT(
-        arguments={
-            "image_shape": shape,
-            "activation": _CV_ACTIVATIONS[activation],
-            "dropout_rate": encoders[0].mlp_dropout,
-            "head_norm": head_norm if norms else "none",
-        },
-        projection=embedding.projection,
-        class_token=embedding.class_token,
-        positions=embedding.position_embedding.embeddings,
-        blocks=[Block(e.layer_norm1, e.attn, e.layer_norm2, e.dense1, e.dense2) for e in encoders],
-        final_norm=norms[0] if norms else None,
-        dense_layers=dense_layers,
-        poolings=("token", "mean", "mean_of_all"),
-        preprocessing=_raw_pixels(gain),
-        gain=gain,
-        offset=offset,
-    )
-
-
-def _is_embedding(layer: Layer) -> bool:
-    return _is_a(layer, "keras_cv", "PatchingAndEmbedding")
-
-
-def _flat_layers(model: keras.Model) -> Iterator[Layer]:
-    for layer in model.layers:
-        if isinstance(layer, keras.Model):
-            yield from _flat_layers(layer)
-        elif not isinstance(layer, keras.layers.InputLayer):
-            yield layer
-
-
-def _built_shape(layer: Layer) -> tuple[int, ...]:
-    return tuple(layer.get_build_config()["input_shape"])
-
-
-def _take(rest: list[Layer], wanted: Any, most: int | None = None) -> list[Layer]:
-    """Removes and returns the leading layers that are `wanted`."""
-    taken: list[Layer] = []
-    while rest and len(taken) != most and wanted(rest[0]):
-        taken.append(rest.pop(0))
-    return taken
-
-
-def _rescaling(leading: list[Layer], shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The gain and offset of each channel that `leading` apply, from a black and a white image."""
-    x = np.stack([np.zeros(shape, np.float32), np.full(shape, 255, np.float32)])
-    for layer in leading:
-        if layer.trainable_weights:
-            rule = "only rescaling may come before `PatchingAndEmbedding`"
-            raise unsupported(rule, layer=named(layer))
-        x = layer(x, training=False)
-    black, white = to_numpy(x)[:, 0, 0]
-    return (white - black) / 255, black
+def _with_keras_cv(found: SourceViT, embedding: Layer, encoder: Layer) -> SourceViT:
+    """KerasCV's layers hold stock ones, and state exactly what their values only suggest."""
+    arguments = found.arguments | {"dropout_rate": encoder.mlp_dropout}
+    if arguments["activation"] == "gelu":  # It always takes the tanh approximation.
+        arguments["activation"] = "gelu_tanh"
+    table = embedding.position_embedding.embeddings
+    return replace(found, arguments=arguments, class_token=embedding.class_token, positions=table)
 
 
 _FILTERS = {"lanczos3": "lanczos", "lanczos5": "lanczos", "area": "box"}

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_janus.core.grids import bilinear, patch_centres, rotary_frequencies
+from keras_janus.mec.layer import MECConv2D
 
 # A tensor of whichever back end Keras runs on.
 Tensor = Any
@@ -24,6 +25,18 @@ def reshape_tokens(x: Tensor, *features: int) -> Tensor:
     if leading == [-1, -1]:
         leading = list(ops.shape(x)[:2])
     return ops.reshape(x, (*leading, *features))
+
+
+def built_dense(owner: keras.Layer, name: str, inputs: int, outputs: int) -> keras.layers.Dense:
+    layer = keras.layers.Dense(outputs, dtype=owner.dtype_policy, name=name)
+    layer.build((None, inputs))
+    return layer
+
+
+def built_norm(owner: keras.Layer, width: int, epsilon: float) -> keras.layers.LayerNormalization:
+    layer = keras.layers.LayerNormalization(epsilon=epsilon, dtype=owner.dtype_policy, name="norm")
+    layer.build((None, None, width))
+    return layer
 
 
 @keras.saving.register_keras_serializable(package="keras_janus")
@@ -60,22 +73,12 @@ class PatchEmbedding(keras.layers.Layer):
         self.rotary = rotary
         self.resize_to = resize_to and tuple(resize_to)
         self.norm_epsilon = norm_epsilon
-        self.stem = [self._stem_layer(i, filters) for i, filters in enumerate(stem_filters)]
+        strided = {"strides": 2, "padding": "same", "data_format": "channels_last"}
+        self.stem = [
+            MECConv2D(n, 3, **strided, activation="gelu", dtype=self.dtype_policy, name=f"stem_{i}")
+            for i, n in enumerate(stem_filters)
+        ]
         self.projection = keras.layers.Dense(hidden_dim, dtype=self.dtype_policy, name="projection")
-
-    def _stem_layer(self, index: int, filters: int) -> keras.layers.Layer:
-        from keras_janus.mec.layer import MECConv2D
-
-        return MECConv2D(
-            filters,
-            3,
-            strides=2,
-            padding="same",
-            data_format="channels_last",
-            activation="gelu",
-            dtype=self.dtype_policy,
-            name=f"stem_{index}",
-        )
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         shape: tuple[Any, ...] = (None, *(self.resize_to or input_shape[-3:-1]), input_shape[-1])
@@ -100,10 +103,7 @@ class PatchEmbedding(keras.layers.Layer):
                 name="special_tokens",
             )
         if self.norm_epsilon is not None:
-            self.norm = keras.layers.LayerNormalization(
-                epsilon=self.norm_epsilon, dtype=self.dtype_policy, name="norm"
-            )
-            self.norm.build((None, None, self.hidden_dim))
+            self.norm = built_norm(self, self.hidden_dim, self.norm_epsilon)
 
     def call(self, images: Tensor) -> tuple[Tensor, ...]:
         x = ops.reshape(images, (-1, *images.shape[-3:]))
@@ -163,17 +163,12 @@ class _Residual(keras.layers.Layer):
         self.layer_scale = layer_scale
         self.dropout_rate = dropout
 
-    def _dense(self, name: str, inputs: int, outputs: int) -> keras.layers.Dense:
-        layer = keras.layers.Dense(outputs, dtype=self.dtype_policy, name=name)
-        layer.build((None, None, inputs))
-        return layer
-
     def _build_residual(self, width: int, branch_width: int) -> None:
-        policy = self.dtype_policy
-        self.norm = keras.layers.LayerNormalization(epsilon=self.epsilon, dtype=policy, name="norm")
-        self.norm.build((None, None, width))
-        self.projection = self._dense("projection", branch_width, width)
-        self.dropout = keras.layers.Dropout(self.dropout_rate, dtype=policy, name="dropout")
+        self.norm = built_norm(self, width, self.epsilon)
+        self.projection = built_dense(self, "projection", branch_width, width)
+        self.dropout = keras.layers.Dropout(
+            self.dropout_rate, dtype=self.dtype_policy, name="dropout"
+        )
         if self.layer_scale:
             self.scale = self.add_weight(shape=(width,), initializer="ones", name="scale")
 
@@ -217,7 +212,7 @@ class SelfAttention(_Residual):
     def build(self, tokens_shape: tuple[int, ...]) -> None:
         width = tokens_shape[-1]
         self.head_dim = self.key_dim or width // self.num_heads
-        self.qkv = self._dense("qkv", width, 3 * self.num_heads * self.head_dim)
+        self.qkv = built_dense(self, "qkv", width, 3 * self.num_heads * self.head_dim)
         self._build_residual(width, self.num_heads * self.head_dim)
 
     def call(
@@ -279,11 +274,6 @@ class FeedForward(_Residual):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if activation not in ACTIVATIONS:
-            raise ValueError(
-                f"`activation` must be one of {sorted(ACTIVATIONS)}. "
-                f"Received: activation={activation!r}"
-            )
         self.mlp_dim = mlp_dim
         self.activation = activation
         self.gated = gated
@@ -291,7 +281,7 @@ class FeedForward(_Residual):
 
     def build(self, input_shape: tuple[Any, ...]) -> None:
         units = 2 * self.mlp_dim if self.gated else self.mlp_dim
-        self.expansion = self._dense("expansion", input_shape[-1], units)
+        self.expansion = built_dense(self, "expansion", input_shape[-1], units)
         self._build_residual(input_shape[-1], self.mlp_dim)
 
     def call(self, tokens: Tensor, training: bool | None = None) -> Tensor:

@@ -11,9 +11,9 @@ import numpy as np
 from keras import KerasTensor, layers
 
 from keras_janus.core.task import default_kind
+from keras_janus.models import timm
 from keras_janus.models.checkpoint import Checkpoint, pair
 from keras_janus.models.classifier import Classifier
-from keras_janus.models.timm import imagenet_labels, own_labels, pretrained_cfg, read_preprocessing
 
 _NAME = re.compile(r"(?P<tf>tf_)?mobilenetv3_(?P<size>large|small)(?P<minimal>_minimal)?_\d{3}d?")
 # The stride of each stage's first block, and how many stages use ReLU.
@@ -39,7 +39,7 @@ def read_mobilenet(checkpoint: Checkpoint) -> Classifier:
         raise checkpoint.unsupported("a MobileNetV3 must have timm's own layers", **changed)
 
     net = _Builder(checkpoint, same_padding=bool(name["tf"]))
-    size = pair(pretrained_cfg(checkpoint).get("input_size", (3, 224, 224))[1:])
+    size = pair(timm.pretrained_cfg(checkpoint).get("input_size", (3, 224, 224))[1:])
     channels = net.shape("conv_stem")[1]
     strides, relu_stages = _STAGES[name["size"]]
     activation = "relu" if name["minimal"] else "hard_silu"
@@ -61,9 +61,9 @@ def read_mobilenet(checkpoint: Checkpoint) -> Classifier:
         tuple(n for n in checkpoint.tensor_names if n.endswith("num_batches_tracked"))
     )
     count = model.output_shape[-1] if classified else None
-    labels = own_labels(checkpoint, count) or imagenet_labels(checkpoint, count)
-    recipe = read_preprocessing(checkpoint, size, channels)
-    return Classifier(model, recipe, labels, default_kind(count), architecture)
+    labels = timm.own_labels(checkpoint, count) or timm.imagenet_labels(checkpoint, count)
+    preprocessing = timm.read_preprocessing(checkpoint, size, channels)
+    return Classifier(model, preprocessing, labels, default_kind(count), architecture)
 
 
 class _Builder:
@@ -71,9 +71,7 @@ class _Builder:
 
     def __init__(self, checkpoint: Checkpoint, same_padding: bool) -> None:
         self._checkpoint, self._same_padding = checkpoint, same_padding
-        # transformers wraps a timm model in a module of its own.
-        wrapped = any(name.startswith("timm_model.") for name in checkpoint.tensor_names)
-        self._prefix = "timm_model." if wrapped else ""
+        self._prefix = checkpoint.prefix(timm.WRAPPED)
 
     def has(self, path: str) -> bool:
         return f"{self._prefix}{path}.weight" in self._checkpoint.tensor_names
@@ -90,10 +88,8 @@ class _Builder:
         return self._checkpoint.shape_of(f"{self._prefix}{path}.weight")
 
     def block(self, inputs: KerasTensor, path: str, activation: str, stride: int) -> KerasTensor:
-        norms, expands = (
-            (f"{path}.bn{number}" for number in (1, 2, 3)),
-            self.has(f"{path}.conv_pwl"),
-        )
+        norms = (f"{path}.bn{number}" for number in (1, 2, 3))
+        expands = self.has(f"{path}.conv_pwl")
         x = self.normed(inputs, f"{path}.conv_pw", next(norms), activation) if expands else inputs
         x = self.normed(x, f"{path}.conv_dw", next(norms), activation, stride)
         if self.has(f"{path}.se.conv_reduce"):

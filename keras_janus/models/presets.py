@@ -4,21 +4,19 @@ import difflib
 import os
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import keras
-import numpy as np
 
-from keras_janus.core.config import FIELDS, ViTConfig
-from keras_janus.core.progress import track
-from keras_janus.core.task import OutputKind
-from keras_janus.datasets.templates import Prompts, grouped
+from keras_janus.core.checks import frozen
+from keras_janus.core.config import FIELDS, count_classes
+from keras_janus.datasets.templates import Prompts
+from keras_janus.models import timm, transformers
 from keras_janus.models.checkpoint import Checkpoint
-from keras_janus.models.layers import FeedForward, SelfAttention
 from keras_janus.models.parts import assign, named_weights, parts_of
-from keras_janus.models.pretrained import HEAD_ARGUMENTS, describe
-from keras_janus.models.text import TextTower, read_text_tower, tokenize
-from keras_janus.models.weights import read_weights
+from keras_janus.models.text import ZeroShot
+from keras_janus.models.weights import Layout, read_weights
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -30,6 +28,26 @@ _MEANT = {
     "id2label": "labels",
     "problem_type": "output_kind",
     "use_auth_token": "token",
+}
+_READERS = {
+    "vit": transformers.read_vit,
+    "deit": transformers.read_deit,
+    "dinov2": transformers.read_dinov2,
+    "dinov2_with_registers": transformers.read_dinov2,
+    "dinov3_vit": transformers.read_dinov3,
+    "siglip": transformers.read_siglip,
+    "siglip_vision_model": transformers.read_siglip,
+    "clip": transformers.read_clip,
+    "clip_vision_model": transformers.read_clip,
+    "videomae": transformers.read_videomae,
+    "timm_wrapper": timm.read_vit,
+}
+HEAD_ARGUMENTS = ("num_classes", "labels")
+# The fields that may differ from the checkpoint's. The others decide which weights exist, or how
+# they are read.
+_FREE = {
+    *("image_shape", "num_classes", "pooling", "proportional_attention", "activation"),
+    *("layer_norm_epsilon", "head_norm_epsilon", "dropout_rate", "normalize_features"),
 }
 
 
@@ -92,73 +110,49 @@ def refuse_unknown(function: str, given: Iterable[str], known: tuple[str, ...]) 
         raise ValueError(f"`{function}` has no argument `{name}`.{hint}")
 
 
-_BATCH = 32
+def describe(checkpoint: Checkpoint, **changes: Any) -> Layout:
+    """The checkpoint's image model. `changes` are `labels`, and fields of its configuration."""
+    config = checkpoint.config
+    family = config.get("model_type", "timm_wrapper" if "architecture" in config else None)
+    if not isinstance(family, str) or family not in _READERS:
+        rule = (
+            "it must be a ViT, DeiT, DINOv2, DINOv3, SigLIP, CLIP or VideoMAE from transformers, "
+            "or a ViT from timm"
+        )
+        raise checkpoint.unsupported(rule, model_type=family)
+    with checkpoint.parsing():
+        layout = _READERS[family](checkpoint)
+
+    if changes.keys() & HEAD_ARGUMENTS:
+        labels = changes.pop("labels", None)
+        changes["num_classes"] = count_classes(labels, changes.get("num_classes"))
+        dropped = (*layout.ignored, *(f"{path}." for path in layout.classifiers))
+        layout = replace(layout, classifiers=(), ignored=dropped, labels=labels, output_kind=None)
+        changes = (layout.new_head if changes["num_classes"] else {}) | changes
+    _check_changes(checkpoint, layout, {name: frozen(value) for name, value in changes.items()})
+    if layout.pool and changes.get("pooling", "attention") != "attention":
+        layout = replace(layout, pool=None, ignored=(*layout.ignored, f"{layout.pool.path}."))
+    layout = layout.configured(**changes)
+    height, width = layout.config.image_shape[-3:-1]
+    return replace(layout, preprocessing=layout.preprocessing.for_size((height, width)))
 
 
-class ZeroShot:
-    """A classifier from text: CLIP's or SigLIP's text tower runs once, and leaves a dense layer.
-
-    It checks and tokenizes the prompts at once, before any weight is read.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, prompts: Prompts, overrides: dict[str, Any]) -> None:
-        if clash := sorted(overrides.keys() & {"labels", "num_classes", "pooling"}):
+def _check_changes(checkpoint: Checkpoint, layout: Layout, changes: dict[str, Any]) -> None:
+    fixed = set(FIELDS) - _FREE
+    if layout.classifiers or layout.pre_logits or changes.get("pooling") == "attention":
+        fixed.add("pooling")
+    for name in sorted(fixed & changes.keys()):
+        if changes[name] != (own := getattr(layout.config, name)):
+            value = changes[name]
             raise ValueError(
-                "`prompts` decide the head; to name the classes, give them as {label: prompt}. "
-                f"Received: prompts and {clash[0]}={overrides[clash[0]]!r}"
+                f"The weights of {checkpoint.name} need {name}={own!r}. "
+                f"Received: {name}={list(value) if isinstance(value, tuple) else value!r}"
             )
-        self._checkpoint, self._groups = checkpoint, grouped(prompts)
-        self.labels = list(self._groups)
-        with checkpoint.parsing():
-            self._ids = tokenize(checkpoint, [t for texts in self._groups.values() for t in texts])
-        is_clip = checkpoint.config["model_type"] == "clip"
-        self.output_kind: OutputKind = "softmax" if is_clip else "sigmoid"
-        if is_clip and len(self.labels) == 1:
-            raise ValueError(
-                "CLIP only compares classes with each other, so it needs at least two; SigLIP can "
-                f"score one. Received: {self.labels}"
-            )
-
-    def classifier(self, image_tower: ViTConfig) -> dict[str, np.ndarray]:
-        """The weights of a classifier whose logits are transformers' `logits_per_image`."""
-        projected = image_tower.pre_logits_dim
-        width = projected if isinstance(projected, int) else image_tower.hidden_dim
-        with self._checkpoint.parsing():
-            tower = read_text_tower(self._checkpoint, width)
-        ends = np.cumsum([len(texts) for texts in self._groups.values()])
-        groups = np.split(_unit(encode(tower, self._ids)), ends[:-1])
-        classes = _unit(np.stack([vectors.mean(axis=0) for vectors in groups]))
-        return {
-            "head/classifier/kernel": tower.scale * classes.T,
-            "head/classifier/bias": np.full(len(classes), tower.bias, np.float32),
-        }
-
-
-def encode(tower: TextTower, ids: np.ndarray) -> np.ndarray:
-    """The vector of each row of ids, not normalised. It uses up the tower's weights."""
-    common: dict[str, Any] = {"epsilon": tower.epsilon, "dtype": "float32"}
-    causal, blocks = tower.end_id is not None, range(1, tower.num_layers + 1)
-    attentions = [
-        SelfAttention(tower.num_heads, False, False, causal=causal, name=f"attention_{b}", **common)
-        for b in blocks
-    ]
-    mlps = [FeedForward(tower.mlp_dim, tower.activation, name=f"mlp_{b}", **common) for b in blocks]
-    norm = keras.layers.LayerNormalization(name="norm", **common)
-    units = len(tower.weights["projection/bias"])
-    projection = keras.layers.Dense(units, dtype="float32", name="projection")
-    for layer in (*attentions, *mlps, norm, projection):
-        layer.build((None, None, tower.words.shape[1]))
-        assign(named_weights([layer]), tower.weights)
-
-    batches, vectors = [ids[i : i + _BATCH] for i in range(0, len(ids), _BATCH)], []
-    for batch in track(batches, "Reading the prompts", "batches"):
-        tokens = tower.words[batch] + tower.positions[: batch.shape[1]]
-        for attention, mlp in zip(attentions, mlps, strict=True):
-            tokens = mlp(attention(tokens, np.ones(batch.shape, np.float32))[0])
-        outputs = keras.ops.convert_to_numpy(projection(norm(tokens)))
-        vectors.append(outputs[np.arange(len(batch)), tower.read_at(batch)])
-    return np.concatenate(vectors)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    own = layout.config.image_shape
+    shape = changes.get("image_shape", own)
+    if not isinstance(shape, tuple) or len(shape) != len(own) or shape[-1] != own[-1]:
+        axes = ", ".join(("frames", "height", "width")[4 - len(own) :])
+        raise ValueError(
+            f"`image_shape` must be ({axes}, {own[-1]}) for {checkpoint.name}. "
+            f"Received: image_shape={shape!r}"
+        )

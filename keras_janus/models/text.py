@@ -1,13 +1,19 @@
-"""The text towers of CLIP and SigLIP, as a configuration and arrays, and their tokenizers."""
+"""A classifier from text: CLIP's or SigLIP's text tower runs once, and leaves a dense layer."""
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 
+from keras_janus.core.config import ViTConfig
+from keras_janus.core.progress import track
+from keras_janus.core.task import OutputKind
+from keras_janus.datasets.templates import Prompts, grouped
 from keras_janus.models.checkpoint import Checkpoint
+from keras_janus.models.layers import FeedForward, SelfAttention
+from keras_janus.models.parts import assign, named_weights
 from keras_janus.models.transformers import (
     TOWER_DEFAULTS,
     activation_of,
@@ -22,61 +28,97 @@ _SIZE_KEYS = (
     *("max_position_embeddings", "vocab_size"),
 )
 _OLD_END_ID = 2  # Early CLIP configs give this, and mean the highest id.
+_PREFIX = "text_model."
+_BATCH = 32
 
 
-@dataclass(frozen=True)
-class TextTower:
-    """A text's score against an image is `scale * cosine + bias`.
+class ZeroShot:
+    """It checks and tokenizes the prompts at once, before any weight is read."""
 
-    `weights` holds the blocks', named as a ViT's, and those of `norm` and `projection`. A tower
-    with an `end_id` is causal and reads that token; one without reads the last position.
+    def __init__(self, checkpoint: Checkpoint, prompts: Prompts, overrides: dict[str, Any]) -> None:
+        if clash := sorted(overrides.keys() & {"labels", "num_classes", "pooling"}):
+            raise ValueError(
+                "`prompts` decide the head; to name the classes, give them as {label: prompt}. "
+                f"Received: prompts and {clash[0]}={overrides[clash[0]]!r}"
+            )
+        self._checkpoint, self._groups = checkpoint, grouped(prompts)
+        self.labels = list(self._groups)
+        with checkpoint.parsing():
+            self._ids = tokenize(checkpoint, [t for texts in self._groups.values() for t in texts])
+        self._is_clip = checkpoint.config["model_type"] == "clip"
+        self.output_kind: OutputKind = "softmax" if self._is_clip else "sigmoid"
+        if self._is_clip and len(self.labels) == 1:
+            raise ValueError(
+                "CLIP only compares classes with each other, so it needs at least two; SigLIP can "
+                f"score one. Received: {self.labels}"
+            )
+
+    def classifier(self, image_tower: ViTConfig) -> dict[str, np.ndarray]:
+        """The weights of a classifier whose logits are transformers' `logits_per_image`."""
+        checkpoint, projected = self._checkpoint, image_tower.pre_logits_dim
+        width = projected if isinstance(projected, int) else image_tower.hidden_dim
+        with checkpoint.parsing():
+            vectors = _unit(encode(checkpoint, self._ids, width))
+        ends = np.cumsum([len(texts) for texts in self._groups.values()])
+        classes = _unit(np.stack([group.mean(axis=0) for group in np.split(vectors, ends[:-1])]))
+        scale = float(np.exp(checkpoint.take("logit_scale")))
+        bias = 0.0 if self._is_clip else float(checkpoint.take("logit_bias"))
+        return {
+            "head/classifier/kernel": scale * classes.T,
+            "head/classifier/bias": np.full(len(classes), bias, np.float32),
+        }
+
+
+def encode(checkpoint: Checkpoint, ids: np.ndarray, outputs: int) -> np.ndarray:
+    """The vector of each row of ids, not normalised. Its length `outputs` is the image tower's.
+
+    CLIP's tower is causal and reads the token that ends the text. SigLIP's reads the last position.
     """
+    config, clip = _text_config(checkpoint), checkpoint.config["model_type"] == "clip"
+    width, _, _, length, vocabulary = (config[key] for key in _SIZE_KEYS)
+    *halves, norm, projection = _tower(checkpoint, outputs, clip)
+    words = checkpoint.take(f"{_PREFIX}embeddings.token_embedding.weight", vocabulary, width)
+    positions = checkpoint.take(f"{_PREFIX}embeddings.position_embedding.weight", length, width)
+    others = (name for name in checkpoint.tensor_names if not name.startswith(_PREFIX))
+    checkpoint.check_all_taken((*others, f"{_PREFIX}embeddings.position_ids"))
 
-    num_layers: int
-    num_heads: int
-    mlp_dim: int
-    activation: str
-    epsilon: float
-    end_id: int | None
-    words: np.ndarray
-    positions: np.ndarray
-    weights: dict[str, np.ndarray]
-    scale: float
-    bias: float
-
-    def read_at(self, ids: np.ndarray) -> np.ndarray:
-        """For each row of ids, the position whose token stands for the text."""
-        if self.end_id is None:
-            return np.full(len(ids), ids.shape[1] - 1)
-        return (ids if self.end_id == _OLD_END_ID else ids == self.end_id).argmax(axis=1)
+    end_id, vectors = config.get("eos_token_id", 49407), []
+    batches = [ids[i : i + _BATCH] for i in range(0, len(ids), _BATCH)]
+    for batch in track(batches, "Reading the prompts", "batches"):
+        tokens = words[batch] + positions[: batch.shape[1]]
+        for attention, mlp in zip(halves[::2], halves[1::2], strict=True):
+            tokens = mlp(attention(tokens, np.ones(batch.shape, np.float32))[0])
+        ends = (batch if end_id == _OLD_END_ID else batch == end_id).argmax(axis=1) if clip else -1
+        projected = keras.ops.convert_to_numpy(projection(norm(tokens)))
+        vectors.append(projected[np.arange(len(batch)), ends])
+    return np.concatenate(vectors)
 
 
-def read_text_tower(checkpoint: Checkpoint, outputs: int) -> TextTower:
-    """The tower that gives vectors of length `outputs`, as the image tower does."""
-    config, prefix = _text_config(checkpoint), "text_model."
-    clip = checkpoint.config["model_type"] == "clip"
-    width, inner, heads, length, vocabulary = (config[key] for key in _SIZE_KEYS)
+def _tower(checkpoint: Checkpoint, outputs: int, clip: bool) -> list[keras.Layer]:
+    """Each block's attention and MLP, and then the last norm and the projection."""
+    config = _text_config(checkpoint)
+    width, inner, heads, _, _ = (config[key] for key in _SIZE_KEYS)
     depth = config.get("num_hidden_layers", 12)
     weights = Weights(checkpoint, width, unbiased=("text_projection",))
-    weights.blocks(tower_block_names(prefix), [inner] * depth)
-    weights.norm("norm", f"{prefix}final_layer_norm")
-    weights.dense("projection", ["text_projection" if clip else f"{prefix}head"], (width, outputs))
-    tower = TextTower(
-        num_layers=depth,
-        num_heads=heads,
-        mlp_dim=inner,
-        activation=activation_of(config),
-        epsilon=config["layer_norm_eps"],
-        end_id=config.get("eos_token_id", 49407) if clip else None,
-        words=checkpoint.take(f"{prefix}embeddings.token_embedding.weight", vocabulary, width),
-        positions=checkpoint.take(f"{prefix}embeddings.position_embedding.weight", length, width),
-        weights=weights.arrays,
-        scale=float(np.exp(checkpoint.take("logit_scale"))),
-        bias=0.0 if clip else float(checkpoint.take("logit_bias")),
-    )
-    others = (name for name in checkpoint.tensor_names if not name.startswith(prefix))
-    checkpoint.check_all_taken((*others, f"{prefix}embeddings.position_ids"))
-    return tower
+    weights.blocks(tower_block_names(_PREFIX), [inner] * depth)
+    weights.norm("norm", f"{_PREFIX}final_layer_norm")
+    weights.dense("projection", ["text_projection" if clip else f"{_PREFIX}head"], (width, outputs))
+    layers, common = [], {"epsilon": config["layer_norm_eps"], "dtype": "float32"}
+    for block in range(1, depth + 1):
+        layers += [
+            SelfAttention(heads, False, False, causal=clip, name=f"attention_{block}", **common),
+            FeedForward(inner, activation_of(config), name=f"mlp_{block}", **common),
+        ]
+    layers.append(keras.layers.LayerNormalization(name="norm", **common))
+    layers.append(keras.layers.Dense(outputs, dtype="float32", name="projection"))
+    for layer in layers:
+        layer.build((None, None, width))
+        assign(named_weights([layer]), weights.arrays)
+    return layers
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 def tokenize(checkpoint: Checkpoint, texts: Sequence[str]) -> np.ndarray:

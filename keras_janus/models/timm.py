@@ -38,6 +38,7 @@ _NAME = re.compile(
 )
 # Arguments that do not change what a trained model computes.
 _INERT = re.compile(r".*drop.*_rate|weight_init|fix_init|dynamic_img_size|num_classes")
+WRAPPED = "timm_model."  # transformers wraps a timm model in a module of its own.
 _SYNONYMS = {"num_reg_tokens": "reg_tokens", "use_fc_norm": "fc_norm"}
 
 
@@ -137,8 +138,7 @@ _POOLINGS = {"token": "token", "avg": "mean", "map": "attention"}
 
 def read_vit(checkpoint: Checkpoint) -> Layout:
     a = timm_arguments(checkpoint)
-    wrapped = any(name.startswith("timm_model.") for name in checkpoint.tensor_names)
-    prefix = "timm_model." if wrapped else ""
+    prefix = checkpoint.prefix(WRAPPED)
     config = _config(checkpoint, a)
     special = {"cls_token": a["class_token"], "dist_token": a["distilled"]}
     special["reg_token"] = a["reg_tokens"]
@@ -233,7 +233,7 @@ def imagenet_labels(checkpoint: Checkpoint, num_classes: int | None) -> list[str
     if num_classes != _IMAGENET_CLASSES:
         return None
     try:
-        names = Checkpoint(IMAGENET_SOURCE, **checkpoint.cache_options).config["id2label"]
+        names = Checkpoint(IMAGENET_SOURCE, cache_dir=checkpoint.cache_dir).config["id2label"]
     except UnavailableError as error:
         checkpoint.warnings.append(
             f"{checkpoint.name} will answer with numbers, for want of ImageNet's names: {error}"

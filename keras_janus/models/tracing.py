@@ -11,7 +11,7 @@ import numpy as np
 Layer: TypeAlias = keras.layers.Layer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     """A layer with its first input and its first output."""
 
@@ -67,6 +67,15 @@ def trace(model: keras.Model, images: np.ndarray) -> list[Call]:
 
 def to_numpy(x: Any) -> np.ndarray:
     return keras.ops.convert_to_numpy(keras.ops.cast(x, "float32"))
+
+
+def relative_error(got: Any, expected: Any) -> float:
+    """The difference's norm as a share of `expected`'s; infinite where they cannot be compared."""
+    if got is None or tuple(got.shape) != tuple(expected.shape):
+        return np.inf
+    ours, theirs = to_numpy(got), to_numpy(expected)
+    error = np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) + 1e-12)
+    return float(error) if np.isfinite(error) else np.inf
 
 
 def named(layer: Layer) -> str:

@@ -98,8 +98,7 @@ def activation_of(config: dict[str, Any]) -> str:
 
 def _backbone_prefix(checkpoint: Checkpoint) -> str:
     """What the backbone's tensor names start with: nothing, if it was saved without a head."""
-    prefix = f"{checkpoint.config['model_type']}."
-    return prefix if any(name.startswith(prefix) for name in checkpoint.tensor_names) else ""
+    return checkpoint.prefix(f"{checkpoint.config['model_type']}.")
 
 
 def _labels(checkpoint: Checkpoint) -> list[str] | None:
@@ -241,15 +240,14 @@ def read_dinov3(checkpoint: Checkpoint) -> Layout:
     qkv = {role: f"attention.{role[0]}_proj" for role in ("query", "key", "value")}
     biases = [f"{qkv[role]}.bias" if config.get(f"{role}_bias", True) else None for role in qkv]
     optional = {"proj_bias": ("o_proj",), "mlp_bias": ("gate_proj", "up_proj", "down_proj")}
-    # Versions of transformers differ on this level.
-    nested = any(name.startswith(f"{prefix}model.layer.") for name in checkpoint.tensor_names)
+    blocks = checkpoint.prefix(f"{prefix}model.") or prefix  # Versions of transformers differ here.
     return replace(
         plain,
         projection=f"{prefix}embeddings.patch_embeddings",
         special_tokens=plain.special_tokens | {f"{prefix}embeddings.register_tokens": registers},
         positions=None,
         blocks=BlockNames(
-            path=prefix + ("model.layer.{}" if nested else "layer.{}"),
+            path=f"{blocks}layer.{{}}",
             attention_norm="norm1",
             qkv=tuple(qkv.values()),
             qkv_biases=tuple(biases),
@@ -380,17 +378,11 @@ def _read_tower(
     vision = checkpoint.config if alone else tower_config(checkpoint, "vision")
     config = TOWER_DEFAULTS[family] | vision
     plain = _read_encoder(checkpoint, config, processor)
-    nested = any(name.startswith("vision_model.") for name in checkpoint.tensor_names)
-    prefix = "vision_model." if nested else ""
-    rows, columns = (
-        side // plain.config.patch_size for side in pair(config.get("image_size", 224))
-    )
+    prefix, table = checkpoint.prefix("vision_model."), "embeddings.position_embedding.weight"
     return replace(
         plain,
         projection=f"{prefix}embeddings.patch_embedding",
-        positions=Positions(
-            f"{prefix}embeddings.position_embedding.weight", (rows, columns), special
-        ),
+        positions=plain.positions and Positions(prefix + table, plain.positions.grid, special),
         blocks=tower_block_names(prefix),
         final_norm=f"{prefix}post_layernorm",
         ignored=("text_model.", "text_projection.", "logit_", f"{prefix}embeddings.position_ids"),

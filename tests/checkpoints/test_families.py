@@ -1,7 +1,5 @@
 import functools
 import json
-import subprocess
-import sys
 import warnings
 
 import keras
@@ -13,7 +11,7 @@ import keras_janus as kj
 from keras_janus.core.config import ACTIVATIONS
 from keras_janus.core.task import TASKS
 from keras_janus.models.checkpoint import Checkpoint
-from keras_janus.models.pretrained import describe
+from keras_janus.models.presets import describe
 from tests.checkpoints.inputs import FIXTURES, TINY, noise, real_photo
 
 FAMILIES = ["vit", "deit", "dinov2", "timm", "videomae"]
@@ -186,16 +184,6 @@ def test_a_regression_gets_no_probabilities(edited):
 def test_a_new_head_forgets_the_old_ones_kind():
     with pytest.warns(UserWarning, match="randomly initialised"):
         assert kj.ViT.from_preset(TINY / "vit-multilabel", num_classes=3).output_kind == "softmax"
-
-
-def test_readers_load_no_keras():
-    code = (
-        "import sys; from keras_janus.checkpoints import pretrained, text, weights;"
-        f"source = pretrained.Checkpoint({str(TINY / 'clip')!r});"
-        "arrays = weights.read_weights(source, pretrained.describe(source));"
-        "print(arrays['head/pre_logits/kernel'].shape, 'keras' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "(32, 24) False\n"
 
 
 @pytest.mark.parametrize(

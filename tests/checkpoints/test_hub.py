@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 import keras_janus as kj
 from keras_janus.models.checkpoint import Checkpoint
-from keras_janus.models.pretrained import describe
+from keras_janus.models.presets import describe
 from keras_janus.models.weights import read_weights
 from tests.checkpoints.inputs import FIXTURES, TINY
 

@@ -8,8 +8,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.models.checkpoint import Checkpoint
-from keras_janus.models.presets import encode
-from keras_janus.models.text import read_text_tower, tokenize
+from keras_janus.models.text import encode, tokenize
 from tests.checkpoints.inputs import (
     FIXTURES,
     MIXED_TEXTS,
@@ -42,8 +41,8 @@ def unit(x):
 @pytest.mark.parametrize("family", ENDS)
 def test_text_vectors_are_transformers(family):
     oracle = np.load(TINY / family / "expected.npz")
-    tower = read_text_tower(Checkpoint(TINY / family), oracle["logits"].shape[1])
-    np.testing.assert_allclose(encode(tower, oracle["input_ids"]), oracle["text_embeds"], atol=1e-5)
+    got = encode(Checkpoint(TINY / family), oracle["input_ids"], oracle["text_embeds"].shape[1])
+    np.testing.assert_allclose(got, oracle["text_embeds"], atol=1e-5)
 
 
 @pytest.mark.parametrize(("family", "kind"), [("clip", "softmax"), ("siglip", "sigmoid")])

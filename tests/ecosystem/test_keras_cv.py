@@ -71,6 +71,11 @@ def test_a_model_that_rescales_keeps_taking_raw_pixels():
     assert_close(vit(vit.preprocess(PHOTOS)), model(PHOTOS, training=False))
 
 
+def test_a_model_that_resizes_does_so_in_its_copy():
+    model = functional(layers.Resizing(8, 8), *trunk(), *head())
+    assert_close(kj.ViT.from_keras(model)(IMAGES), model(IMAGES))
+
+
 REFUSED = {
     r"extra \(Conv1D\)": lambda: [*trunk(), layers.Conv1D(16, 1, name="extra"), *head()],
     r"stem \(Conv2D\)": lambda: [layers.Conv2D(3, 1, name="stem"), *trunk(), *head()],
@@ -78,7 +83,6 @@ REFUSED = {
     "activation='elu'": lambda: [*trunk(), first, layers.Dense(8, "elu"), layers.Dense(5)],
     "'num_heads': 4": lambda: [*trunk(), keras_cv.layers.TransformerEncoder(16, 4, 24), *head()],
     r"shapes=\[\(None, 17, 16\)\]": trunk,
-    r"shape=\(16, 16, 3\)": lambda: [layers.Resizing(8, 8), *trunk(), *head()],
     "relative_error=": lambda: [*trunk(), layers.GlobalMaxPooling1D(), layers.Dense(5)],
 }
 
