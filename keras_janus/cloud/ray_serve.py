@@ -12,7 +12,6 @@ from ray.serve.context import _get_global_client
 from starlette.types import ASGIApp
 
 from keras_janus.cloud import server
-from keras_janus.cloud.app import create_app
 from keras_janus.cloud.catalog import Catalog
 from keras_janus.cloud.service import Service
 from keras_janus.cloud.settings import (
@@ -87,7 +86,7 @@ class _Replica:
         self._service = Service(settings.max_queue, settings.max_batch)
         # A scrape reaches any one replica. Unlabelled, its counters would seem to jump about.
         self._service.metrics.labels["replica"] = serve.get_replica_context().replica_id.unique_id
-        self._app = create_app(self._catalog, self._service, settings, token)
+        self._app = server.create_app(self._catalog, self._service, settings, token)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app

@@ -20,7 +20,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import writing
 from keras_janus.cloud import limits, server
-from keras_janus.cloud.app import create_app
 from keras_janus.cloud.catalog import Catalog
 from keras_janus.cloud.service import Service
 from keras_janus.cloud.settings import Settings
@@ -184,7 +183,7 @@ def gated_server(*folders, max_queue=32, max_batch=1, workers=1, token=None, **s
     model.pool, model.batches = EnginePool(*[engine] * workers), True
     del model  # A reload must be able to free it.
     with limits.bind("127.0.0.1", 0) as listener:
-        app = create_app(catalog, service, settings, token)
+        app = server.create_app(catalog, service, settings, token)
         running = server.http_server(app, listener, settings)
         listener.listen()
         scheme = "https" if settings.tls_cert else "http"
