@@ -65,7 +65,7 @@ def keras_classes(args, samples):
 
 def accuracy(args):
     sys.path.append(str(Path(__file__).parents[1]))
-    from keras_janus.export.portable_file import runner
+    from keras_janus.export.tflite import runner
     from tests.portable.float16 import half_runner
 
     samples = load_samples(args.images, args.bundle.manifest, 10_000)

@@ -41,8 +41,8 @@ def write_portable(
     given = Path(source)
     check_output_file("--out", out, [given, *given.glob("*.json"), *given.glob("*.safetensors")])
     from keras_janus.export.bundles import load_model
-    from keras_janus.export.portable_file import export_portable, pruned_part
-    from keras_janus.models.splitting import as_vit, prune
+    from keras_janus.export.tflite import export_portable, pruned_part
+    from keras_janus.models.variants import as_vit, prune
 
     vit = as_vit(load_model(source))
     schedule = prune(vit, alpha, cost=cost).schedule
@@ -113,7 +113,7 @@ def _write_level(
     from keras_janus.export.metadata import asking
     from keras_janus.export.networks import keras_model
     from keras_janus.export.portable_answers import TaughtHead
-    from keras_janus.export.portable_file import export_portable, pruned_part
+    from keras_janus.export.tflite import export_portable, pruned_part
     from keras_janus.models.vit import ViT
 
     model, head, told = keras_model(bundle, network), None, dict[str, Any]()

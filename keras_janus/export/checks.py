@@ -7,9 +7,8 @@ import numpy as np
 
 from keras_janus.core.defaults import family_of
 from keras_janus.core.schedule import Schedule, relative_cost
-from keras_janus.models.splitting import prune
-from keras_janus.models.tracing import to_numpy
-from keras_janus.models.variants import altered
+from keras_janus.models.tracing import relative_error, to_numpy
+from keras_janus.models.variants import features_of, prune
 from keras_janus.models.vit import ViT, architecture_of
 
 # A FlatBuffer addresses 2 GiB. TensorFlow's converter writes float32 before it can quantise.
@@ -49,9 +48,8 @@ def check_pruning(model: ViT, schedule: Schedule) -> None:
     if schedule == model.schedule or not schedule.prunes:
         return
     cost, tokens = relative_cost(schedule, model.geometry), model.geometry.num_tokens
-    probes = np.rint(127.5 * (probe_images(model.image_shape, _PROBES) + 1))
-    images = model.preprocessing.normalize(probes)
-    features = altered(model, share=True, num_classes=None) if model.num_classes else model
+    images = model.preprocessing.normalize(as_pixels(probe_images(model.image_shape, _PROBES)))
+    features = features_of(model) if model.num_classes else model
     own, pruned = (to_numpy(x(images)) for x in (features, prune(features, schedule=schedule)))
     lengths = np.linalg.norm(own, axis=1) * np.linalg.norm(pruned, axis=1)
     cosine = np.mean((own * pruned).sum(axis=1) / (lengths + 1e-12))
@@ -102,31 +100,11 @@ def verify(
         if errors[-1] <= limit:
             return
     if apart is None or min(errors) == np.inf:
-        raise DisagreementError(quantize, min(errors), limit)
-    apart()
-
-
-class DisagreementError(ValueError):
-    """A file that does not give what Keras does."""
-
-    def __init__(self, quantize: str | None, error: float, limit: float) -> None:
-        super().__init__(quantize, error, limit)
-        self.error = error
-
-    def __str__(self) -> str:
-        quantize, error, limit = self.args
-        return (
+        raise ValueError(
             f"The {quantize or 'float32'} export disagrees with Keras, so it was not saved. Its "
-            f"relative error must be at most {limit}. Received: error={error:.3g}"
+            f"relative error must be at most {limit}. Received: error={min(errors):.3g}"
         )
-
-
-def relative_error(got: np.ndarray | None, expected: np.ndarray) -> float:
-    """The difference's norm as a share of `expected`'s; infinite where they cannot be compared."""
-    if got is None or got.shape != expected.shape:
-        return np.inf
-    error = np.linalg.norm(got - expected) / (np.linalg.norm(expected) + 1e-6)
-    return float(error) if np.isfinite(error) else np.inf
+    apart()
 
 
 def _comparable(outputs: Outputs | np.ndarray, ordered: bool) -> Outputs:
@@ -152,6 +130,10 @@ def probe_images(shape: tuple[int, ...], count: int) -> np.ndarray:
     frames = count * int(np.prod(shape[:-3]))
     pictures = [_picture(rng, *frame) for _ in range(frames)]
     return np.array(pictures, np.float32).reshape(count, *shape)
+
+
+def as_pixels(probe: np.ndarray) -> np.ndarray:
+    return np.rint(127.5 * (probe + 1))
 
 
 def _picture(rng: np.random.Generator, height: int, width: int, channels: int) -> np.ndarray:

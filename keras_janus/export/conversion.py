@@ -13,11 +13,10 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
-from ai_edge_litert.tools import flatbuffer_utils
 
 from keras_janus.export import checks
 from keras_janus.export.graph import int8_columns
-from keras_janus.export.litert_writer import FLOAT16_VERSION, PER_CHANNEL_VERSION
+from keras_janus.export.litert_writer import FLOAT16_VERSION, PER_CHANNEL_VERSION, pack
 from keras_janus.models.classifier import Classifier
 
 # The operators whose weights become int8, each with the fewest inputs and outputs that it needs.
@@ -123,7 +122,7 @@ def with_int8_weights(content: bytes, layers: Mapping[str, int] = WIDE_LAYERS) -
         if name == "FULLY_CONNECTED":
             operator.builtinOptions.asymmetricQuantizeInputs = True
         code.version = max(code.version, _INT8_VERSIONS[name])
-    return repacked(model)
+    return pack(model)
 
 
 def with_float16_weights(content: bytes) -> bytes:
@@ -145,7 +144,7 @@ def with_float16_weights(content: bytes) -> bytes:
         graph.tensors.append(half)
     model.operatorCodes.append(schema.OperatorCodeT(number, None, FLOAT16_VERSION, number))
     graph.operators = [*widening, *graph.operators]
-    return repacked(model)
+    return pack(model)
 
 
 def read_model(content: bytes) -> schema.ModelT:
@@ -154,14 +153,6 @@ def read_model(content: bytes) -> schema.ModelT:
 
 def operator_name(code: schema.OperatorCodeT) -> str:
     return _NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
-
-
-def repacked(model: schema.ModelT) -> bytes:
-    """The file, without the buffers that nothing reads any more."""
-    readers = [*(t for graph in model.subgraphs for t in graph.tensors), *(model.metadata or ())]
-    for index in set(range(len(model.buffers))) - {reader.buffer for reader in readers}:
-        model.buffers[index].data = None
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 def run_file(content: bytes, images: np.ndarray) -> dict[str, np.ndarray]:

@@ -90,19 +90,19 @@ def describe_plain(model: keras.Model) -> dict[str, Any]:
     }
 
 
-def asking(model_hash: str, recipe: Preprocessing) -> dict[str, Any]:
+def asking(model_hash: str, preprocessing: Preprocessing) -> dict[str, Any]:
     """What to add to a description if a server with this other model gives the second opinion."""
     return {
         "model_hash": model_hash,
-        "server": {"fit": fit_of(recipe), "channels": len(recipe.mean)},
+        "server": {"fit": fit_of(preprocessing), "channels": len(preprocessing.mean)},
     }
 
 
-def fit_of(recipe: Preprocessing) -> dict[str, Any]:
+def fit_of(preprocessing: Preprocessing) -> dict[str, Any]:
     """How a picture is resized and cropped."""
-    config = recipe.get_config()
+    config = preprocessing.get_config()
     fit = {key: config[key] for key in ("size", "resize", "interpolation")}
-    return fit | {"round_crop": True} if recipe.resize and recipe.round_crop else fit
+    return fit | {"round_crop": True} if preprocessing.resize and preprocessing.round_crop else fit
 
 
 def with_metadata(model: schema.ModelT, name: str, description: dict[str, Any]) -> bytes:

@@ -61,13 +61,13 @@ def network(model: ViT, plan: Cut) -> Function:
     return Function({INPUT: pixels}, {name: x.reshape(1, -1) for name, x in outputs.items()})
 
 
-def _normalised(pixels: Value, recipe: Preprocessing) -> Value:
-    (height, width), channels = recipe.size, len(recipe.mean)
+def _normalised(pixels: Value, preprocessing: Preprocessing) -> Value:
+    (height, width), channels = preprocessing.size, len(preprocessing.mean)
     if channels == 1:
         pixels = matmul(pixels, constant(LUMA[:, None]))
     # Whole lines broadcast far faster than three channels. Centring first suits float16.
-    mean, std = np.tile(recipe.mean, width), np.tile(recipe.std, width)
-    lines = (pixels.reshape(height, -1) - mean / recipe.scale) * (recipe.scale / std)
+    mean, std = np.tile(preprocessing.mean, width), np.tile(preprocessing.std, width)
+    lines = (pixels.reshape(height, -1) - mean / preprocessing.scale) * (preprocessing.scale / std)
     return lines.reshape(1, height, width, channels)
 
 

@@ -1,23 +1,80 @@
-"""A ViT's stages for one image, as both the TFLite and the ONNX writer take them.
+"""A ViT's stages for one image, as each runtime's writer takes them, and storing their file.
 
 The layers are written out again here, over their weights. Keras's own bring shape arithmetic into
 a graph whose token count varies, which XNNPACK cannot run. Each export is checked against Keras.
 """
 
+import importlib
+import logging
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_janus.bundle.manifest import StoredFile
+from keras_janus.bundle.writing import Writer
+from keras_janus.core.activations import Activations
 from keras_janus.core.grids import bilinear, patch_centres, rotary_frequencies
-from keras_janus.export import graph
+from keras_janus.core.schedule import Schedule
+from keras_janus.export import checks, graph
 from keras_janus.export.graph import Function, Value
 from keras_janus.models.head import AttentionPooling, ClassifierHead
 from keras_janus.models.layers import FeedForward, PatchEmbedding, SelfAttention
+from keras_janus.models.variants import prune
 from keras_janus.models.vit import ViT, parts_of
+from keras_janus.runtime.engine import Engine, NamedStages, embedding_stage
+from keras_janus.runtime.registry import RUNTIMES, check_name, loadable, weights_role
+
+logger = logging.getLogger("keras_janus")
 
 _FLOORS = {"gelu": -0.171, "gelu_tanh": -0.171, "quick_gelu": -0.165, "relu": 0.0, "silu": -0.279}
+
+
+def check_runtime(runtime: str) -> str:
+    """Raises unless this installation can write and check that runtime's file."""
+    check_name(runtime)
+    try:
+        RUNTIMES[runtime].release()
+        importlib.import_module(f"keras_janus.export.{runtime}_writer")
+    except ImportError as error:
+        raise ImportError(
+            f"Exporting for {runtime} needs keras-janus with its `{runtime}` extra: {error}"
+        ) from error
+    return runtime
+
+
+def store_stages(
+    writer: Writer, runtime: str, role: str, models: Mapping[str | None, ViT], quantize: str | None
+) -> dict[str, StoredFile]:
+    """Stores `models`, which share their blocks and head, by name. Gives the files by role."""
+    chosen, first = RUNTIMES[runtime], next(iter(models.values()))
+    functions = stage_functions(first, {embedding_stage(k): x for k, x in models.items()})
+    serialize = importlib.import_module(f"keras_janus.export.{runtime}_writer").serialize
+    apart: dict[str, StoredFile] = {}
+
+    def store_weights(data: bytes) -> str:
+        apart.update(writer.store_bytes(weights_role(role), ".bin", data))
+        return apart[weights_role(role)].name
+
+    def write(path: Path) -> None:
+        logger.info("Writing the %s file, and checking it against Keras", runtime)
+        path.write_bytes(serialize(functions, quantize, *[store_weights] * chosen.weights_apart))
+        with loadable([path, *(writer.folder / file.name for file in apart.values())]) as opened:
+            stages = NamedStages(chosen.open_file(opened[0], 1, ()), first.geometry.num_special)
+        engine = Engine(runtime, {name: (stages, x.geometry) for name, x in models.items()})
+        for name, model in models.items():
+            whole = prune(model, alpha=0)
+            run = partial(_logits, engine, whole.schedule, name)
+            checks.verify(run, whole, model.image_shape, quantize, runtime=runtime)
+
+    return {role: writer.store(role, chosen.suffix, write), **apart}
+
+
+def _logits(engine: Engine, schedule: Schedule, name: str | None, images: np.ndarray) -> np.ndarray:
+    return engine.run(Activations(0, images[0]), schedule, network=name).values[None]
 
 
 def stage_functions(model: ViT, embeddings: Mapping[str, ViT]) -> dict[str, Function]:

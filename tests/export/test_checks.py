@@ -15,9 +15,9 @@ STRETCH = 1.065
 
 
 def error_of(export):
-    with pytest.raises(checks.DisagreementError, match="disagrees with Keras") as refusal:
+    with pytest.raises(ValueError, match="disagrees with Keras") as refusal:
         export()
-    return refusal.value.error
+    return float(str(refusal.value).rpartition("error=")[2])
 
 
 def stretched(kernel):

@@ -8,7 +8,7 @@ from ai_edge_litert.interpreter import OpResolverType
 
 from keras_janus.export.conversion import operator_name, read_model
 from keras_janus.export.litert_writer import pack
-from keras_janus.export.portable_file import runner
+from keras_janus.export.tflite import runner
 
 _SMALLEST_NORMAL = 2.0**-14
 _ONLY_MOVE_VALUES = ("RESHAPE", "TRANSPOSE", "SLICE", "CONCATENATION", "DEQUANTIZE")

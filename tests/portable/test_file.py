@@ -16,7 +16,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.export import checks, portable_graph
 from keras_janus.export.litert_writer import pack
-from keras_janus.export.portable_file import runner
+from keras_janus.export.tflite import runner
 from keras_janus.models.parts import parts_of
 from tests.cli.support import invoke
 from tests.conftest import DATA

@@ -14,8 +14,8 @@ from keras_janus.core.task import TASKS
 from keras_janus.export.graph import Function, argument
 from keras_janus.export.litert_writer import serialize
 from keras_janus.export.portable_answers import TaughtHead, taught_outputs
-from keras_janus.export.portable_file import export_portable, runner
 from keras_janus.export.portable_graph import lowered
+from keras_janus.export.tflite import export_portable, runner
 from keras_janus.teaching.fitting import Examples, basis_of, fit
 from tests.portable import rules
 from tests.portable.float16 import half_runner

@@ -9,7 +9,7 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.export.metadata import asking
-from keras_janus.export.portable_file import export_portable, runner
+from keras_janus.export.tflite import export_portable, runner
 from tests.portable.support import described, noise, small_network
 
 
