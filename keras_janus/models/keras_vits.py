@@ -191,6 +191,9 @@ def _split(calls: list[Call]) -> tuple[Call, list[list[Call]], Call | None, list
         return rest.pop(0)
 
     projection = take(layers.Dense, layers.Conv2D)
+    if rest and isinstance(rest[0].layer, layers.Dense | layers.Conv2D):
+        both = f"{named(projection.layer)}, {named(rest[0].layer)}"
+        raise unsupported("one layer alone must project the patches", layers=both)
     blocks = [[take(kind) for kind in _BLOCK]]
     while any(isinstance(call.layer, layers.MultiHeadAttention) for call in rest):
         blocks.append([take(kind) for kind in _BLOCK])
@@ -244,11 +247,18 @@ def _as_tokens(x: np.ndarray) -> np.ndarray:
     return x.reshape(len(x), -1, x.shape[-1])
 
 
+# KerasCV computes `keras.activations.gelu` by its tanh approximation.
+_CV_ACTIVATIONS = {"gelu": "gelu_tanh", "relu": "relu", "silu": "silu"}
+
+
 def _with_keras_cv(found: SourceViT, embedding: Layer, encoder: Layer) -> SourceViT:
     """KerasCV's layers hold stock ones, and state exactly what their values only suggest."""
-    arguments = found.arguments | {"dropout_rate": encoder.mlp_dropout}
-    if arguments["activation"] == "gelu":  # It always takes the tanh approximation.
-        arguments["activation"] = "gelu_tanh"
+    activation = getattr(encoder.activation, "__name__", encoder.activation)
+    if activation not in _CV_ACTIVATIONS:
+        rule = f"the encoders' activation must be one of {list(_CV_ACTIVATIONS)}"
+        raise unsupported(rule, activation=activation)
+    stated = {"activation": _CV_ACTIVATIONS[activation], "dropout_rate": encoder.mlp_dropout}
+    arguments = found.arguments | stated
     table = embedding.position_embedding.embeddings
     return replace(found, arguments=arguments, class_token=embedding.class_token, positions=table)
 

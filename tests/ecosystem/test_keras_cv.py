@@ -73,7 +73,7 @@ def test_a_model_that_rescales_keeps_taking_raw_pixels():
 
 def test_a_model_that_resizes_does_so_in_its_copy():
     model = functional(layers.Resizing(8, 8), *trunk(), *head())
-    assert_close(kj.ViT.from_keras(model)(IMAGES), model(IMAGES))
+    assert_close(kj.ViT.from_keras(model)(IMAGES), model(IMAGES, training=False))
 
 
 REFUSED = {
