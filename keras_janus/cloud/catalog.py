@@ -24,7 +24,7 @@ from keras_janus.core.threads import resolve_threads
 from keras_janus.runtime import profiler, profiles, registry
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.packet import Packets, model_hash_of
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.teaching.heads import model_id
 from keras_janus.teaching.learning import read_heads
 
@@ -173,7 +173,7 @@ def _engine_names(bundle: BundleFolder, settings: Settings) -> list[str]:
     return [*registry.usable_runtimes(bundle), "keras"] if kind == "auto" else ["keras"]
 
 
-def _open_pool(bundle: BundleFolder, settings: Settings) -> tuple[EnginePool, Profile]:
+def _open_pool(bundle: BundleFolder, settings: Settings) -> tuple[WorkerPool, Profile]:
     """Warm engines, and one's profile. "auto" is Keras on a GPU, and else whichever is fastest.
 
     Keras's workers share one model. The others' are copies that divide the threads between them.
@@ -204,8 +204,8 @@ def _open_pool(bundle: BundleFolder, settings: Settings) -> tuple[EnginePool, Pr
     }
     first, profile = profiles.fastest(manifest, paths, load, slowness)
     if first.name not in registry.RUNTIMES:
-        return EnginePool(*[first] * (workers or _KERAS_WORKERS)), profile
+        return WorkerPool(*[first] * (workers or _KERAS_WORKERS)), profile
     others = [load(first.name) for _ in range(copies - 1)]
     for engine in others:
         profiler.warm_up(engine, manifest)
-    return EnginePool(first, *others), profile
+    return WorkerPool(first, *others), profile

@@ -23,7 +23,8 @@ from keras_janus.cloud import limits, server
 from keras_janus.cloud.catalog import Catalog
 from keras_janus.cloud.service import Service
 from keras_janus.cloud.settings import Settings
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.pool import WorkerPool
 
 # What the first release stored: a bundle of another model than `tiny_bundle`'s, and its packets.
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"
@@ -134,7 +135,7 @@ def metric(url, name, **labels):
     )
 
 
-class GatedEngine:
+class GatedEngine(Engine):
     """The real engine behind a gate. `batches` has the size of each batch that reached the gate."""
 
     def __init__(self, engine):
@@ -180,7 +181,7 @@ def gated_server(*folders, max_queue=32, max_batch=1, workers=1, token=None, **s
     catalog, service = Catalog(folders, settings), Service(max_queue, max_batch)
     model = catalog.models[0]
     engine = GatedEngine(model.pool.engines[0])
-    model.pool, model.batches = EnginePool(*[engine] * workers), True
+    model.pool, model.batches = WorkerPool(*[engine] * workers), True
     del model  # A reload must be able to free it.
     with limits.bind("127.0.0.1", 0) as listener:
         app = server.create_app(catalog, service, settings, token)
