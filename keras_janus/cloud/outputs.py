@@ -95,7 +95,7 @@ def _output(name: str, top: int, found: Prediction, labels: Sequence[str] | None
             f"{scores[i]:.6g}:{i}" + (f":{labels[i]}" if labels else "") for i in best[:top]
         )
     if name == "label" and labels:
-        return _texts([labels[found.logits.argmax()]])
+        return _texts([labels[int(found.logits.argmax())]])
     if name == "unknown":
         return np.array([bool(found.unknown)], "u1")
     if name == "scores":

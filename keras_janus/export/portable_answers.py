@@ -66,7 +66,7 @@ def _beside_own(
     """A classifier's logits, and the distance, which is 0 if the answer's class has no photos."""
     fitted, count = head.discriminant, head.own_classes
     leads = _best_of_each(scores, lessons) - _best_of_each(scores, fitted.groups[:, None] < count)
-    has_lessons = lessons.any(axis=0)
+    has_lessons = lessons.sum(axis=0) > 0
     has_own_photos = np.isin(np.arange(len(has_lessons)), fitted.groups[fitted.groups < count])
     if np.isfinite(usual := fitted.threshold(DEFAULT_KNOWN_SHARE)):
         # Where nothing is near and the network's class has no photos, no lesson leads.

@@ -157,7 +157,7 @@ def export_portable(
         content, own_hash = _vit_file(model, plan, quantize), model_hash(model)
     description = metadata.describe(model, plan, quantize) | {"model_hash": own_hash} | told
     file = conversion.read_model(content)
-    if description["point"] > description["num_layers"]:
+    if plan is None or plan.point > len(plan.schedule.merge):  # It is whole, and no edge half.
         extend(file, lowered(answer))
         description |= {"threshold": head.threshold} if head else {}
     if others := sorted(set(map(conversion.operator_name, file.operatorCodes)) - GPU_OPERATORS):

@@ -73,7 +73,7 @@ class PatchEmbedding(keras.layers.Layer):
         self.rotary = rotary
         self.resize_to = resize_to and tuple(resize_to)
         self.norm_epsilon = norm_epsilon
-        strided = {"strides": 2, "padding": "same", "data_format": "channels_last"}
+        strided: dict[str, Any] = {"strides": 2, "padding": "same", "data_format": "channels_last"}
         self.stem = [
             MECConv2D(n, 3, **strided, activation="gelu", dtype=self.dtype_policy, name=f"stem_{i}")
             for i, n in enumerate(stem_filters)
