@@ -27,6 +27,7 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
@@ -51,15 +52,11 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def client_class(bundle: BundleFolder) -> type[Client]:
+def client_class(bundle: BundleFolder):
     """The real client, but with one engine for all instances: 64 ViT-Bs would not fit in memory."""
     shared = edge_engine(bundle, "litert")
 
-    class SharingClient(Client):
-        def _open_engine(self, model, alone):
-            return shared
-
-    return SharingClient
+    return partial(Client, load_engine=lambda *_, **__: shared)
 
 
 class Memory:

@@ -27,7 +27,9 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.bundle.replacing import allow_loss, remove_network
 from keras_janus.bundle.watching import read_consistently
+from keras_janus.bundle.writing import check_destination
 from keras_janus.core.checks import is_number, positive_integer, positive_number
+from keras_janus.core.threads import resolve_threads
 from keras_janus.media.preprocessing import check_region
 from keras_janus.teaching import teacher
 from keras_janus.teaching.copying import copy_bundle, write_device_copy
@@ -46,6 +48,10 @@ PathLike = str | os.PathLike[str]
 Costs = float | Sequence[float] | None
 Row = dict[str, Any]
 
+_LARGE_MODEL, _SMALL_NETWORK = (
+    "google/siglip-base-patch16-224",
+    "timm/mobilenetv3_large_100.ra_in1k",
+)
 _SHOWN_MEAN_COSTS = (0.05, 0.08, 0.125, 0.25, 0.4, 0.6)
 _STUDENT_COSTS = (0.3, 0.25)
 _MILDER_COSTS = (0.5, 0.35)  # The first student, merging less, with no further training.
@@ -75,6 +81,84 @@ class Bundle:
     def __repr__(self) -> str:
         return f"Bundle({os.fspath(self)!r})"
 
+    @classmethod
+    def create(
+        cls,
+        path: PathLike,
+        images: PathLike | None = None,
+        *,
+        unlabelled: PathLike | None = None,
+        model: "Source" = _LARGE_MODEL,
+        small: "Source" = _SMALL_NETWORK,
+        preprocessing: "Recipe | None" = None,
+        region: Sequence[float] | None = None,
+        replace: bool = False,
+        file_column: str | None = None,
+        label_column: str | None = None,
+        threads: int | None = None,
+    ) -> "Bundle":
+        """Makes a fast classifier of your own classes, with no training.
+
+        A small network answers each frame, and the model takes those that it is unsure of.
+        `report` says how well and how fast.
+
+        Args:
+            images: A folder for each class, or a labelled CSV. About eight photos a class do.
+            unlabelled: Photos from the place of use, a few hundred if you have them. The model
+                labels them for the small network, which then passes on far fewer frames.
+            model: An embedding model: a hub id, a checkpoint folder or a .keras file. A classifier
+                has its classes already, and takes `unlabelled` alone.
+            small: Any network that `add` takes.
+            preprocessing: The small network's, as for `add`.
+            region: The part of each photo to learn, as for `Client.classify`.
+            replace: Allows the loss of networks or of a calibration that the folder holds.
+
+        >>> import keras_janus as kj
+        >>> large = kj.ViT((32, 32, 3), 4, 2, 2, 24, pooling="mean")
+        >>> small = kj.ViT((16, 16, 3), 8, 1, 2, 12, pooling="mean")
+        >>> own = kj.Bundle.create("mine/", "photos/", model=large, small=small)
+        >>> kj.Client(own).classify("cat.jpg").label in own.info()["classes"]
+        True
+        """
+        from keras_janus.teaching import photo_sets
+
+        folder, columns = Path(path), (file_column, label_column)
+        if images is None and unlabelled is None:
+            raise ValueError("`create` needs `images`, a folder for each class. Received: None")
+        part = None if region is None else check_region(region)
+        labelled = photo_sets.two_classes_or_more(Path(images), columns) if images else []
+        others = photo_sets.unlabelled_photos(Path(unlabelled), file_column) if unlabelled else []
+        check_destination(folder)
+        resolve_threads(threads)
+        _require_keras("create")
+        from keras_janus.models.loading import load_network
+        from keras_janus.training.creating import add_frozen, export_large
+
+        network = load_network(small, preprocessing=preprocessing)
+        bundle = export_large(folder, model, labelled=bool(labelled), replace=replace)
+        add_frozen(bundle, network, small, replace=replace)
+        if labelled:
+            photo_sets.teach_entries(BundleFolder.open(folder), labelled, part, threads)
+        if others:
+            photo_sets.teach_unlabelled(BundleFolder.open(folder), others, part, threads)
+        return cls(folder)
+
+    def report(self, photos: PathLike | None = None, *, threads: int | None = None) -> Row | None:
+        """The figures of the cascade that it runs by default, or None if it runs none.
+
+        They are by cross-validation: `accuracy` on the lessons with its `accuracy_interval`, and
+        the `agreement` with the model, `second_share` and `mean_cost`. With a folder or list of
+        `photos` to time it on, there are `frames_a_second` and `model_frames_a_second` too.
+        """
+        from keras_janus.teaching.report import cascade_report
+
+        told = read_consistently(self._path, lambda x: cascade_report(x, read_heads(x)))
+        if told and photos:
+            from keras_janus.evaluation.speed import frames_a_second
+
+            told |= frames_a_second(self._open(), Path(photos), told["second_share"], threads)
+        return told
+
     def info(self) -> Row:
         """What `keras-janus info --json` prints. Every file is checked."""
         return read_consistently(self._path, _described)
@@ -85,6 +169,7 @@ class Bundle:
         *,
         label: str | None = None,
         region: Sequence[float] | None = None,
+        unlabelled: PathLike | None = None,
         known: PathLike | None = None,
         file_column: str | None = None,
         label_column: str | None = None,
@@ -99,25 +184,39 @@ class Bundle:
             images: A folder for each class, or a labelled CSV. Each picture is copied and kept.
             label: The class of all of `images`, which may then be one photo.
             region: The part of each photo to learn, as for `Client.classify`.
+            unlabelled: Photos from the place of use, which the model labels for the bundle's frozen
+                network. Their features are kept, and no picture. Where there is no such network,
+                MobileNetV3 is added, which takes the full package.
             known: Labelled photos of the model's own classes. A classifier needs them once,
                 unless `finetune` made it. They are not copied.
         """
-        from keras_janus.teaching import photo_sets as teaching
+        from keras_janus.teaching import photo_sets
 
         bundle, columns = self._open(), (file_column, label_column)
-        if images is None and (known is None or label is not None or region is not None):
-            raise ValueError("`teach` needs `images`, or `known` alone. Received: images=None")
+        if images is None and (label is not None or not (known or unlabelled)):
+            raise ValueError(
+                "`teach` needs `images`, `unlabelled` or `known`. Received: images=None"
+            )
         part = None if region is None else check_region(region)
+        others = photo_sets.unlabelled_photos(Path(unlabelled), file_column) if unlabelled else []
         if known is not None:
-            photos = teaching.known_photos(bundle, Path(known), columns)
-            if not teaching.gives_features(bundle):
+            photos = photo_sets.known_photos(bundle, Path(known), columns)
+            if not photo_sets.gives_features(bundle):
                 bundle = self._exported_again()
-            teaching.supply_classes(bundle, photos)
-        if images is None:
-            return class_report(read_consistently(self._path, read_heads))
-        return class_report(
-            teaching.teach_photos(self._open(), Path(images), label, part, columns, threads)
-        )
+            photo_sets.supply_classes(bundle, photos)
+        entries = []
+        if images is not None:
+            teacher.check_teachable(bundle := self._open())
+            entries = photo_sets.entries_to_teach(bundle, Path(images), label, columns, others)
+        if others and not (entries or bundle.classes):
+            raise ValueError(f"{self._path} has no classes to label photos with: give `images` too")
+        if others and not bundle.manifest.frozen:
+            self._add_frozen(_SMALL_NETWORK, None)
+        if entries:
+            photo_sets.teach_entries(self._open(), entries, part, threads)
+        if others:
+            photo_sets.teach_unlabelled(self._open(), others, part, threads)
+        return class_report(read_consistently(self._path, read_heads))
 
     def forget(self, label: str | None = None, *more: str, images: PathLike | None = None) -> int:
         """Deletes lessons and their pictures, and returns how many there were.
@@ -150,6 +249,7 @@ class Bundle:
         labels: Sequence[str] | PathLike | None = None,
         preprocessing: "Recipe | None" = None,
         images: PathLike | None = None,
+        frozen: bool = False,
         file_column: str | None = None,
         label_column: str | None = None,
     ) -> Row:
@@ -161,10 +261,19 @@ class Bundle:
             preprocessing: For a Keras model that does not rescale its pixels itself: "raw",
                 "unit", "tf", "torch", "caffe", or in Python a dict such as `info` gives.
             images: Up to 100 are classified, and a network that hardly ever agrees is refused.
+            frozen: Takes only its features, and leaves it to `teach` to give it the bundle's
+                classes. Before an embedding model, a network is always frozen.
         """
         from keras_janus.datasets.samples import labelled_entries
 
         bundle, checked = self._open(), None
+        if frozen or not bundle.manifest.task.has_classes:
+            if images is not None or labels is not None:
+                raise ValueError(
+                    "A frozen network learns from `teach`, and takes no `images` or `labels`. "
+                    f"Received: images={images}, labels={labels}"
+                )
+            return self._add_frozen(model, preprocessing)
         bundle.manifest.check_can_hold_others()
         if images is not None:
             columns = file_column, label_column
@@ -620,6 +729,17 @@ class Bundle:
 
         _require_keras("write_tflite")
         return write_portable(self._open(), Path(path), variant, cost, alpha, point, quantize)
+
+    def _add_frozen(self, model: "Source", preprocessing: "Recipe | None") -> Row:
+        (bundle := self._open()).manifest.check_can_hold_others(frozen=True)
+        _require_keras("add --frozen")
+        from keras_janus.models.loading import load_network
+        from keras_janus.training.creating import add_frozen
+
+        network = load_network(model, preprocessing=preprocessing)
+        if old := bundle.manifest.frozen:
+            raise ValueError(f"A bundle holds one frozen network: first `remove` its {old}")
+        return describe_level(add_frozen(bundle, network, model, replace=False))
 
     def _exported_again(self) -> BundleFolder:
         """With an edge file that gives features. Its other networks and its figures stay."""

@@ -23,7 +23,14 @@ from keras_janus.bundle.lessons import (
     read_blob,
     read_own_lessons,
 )
-from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, Manifest, checksum
+from keras_janus.bundle.manifest import (
+    LESSONS_ROLE,
+    UNLABELLED_ROLE,
+    BundleError,
+    Manifest,
+    checksum,
+)
+from keras_janus.bundle.unlabelled import Unlabelled
 from keras_janus.core.files import sha256_of
 from keras_janus.core.network import Network
 from keras_janus.core.photo_record import PhotoRecord
@@ -162,6 +169,20 @@ class BundleFolder:
     def lessons(self) -> Lessons:
         return self.own.over(self.published, self.manifest.classes)
 
+    @cached_property
+    def unlabelled(self) -> Unlabelled:
+        """Those whose features are of this model and its frozen network, and that are no lesson."""
+        found, frozen = Unlabelled(), self.manifest.frozen
+        if frozen is None:
+            return found
+        stored = [self.file(UNLABELLED_ROLE).read_bytes()] if self.has(UNLABELLED_ROLE) else []
+        stored += [read_blob(self.folder, self.own.unlabelled)] if self.own.unlabelled else []
+        for each in map(Unlabelled.load, stored):
+            if {self.manifest.model_hash, self.weights_id(frozen)} <= each.columns.keys():
+                found = found.plus(each)
+        taken = [x.photo for x in (*self.lessons.lessons, *self.own.forgotten) if x.photo]
+        return found.only(~np.isin(found.photos, taken))
+
     @property
     def changed_at(self) -> int | None:
         """`published_at`, or the time of its last lesson if that is later."""
@@ -193,6 +214,12 @@ class BundleFolder:
         return (*self.manifest.classes, *(x for x in self.lessons.labels if x not in own))
 
     @property
+    def lesson_classes(self) -> np.ndarray:
+        """Each lesson's place among `classes`."""
+        places = {name: place for place, name in reversed(list(enumerate(self.classes)))}
+        return np.array([places[lesson.label] for lesson in self.lessons.lessons], int)
+
+    @property
     def output_kind(self) -> OutputKind:
         """What its answers are: lessons make a classifier of an embedding model."""
         if not self.manifest.task.has_classes and self.lessons.lessons:
@@ -210,7 +237,7 @@ class BundleFolder:
             return set()
         former = self.former_lessons.without(self.own.forgotten)
         pictures = {x.picture for x in (*self.lessons.lessons, *former.lessons)}
-        return self.stored_ids - pictures - set(self.own.known.values())
+        return self.stored_ids - pictures - {*self.own.known.values(), self.own.unlabelled}
 
     @cached_property
     def _packed(self) -> dict[str, bytes]:
@@ -246,7 +273,7 @@ class BundleFolder:
         """Whether a lesson can be weighed against the classes that the network has already."""
         if self.manifest.takes_video:
             return False
-        needed = self.manifest.model, network
+        needed = {self.manifest.model, network} - {self.manifest.frozen}
         return not self.manifest.task.has_classes or all(map(self.class_features_id, needed))
 
     def training_record(self, networks: Iterable[Network]) -> PhotoRecord | None:
@@ -257,8 +284,9 @@ class BundleFolder:
         return joint
 
     def photo_record(self, networks: Sequence[Network]) -> PhotoRecord | None:
-        """As `training_record`, with the photos of the lessons and of `teach --known`."""
+        """As `training_record`, with the photos that `teach` was given, with labels or without."""
         taught = {x.photo for x in self.lessons.lessons if x.photo is not None}
+        taught |= set(self.unlabelled.photos.tolist())
         if self.class_features_id(self.manifest.model):
             with np.load(io.BytesIO(self.class_features(self.manifest.model))) as arrays:
                 taught |= set(arrays["photos"].tolist() if "photos" in arrays else ())

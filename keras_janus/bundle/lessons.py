@@ -36,7 +36,8 @@ INSERT INTO state VALUES (CAST('{}' AS BLOB));
 class Lesson(msgspec.Struct, frozen=True, omit_defaults=True):
     """`picture` is the `picture_id` of its stored JPEG, and `photo` the `photo_id` of its file.
 
-    The picture of a `region` is `stretched` to the network's input.
+    The picture of a `region` is `stretched` to the network's input. A `correction` was given
+    to a class of many photos which did not expect it, and says little of what is usual.
     """
 
     picture: str
@@ -44,6 +45,7 @@ class Lesson(msgspec.Struct, frozen=True, omit_defaults=True):
     stretched: bool = False
     photo: int | None = None
     region: tuple[float, float, float, float] | None = None
+    correction: bool = False
 
     @property
     def identities(self) -> tuple[str | int, ...]:
@@ -101,6 +103,7 @@ class OwnLessons:
         forgotten: The lessons that stay away, whichever model brings them.
         forgotten_labels: The `spelling` of each label whose later published lessons stay away too.
         known: For each network that `teach --known` has run, the id of its features' blob.
+        unlabelled: The id of the blob that holds its `Unlabelled` photos.
         copy_of: A hash of the folder that all this was copied from, until something changes here.
         changed_at: The time of the last change, as `BundleFolder.published_at` is of the model.
     """
@@ -110,6 +113,7 @@ class OwnLessons:
     forgotten: tuple[Lesson, ...] = ()
     forgotten_labels: tuple[str, ...] = ()
     known: dict[str, str] = field(default_factory=dict)
+    unlabelled: str | None = None
     copy_of: str | None = None
     changed_at: int = 0
 

@@ -16,7 +16,7 @@ from keras_janus.core.schedule import Schedule, capped
 from keras_janus.core.task import TASKS, OutputKind, Task
 from keras_janus.media.preprocessing import Preprocessing
 
-LESSONS_ROLE = "lessons"
+LESSONS_ROLE, UNLABELLED_ROLE = "lessons", "unlabelled"
 _MAX_COUNT = 2**20
 
 
@@ -98,14 +98,19 @@ class Manifest:
         first = {network.role: network for network in reversed(self.networks)}
         return [network for network in self.networks if first[network.role] is network]
 
+    @property
+    def frozen(self) -> Network | None:
+        """The small network that the model teaches, if there is one."""
+        return next((x for x in self.networks if x.origin is Origin.FROZEN), None)
+
     def same_model(self, other: "Manifest") -> bool:
         """Whether what was measured or trained for one holds for the other."""
         keys = ("model_hash", "quantize", "schedule", "output_kind")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
 
-    def check_can_hold_others(self) -> None:
+    def check_can_hold_others(self, *, frozen: bool = False) -> None:
         """Raises unless a separate network can go before the exported model."""
-        if self.takes_video or not self.task.has_classes:
+        if self.takes_video or not (frozen or self.task.has_classes):
             kind = "a video model" if self.takes_video else "an embedding model"
             raise ValueError(
                 f"Another network can only go before a classifier of images. Received: {kind}"
@@ -159,7 +164,7 @@ def is_cloud_role(role: str) -> bool:
 
 def is_lessons_role(role: str) -> bool:
     """Whether a file of this role holds published lessons: their labels, or their features."""
-    return kind_of_role(role) in (LESSONS_ROLE, "features")
+    return kind_of_role(role) in (LESSONS_ROLE, "features", UNLABELLED_ROLE)
 
 
 def checksum(data: object) -> str:

@@ -105,7 +105,8 @@ def with_kept_work(
     for network in staying:
         logger.info("%s keeps its network %s", writer.folder, network)
         files |= old.files_of(network)
-    if "onnx" not in new.files:
+    if "onnx" not in new.files and held.has("onnx"):
+        logger.warning("%s loses its files for onnx, which was not asked for", writer.folder)
         files = {role: file for role, file in files.items() if "onnx" not in role.split("-")[-2:]}
     same = [x for x in old.networks if not x.has_own_weights or _is_in(x, old, new)]
     for role in {network.classes_role for network in same} & old.files.keys() - new.files.keys():

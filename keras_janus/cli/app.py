@@ -22,6 +22,7 @@ Python."""
 # Under each heading of the help, a command's `module:function` and its summary.
 _COMMANDS = {
     "Make a model, and teach it": {
+        "training:create": "Make a fast classifier of your own classes, from a few photos.",
         "demo:demo": "Show a cascade, pruning, a split and an outage, on a sample photo.",
         "bundles:export": "Write a model as a bundle, which the other commands take.",
         "training:teach": "Add classes and corrections from a few photos, without TensorFlow.",

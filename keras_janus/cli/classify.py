@@ -121,7 +121,7 @@ def classify(
         # The client's own engine is the first worker's.
         with Client(bundle, **vars(replace(options, threads=1))) as client:
             crew, columns = (
-                client._crew(resolve_threads(options.threads)),
+                client._batch(resolve_threads(options.threads)),
                 (file_column, label_column),
             )
             return int(label_archive(crew, inputs, predictions, regions, columns, clips) > 0)
@@ -139,10 +139,10 @@ def classify(
 
 def _both_halves(bundle: Path, options: ClientOptions) -> Client:
     """The bundle's Keras model stands in for the server, and the cut is lossless by default."""
-    from keras_janus.cloud.in_process import InProcessClient
+    from keras_janus.cloud.in_process import InProcess
 
     codec = (options.codec or "float32") if options.point else "lzw"
-    return InProcessClient(bundle, **vars(replace(options, codec=codec)))
+    return Client(bundle, transport=InProcess, **vars(replace(options, codec=codec)))
 
 
 def _items(files: FileClassifier, given: Path, file_column: str | None) -> Iterator[Item]:
@@ -196,7 +196,7 @@ def record(result: Result) -> dict[str, Any]:
         **({} if result.embedding is None else {"embedding": result.embedding.tolist()}),
         "point": result.plan.point,
         "alpha": result.plan.alpha,
-        "cost": round((result.fallback or result.plan).cost, 4),
+        "cost": round(result.cost, 4),
         "variant": (result.fallback or result.plan).variant,
         "schedule": result.plan.schedule.get_config(),
         "codec": result.plan.codec,

@@ -14,7 +14,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.cli.common import option, print_table
 from keras_janus.cli.demo_proxy import ThrottlingProxy
-from keras_janus.cli.demo_slowed import SlowedClient
+from keras_janus.cli.demo_slowed import slowed_client
 from keras_janus.cli.demo_views import close_ups, draw_merges, sample_photo, write_views
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.files import cache_folder, check_output_file, write_atomically
@@ -27,7 +27,7 @@ from keras_janus.edge.result import Result
 from keras_janus.evaluation.evaluate import Evaluation, evaluate
 from keras_janus.evaluation.evaluator import Evaluator
 from keras_janus.evaluation.trace import Trace
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.teaching.learning import read_heads
 
@@ -217,7 +217,7 @@ def level_near(bundle: BundleFolder, cost: float) -> Level:
 def compare_levels(bundle: BundleFolder, views: list[Entry]) -> Evaluation:
     """The exported model and a few cheaper levels, on each view."""
     levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
-    bench = Evaluator(bundle.manifest, EnginePool(edge_engine(bundle)[0]), read_heads(bundle))
+    bench = Evaluator(bundle.manifest, WorkerPool(edge_engine(bundle)[0]), read_heads(bundle))
     return evaluate(bench, levels, views, [None] * len(views))
 
 
@@ -250,7 +250,7 @@ def replay_links(
     rates = 50.0, round(_SLOW_LINK_BYTES * 8e-3 / deadline_ms, 2), 0.0, 50.0
     with (
         ThrottlingProxy(port, _GOOD_LINK) as proxy,
-        SlowedClient(
+        slowed_client(
             bundle.folder, proxy.url, deadline_ms=deadline_ms, slowdown=SLOWDOWN
         ) as client,
     ):

@@ -23,9 +23,6 @@ def slowed_client(*args: Any, slowdown: float, **kwargs: Any) -> Client:
     return Client(*args, **kwargs, load_engine=load_engine)
 
 
-SlowedClient = slowed_client  # MOVED
-
-
 class _SlowedEngine(Engine):
     def __init__(self, engine: Engine, profile: Profile) -> None:
         super().__init__(engine.name, engine.models)

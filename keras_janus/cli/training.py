@@ -1,10 +1,12 @@
 """The commands that teach a bundle, and that add, train or remove its networks."""
 
 import logging
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 from keras_janus.api import Bundle, Row
+from keras_janus.bundle.device import check_device_folder
 from keras_janus.cli.common import (
     AsJson,
     BundlePath,
@@ -23,9 +25,69 @@ from keras_janus.core.terminal import cost_text, say
 
 logger = logging.getLogger("keras_janus")
 
-_MOST_SHOWN = 100
-_TAUGHT_FROM = {"images", "known"}  # Any of these flags calls `Bundle.teach`.
+_MOST_SHOWN, _MOST_NAMED, _AMPLE_UNLABELLED = 100, 8, 200
+_TAUGHT_FROM = {"unlabelled", "images", "known"}  # Any of these flags calls `Bundle.teach`.
 _STORED = "Stored lessons"
+
+
+@options_of(Bundle.create)
+def create(
+    path: Annotated[Positional[Path], option("The bundle folder to write.", metavar="OUT")],
+    /,
+    *,
+    region: Annotated[str | None, option("Learn only this part of each: L,T,R,B.")] = None,
+    device_out: DeviceOut = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    part = next(iter(parse_regions([region]).values())) if region else None
+    if device_out:
+        check_device_folder(path, device_out)
+    bundle = Bundle.create(path, region=part, **options)
+    photos = options.get("unlabelled") or options["images"]
+    classes, report = (
+        bundle.info()["classes"],
+        bundle.report(photos, threads=options.get("threads")),
+    )
+    if device_out:
+        bundle.write_device_copy(device_out)
+    if as_json:
+        print_json([{"classes": classes, **(report or {})}])
+        return
+    shown = ", ".join(classes[:_MOST_NAMED]) + ", ..." * (len(classes) > _MOST_NAMED)
+    say(f"Wrote {path}, with {len(classes)} classes: {shown}")
+    if report:
+        _print_cascade(report)
+    else:
+        say("There are too few photos to measure a cascade on, so the large model answers alone.")
+    say(f"\nNext: keras-janus classify {shlex.quote(str(path))} PHOTO")
+
+
+def _print_cascade(report: Row) -> None:
+    print()
+    if report["accuracy"] is not None:
+        figures = report["accuracy"], *report["accuracy_interval"]
+        print(
+            "Accuracy:       {:.1%} ({:.0%} to {:.0%}), on labelled photos left out".format(
+                *figures
+            )
+        )
+    print(f"Agreement:      {report['agreement']:.1%} with the large model alone")
+    print(f"Second passes:  {report['second_share']:.0%} of frames go on to the large model")
+    if "frames_a_second" in report:
+        rates = report["frames_a_second"], report["model_frames_a_second"]
+        print(
+            "Speed:          {:.1f} frames a second here; the large model alone, {:.1f}".format(
+                *rates
+            )
+        )
+    if missing := report["classes_without_photos"]:
+        say(f"No photo shows {len(missing)} of the classes, such as {missing[0]!r}: teach it some.")
+    if (used := report["unlabelled_used"]) < _AMPLE_UNLABELLED:
+        print(
+            f"\nIt has learned from {used} photos without labels. A few hundred from the place of "
+            "use\ncan halve the second passes, and add accuracy: teach BUNDLE --unlabelled DIR"
+        )
 
 
 @options_of(Bundle.teach)
@@ -50,17 +112,22 @@ def teach(
 ) -> None:
     teaches, forgets = options.keys() & _TAUGHT_FROM, forget or forget_images
     if not (teaches or forgets or copy_to):
-        raise ValueError("Give --images, --forget, --forget-images, --known or --copy-to")
+        raise ValueError(
+            "Give --images, --unlabelled, --forget, --forget-images, --known or --copy-to"
+        )
     if teaches and forgets:
         raise ValueError("--forget goes in a command of its own, without --images or --known")
-    if "images" not in options and (region or "label" in options):
+    if "images" not in options and ("label" in options or (region and "unlabelled" not in options)):
         raise ValueError("--label and --region describe --images, which is missing")
     tell = logger.info if as_json else say
     part = next(iter(parse_regions([region]).values())) if region else None
     with updated(bundle, device_out) as opened:
         if teaches:
             show = print_json if as_json else _print_classes
-            show(opened.teach(region=part, **options))
+            if rows := opened.teach(region=part, **options):
+                show(rows)
+            if not as_json and (report := opened.report()):
+                _print_cascade(report)
         if copy_to:
             tell(f"Wrote {opened.write_lessons(copy_to)} pictures to {copy_to}.")
         if forgets:
@@ -102,7 +169,12 @@ def add(
         say(
             f"It gives the model's answer for {level['agreement']:.1%} of {level['images']} images."
         )
-    say("Next, run `calibrate`, and then `classify` with `--mean-cost`.")
+    if level["variant"] in [
+        x["variant"] for x in opened.info()["networks"] if x["origin"] == "frozen"
+    ]:
+        say("Next, have the model teach it: `teach` with `--unlabelled`.")
+    else:
+        say("Next, run `calibrate`, and then `classify` with `--mean-cost`.")
 
 
 @options_of(Bundle.remove)

@@ -25,6 +25,7 @@ class Origin(StrEnum):
     DISTILLED = "distilled"  # The same, and then trained to imitate it.
     ADDED = "added"  # Another pretrained network, as it is.
     STUDENT = "student"  # Another pretrained network, trained to imitate the exported model.
+    FROZEN = "frozen"  # Another pretrained network's features, under a fitted discriminant.
 
 
 # Networks of these origins share their blocks, and so one file, of this role.

@@ -158,12 +158,14 @@ class Calibration:
     """The exported model's level comes first, and then the others, costliest first.
 
     `trained_on` has the CRC-32 of the pixels of each image that version 0.2 distilled on.
+    `default` is the cascade that a client runs unless it is told otherwise. It is never stored.
     """
 
     levels: tuple[Level, ...]
     routes: tuple[Route, ...]
     cascades: tuple[Cascade, ...] = ()
     trained_on: frozenset[int] = frozenset()
+    default: Cascade | None = None
 
     def only(self, wanted: Callable[[Network], bool]) -> "Calibration":
         """Without what was measured of other networks."""

@@ -12,7 +12,10 @@ _LOG_SECONDS = 10
 
 
 def track(items: Sequence[T], description: str, unit: str = "photos") -> Iterator[T]:
-    """Shows a bar on a terminal, and a line now and then in a log."""
+    """Shows a bar on a terminal, and a line now and then in a log. Unnamed work shows nothing."""
+    if not description:
+        yield from items
+        return
     if sys.stderr.isatty():
         from tqdm import tqdm
 

@@ -372,8 +372,6 @@ class Client:
         )
         return batch
 
-    _crew = _batch  # MOVED
-
     def _current(self) -> Device:
         """The device for the next frame. One that was replaced still finishes those that it has."""
         with self._opening:

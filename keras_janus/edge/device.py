@@ -44,7 +44,8 @@ _NETWORK_KINDS = ("edge", "onnx", "distilled", "network")
 class Model:
     """A bundle as it was read, under the user's rules. It stays the same whatever is written.
 
-    `manifest` describes the networks, and `heads.manifest` the answers that lessons give.
+    `manifest` describes the networks, and `heads.manifest` the answers that lessons give. `asked`
+    are the user's own rules, to which `rules` adds the bundle's default cascade.
     """
 
     def __init__(
@@ -54,13 +55,14 @@ class Model:
             DEFAULT_KNOWN_SHARE if known_share is None else check_known_share(known_share)
         )
         self.bundle = bundle
-        self.manifest, self.heads, self.rules = bundle.manifest, read_heads(bundle), rules
+        self.manifest, self.heads = bundle.manifest, read_heads(bundle)
         if rules.answers_first and not self.heads.manifest.task.has_classes:
             raise ValueError(
                 f"{bundle.folder} holds an embedding model, which has no margin to be unsure by. "
                 f"Received: offload={rules.offload!r}, mean_cost={rules.mean_cost}"
             )
-        self.calibration = read_calibration(bundle).only(self.heads.may_answer)
+        self.calibration = self.heads.calibration(read_calibration(bundle))
+        self.asked, self.rules = rules, rules.for_bundle(self.calibration)
 
     def read(self, level: Level, outputs: Activations) -> Prediction:
         # A discriminant's product would leave BLAS's threads spinning on the next frame's cores.

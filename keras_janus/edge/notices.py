@@ -25,7 +25,7 @@ def warn_of_setup(folder: Path, calibration: Calibration, strategy: Strategy) ->
         warn_of_cascade(folder, calibration, strategy)
     elif rules.min_agreement is not None and not all(level.quality.known for level in levels):
         logger.warning(
-            "%s is not calibrated, so `min_agreement` goes by ViT-B's figures on ImageNet. "
+            "%s is not calibrated, so `min_agreement` uses estimates. "
             "`keras-janus calibrate` measures this model's.",
             folder,
         )
@@ -104,6 +104,12 @@ def warn_of_lessons(bundle: BundleFolder, heads: Heads, known_share: float) -> N
     if known_share != DEFAULT_KNOWN_SHARE and (cause := no_unknown(bundle, heads)):
         logger.warning("`known_share` has no effect yet: %s", cause)
     left = [network for network in bundle.manifest.networks if network.role not in heads.by_role]
+    if (frozen := bundle.manifest.frozen) in left:
+        left.remove(frozen)
+        logger.warning(
+            "The network %s does not run until it is taught: keras-janus teach %s --unlabelled DIR",
+            *(frozen, bundle.folder),
+        )
     if heads.by_role and left:
         logger.warning(
             "The network %s cannot %s. Give it labelled photos of the model's classes: "

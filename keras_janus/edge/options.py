@@ -54,6 +54,7 @@ class Rules:
     cost: float | None = None
     offload: str = "auto"
     mean_cost: float | None = None
+    own_cascade: bool = False  # Set by `for_bundle`, and not by the user.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -90,6 +91,13 @@ class Rules:
     def answers_first(self) -> bool:
         """Whether frames go through a cascade."""
         return self.offload == "unsure" or self.mean_cost is not None
+
+    def for_bundle(self, calibration: Calibration) -> "Rules":
+        """With the bundle's default cascade, if it has one and nothing here says what to run."""
+        chosen = self.fixes_level or self.mean_cost or self.point is not None
+        if calibration.default is None or chosen or self.policy == "janus":
+            return self
+        return replace(self, offload="unsure", own_cascade=True)
 
 
 @dataclass(frozen=True)
@@ -213,8 +221,12 @@ def cascade_plans(
     found = routes(calibration, rules, codecs or ())
     nearest = [route for route in found if route.point == found[0].point]
     table, target = CascadeTable(calibration), agreement_target(rules)
+    on_edge = calibration.default if rules.own_cascade else None
+    if on_edge and rules.min_agreement is not None:
+        on_edge = table.by_agreement(on_edge.first, rules.min_agreement)
     if rules.mean_cost is not None:
         on_edge = table.by_cost(rules.mean_cost, rules.cost)
+    if on_edge:
         first, second = Plan(on_edge.first), on_edge.second
         # Any of the lossy codecs may be the best in the time left.
         ways = [x for x in nearest if not codec_at(x.point, x.codec).lossless] or nearest
@@ -242,7 +254,7 @@ def cascade_plans(
 def agreement_target(rules: Rules) -> float:
     if rules.min_agreement is not None:
         return rules.min_agreement
-    return DEFAULT_AGREEMENT if rules.mean_cost is None else 0.0
+    return 0.0 if rules.mean_cost or rules.own_cascade else DEFAULT_AGREEMENT
 
 
 def least_agreement(cascade: Cascade) -> float | None:
@@ -278,7 +290,12 @@ class CascadeTable:
         on_edge = [x for x in self._measured if x.second.codec is None]
         tried = {x.first.network for x in on_edge}
         rows = [x for x in on_edge if x.first.cost <= most and x.mean_cost <= mean_cost]
-        rows += [Cascade.alone(x, self._whole) for x in firsts if x.quality.known]
+        # Unknown and doubtful frames get a second pass at any threshold, so none is ever alone.
+        least_passes = [x for x in on_edge if x.threshold == 0 and x.first.cost <= most]
+        passing = {x.first.key for x in least_passes}
+        alone = [x for x in firsts if x.quality.known and x.key not in passing]
+        rows += [Cascade.alone(x, self._whole) for x in alone]
+        rows = rows or sorted(least_passes, key=lambda x: x.mean_cost)[:1]
         if rows and (firsts[0] is self._levels[0] or any(x.network in tried for x in firsts)):
             return max(rows, key=lambda x: (x.agreement, x.first.quality == EXACT, -x.mean_cost))
         untried = [x for x in firsts if x.network.is_separate and x.network not in tried]

@@ -212,7 +212,8 @@ def _run_frames(model: Model, runtime: str) -> None:
         *clip, _, _, channels = network.image_shape
         frame = network.frame(sample_pixels((*clip, *network.preprocessing.size, channels)))
         outputs = engine.run(frame, level.schedule, network=network.name)
-        if outputs.values.shape != (count,) or not np.isfinite(outputs.values).all():
+        fits = network is model.manifest.frozen or outputs.values.shape == (count,)
+        if not fits or not np.isfinite(outputs.values).all():
             raise BundleError(f"The network {network} does not give {count} finite values")
         model.read(level, outputs)
 

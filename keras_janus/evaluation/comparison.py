@@ -166,7 +166,7 @@ class Comparison:
                 "A cascade needs a classifier's real answers. Received: --mean-cost with "
                 + ("--latency-only" if assumptions.latency_only else "an embedding model")
             )
-        calibration = read_calibration(bundle).only(evaluator.heads.may_answer)
+        calibration = evaluator.heads.calibration(read_calibration(bundle))
         mean_cost = assumptions.mean_cost
         self.policies = all_policies(calibration, edge, cloud, has_margins, mean_cost)
         self._preprocess_ms = edge.stage_ms("preprocess")

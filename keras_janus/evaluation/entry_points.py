@@ -60,6 +60,8 @@ def evaluate_bundle(
     if costs or mean_costs:
         levels = tuple(level_for_cost(levels, cost) for cost in costs)
     models = {cost: Model(bundle, Rules(mean_cost=cost), known_share) for cost in mean_costs}
+    if plain.rules.own_cascade and plain.calibration.default and not mean_costs:
+        models[round(plain.calibration.default.mean_cost, 3)] = plain
     for model in models.values():
         model.networks_alone()  # Raises for a mean cost that no level is cheap enough for.
     if predictions and not manifest.task.has_classes:

@@ -261,7 +261,7 @@ class Evaluation:
 def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[list[str]]]:
     """The headings and cells in which the terminal and the report show an evaluation's rows."""
     shares = {"agreement": task.heading, "top1": "Top-1", "top5": "Top-5"}
-    shares |= {"calibrated_agreement": "Calibrated", "second_share": "Second passes"}
+    shares |= {"calibrated_agreement": "Stored", "second_share": "Second passes"}
     shares |= {"known_kept": "Known kept", "unknown_refused": "Unknown refused"}
     numbers = {"mean_ms": "Mean ms from file", "p95_ms": "p95", "mean_cost": "--mean-cost"}
     shown = {k: x for k, x in (shares | numbers).items() if any(r.get(k) is not None for r in rows)}
@@ -341,9 +341,8 @@ def _run_cascade(
         )
         found, stages = Outcome(result.logits, unknown=result.unknown), result.stages_ms
         scores.append(Score.of(manifest.task, found, references[number], images.truths[number]))
-        passed = "second_pass" in stages  # The result's plan is then the second one.
-        work = result.plan.cost + passed * cascade.first.cost
-        figures.append((result.latency_ms, stages["preprocess"], passed, work))
+        passed = "second_pass" in stages
+        figures.append((result.latency_ms, stages["preprocess"], passed, result.cost))
     total_ms, preparing_ms, again, works = np.transpose(figures)
     more = {
         "mean_cost": mean_cost,

@@ -350,7 +350,7 @@ def _settings(batch: Batch, files: FileClassifier) -> Iterator[str]:
     """Those that change answers, and are not at their defaults."""
     model = batch.model
     usual = vars(Rules()) | {"known_share": DEFAULT_KNOWN_SHARE, "server": False}
-    given = vars(model.rules) | {
+    given = vars(model.asked) | {
         "known_share": model.known_share,
         "deadline_ms": batch.deadline_ms,
         "server": batch.has_link,

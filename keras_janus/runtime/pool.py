@@ -127,6 +127,3 @@ class WorkerPool:
 def _in_worker() -> bool:
     """The garbage collector may end an abandoned loop in any thread, and none can await itself."""
     return threading.current_thread().name.startswith(_WORKER)
-
-
-EnginePool = WorkerPool  # MOVED

@@ -3,11 +3,12 @@
 import ctypes
 import functools
 import importlib.util
+import logging
 import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -26,6 +27,9 @@ class RuntimeOptions(NamedTuple):
     runtime: str = "auto"
     threads: int | None = None
     providers: Sequence[str] = ()
+
+
+logger = logging.getLogger("keras_janus")
 
 
 @dataclass(frozen=True)
@@ -138,8 +142,15 @@ def loadable(paths: Sequence[Path]) -> Iterator[list[Path]]:
     The runtimes map their files into memory, so `cp -r` over a bundle would kill a process that
     had loaded the originals. They also take only paths in UTF-8, and no link as external data.
     """
-    with tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True) as folder:
-        yield [shutil.copyfile(path, Path(folder, path.name)) for path in paths]
+    with ExitStack() as stack:
+        try:
+            scratch = tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True)
+            folder = stack.enter_context(scratch)
+            copies = [shutil.copyfile(path, Path(folder, path.name)) for path in paths]
+        except OSError as error:  # A device with a full or read-only disk must still start.
+            logger.warning("Running %s in place, so do not overwrite it: %s", paths[0], error)
+            copies = list(paths)
+        yield copies
 
 
 def _abandon_inherited() -> None:

@@ -77,7 +77,9 @@ def commit_copy(writer: Writer, manifest: Manifest, source: BundleFolder) -> Bun
     bundle = BundleFolder(writer.folder, manifest)
     origin = hashlib.sha256(os.fsencode(source.folder.resolve())).hexdigest()[:16]
     if source.own != OwnLessons() and (bundle.own == OwnLessons() or bundle.own.copy_of == origin):
-        own = replace(source.own, known={}, copy_of=origin)  # The model has the known features.
+        own = replace(
+            source.own, known={}, unlabelled=None, copy_of=origin
+        )  # The model has those two.
     else:
         own = bundle.own
     wanted = source.lessons.without(own.forgotten)

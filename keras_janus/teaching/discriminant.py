@@ -1,7 +1,7 @@
 """A linear discriminant: means of features, under the one covariance that all classes share."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class Prototypes:
     floor: np.ndarray
 
     @staticmethod
-    def of(rows: np.ndarray, groups: np.ndarray, inverse: np.ndarray, ridge: float) -> "Prototypes":
+    def of(rows: np.ndarray, groups: np.ndarray, inverse: Any, ridge: float) -> "Prototypes":
         """`inverse` is that of a `covariance`, with its `ridge`."""
         found, counts, means = group_means(rows, groups)
         kernel = means @ inverse
@@ -57,7 +57,7 @@ class Prototypes:
         bias = -np.vecdot(kernel, means) / 2
         return Prototypes(found, counts, means, kernel, bias, projection, floor)
 
-    def plus(self, rows: np.ndarray, groups: np.ndarray, inverse: np.ndarray) -> Self:
+    def plus(self, rows: np.ndarray, groups: np.ndarray, inverse: Any) -> Self:
         """With a prototype at each of these photos, for those that are much like it."""
         counts = np.full(len(rows), _ALONE_COUNTS_AS)
         more = {"groups": groups, "counts": counts, "means": rows, "kernel": rows @ inverse}
@@ -137,6 +137,15 @@ class Discriminant(Prototypes):
         has_photos = np.isfinite(by_class[logits.argmax()])
         return logits, distance if has_photos else None, self._in_a_band(taught, by_class)
 
+    def expects(self, features: np.ndarray, index: int, own_classes: int) -> bool:
+        """Whether a photo is nearest to the class of this index, and is not unknown."""
+        row = unit(features).astype(np.float32) - self.centre
+        nearest = self.scores(row).argmax()
+        in_class = self.groups[nearest] in (index, own_classes + index)
+        return bool(
+            in_class and self.distances(row, nearest) <= self.threshold(DEFAULT_KNOWN_SHARE)
+        )
+
     def threshold(self, known_share: float, factors: tuple[float, ...] = ()) -> float:
         """The distance beyond which a frame is unknown."""
         if known_share == 1 or not self.known.size:
@@ -151,6 +160,52 @@ class Discriminant(Prototypes):
         others = np.where(by_class == first, second, first)
         bands = np.maximum(self.bands, _CLOSE_CALL / self.inverse_temperature)
         return bool((np.abs(taught - others) < bands).any())
+
+
+@dataclass(frozen=True)
+class SmallDiscriminant(Discriminant):
+    """That of a frozen network, which has no classes of its own. Group c is class c.
+
+    Attributes:
+        scale: Each centred feature is multiplied by it.
+        top: The best logit of every answer. With a sigmoid, it is the model's usual one.
+        cascades, totals: As in `Figures`.
+    """
+
+    scale: np.ndarray
+    top: np.ndarray
+    cascades: np.ndarray
+    totals: np.ndarray
+
+    def answer(
+        self, features: np.ndarray, own: np.ndarray | None, task: Task
+    ) -> tuple[np.ndarray, float | None, bool]:
+        row = (unit(features).astype(np.float32) - self.centre) * self.scale
+        scores = self.scores(row)
+        best = np.full(len(self.bands), scores.min())
+        np.maximum.at(best, self.groups, scores)
+        logits = self.inverse_temperature * (best - best.max()) + self.top
+        return logits.astype(np.float32), float(self.distances(row, scores.argmax())), False
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What cross-validation found of the model, and of the frozen network before it.
+
+    Attributes:
+        inverse_temperatures: The model's, or 0 if it could not be told, and the network's.
+        cascades: A row for each, the cheapest first: its threshold, its share of second passes,
+            its agreement with the model, and its top-1 on the lessons or NaN.
+        totals: The network's summed loss, the numbers of photos behind agreement and top-1, and
+            the agreement that the default cascade must reach.
+    """
+
+    inverse_temperatures: np.ndarray
+    large_thresholds: np.ndarray
+    small_thresholds: np.ndarray
+    top: np.ndarray
+    cascades: np.ndarray
+    totals: np.ndarray
 
 
 def thresholds_of(distances: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Examples:
     """Features at length 1, and their classes. The first `own_rows` are of the model's own classes.
 
     The others are lessons. `held_out` marks own rows that the network was not trained on.
+    `corrections` are the places of rows that are too unusual to set a threshold of "unknown".
     """
 
     rows: np.ndarray
@@ -42,6 +43,7 @@ class Examples:
     own_rows: int
     own_classes: int
     num_classes: int
+    corrections: tuple[int, ...] = ()
 
     @property
     def groups(self) -> np.ndarray:
@@ -133,7 +135,9 @@ def fit(examples: Examples, basis: Basis) -> Discriminant:
     # Each lesson must get its own label, and must not be unknown.
     weak, lessons = np.zeros(len(rows), bool), slice(examples.own_rows, None)
     weak[doubtful] = (inverse_temperature * now.leads < _LEAST_LEAD) | (now.distances > usual)
-    prototypes = _with_weak_lessons(means, rows[lessons], groups[lessons], weak[lessons], basis)
+    prototypes = with_weak_lessons(
+        means, rows[lessons], groups[lessons], weak[lessons], basis.inverse, noise
+    )
 
     guesses = np.where(left_out.leads > 0, examples.classes, examples.class_of(left_out.rivals))
     typical = left_out.distances < (usual if thresholds.size else 0)
@@ -157,13 +161,18 @@ def _leads(scores: np.ndarray, places: np.ndarray) -> np.ndarray:
     return leads - scores.max(axis=1)
 
 
-def _with_weak_lessons(
-    found: Prototypes, rows: np.ndarray, groups: np.ndarray, weak: np.ndarray, basis: Basis
+def with_weak_lessons(
+    found: Prototypes,
+    rows: np.ndarray,
+    groups: np.ndarray,
+    weak: np.ndarray,
+    inverse: Any,
+    noise: float,
 ) -> Prototypes:
     """Each `weak` lesson becomes a prototype itself, and so does any that those then take."""
     held = found.counts[np.searchsorted(found.groups, groups)] == 1
     while (weak := weak & ~held).any():
-        found = found.plus(rows[weak], groups[weak], basis.inverse).reaching(float(basis.noise))
+        found = found.plus(rows[weak], groups[weak], inverse).reaching(noise)
         held |= weak
         others = np.flatnonzero(~held)
         for part in np.array_split(others, len(others) // ROWS_AT_ONCE + 1):
@@ -173,11 +182,18 @@ def _with_weak_lessons(
 
 def _thresholds(examples: Examples, basis: Basis) -> np.ndarray:
     """Photos that a network was trained on lie too close, so held-out ones are preferred."""
-    tried = basis.leads > -np.inf
-    if (fresh := tried & examples.held_out[: len(tried)]).sum() >= _ENOUGH_HELD_OUT:
+    count = len(basis.leads)
+    tried = (basis.leads > -np.inf) & ~np.isin(np.arange(count), examples.corrections)
+    if (fresh := tried & examples.held_out[:count]).sum() >= _ENOUGH_HELD_OUT:
         tried = fresh
-    photos = len(examples.rows) / len(np.unique(examples.groups))
-    return np.interp(photos, *_OTHER_SESSIONS) * thresholds_of(basis.distances[tried])
+    photos_a_class = len(examples.rows) / len(np.unique(examples.groups))
+    return known_thresholds(basis.distances[tried], examples.classes[:count][tried], photos_a_class)
+
+
+def known_thresholds(distances: np.ndarray, classes: np.ndarray, photos: float) -> np.ndarray:
+    """From photos that were left out, where a class has so many `photos`. Classes weigh alike."""
+    weights = 1 / np.bincount(classes)[classes]
+    return np.interp(photos, *_OTHER_SESSIONS) * thresholds_of(distances, weights)
 
 
 def _inverse_temperature(basis: Basis, leads: np.ndarray) -> float:
@@ -217,7 +233,7 @@ def _cross_validate(rows: np.ndarray, groups: np.ndarray) -> tuple[LeftOut, floa
     Neighbours in a group are left out together, since they are often from one capture session.
     """
     result = LeftOut(np.full(len(rows), -1), *np.full((2, len(rows)), [[-np.inf], [np.inf]]))
-    folds, squares = _folds(groups), list[float]()
+    folds, squares = folds_of(groups, _FOLDS), list[float]()
     gaps = [np.empty((0, _RIVALS))]
     for fold in np.unique(folds) if folds.any() else ():
         out, within = folds == fold, covariance(rows[folds != fold], groups[folds != fold])
@@ -233,7 +249,7 @@ def _cross_validate(rows: np.ndarray, groups: np.ndarray) -> tuple[LeftOut, floa
         outcome = _compared(found, rows[out], groups[out], scores)
         for column, values in zip(result, outcome, strict=True):
             column[out] = values
-    return result, float(np.mean(squares or 0)), _best_inverse_temperature(np.concatenate(gaps))
+    return result, float(np.mean(squares or 0)), _least_loss(np.concatenate(gaps))
 
 
 def _out_of_their_means(
@@ -248,6 +264,11 @@ def _out_of_their_means(
     return _compared(found, rows, groups, scores)
 
 
+def best_inverse_temperature(scores: np.ndarray, classes: np.ndarray) -> float:
+    """For `scores` of photos that were left out, whose true `classes` these are. 0 if unknown."""
+    return _least_loss(_gaps(scores, classes))
+
+
 def _gaps(scores: np.ndarray, places: np.ndarray) -> np.ndarray:
     """How far the best other scores are above that at each row's place, the best first."""
     gaps = scores - scores[np.arange(len(scores)), places, None]
@@ -256,7 +277,7 @@ def _gaps(scores: np.ndarray, places: np.ndarray) -> np.ndarray:
     return np.sort(padded, axis=1)[:, : -_RIVALS - 1 : -1]
 
 
-def _best_inverse_temperature(gaps: np.ndarray) -> float:
+def _least_loss(gaps: np.ndarray) -> float:
     """The logits for a unit of score that give the least cross-entropy, or 0 if none can be told.
 
     As in Platt's scaling, a few photos are taken to be the rival's, so that it stays finite.
@@ -270,10 +291,10 @@ def _best_inverse_temperature(gaps: np.ndarray) -> float:
     return float(candidates[losses.mean(axis=1).argmin()])
 
 
-def _folds(groups: np.ndarray) -> np.ndarray:
+def folds_of(groups: np.ndarray, count: int) -> np.ndarray:
     """Each group is cut into runs. Small ones start at different folds, so that folds are even."""
     folds = np.zeros(len(groups), int)
     for turn, group in enumerate(np.unique(groups)):
         members = np.flatnonzero(groups == group)
-        folds[members] = (np.arange(len(members)) * _FOLDS // len(members) + turn) % _FOLDS
+        folds[members] = (np.arange(len(members)) * count // len(members) + turn) % count
     return folds

@@ -13,13 +13,15 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import is_cloud_role, is_lessons_role, kind_of_role
 from keras_janus.core.activations import Activations
 from keras_janus.core.checks import is_number
-from keras_janus.core.network import Network
-from keras_janus.core.plan import Level
+from keras_janus.core.network import Network, Origin
+from keras_janus.core.plan import Calibration, Cascade, Level, Plan
+from keras_janus.core.quality import Quality, share_interval
 from keras_janus.core.task import Task
 from keras_janus.teaching.discriminant import (
     DEFAULT_KNOWN_SHARE,
     SHARES,
     Discriminant,
+    SmallDiscriminant,
     thresholds_of,
 )
 
@@ -64,19 +66,41 @@ class Heads:
 
     def may_answer(self, network: Network) -> bool:
         """No network answers without the lessons."""
-        return not self.taught or network.role in self.by_role
+        return network.role in self.by_role or not (self.taught or network.origin is Origin.FROZEN)
+
+    def calibration(self, stored: Calibration) -> Calibration:
+        """`stored`, less the networks that may not answer, plus what cross-validation has found.
+
+        What `calibrate` measured of the frozen network goes before that, but for the default.
+        """
+        found, frozen = stored.only(self.may_answer), self.manifest.frozen
+        head = self.by_role.get(frozen.role) if frozen else None
+        if not (frozen and isinstance(head, SmallDiscriminant) and len(head.cascades)):
+            return found
+        (loss, images, _, target), whole = head.totals.tolist(), Plan(found.levels[0])
+        alone, *rows = [[None if np.isnan(x) else x for x in row] for row in head.cascades.tolist()]
+        lower = share_interval(alone[2], images)[0]
+        quality = Quality(alone[2], loss / images, int(images), lower)
+        level = next(level for level in found.levels if level.network == frozen)
+        if not level.quality.known:
+            level = replace(level, quality=quality, top1=alone[3])
+        cascades = [Cascade(level, row[0], whole, *row[1:], int(images)) for row in rows]
+        default = next(x for x in cascades if (x.agreement or 0) >= target)
+        measured = any(cascade.first.network == frozen for cascade in found.cascades)
+        return replace(found.plus([level], [] if measured else cascades), default=default)
 
     def answer(
         self, level: Level, outputs: Activations, known_share: float = DEFAULT_KNOWN_SHARE
     ) -> Prediction:
         task, logits = self.manifest.task, outputs.values
-        features = logits if self._embeds else outputs.features
+        embeds = self._embeds or level.network.origin is Origin.FROZEN
+        features = logits if embeds else outputs.features
         head = self.by_role.get(level.network.role)
         if head is None or features is None:
             if self.taught:
                 raise ValueError(f"The network {level.network} cannot use the lessons")
             return Prediction(task, logits, features)
-        logits, distance, mistakable = head.answer(features, None if self._embeds else logits, task)
+        logits, distance, mistakable = head.answer(features, None if embeds else logits, task)
         threshold = self.threshold(level, known_share)
         unknown = None if threshold is None or distance is None else distance > threshold
         doubtful = level.network.has_own_weights and (mistakable or distance is None)
@@ -119,12 +143,19 @@ def features_key(bundle: BundleFolder, network: Network) -> str:
 
 def head_names(bundle: BundleFolder) -> dict[Network, str]:
     """The name of each discriminant that the bundle can have, after all that it is fitted to."""
-    names = {}
-    for network in filter(bundle.can_learn, bundle.manifest.weight_sets):
-        classes = bundle.class_features_id(network)
-        if classes or bundle.lessons.lessons:
-            key = features_key(bundle, network)
-            fitted_to = [[key, classes, bundle.manifest.labels], bundle.lessons.digest]
+    manifest, names = bundle.manifest, dict[Network, str]()
+    taught, unlabelled = bool(bundle.lessons.lessons), bundle.unlabelled
+    for network in manifest.weight_sets:
+        key, classes = features_key(bundle, network), bundle.class_features_id(network)
+        fitted_to: list[object] = [[key, classes, manifest.labels], bundle.lessons.digest]
+        if network is manifest.frozen:  # It learns a classifier's classes from unlabelled photos.
+            wanted = len(unlabelled) if manifest.task.has_classes else taught
+            fitted_to += [names.get(manifest.model), unlabelled.digest]
+        else:
+            wanted = bundle.can_learn(network) and bool(classes or taught)
+            refitted = network is manifest.model and not manifest.task.has_classes
+            fitted_to += [unlabelled.digest] if refitted and len(unlabelled) else []
+        if wanted:
             names[network] = f"head-{key}-{_short_hash(json.dumps(fitted_to))}"
     return names
 

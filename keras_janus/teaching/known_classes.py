@@ -33,7 +33,7 @@ def lacking_class_features(bundle: BundleFolder) -> list[Network]:
     """The networks that keep a teachable classifier from using its lessons at every level."""
     if not bundle.class_features_id(bundle.manifest.model):
         return []
-    return [x for x in bundle.manifest.weight_sets if not bundle.class_features_id(x)]
+    return [x for x in bundle.manifest.weight_sets if not bundle.can_learn(x)]
 
 
 def class_features(

@@ -21,20 +21,28 @@ import numpy as np
 
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder, History
-from keras_janus.bundle.lessons import CACHE, INDEX, Index, Lesson, write_own_lessons
-from keras_janus.bundle.manifest import LESSONS_ROLE, BundleError, Manifest, is_lessons_role
+from keras_janus.bundle.lessons import CACHE, INDEX, Index, Lesson, Lessons, write_own_lessons
+from keras_janus.bundle.manifest import (
+    LESSONS_ROLE,
+    UNLABELLED_ROLE,
+    BundleError,
+    Manifest,
+    is_lessons_role,
+)
 from keras_janus.bundle.writing import Writer, named_after_content, npz
 from keras_janus.core.class_features import unit
 from keras_janus.core.files import write_atomically
 from keras_janus.core.network import Network
+from keras_janus.core.task import TASKS
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.media.preprocessing import WHOLE
 from keras_janus.runtime.engine import Engine
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.registry import open_engine
-from keras_janus.teaching.discriminant import Discriminant
+from keras_janus.teaching.discriminant import Discriminant, Figures, SmallDiscriminant
 from keras_janus.teaching.fitting import Basis, Examples, basis_of, fit
 from keras_janus.teaching.heads import Heads, features_key, head_names
+from keras_janus.teaching.self_training import Photos, cross_validate, fit_small, photos_of, refit
 
 logger = logging.getLogger("keras_janus")
 
@@ -42,7 +50,7 @@ T = TypeVar("T")
 # For each network, by picture.
 Features = Mapping[Network, Mapping[str, np.ndarray]]
 # Gives engines that hold these networks of the bundle.
-OpenPool = Callable[[BundleFolder, Sequence[Network]], EnginePool]
+OpenPool = Callable[[BundleFolder, Sequence[Network]], WorkerPool]
 
 NEEDS_KNOWN = (
     "Teaching a classifier takes the features of the classes that it has, which `finetune` stores "
@@ -60,18 +68,18 @@ class Learned:
 
 def open_pool(
     bundle: BundleFolder, networks: Sequence[Network], threads: int | None = None
-) -> EnginePool:
+) -> WorkerPool:
     names = [network.name for network in networks]
-    return EnginePool.sharing(threads, partial(open_engine, bundle, "litert", only=names))
+    return WorkerPool.sharing(threads, partial(open_engine, bundle, "litert", only=names))
 
 
-def read_heads(bundle: BundleFolder) -> Heads:
+def read_heads(bundle: BundleFolder, pools: OpenPool = open_pool) -> Heads:
     """From the cache, or else fitted now. Raises if the model cannot use the folder's lessons."""
     if bundle.lessons.lessons and not bundle.can_learn(bundle.manifest.model):
         raise BundleError(unusable_lessons(bundle))
     cached = {x.role: _cached_head(bundle, name) for x, name in head_names(bundle).items()}
     found = {role: head for role, head in cached.items() if head}
-    return Heads(bundle, found) if len(found) == len(cached) else learn(bundle).heads
+    return Heads(bundle, found) if len(found) == len(cached) else learn(bundle, pools=pools).heads
 
 
 def unusable_lessons(bundle: BundleFolder) -> str:
@@ -85,19 +93,17 @@ def learn(
     bundle: BundleFolder, fresh: Features | None = None, pools: OpenPool = open_pool
 ) -> Learned:
     """A network runs on each picture whose features are neither stored nor among `fresh`."""
-    lessons, heads = bundle.lessons, dict[str, Discriminant]()
+    lessons, manifest, names = bundle.lessons, bundle.manifest, head_names(bundle)
     files = {LESSONS_ROLE: (".json", msgspec.json.encode(lessons))} if lessons.lessons else {}
-    for network, name in head_names(bundle).items():
+    if len(bundle.unlabelled):
+        files[UNLABELLED_ROLE] = ".npz", npz(bundle.unlabelled.arrays)
+    features: dict[Network, np.ndarray] = {}
+    for network in filter(bundle.can_learn, manifest.weight_sets):
         rows = _features(bundle, network, (fresh or {}).get(network, {}), pools)
-        if rows is None:
-            continue
-        if lessons.lessons:
-            pictures = np.array([lesson.picture for lesson in lessons.lessons], "S")
-            content = npz({"pictures": pictures, "rows": rows})
-            files[f"features-{features_key(bundle, network)}"] = ".npz", content
-        if bundle.weights_id(network) in bundle.own.known:
-            files[network.classes_role] = ".npz", bundle.class_features(network)
-        heads[network.role] = _cached_head(bundle, name) or _fit(bundle, network, name, rows)
+        if rows is not None:
+            features[network] = rows
+            files |= _published(bundle, network, rows)
+    heads = _heads(bundle, names, features)
     if bundle.has_database:  # Or the model's files have it all.
         for role, (suffix, content) in files.items():
             stored = named_after_content(role, suffix, hashlib.sha256(content).hexdigest())
@@ -152,10 +158,83 @@ def unit_features(
 ) -> np.ndarray:
     """What the network's classifier reads under its own schedule, at length 1."""
     outputs = engine.run(shot.frame(network), network.schedule, network=network.name)
-    features = outputs.features if manifest.task.has_classes else outputs.values
+    embeds = network is manifest.frozen or not manifest.task.has_classes
+    features = outputs.values if embeds else outputs.features
     if features is None:
         raise BundleError(f"The file of the network {network} gives no features")
     return unit(features)
+
+
+def _published(
+    bundle: BundleFolder, network: Network, rows: np.ndarray
+) -> dict[str, tuple[str, bytes]]:
+    files = {}
+    if bundle.lessons.lessons:
+        pictures = np.array([lesson.picture for lesson in bundle.lessons.lessons], "S")
+        content = npz({"pictures": pictures, "rows": rows})
+        files[f"features-{features_key(bundle, network)}"] = ".npz", content
+    if bundle.weights_id(network) in bundle.own.known:
+        files[network.classes_role] = ".npz", bundle.class_features(network)
+    return files
+
+
+def _heads(
+    bundle: BundleFolder, names: Mapping[Network, str], features: Mapping[Network, np.ndarray]
+) -> dict[str, Discriminant]:
+    """By role, each discriminant of these `names` for which there are the lessons' `features`."""
+    manifest, taught = bundle.manifest, bool(bundle.lessons.lessons)
+    wanted = {x: name for x, name in names.items() if x in features or not taught}
+    cached = {network: _cached_head(bundle, name) for network, name in wanted.items()}
+    if all(cached.values()):
+        return {network.role: head for network, head in cached.items() if head}
+    with single_blas_thread():
+        heads = {
+            network: _fit(bundle, network, features[network])
+            for network in wanted
+            if network is not manifest.frozen
+        }
+        if manifest.frozen in wanted:
+            heads |= _self_trained(bundle, heads.get(manifest.model), features)
+    for network, head in heads.items():
+        _cache(bundle, f"{names[network]}.npz", npz(vars(head)))
+    return {network.role: head for network, head in heads.items()}
+
+
+def _self_trained(
+    bundle: BundleFolder, first: Discriminant | None, features: Mapping[Network, np.ndarray]
+) -> dict[Network, Discriminant]:
+    """The frozen network's discriminant, and an embedding model's again. `first` is the model's."""
+    manifest, frozen = bundle.manifest, bundle.manifest.frozen
+    assert frozen is not None
+    photos = photos_of(
+        bundle, first, *(features.get(x, np.empty(0)) for x in (manifest.model, frozen))
+    )
+    figures, heads = _figures(bundle, frozen, photos), dict[Network, Discriminant]()
+    if first and len(bundle.unlabelled) and not manifest.task.has_classes:
+        heads[manifest.model], photos = refit(photos, first, figures)
+    return heads | {frozen: fit_small(photos, figures)}
+
+
+def _figures(bundle: BundleFolder, frozen: Network, photos: Photos) -> Figures:
+    """Cross-validation is slow, so it is redone only once the lessons have grown by 5%."""
+
+    def digest(count: int) -> str:
+        first = Lessons(bundle.classes, bundle.lessons.lessons[:count])
+        return f"{first.digest} {bundle.unlabelled.digest} {bundle.manifest.model_hash}"
+
+    def stored(arrays: dict[str, np.ndarray]) -> Figures | None:
+        count, of = int(arrays.pop("count")), arrays.pop("digest")
+        return (
+            Figures(**arrays) if of == digest(count) and photos.labelled <= 1.05 * count else None
+        )
+
+    name = f"basis-{features_key(bundle, frozen)}.npz"
+    if figures := next(_readable([bundle.folder / CACHE / name], stored), None):
+        return figures
+    figures = cross_validate(photos, TASKS[bundle.output_kind])
+    of = {"count": photos.labelled, "digest": digest(photos.labelled)}
+    _cache(bundle, name, npz(vars(figures) | of))
+    return figures
 
 
 def _features(
@@ -182,7 +261,7 @@ def _features(
 
 
 def _computed(
-    bundle: BundleFolder, network: Network, lessons: Sequence[Lesson], pool: EnginePool
+    bundle: BundleFolder, network: Network, lessons: Sequence[Lesson], pool: WorkerPool
 ) -> dict[str, np.ndarray]:
     def run(lesson: Lesson) -> tuple[str, np.ndarray]:
         shot = DecodedImage(
@@ -194,42 +273,42 @@ def _computed(
     return dict(pool.map(run, lessons, f"Teaching the lessons to the network {network}"))
 
 
-def _fit(bundle: BundleFolder, network: Network, name: str, rows: np.ndarray) -> Discriminant:
+def _fit(bundle: BundleFolder, network: Network, rows: np.ndarray) -> Discriminant:
     examples, basis_name = (
         _examples(bundle, network, rows),
         f"basis-{features_key(bundle, network)}",
     )
     paths = [bundle.folder / CACHE / f"{basis_name}.npz"]
     former = next(_readable(paths, lambda arrays: Basis(**arrays)), None)
-    with single_blas_thread():
-        head = fit(examples, basis := basis_of(examples, former))
-    if basis is not former:
+    if (basis := basis_of(examples, former)) is not former:
         _cache(bundle, f"{basis_name}.npz", npz(vars(basis)))
-    _cache(bundle, f"{name}.npz", npz(vars(head)))
-    return head
+    return fit(examples, basis)
 
 
 def _examples(bundle: BundleFolder, network: Network, rows: np.ndarray) -> Examples:
     """The photos of the model's own classes, and then the lessons, whose features are `rows`."""
-    names = bundle.classes
-    places = {name: place for place, name in reversed(list(enumerate(names)))}
-    classes = np.array([places[lesson.label] for lesson in bundle.lessons.lessons], int)
-    held_out, counts = np.zeros(len(classes), bool), (len(bundle.manifest.classes), len(names))
-    if not bundle.class_features_id(network):
-        return Examples(rows, classes, held_out, 0, *counts)
-    own = dict(np.load(io.BytesIO(bundle.class_features(network))))
+    classes, counts = bundle.lesson_classes, (len(bundle.manifest.classes), len(bundle.classes))
+    own = {"rows": rows[:0], "classes": classes[:0], "held_out": np.zeros(0, bool)}
+    if bundle.class_features_id(network):
+        own = dict(np.load(io.BytesIO(bundle.class_features(network))))
+    first = len(own["rows"])
     return Examples(
         np.concatenate([own["rows"], rows.reshape(-1, own["rows"].shape[1])]),
         np.concatenate([own["classes"], classes]),
-        np.concatenate([own["held_out"], held_out]),
-        len(own["rows"]),
+        np.concatenate([own["held_out"], np.zeros(len(classes), bool)]),
+        first,
         *counts,
+        tuple(first + n for n, lesson in enumerate(bundle.lessons.lessons) if lesson.correction),
     )
 
 
 def _cached_head(bundle: BundleFolder, name: str) -> Discriminant | None:
     paths = [bundle.folder / CACHE / f"{name}.npz"]
-    return next(_readable(paths, lambda arrays: Discriminant(**arrays)), None)
+
+    def head(arrays: dict[str, np.ndarray]) -> Discriminant:
+        return SmallDiscriminant(**arrays) if "scale" in arrays else Discriminant(**arrays)
+
+    return next(_readable(paths, head), None)
 
 
 def _readable(paths: Iterable[Path], make: Callable[[dict[str, np.ndarray]], T]) -> Iterator[T]:

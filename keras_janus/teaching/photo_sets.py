@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from keras_janus.bundle.calibration import MEASUREMENT_ROLES
+from keras_janus.bundle.calibration import is_calibrated
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.unlabelled import MAX_UNLABELLED
 from keras_janus.core.photo_record import PhotoRecord, photo_id
 from keras_janus.datasets.data_set import check_labelled, read_data_set
 from keras_janus.datasets.entries import Entry
-from keras_janus.datasets.samples import class_indices, match_labels
+from keras_janus.datasets.samples import class_indices, match_labels, spread_evenly
 from keras_janus.datasets.selection import copy_groups, photo_ids
 from keras_janus.media.folders import IMAGE_SUFFIXES, find_inputs
 from keras_janus.media.preprocessing import Region
@@ -20,34 +21,43 @@ from keras_janus.runtime.profiler import feature_width
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
 from keras_janus.teaching import teacher
 from keras_janus.teaching.discriminant import ENOUGH_PHOTOS
-from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.known_classes import KnownPhoto, class_features
 from keras_janus.teaching.learning import open_pool
 from keras_janus.teaching.report import listed, warn_of_lessons
 
 logger = logging.getLogger("keras_janus")
 
+_MOST_COMPARED = 10_000
+
 Columns = tuple[str | None, str | None]
 
 
-def teach_photos(
-    bundle: BundleFolder,
-    images: Path,
-    label: str | None,
-    region: Region | None,
-    columns: Columns,
-    threads: int | None,
-) -> Heads:
-    teacher.check_teachable(bundle)
+def entries_to_teach(
+    bundle: BundleFolder, images: Path, label: str | None, columns: Columns, others: Sequence[Path]
+) -> list[Entry]:
+    """With their labels as the bundle spells them. `others` are to be taught without any."""
     if label is None:
-        entries = _labelled(images, columns)
+        entries = labelled_photos(images, columns, expect_bare=bool(others))
         names = _own_spellings(bundle, entries)
-        entries = [replace(x, label=names[str(x.label)]) for x in entries]
-    elif _is_photo(images):
-        entries = [Entry(images, images.name, label)]
-    else:
-        data = read_data_set(images, file_column=columns[0], label_column="none")
-        entries = [replace(x, label=label) for x in data.photos]
+        return [replace(x, label=names[str(x.label)]) for x in entries]
+    if _is_photo(images):
+        return [Entry(images, images.name, label)]
+    data = read_data_set(images, file_column=columns[0], label_column="none")
+    return [replace(x, label=label) for x in data.photos]
+
+
+def two_classes_or_more(images: Path, columns: Columns) -> list[Entry]:
+    entries = labelled_photos(images, columns, expect_bare=True)
+    if len({entry.label for entry in entries}) < 2:
+        raise ValueError(
+            f"`images` must have two classes or more. Received: {entries[0].label!r} in {images}"
+        )
+    return entries
+
+
+def teach_entries(
+    bundle: BundleFolder, entries: Sequence[Entry], region: Region | None, threads: int | None
+) -> None:
     photos = [teacher.Photo(x.path, x.label or "", region) for x in _copies_together(entries)]
     before = bundle.classes
     pools = partial(open_pool, threads=threads if len(photos) > 1 else 1)
@@ -55,9 +65,32 @@ def teach_photos(
     stored = "1 lesson" if len(given) == 1 else f"{len(given)} lessons"
     logger.info("Stored %s in %s. Each keeps a copy of its picture", stored, bundle.folder)
     warn_of_lessons(heads, given)
-    if heads.manifest.labels != before and any(map(bundle.has, MEASUREMENT_ROLES)):
+    if heads.manifest.labels != before and is_calibrated(bundle):
         logger.info("The stored figures are from before these classes. `calibrate` renews them")
-    return heads
+
+
+def unlabelled_photos(images: Path, file_column: str | None) -> list[Path]:
+    """One of each set of near copies, such as a still scene's frames, and no more than are kept."""
+    entries = read_data_set(images, file_column=file_column, label_column="none").photos
+    entries = [entry for entry in entries if entry.split in (None, "train")]
+    if not entries:
+        raise ValueError(f"`unlabelled` has only photos that are set aside. Received: {images}")
+    entries = [entries[i] for i in spread_evenly(len(entries), _MOST_COMPARED)]
+    groups = dict(zip(copy_groups(entries, photo_ids(entries)), entries, strict=True))
+    paths = [entry.path for entry in groups.values()]
+    if len(paths) < len(entries):
+        logger.info("Left out %d near copies of other photos", len(entries) - len(paths))
+    if len(paths) > MAX_UNLABELLED:
+        logger.info("A bundle keeps %d unlabelled photos, so that many are taken", MAX_UNLABELLED)
+    return [paths[i] for i in spread_evenly(len(paths), MAX_UNLABELLED)]
+
+
+def teach_unlabelled(
+    bundle: BundleFolder, paths: Sequence[Path], region: Region | None, threads: int | None
+) -> None:
+    pools = partial(open_pool, threads=threads)
+    count = teacher.teach_unlabelled(bundle.folder, paths, region, pools)
+    logger.info("Stored the features of %d new photos without labels, and no pictures", count)
 
 
 def known_photos(bundle: BundleFolder, images: Path, columns: Columns) -> list[tuple[Path, int]]:
@@ -68,7 +101,7 @@ def known_photos(bundle: BundleFolder, images: Path, columns: Columns) -> list[t
         raise ValueError(
             f"{bundle.folder} holds an embedding model, which needs no `known`: teach it the photos"
         )
-    entries = _labelled(images, columns)
+    entries = labelled_photos(images, columns)
     try:
         classes = class_indices(entries, manifest.labels, manifest.num_outputs)
     except ValueError as error:
@@ -100,7 +133,12 @@ def supply_classes(bundle: BundleFolder, photos: Sequence[tuple[Path, int]]) -> 
     record = bundle.training_record(manifest.networks) or PhotoRecord()
     known = [KnownPhoto(path, index, ids[path] not in record.trained_on) for path, index in photos]
     # On record, or calibrating on the same photos would take them for fresh ones.
-    features = class_features(bundle, manifest.weight_sets, known, recorded=set(ids.values()))
+    features = class_features(
+        bundle,
+        [x for x in manifest.weight_sets if x is not manifest.frozen],
+        known,
+        recorded=set(ids.values()),
+    )
     if manifest.model not in features:
         raise ValueError(f"None of the {len(photos)} photos could be read")
     teacher.supply_known(bundle, features)
@@ -114,7 +152,7 @@ def photos_to_forget(images: Path) -> list[Path]:
     return found
 
 
-def _labelled(images: Path, columns: Columns) -> list[Entry]:
+def labelled_photos(images: Path, columns: Columns, *, expect_bare: bool = False) -> list[Entry]:
     hint = ". If all are of one class, name it with --label"
     if _is_photo(images):
         raise ValueError(f"A single photo needs its class, as --label. Received: {images}")
@@ -124,7 +162,8 @@ def _labelled(images: Path, columns: Columns) -> list[Entry]:
     if len(usable) < len(data.photos):
         logger.info("Taking the %d images of the train split", len(usable))
     if bare := [x.name for x in usable if not x.label]:
-        logger.warning("Skipped %d images with no label, such as %s", len(bare), bare[0])
+        level = logging.INFO if expect_bare else logging.WARNING
+        logger.log(level, "No lesson for %d images with no label, such as %s", len(bare), bare[0])
     if len(bare) == len(usable):
         raise ValueError(f"{images} has no labelled image in a train split")
     return [entry for entry in usable if entry.label]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 from PIL import Image
 
 from keras_janus.bundle.folder import BundleFolder
@@ -49,9 +50,7 @@ def lesson_of(
         region or (collected if stretched else None),
     )
     if earlier := bundle.lessons.find(*lesson.identities):
-        lesson = Lesson(
-            earlier.picture, label, earlier.stretched, earlier.photo or photo, earlier.region
-        )
+        lesson = msgspec.structs.replace(earlier, label=label, photo=earlier.photo or photo)
     return lesson, jpeg
 
 

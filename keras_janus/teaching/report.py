@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_janus.teaching.discriminant import ENOUGH_PHOTOS, Discriminant
+from keras_janus.bundle.calibration import read_calibration
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.core.quality import share_interval
+from keras_janus.teaching.discriminant import ENOUGH_PHOTOS, Discriminant, SmallDiscriminant
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.teacher import MOST_NAMED, Photo
 
@@ -35,6 +38,32 @@ def class_report(heads: Heads) -> list[dict[str, Any]]:
             }
         )
     return rows
+
+
+def cascade_report(bundle: BundleFolder, heads: Heads) -> dict[str, Any] | None:
+    """The default cascade's figures by cross-validation, if the bundle has one.
+
+    `accuracy` and its 95% `accuracy_interval` are on the lessons, and None without any.
+    """
+    cascade, frozen = heads.calibration(read_calibration(bundle)).default, bundle.manifest.frozen
+    if not (
+        cascade and frozen and isinstance(head := heads.by_role[frozen.role], SmallDiscriminant)
+    ):
+        return None
+    top1, labelled = cascade.top1, int(head.totals[2])
+    seen = set(head.groups.tolist())
+    return {
+        "variant": frozen.name,
+        "accuracy": top1,
+        "accuracy_interval": None if top1 is None else list(share_interval(top1, labelled, 1.96)),
+        "agreement": cascade.agreement,
+        "second_share": cascade.share,
+        "mean_cost": cascade.mean_cost,
+        "lessons": len(bundle.lessons.lessons),
+        "unlabelled": len(bundle.unlabelled),
+        "unlabelled_used": len(head.truths) - len(bundle.lessons.lessons),
+        "classes_without_photos": [x for n, x in enumerate(bundle.classes) if n not in seen],
+    }
 
 
 def warn_of_lessons(heads: Heads, given: Mapping[str, Photo]) -> None:

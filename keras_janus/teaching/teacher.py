@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from keras_janus.bundle.decoded import DecodedImage
@@ -24,8 +25,11 @@ from keras_janus.bundle.lessons import (
     spelling,
     write_own_lessons,
 )
-from keras_janus.bundle.writing import Writer, writing
+from keras_janus.bundle.unlabelled import LOGITS, Unlabelled
+from keras_janus.bundle.writing import Writer, npz, writing
+from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
+from keras_janus.core.photo_record import photo_id
 from keras_janus.core.progress import track
 from keras_janus.media.images import ImageError, ImageSource
 from keras_janus.media.preprocessing import WHOLE, Region
@@ -36,15 +40,17 @@ from keras_janus.teaching.learning import (
     OpenPool,
     learn,
     open_pool,
+    read_heads,
     tidy_cache,
     unit_features,
 )
-from keras_janus.teaching.pictures import lesson_of, source_id
+from keras_janus.teaching.pictures import collected_region, lesson_of, source_id
 
 logger = logging.getLogger("keras_janus")
 
 MAX_LABEL = 200
 MOST_NAMED = 5
+_SETTLED_PHOTOS = 8
 
 
 @dataclass(frozen=True)
@@ -91,8 +97,50 @@ def teach(
         _warn_of_relabelling(bundle.lessons, lessons, given)
         waiting.seek(0)
         pictures = zip((x.picture for x in lessons), map(waiting.read, sizes), strict=True)
+        lessons = _with_corrections(bundle, lessons, features[bundle.manifest.model], pools)
         own = bundle.own.taught(lessons, bundle.lessons.labels)
         return _store(writer, bundle, own, pictures, features, pools), given
+
+
+def teach_unlabelled(
+    folder: Path, paths: Sequence[Path], region: Region | None, pools: OpenPool = open_pool
+) -> int:
+    """Stores both networks' features of these photos. Returns the number of new ones."""
+    with writing(folder) as writer:
+        bundle = BundleFolder.open(folder)
+        manifest, frozen = bundle.manifest, bundle.manifest.frozen
+        assert frozen is not None
+        taken = {x.photo for x in (*bundle.lessons.lessons, *bundle.own.forgotten)}
+        taken |= set(bundle.unlabelled.photos.tolist())
+        new = {photo: path for path in paths if (photo := photo_id(path)) not in taken}
+        if not new:
+            return 0
+        pool, errors = pools(bundle, [manifest.model, frozen]), list[ImageError]()
+
+        def read(photo: int) -> dict[str, np.ndarray] | None:
+            try:
+                part = region or (WHOLE if collected_region(new[photo]) else None)
+                image = DecodedImage(new[photo], manifest, part)
+            except ImageError as error:
+                errors.append(error)
+                return None
+            with pool.borrowed() as engine:
+                large = engine.run(image.frame(manifest.model), manifest.schedule)
+                small = unit_features(engine, manifest, frozen, image)
+            row = {"photos": np.array(photo), bundle.weights_id(frozen): small}
+            if not manifest.task.has_classes:
+                return row | {manifest.model_hash: unit(large.values)}
+            features = np.empty(0) if large.features is None else large.features
+            return row | {manifest.model_hash: unit(features), LOGITS: np.float16(large.values)}
+
+        rows = list(filter(None, pool.each(read, list(new), "Labelling")))
+        _report_errors(errors, len(new))
+        columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        content = npz(bundle.unlabelled.plus(Unlabelled(columns.pop("photos"), columns)).arrays)
+        blob = hashlib.sha256(content).hexdigest()
+        write_own_lessons(folder, bundle.own, [(blob, content)])  # Learning reads it there.
+        _store(writer, BundleFolder.open(folder), replace(bundle.own, unlabelled=blob))
+        return len(rows)
 
 
 def forget(folder: Path, labels: Sequence[str] = (), images: Sequence[Path] = ()) -> int:
@@ -175,10 +223,38 @@ def _read(
         return photo, lesson, jpeg, rows
 
     yield from filter(None, pool.each(read, photos, "Teaching"))
-    if len(errors) == len(photos):
+    _report_errors(errors, len(photos))
+
+
+def _report_errors(errors: Sequence[ImageError], photos: int) -> None:
+    if len(errors) == photos:
         raise errors[0]
     for error in errors:
         logger.warning("Skipped. %s", error)
+
+
+def _with_corrections(
+    bundle: BundleFolder, lessons: list[Lesson], rows: Mapping[str, np.ndarray], pools: OpenPool
+) -> list[Lesson]:
+    """Marks those that a class of many photos did not expect. Hard frames are taught most, and
+    would otherwise stretch the threshold of "unknown" until it refused nothing.
+    """
+    head = read_heads(bundle, pools).by_role.get(bundle.manifest.model.role)
+    if head is None:
+        return lessons
+    photos = np.bincount(head.truths, minlength=len(bundle.classes))
+    settled = {
+        x: index for index, x in enumerate(bundle.classes) if photos[index] >= _SETTLED_PHOTOS
+    }
+    own_classes = len(bundle.manifest.classes)
+
+    def marked(lesson: Lesson) -> Lesson:
+        if lesson.picture not in rows or lesson.label not in settled:
+            return lesson
+        expected = head.expects(rows[lesson.picture], settled[lesson.label], own_classes)
+        return msgspec.structs.replace(lesson, correction=not expected)
+
+    return list(map(marked, lessons))
 
 
 def _check_room(lessons: Lessons, photos: Sequence[Photo]) -> None:

@@ -142,8 +142,8 @@ def in_class_order(model: Model, manifest: Manifest) -> Model:
     count = model.num_outputs if isinstance(model, Classifier) else model.num_classes or 0
     if count != manifest.num_outputs:
         raise ValueError(
-            f"The network must have the bundle's {manifest.num_outputs} classes, or be trained "
-            f"for them by `distill --student`. Received: {count} classes"
+            f"The network must have the bundle's {manifest.num_outputs} classes, or learn them "
+            f"by `add --frozen` or `distill --student`. Received: {count} classes"
         )
     if model.output_kind != manifest.output_kind:
         raise ValueError(

@@ -27,7 +27,7 @@ from keras_janus.models.variants import features_of
 from keras_janus.models.vit import ViT
 from keras_janus.runtime.backends import LiteRTFile
 from keras_janus.runtime.engine import Engine, NamedStages, embedding_stage
-from keras_janus.runtime.pool import EnginePool
+from keras_janus.runtime.pool import WorkerPool
 
 logger = logging.getLogger("keras_janus")
 
@@ -130,14 +130,14 @@ def extractor(model: ViT) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
         path.write_bytes(
             serialize(stage_functions(backbone, {embedding_stage(None): backbone}), "int8")
         )
-        pool = EnginePool.sharing(None, partial(_engine, path, model))
+        pool = WorkerPool.sharing(None, partial(_engine, path, model))
 
         def run(frame: np.ndarray) -> np.ndarray:
             with pool.borrowed() as engine:
                 return engine.run(Activations(0, frame), model.schedule).values
 
         yield lambda pixels: np.stack(pool.map(run, list(normalize(pixels))))
-        pool = EnginePool()  # Frees the engines, which `run` would keep.
+        pool = WorkerPool()  # Frees the engines, which `run` would keep.
 
 
 def _engine(path: Path, model: ViT, threads: int) -> Engine:

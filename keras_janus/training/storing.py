@@ -86,7 +86,7 @@ def copy_levels(bundle: BundleFolder, copies: Sequence[ViT]) -> list[Level]:
 def new_student(bundle: BundleFolder, model: Model, source: Source) -> tuple[Model, Level]:
     """A copy of `model` under a head for the bundle's classes, and its level."""
     student = under_new_head(model, bundle.manifest)
-    return student, _separate_level(bundle.manifest, Origin.STUDENT, student, source)
+    return student, separate_level(bundle.manifest, Origin.STUDENT, student, source)
 
 
 def add_network(
@@ -97,7 +97,7 @@ def add_network(
 ) -> tuple[BundleFolder, Level]:
     """Stores `model`, which was loaded from `source`. It is measured on `images`, if given."""
     model = in_class_order(model, bundle.manifest)
-    level = _separate_level(bundle.manifest, Origin.ADDED, model, source)
+    level = separate_level(bundle.manifest, Origin.ADDED, model, source)
     role, record = level.network.role, getattr(model, "photo_record", None)
     photos = [KnownPhoto(x.path, label) for x, label in zip(*images, strict=True)] if images else []
     with updating(bundle) as (writer, manifest):
@@ -161,7 +161,7 @@ def free_memory() -> None:
     trim_heap()
 
 
-def _separate_level(manifest: Manifest, origin: Origin, model: Model, source: Source) -> Level:
+def separate_level(manifest: Manifest, origin: Origin, model: Model, source: Source) -> Level:
     """Its network is named after `source`. Raises unless it is cheaper than the bundle's model."""
     name, told = network_name(manifest.networks, origin, source), source_name(source)
     network = network_of(manifest, name, origin, model, told)

@@ -202,7 +202,7 @@ def test_calibrating_refits_the_limit_on_fresh_photos_only(embedder, album, tmp_
     before = refused(dim)
     embedder.calibrate(album / "taught", minutes=0, threads=1)
     assert refused(dim) == before > 0.3
-    assert 'The limits for "unknown" stay' in caplog.text
+    assert 'The thresholds for "unknown" stay' in caplog.text
     embedder.calibrate(dim, minutes=0, threads=1)
     assert 0 < refused(dim) <= 0.05
 

@@ -1,0 +1,375 @@
+"""The model labels photos from the place of use, and a small frozen network learns from them.
+
+An embedding model also refits its own discriminant to them. The figures of a cascade between the
+two come from doing all of this again without each eighth of the photos.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.unlabelled import LOGITS
+from keras_janus.core.task import SIGMOID, SOFTMAX, TASKS, Task
+from keras_janus.teaching.discriminant import (
+    DEFAULT_KNOWN_SHARE,
+    SHARES,
+    Discriminant,
+    Figures,
+    Prototypes,
+    SmallDiscriminant,
+    group_means,
+    thresholds_of,
+)
+from keras_janus.teaching.fitting import (
+    best_inverse_temperature,
+    folds_of,
+    known_thresholds,
+    with_weak_lessons,
+)
+
+_FOLDS = 8
+_MOST_IN_COVARIANCE = 1200  # The time of a fit grows with the square of this.
+# Two photos are near duplicates under this share of the usual squared distance within a class.
+_DUPLICATE = 0.15
+_CLASS_CAP, _LEAST_CAP = 3, 30  # Times the photos of the median class, and so many at least.
+_ENOUGH_UNLABELLED = 50  # With fewer, the labelled photos count for the agreement too.
+_SMALL_VOTE = 0.5  # Beside the model's, in the first labelling.
+# A frame beyond the small network's threshold gets a second pass. Junk lies far beyond it.
+_WIDER_GATE = 1.15
+_DECIDED = 3.0  # A logit whose sigmoid is 95%.
+# What the default cascade must agree on. Lessons that are left out have near twins among the
+# others, so without unlabelled photos it takes the second figure to keep the first.
+_AGREEMENT, _AGREEMENT_ON_LESSONS = 0.95, 0.98
+_SHARES_PASSED_ON = np.linspace(0, 1, 101)
+
+
+@dataclass(frozen=True)
+class Photos:
+    """The labelled photos, and then the unlabelled ones, with both networks' features.
+
+    Attributes:
+        labels: Each photo's class. For an unlabelled one, that which the model gave it.
+        labelled: How many come first.
+        typical: Whether each may set a threshold of "unknown". A correction is not typical.
+        logits: A classifier's, for the unlabelled photos. An embedding model has none.
+    """
+
+    large: np.ndarray
+    small: np.ndarray
+    labels: np.ndarray
+    labelled: int
+    typical: np.ndarray
+    logits: np.ndarray | None
+    num_classes: int
+
+    @property
+    def is_labelled(self) -> np.ndarray:
+        return np.arange(len(self.labels)) < self.labelled
+
+
+class _Precision:
+    """The inverse of the covariance within classes, plus a ridge of its mean variance.
+
+    There are fewer photos than features, so it is applied through the photos (Woodbury's identity).
+    """
+
+    __array_ufunc__ = None  # So that NumPy leaves `rows @ self` to this class.
+
+    def __init__(self, rows: np.ndarray, labels: np.ndarray) -> None:
+        found, _, means = group_means(rows, labels)
+        taken = np.unique(np.linspace(0, len(rows) - 1, _MOST_IN_COVARIANCE).astype(int))
+        self._residuals = rows[taken] - means[np.searchsorted(found, labels[taken])]
+        freedom = (len(rows) - len(found) + 1) * len(taken) / len(rows)
+        products = self._residuals @ self._residuals.T
+        variance = (products.trace() + rows.var(axis=0).sum()) / freedom
+        self.ridge = float(variance + 1e-7) / rows.shape[1]
+        products[np.diag_indices_from(products)] += self.ridge * freedom
+        self._inner = np.linalg.inv(products)
+
+    def __rmatmul__(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - rows @ self._residuals.T @ self._inner @ self._residuals) / self.ridge
+
+
+class _Fit(NamedTuple):
+    prototypes: Prototypes
+    precision: _Precision
+
+    @classmethod
+    def of(cls, rows: np.ndarray, labels: np.ndarray) -> "_Fit":
+        precision = _Precision(rows, labels)
+        return cls(Prototypes.of(rows, labels, precision, precision.ridge), precision)
+
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        return self.prototypes.groups[self.prototypes.scores(rows).argmax(axis=1)]
+
+    def answers(self, rows: np.ndarray, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Scores, in which a class without photos has the lowest, and distances."""
+        scores = self.prototypes.scores(rows)
+        dense = np.repeat(scores.min(axis=1, keepdims=True), num_classes, axis=1)
+        dense[:, self.prototypes.groups] = scores
+        return dense, self.prototypes.distances(rows, scores.argmax(axis=1))
+
+
+def photos_of(
+    bundle: BundleFolder,
+    first: Discriminant | None,
+    large: np.ndarray,
+    small: np.ndarray,
+) -> Photos:
+    """The bundle's lessons, whose features are `large` and `small`, and its useful other photos.
+
+    `first` is the model's discriminant from the lessons alone, if it has one.
+    """
+    manifest, lessons = bundle.manifest, bundle.lessons.lessons
+    labels, typical = bundle.lesson_classes, np.array([not x.correction for x in lessons], bool)
+    if not len(bundle.unlabelled):
+        return Photos(large, small, labels, len(labels), typical, None, len(bundle.classes))
+    assert manifest.frozen is not None
+    columns = bundle.unlabelled.columns
+    rows, small_rows = columns[manifest.model_hash], columns[bundle.weights_id(manifest.frozen)]
+    logits, unknown = columns.get(LOGITS), np.zeros(len(rows), bool)
+    answers = logits
+    if first:
+        own = [None] * len(rows) if logits is None else logits.astype(np.float32)
+        task = TASKS[bundle.output_kind]
+        answers, distances, _ = zip(*map(partial(first.answer, task=task), rows, own), strict=True)
+        unknown = np.array(distances, float) > first.threshold(DEFAULT_KNOWN_SHARE)
+    answers = np.array(answers, np.float32)
+    large, small = (large, small) if lessons else (rows[:0], small_rows[:0])
+    # An old classifier's file gives no features, so the small network's tell the duplicates.
+    known, others = (large, rows) if rows.shape[1] else (small, small_rows)
+    kept = _useful(known, labels, others, answers.argmax(axis=1), unknown)
+    return Photos(
+        np.concatenate([large, rows[kept]]),
+        np.concatenate([small, small_rows[kept]]),
+        np.concatenate([labels, answers[kept].argmax(axis=1)]),
+        len(labels),
+        np.concatenate([typical, np.ones(len(kept), bool)]),
+        None if logits is None else answers[kept],
+        len(bundle.classes),
+    )
+
+
+def _useful(
+    labelled: np.ndarray,
+    labels: np.ndarray,
+    rows: np.ndarray,
+    guesses: np.ndarray,
+    unknown: np.ndarray,
+) -> np.ndarray:
+    """The places of the unlabelled `rows` to learn from, whose classes the model `guesses`.
+
+    A camera's photos are mostly one scene, with junk among them. Those that the model calls
+    `unknown` go, as do near duplicates, and no class may swamp the others.
+    """
+    candidates = np.flatnonzero(~unknown)
+    both = np.concatenate([labelled, rows[candidates]]).astype(np.float32)
+    classes = np.concatenate([labels, guesses[candidates]])
+    members = [np.flatnonzero(classes == each) for each in np.unique(classes)]
+    spreads = [2 * both[x].var(axis=0, ddof=1).sum() for x in members if len(x) > 1]
+    radius = _DUPLICATE * np.median(spreads or 0)
+    distinct = [_distinct(both, places, len(labelled), radius) for places in members]
+    cap = max(_CLASS_CAP * int(np.median([len(x) for x in distinct if x] or 0)), _LEAST_CAP)
+    kept = [
+        x[i] for x in distinct for i in np.unique(np.linspace(0, len(x) - 1, cap).astype(int)) if x
+    ]
+    return candidates[np.sort(np.array(kept, int)) - len(labelled)]
+
+
+def cross_validate(photos: Photos, task: Task) -> Figures:
+    """How the model and the small network answer photos that neither has learned from."""
+    count, labelled = len(photos.labels), photos.is_labelled
+    large, small = np.zeros((2, count, photos.num_classes), np.float32)
+    far_large, far_small = np.full((2, count), np.inf)
+    large_rows, small_rows = _centred(photos.large)[0], _standardised(photos)[0]
+    for kept, out in _folds(photos):
+        labels = photos.labels[kept]
+        if photos.logits is None:
+            fit, labels = _refitted(large_rows[kept], small_rows[kept], labels, labelled[kept])
+            large[out], far_large[out] = fit.answers(large_rows[out], photos.num_classes)
+        fit = _Fit.of(small_rows[kept], labels)
+        small[out], far_small[out] = fit.answers(small_rows[out], photos.num_classes)
+
+    tried = np.bincount(photos.labels[labelled], minlength=photos.num_classes)[photos.labels] > 1
+    tried &= labelled & np.isfinite(np.minimum(far_large, far_small))
+    large_scale = best_inverse_temperature(large[tried], photos.labels[tried])
+    typical, photos_a_class = tried & photos.typical, photos.labelled / photos.num_classes
+    large_thresholds = known_thresholds(far_large[typical], photos.labels[typical], photos_a_class)
+    if photos.logits is None:
+        large = (large_scale or 1) * (large - large.max(axis=1, keepdims=True))
+    else:  # A classifier's lessons hold, and its other answers are what it gave.
+        large[labelled] = 9 * np.eye(photos.num_classes)[photos.labels[labelled]] - 4.5
+        large[~labelled] = photos.logits
+
+    judged = ~labelled if (~labelled).sum() >= _ENOUGH_UNLABELLED else tried | ~labelled
+    judged &= np.isfinite(far_small)
+    small_scale = best_inverse_temperature(small[judged], large[judged].argmax(axis=1)) or 1
+    top = float(np.median(large[judged].max(axis=1))) if judged.any() else 0.0
+    if task is SIGMOID:  # Well to one side of a half, so that the margin is between two classes.
+        top = np.copysign(max(abs(top), _DECIDED), top)
+    small = small_scale * (small - small.max(axis=1, keepdims=True)) + top
+    small_thresholds = _WIDER_GATE * thresholds_of(far_small[judged & photos.typical])
+    gate = (
+        np.interp(DEFAULT_KNOWN_SHARE, SHARES, small_thresholds)
+        if small_thresholds.size
+        else np.inf
+    )
+    margins = np.where(far_small > gate, -1, task.margin(small))
+    truths = np.where(tried & (photos.logits is None), photos.labels, -1)
+    cascades = np.array(list(_cascades(task, small, large, margins, judged, truths))).reshape(-1, 4)
+    target = _AGREEMENT_ON_LESSONS if (judged & labelled).any() else _AGREEMENT
+    loss = task.loss(small[judged], large[judged]).sum()
+    return Figures(
+        np.array([large_scale, small_scale]),
+        large_thresholds,
+        small_thresholds,
+        np.array(top),
+        cascades,
+        np.array([loss, judged.sum(), (truths >= 0).sum(), target]),
+    )
+
+
+def refit(photos: Photos, first: Discriminant, figures: Figures) -> tuple[Discriminant, Photos]:
+    """An embedding model's discriminant from all the photos, and their labels by it.
+
+    `first` is the one from the lessons alone, whose report of each class stays.
+    """
+    rows, centre = _centred(photos.large)
+    fit, labels = _refitted(rows, _standardised(photos)[0], photos.labels, photos.is_labelled)
+    scale = figures.inverse_temperatures[0] or first.inverse_temperature
+    thresholds = figures.large_thresholds
+    prototypes = _holding_lessons(fit, rows, photos, float(scale), thresholds)
+    fitted = {"centre": centre, "inverse_temperature": np.float32(scale), "known": thresholds}
+    return replace(first, **vars(prototypes), **fitted), replace(photos, labels=labels)
+
+
+def fit_small(photos: Photos, figures: Figures) -> SmallDiscriminant:
+    rows, centre, scale = _standardised(photos)
+    inverse_temperature, thresholds = figures.inverse_temperatures[1], figures.small_thresholds
+    fit = _Fit.of(rows, photos.labels)
+    return SmallDiscriminant(
+        **vars(_holding_lessons(fit, rows, photos, inverse_temperature, thresholds)),
+        centre=centre,
+        inverse_temperature=np.array(inverse_temperature, np.float32),
+        known=thresholds,
+        bands=np.zeros(photos.num_classes),
+        truths=photos.labels,
+        guesses=np.empty(0, int),
+        contradicts=np.empty(0, bool),
+        scale=scale,
+        top=figures.top,
+        cascades=figures.cascades,
+        totals=figures.totals,
+    )
+
+
+def _centred(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows = features.astype(np.float32)
+    centre = rows.mean(axis=0)
+    return rows - centre, centre
+
+
+def _standardised(photos: Photos) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The small network's rows, their centre and their scale. Its stages differ much in size."""
+    rows, centre = _centred(photos.small)
+    deviations = rows.std(axis=0)
+    scale = 1 / (deviations + 0.1 * deviations.mean() + 1e-6) / np.sqrt(np.float32(len(centre)))
+    return rows * scale, centre, scale
+
+
+def _refitted(
+    large: np.ndarray, small: np.ndarray, labels: np.ndarray, labelled: np.ndarray
+) -> tuple[_Fit, np.ndarray]:
+    """The model's fit to all the photos, and their labels by it.
+
+    Both networks label the others first, from the labelled photos. They make other mistakes, and
+    where colour or texture tells the classes apart, the small one may even be the better.
+    """
+    fit = _Fit.of(large[labelled], labels[labelled])
+    if labelled.all():
+        return fit, labels
+    advice = _Fit.of(small[labelled], labels[labelled]).prototypes.scores(small[~labelled])
+    scores = _standard(fit.prototypes.scores(large[~labelled])) + _SMALL_VOTE * _standard(advice)
+    guesses = labels.copy()
+    guesses[~labelled] = fit.prototypes.groups[scores.argmax(axis=1)]
+    fit = _Fit.of(large, guesses)
+    return fit, np.where(labelled, labels, fit.labels(large))
+
+
+def _standard(scores: np.ndarray) -> np.ndarray:
+    centred = scores - scores.mean(axis=1, keepdims=True)
+    return centred / (centred.std() + 1e-30)
+
+
+def _folds(photos: Photos) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Neighbours in a class are left out together, since they are often of one capture session."""
+    labelled = photos.is_labelled
+    folds = folds_of(photos.labels + photos.num_classes * ~labelled, _FOLDS)
+    for fold in np.unique(folds):
+        kept = folds != fold
+        if (kept & labelled).any() or (kept.any() and photos.logits is not None):
+            yield kept, ~kept
+
+
+def _cascades(
+    task: Task,
+    small: np.ndarray,
+    large: np.ndarray,
+    margins: np.ndarray,
+    judged: np.ndarray,
+    truths: np.ndarray,
+) -> Iterator[tuple[float, float, float, float]]:
+    """The threshold, share of second passes, agreement and top-1 of each, the cheapest first.
+
+    The first passes nothing on. The second passes on only the frames that may be unknown.
+    Top-1 is on the lessons, or else what the model's own probabilities expect, if that is less.
+    """
+    if not judged.any():
+        return
+    # Prompts give one label, whatever its sigmoid. A model that gives several must match in each.
+    several = np.mean((large[judged] > 0).sum(axis=1) > 1) > 1 - _AGREEMENT
+    same, told = (task if several else SOFTMAX).agreement(small, large), truths >= 0
+    answers = [each.argmax(axis=1) for each in (large, small)]
+    right = [each == truths for each in answers]
+    likely = [SOFTMAX.scores(large)[np.arange(len(large)), each] for each in answers]
+    thresholds = np.quantile(margins[judged], _SHARES_PASSED_ON, method="higher").clip(0)
+    for threshold in (-np.inf, *np.unique([0, *thresholds]), 1.01):
+        passed = margins < threshold
+        top1 = np.where(passed, *right)[told].mean() if told.any() else np.nan
+        if not (judged & told).any():  # Lessons are often easier than photos of the place of use.
+            top1 = np.minimum(top1, np.where(passed, *likely)[judged].mean())
+        yield (
+            max(threshold, 0),
+            passed[judged].mean(),
+            np.maximum(same, passed)[judged].mean(),
+            top1,
+        )
+
+
+def _holding_lessons(
+    fit: _Fit, rows: np.ndarray, photos: Photos, inverse_temperature: float, thresholds: np.ndarray
+) -> Prototypes:
+    """The fit, in which each lesson gets its own label and is not unknown."""
+    rows, labels = rows[: photos.labelled], photos.labels[: photos.labelled]
+    if not len(rows):
+        return fit.prototypes
+    scores, distances = fit.answers(rows, photos.num_classes)
+    weak = (scores.argmax(axis=1) != labels) | (SOFTMAX.margin(inverse_temperature * scores) < 0.25)
+    if thresholds.size:
+        weak |= distances > np.interp(DEFAULT_KNOWN_SHARE, SHARES, thresholds)
+    return with_weak_lessons(fit.prototypes, rows, labels, weak, fit.precision, noise=0)
+
+
+def _distinct(rows: np.ndarray, places: np.ndarray, labelled: int, radius: float) -> list[int]:
+    """Those unlabelled `places` that lie beyond `radius` from each earlier one that was kept."""
+    own = rows[places] - rows[places].mean(axis=0)
+    lengths, new = np.vecdot(own, own), places >= labelled
+    squares = lengths[new, None] + lengths - 2 * own[new] @ own.T
+    kept = ~new
+    for index, row in zip(np.flatnonzero(new), squares, strict=True):
+        kept[index] = (row[kept] > radius).all()
+    return places[kept & new].tolist()
