@@ -7,9 +7,9 @@ from .export.bundles import export_bundle as export_bundle
 from .export.tflite import export_tflite as export_tflite
 from .mec.layer import MECConv2D as MECConv2D
 from .models.copying import convert_to_mec as convert_to_mec
-from .models.splitting import prune as prune
-from .models.splitting import split as split
 from .models.token_pruning import TokenPruning as TokenPruning
+from .models.variants import prune as prune
+from .models.variants import split as split
 from .models.vit import ViT as ViT
 from .optimizers.accumulation import AccumAdam as AccumAdam
 from .optimizers.accumulation import AccumAdamW as AccumAdamW
