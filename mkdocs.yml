@@ -42,7 +42,7 @@ nav:
       - Tutorial: tutorial.md
       - concepts.md
       - situations.md
-  - Get a model: [models.md, teaching.md, fine-tuning.md, video.md]
+  - Get a model: [creating.md, models.md, teaching.md, fine-tuning.md, video.md]
   - Make it cheaper: [cascades.md, splitting.md, distillation.md]
   - Measure it: [calibration.md, simulation.md, performance.md]
   - Run it: [client.md, cameras.md, archives.md, deployment.md, updates.md, phones.md, server.md, scaling.md]

@@ -1,4 +1,4 @@
-"""Vision transformers for small hardware.
+"""Vision models for small hardware.
 
 Public names load on first use, so importing this package loads neither Keras nor TensorFlow.
 """
@@ -9,7 +9,7 @@ import sys
 import lazy_loader
 import wrapt
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The public names are listed in `__init__.pyi`.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

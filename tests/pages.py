@@ -16,11 +16,14 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = "127.0.0.1:8000"
 # `add` names a network after its file, so this one gets the name that the pages use.
 _MOBILENET = "mobilenetv3_large_100.ra_in1k.keras"
+_SIGLIP = str(CHECKPOINTS / "siglip")
 _SMALLER = {
+    r"^create (\S+)": rf"create \1 --model {_SIGLIP} --small {_MOBILENET}",
+    r'(Bundle\.create\("\S+", "photos/"), unl': rf'\1, model="{_SIGLIP}", small="{_MOBILENET}", unl',
     r"timm/mobilenetv3_large_100\.ra_in1k": _MOBILENET,
     "google/vit-base-patch16-224": str(CHECKPOINTS / "vit"),
     "facebook/dinov2-small": str(CHECKPOINTS / "dinov2"),
-    "google/siglip-base-patch16-224": str(CHECKPOINTS / "siglip"),
+    "google/siglip-base-patch16-224": _SIGLIP,
     "my-videomae/": str(CHECKPOINTS / "videomae"),
     r"num_layers=(24|6)\b": "num_layers=1",
     "hidden_dim=1024": "hidden_dim=32",
