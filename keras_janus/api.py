@@ -127,16 +127,21 @@ class Bundle:
             raise ValueError("`create` needs `images`, a folder for each class. Received: None")
         part = None if region is None else check_region(region)
         labelled = photo_sets.two_classes_or_more(Path(images), columns) if images else []
-        others = photo_sets.unlabelled_photos(Path(unlabelled), file_column) if unlabelled else []
-        check_destination(folder)
+        others = (
+            photo_sets.unlabelled_photos(Path(unlabelled), file_column, part) if unlabelled else []
+        )
+        if held := check_destination(folder):
+            photo_sets.check_same_classes(held, labelled)
         resolve_threads(threads)
         _require_keras("create")
         from keras_janus.models.loading import load_network
-        from keras_janus.training.creating import add_frozen, export_large
+        from keras_janus.training.creating import add_frozen, check_frozen, export_large
 
         network = load_network(small, preprocessing=preprocessing)
+        if held:
+            check_frozen(held, network, replace=replace)
         bundle = export_large(folder, model, labelled=bool(labelled), replace=replace)
-        add_frozen(bundle, network, small, replace=replace)
+        add_frozen(bundle, network, small)
         if labelled:
             photo_sets.teach_entries(BundleFolder.open(folder), labelled, part, threads)
         if others:
@@ -198,7 +203,9 @@ class Bundle:
                 "`teach` needs `images`, `unlabelled` or `known`. Received: images=None"
             )
         part = None if region is None else check_region(region)
-        others = photo_sets.unlabelled_photos(Path(unlabelled), file_column) if unlabelled else []
+        others = (
+            photo_sets.unlabelled_photos(Path(unlabelled), file_column, part) if unlabelled else []
+        )
         if known is not None:
             photos = photo_sets.known_photos(bundle, Path(known), columns)
             if not photo_sets.gives_features(bundle):
@@ -226,7 +233,7 @@ class Bundle:
         Args:
             label: All the lessons of this label, and of any `more`.
             images: The lessons of this photo, or of those in this folder. A copy that
-                `write_lessons` wrote stands for its original.
+                `write_lessons` wrote stands for its original. Unlabelled photos go too.
         """
         from keras_janus.teaching.photo_sets import photos_to_forget
 
@@ -240,7 +247,7 @@ class Bundle:
 
         Earlier copies in `folder` are deleted if their lesson is forgotten or has another label.
         """
-        return write_lessons(self._open(), Path(folder))
+        return read_consistently(self._path, lambda bundle: write_lessons(bundle, Path(folder)))
 
     def add(
         self,
@@ -739,7 +746,7 @@ class Bundle:
         network = load_network(model, preprocessing=preprocessing)
         if old := bundle.manifest.frozen:
             raise ValueError(f"A bundle holds one frozen network: first `remove` its {old}")
-        return describe_level(add_frozen(bundle, network, model, replace=False))
+        return describe_level(add_frozen(bundle, network, model))
 
     def _exported_again(self) -> BundleFolder:
         """With an edge file that gives features. Its other networks and its figures stay."""

@@ -19,7 +19,9 @@ _MOBILENET = "mobilenetv3_large_100.ra_in1k.keras"
 _SIGLIP = str(CHECKPOINTS / "siglip")
 _SMALLER = {
     r"^create (\S+)": rf"create \1 --model {_SIGLIP} --small {_MOBILENET}",
-    r'(Bundle\.create\("\S+", "photos/"), unl': rf'\1, model="{_SIGLIP}", small="{_MOBILENET}", unl',
+    r'(Bundle\.create\("\S+", "photos/"), unl': (
+        rf'\1, model="{_SIGLIP}", small="{_MOBILENET}", unl'
+    ),
     r"timm/mobilenetv3_large_100\.ra_in1k": _MOBILENET,
     "google/vit-base-patch16-224": str(CHECKPOINTS / "vit"),
     "facebook/dinov2-small": str(CHECKPOINTS / "dinov2"),

@@ -252,7 +252,9 @@ class BundleFolder:
         return self._packed.get(lesson.picture) or read_blob(self.folder, lesson.picture)
 
     def weights_id(self, network: Network) -> str:
-        """The exported model's is the same at any precision."""
+        """The exported model's and a frozen network's are the same at any precision."""
+        if network.weights_hash:
+            return network.weights_hash
         if network.has_own_weights:
             stored = self.manifest.files.get(network.role)
             return stored.sha256 if stored else network.role

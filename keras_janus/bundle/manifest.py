@@ -16,7 +16,7 @@ from keras_janus.core.schedule import Schedule, capped
 from keras_janus.core.task import TASKS, OutputKind, Task
 from keras_janus.media.preprocessing import Preprocessing
 
-LESSONS_ROLE, UNLABELLED_ROLE = "lessons", "unlabelled"
+LESSONS_ROLE, UNLABELLED_ROLE, FIGURES_ROLE = "lessons", "unlabelled", "figures"
 _MAX_COUNT = 2**20
 
 
@@ -163,8 +163,8 @@ def is_cloud_role(role: str) -> bool:
 
 
 def is_lessons_role(role: str) -> bool:
-    """Whether a file of this role holds published lessons: their labels, or their features."""
-    return kind_of_role(role) in (LESSONS_ROLE, "features", UNLABELLED_ROLE)
+    """Whether a file of this role holds published lessons: their labels, features or figures."""
+    return kind_of_role(role) in (LESSONS_ROLE, "features", UNLABELLED_ROLE, FIGURES_ROLE)
 
 
 def checksum(data: object) -> str:
@@ -181,6 +181,7 @@ class _StoredNetwork:
     schedule: Schedule
     multiply_adds: int = 0
     source: str | None = None
+    weights_hash: str | None = None
 
     @classmethod
     def of(cls, network: Network) -> "_StoredNetwork":

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 MAX_UNLABELLED = 2000
-LOGITS = "logits"
+LOGITS, REGIONS = "logits", "regions"
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,8 @@ class Unlabelled:
 
     Attributes:
         photos: Each one's `photo_id`.
-        columns: Each network's features, by its `weights_id`, and a classifier's `LOGITS`.
+        columns: Each network's features, by its `weights_id`, a classifier's `LOGITS`, and the
+            `REGIONS` that were seen, with zeros for a photo that was seen as it is.
     """
 
     photos: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
@@ -37,7 +38,8 @@ class Unlabelled:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.photos.astype("<i8").tobytes()).hexdigest()
+        regions = self.columns.get(REGIONS, np.empty(0)).astype("<f4")
+        return hashlib.sha256(self.photos.astype("<i8").tobytes() + regions.tobytes()).hexdigest()
 
     def only(self, wanted: np.ndarray) -> "Unlabelled":
         return Unlabelled(self.photos[wanted], {k: x[wanted] for k, x in self.columns.items()})

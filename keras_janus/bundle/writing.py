@@ -54,6 +54,8 @@ def writing(folder: Path) -> Iterator["Writer"]:
     """Waits for other writers. Unless the block commits, the model is left as it was."""
     check_destination(folder)
     folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"{folder} cannot be written, by this user or at all")
     lock = folder_lock(folder / _LOCK)
     try:
         lock.acquire(timeout=1)

@@ -40,6 +40,7 @@ class Network:
     `schedule` is the one that it was saved or trained with. A network without tokens has no
     `geometry`, prunes nothing, and states its `multiply_adds`. `exported` is the exported model's
     geometry, of whose work a cost is a share. `source` says what an added network was made from.
+    A frozen one has a `weights_hash`, which is the same at any precision.
     """
 
     name: str | None
@@ -52,6 +53,7 @@ class Network:
     family: defaults.Family = defaults.Family()  # noqa: RUF009 (It is frozen.)
     multiply_adds: int = 0
     source: str | None = None
+    weights_hash: str | None = None
 
     def __hash__(self) -> int:
         return hash(self.name)

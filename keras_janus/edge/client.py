@@ -48,6 +48,7 @@ class Client:
     It is safe across threads and forks. A server that is down, slow or overloaded never raises. A
     wrong token or certificate raises a `ValueError`, as does a wrong model at the start. It
     follows its folder: each frame is answered by the model and the lessons that it then holds.
+    A bundle from `create` runs its cascade, unless an argument such as `cost` says otherwise.
 
     Args:
         bundle: The folder of a bundle, or of its device copy.

@@ -18,8 +18,7 @@ from keras_janus.core.clock import now_ms
 from keras_janus.core.plan import Level, Plan
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import single_blas_thread
-from keras_janus.edge import frame as events
-from keras_janus.edge import notices
+from keras_janus.edge import frame, notices
 from keras_janus.edge.budget import OrderedBudget, SharedBudget, Sureness
 from keras_janus.edge.connection import Cancellation, ConfigurationError, OtherModelError
 from keras_janus.edge.estimates import LEAST_PADDING
@@ -225,7 +224,7 @@ class _Driver:
         self._charged: float | None = None  # What the budget has taken for this frame.
         self._stages_ms: dict[str, float] = {}
         self._predictions: dict[Plan, Prediction] = {}
-        self._run: events.Run | None = None
+        self._run: frame.Run | None = None
         self._reply: Future[Inference] | None = None
         self._cancellation = Cancellation()
         self._cut = Activations(0, np.empty(0))
@@ -238,13 +237,13 @@ class _Driver:
             opening = machine.open(now_ms())
         self._lap("preprocess")
         self._image.pixels(opening)
-        event: Observation = events.Ready(self._lap("preprocess"))
+        event: Observation = frame.Ready(self._lap("preprocess"))
         try:
             while True:
                 device.raise_refusal()
                 with device.lock:
                     actions = machine.handle(now_ms(), event)
-                if isinstance(event, events.Ready):
+                if isinstance(event, frame.Ready):
                     self._lap("plan")
                 for action in actions:
                     if isinstance(action, Answer):
@@ -258,7 +257,7 @@ class _Driver:
 
     def result(self, answer: Answer, deadline_ms: float | None) -> Result:
         first, final, quality = answer.first, answer.final, answer.final.quality
-        prediction, heads = self._prediction(answer), self._model.heads
+        prediction, heads = self._predictions[answer.final], self._model.heads
         stood_in = answer.sure_from is None and final != first
         replaced = final.codec is None and (self._bytes_sent > 0 or stood_in)
         sure = None if answer.sure_from is None else _sureness(prediction).reaches(answer.sure_from)
@@ -282,23 +281,19 @@ class _Driver:
             model=heads.model_id,
         )
 
-    def _prediction(self, answer: Answer) -> Prediction:
-        """In a cascade, the second opinion takes the place of that of `answer.first`."""
-        return self._predictions[answer.final]
-
     def _do(self, action: Action) -> None:
         device = self._device
         match action:
-            case events.Run():
+            case frame.Run():
                 self._run = action
-            case events.SetTimer(at_ms):
+            case frame.SetTimer(at_ms):
                 self._timer_ms = at_ms
-            case events.Send(useful_ms) if device.transport:
+            case frame.Send(useful_ms) if device.transport:
                 self._reply = device.transport.send(self._packet, useful_ms, self._cancellation)
                 self._bytes_sent = len(self._packet)
-            case events.Probe(padding):
+            case frame.Probe(padding):
                 device.probe(padding)
-            case events.Cancel():
+            case frame.Cancel():
                 reply, self._reply, self._run, self._timer_ms = self._reply, None, None, math.inf
                 if reply:
                     error = reply.exception() if reply.done() else None
@@ -318,23 +313,23 @@ class _Driver:
         self._timer_ms = math.inf
         if not self._run:
             self._lap("wait")
-        return events.TimeUp()
+        return frame.TimeUp()
 
-    def _read_reply(self, reply: Future[Inference]) -> events.Replied | events.Failed:
+    def _read_reply(self, reply: Future[Inference]) -> frame.Replied | frame.Failed:
         if error := reply.exception():
             self._device.report_failure(error)
             self._lap("wait")
-            return events.Failed()
+            return frame.Failed()
         (outputs, exchange), model = reply.result(), self._model
         if outputs.features is None and model.heads.taught and model.manifest.task.has_classes:
             self._device.report_failure("it gives no features")  # Lessons would not hold.
-            return events.Failed()
+            return frame.Failed()
         self._predictions[self._sent] = model.read(self._sent.level, outputs)
         self._stages_ms |= {"network": exchange.network_ms, "cloud": exchange.server_ms}
         self._device.report_answer()
-        return events.Replied(exchange)
+        return frame.Replied(exchange)
 
-    def _compute(self, run: events.Run) -> events.Computed | None:
+    def _compute(self, run: frame.Run) -> frame.Computed | None:
         """None if a reply or the timer came first."""
         plan, network = run.choice.plan, run.choice.plan.level.network
         pixels = self._image.pixels(network)
@@ -357,19 +352,19 @@ class _Driver:
             self._sent, self._cut = plan, end
             self._packet = Packets(self._model.manifest).write(plan.flat, pixels, end)
             self._lap("encode")
-            return events.Computed(size=len(self._packet))
+            return frame.Computed(size=len(self._packet))
         self._predictions[plan] = prediction = self._model.read(plan.level, end)
         self._lap(run.stage)
-        return self._judged(plan, _sureness(prediction)) if run.judged else events.Computed()
+        return self._judged(plan, _sureness(prediction)) if run.judged else frame.Computed()
 
-    def _judged(self, plan: Plan, sureness: Sureness) -> events.Computed:
+    def _judged(self, plan: Plan, sureness: Sureness) -> frame.Computed:
         """A cheaper first level, which a deadline forces, is charged only once the frame ends."""
         budget, usual, admitted = self._device.budget, self._strategy.usual, True
         if budget and plan == usual.plan:
             cascade = usual.cascades[-1]
             admitted = budget.admit(cascade, sureness)
             self._charged = plan.cost + admitted * cascade.second.cost
-        return events.Computed(0, sureness.margin, not sureness.trusted, over_budget=not admitted)
+        return frame.Computed(0, sureness.margin, not sureness.trusted, over_budget=not admitted)
 
     def _settle(self, cost: float) -> None:
         if budget := self._device.budget:

@@ -1,6 +1,7 @@
 """Copying a bundle with its lessons: whole, or for a device as labels and features alone."""
 
 import hashlib
+import logging
 import os
 import shutil
 from dataclasses import replace
@@ -26,6 +27,8 @@ from keras_janus.bundle.replacing import (
 from keras_janus.bundle.writing import Writer, check_destination, writing
 from keras_janus.teaching.learning import commit, learn, tidy_cache
 
+logger = logging.getLogger("keras_janus")
+
 
 def write_device_copy(source: BundleFolder, folder: Path) -> None:
     """Writes or refreshes the copy. One that is there stays usable, and keeps its own lessons."""
@@ -38,6 +41,12 @@ def write_device_copy(source: BundleFolder, folder: Path) -> None:
         check_limits(labels=len(lessons.labels), lessons=len(lessons.lessons))
         # It mirrors its bundle, so that a network that was removed there stops answering.
         allow_loss(held, lost_work(held, source, []), allowed=True)
+        if held and held.own.lessons:
+            logger.warning(
+                "%s has lessons of its own, with their pictures. `cp -r` would put them in the "
+                "place of another board's, so take it there with `update`",
+                folder,
+            )
         write_package(writer, onnx=source.has("onnx"))
         history = replace(
             writer.history, source=checksum(copy.to_json()), published_at=source.changed_at

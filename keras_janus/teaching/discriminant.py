@@ -169,13 +169,16 @@ class SmallDiscriminant(Discriminant):
     Attributes:
         scale: Each centred feature is multiplied by it.
         top: The best logit of every answer. With a sigmoid, it is the model's usual one.
-        cascades, totals: As in `Figures`.
+        cascades, target, loss, judged, tests: As in `Figures`.
     """
 
     scale: np.ndarray
     top: np.ndarray
     cascades: np.ndarray
-    totals: np.ndarray
+    target: np.ndarray
+    loss: np.ndarray
+    judged: np.ndarray
+    tests: np.ndarray
 
     def answer(
         self, features: np.ndarray, own: np.ndarray | None, task: Task
@@ -193,19 +196,24 @@ class Figures:
     """What cross-validation found of the model, and of the frozen network before it.
 
     Attributes:
-        inverse_temperatures: The model's, or 0 if it could not be told, and the network's.
+        large_inverse_temperature: The model's, or 0 if it could not be told.
         cascades: A row for each, the cheapest first: its threshold, its share of second passes,
             its agreement with the model, and its top-1 on the lessons or NaN.
-        totals: The network's summed loss, the numbers of photos behind agreement and top-1, and
-            the agreement that the default cascade must reach.
+        target: The agreement that the default cascade must reach.
+        loss: The network's mean divergence from the model.
+        judged, tests: The numbers of photos behind the agreement, and behind top-1.
     """
 
-    inverse_temperatures: np.ndarray
+    large_inverse_temperature: np.ndarray
+    small_inverse_temperature: np.ndarray
     large_thresholds: np.ndarray
     small_thresholds: np.ndarray
     top: np.ndarray
     cascades: np.ndarray
-    totals: np.ndarray
+    target: np.ndarray
+    loss: np.ndarray
+    judged: np.ndarray
+    tests: np.ndarray
 
 
 def thresholds_of(distances: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

@@ -77,15 +77,22 @@ class Heads:
         head = self.by_role.get(frozen.role) if frozen else None
         if not (frozen and isinstance(head, SmallDiscriminant) and len(head.cascades)):
             return found
-        (loss, images, _, target), whole = head.totals.tolist(), Plan(found.levels[0])
-        alone, *rows = [[None if np.isnan(x) else x for x in row] for row in head.cascades.tolist()]
-        lower = share_interval(alone[2], images)[0]
-        quality = Quality(alone[2], loss / images, int(images), lower)
+        table: list[Any] = [
+            [None if np.isnan(x) else x for x in row] for row in head.cascades.tolist()
+        ]
+        images, whole = int(head.judged), Plan(found.levels[0])
+        (_, _, agreement, top1), *rows = table
         level = next(level for level in found.levels if level.network == frozen)
         if not level.quality.known:
-            level = replace(level, quality=quality, top1=alone[3])
-        cascades = [Cascade(level, row[0], whole, *row[1:], int(images)) for row in rows]
-        default = next(x for x in cascades if (x.agreement or 0) >= target)
+            lower = share_interval(agreement, images)[0]
+            level = replace(
+                level, quality=Quality(agreement, float(head.loss), images, lower), top1=top1
+            )
+        cascades = [
+            Cascade(level, threshold, whole, share, agreement, top1, images)
+            for threshold, share, agreement, top1 in rows
+        ]
+        default = next(x for x in cascades if (x.agreement or 0) >= head.target)
         measured = any(cascade.first.network == frozen for cascade in found.cascades)
         return replace(found.plus([level], [] if measured else cascades), default=default)
 

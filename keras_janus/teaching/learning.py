@@ -1,7 +1,8 @@
 """Computing each network's features and discriminant from the lessons, and caching both.
 
 Every file in the cache is named after what it was computed from or after its content. So anyone
-may add to it without a lock, and deleting it loses nothing.
+may add to it without a lock, and deleting it loses no lesson: features are computed again from
+the stored pictures, which are a little smaller than the photos were.
 """
 
 import hashlib
@@ -23,6 +24,7 @@ from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder, History
 from keras_janus.bundle.lessons import CACHE, INDEX, Index, Lesson, Lessons, write_own_lessons
 from keras_janus.bundle.manifest import (
+    FIGURES_ROLE,
     LESSONS_ROLE,
     UNLABELLED_ROLE,
     BundleError,
@@ -42,7 +44,13 @@ from keras_janus.runtime.registry import open_engine
 from keras_janus.teaching.discriminant import Discriminant, Figures, SmallDiscriminant
 from keras_janus.teaching.fitting import Basis, Examples, basis_of, fit
 from keras_janus.teaching.heads import Heads, features_key, head_names
-from keras_janus.teaching.self_training import Photos, cross_validate, fit_small, photos_of, refit
+from keras_janus.teaching.self_training import (
+    TrainingSet,
+    cross_validate,
+    fit_small,
+    photos_of,
+    refit,
+)
 
 logger = logging.getLogger("keras_janus")
 
@@ -52,6 +60,7 @@ Features = Mapping[Network, Mapping[str, np.ndarray]]
 # Gives engines that hold these networks of the bundle.
 OpenPool = Callable[[BundleFolder, Sequence[Network]], WorkerPool]
 
+_FIGURES = "cross-validation.npz"
 NEEDS_KNOWN = (
     "Teaching a classifier takes the features of the classes that it has, which `finetune` stores "
     "and this one lacks. Give it labelled photos of each: keras-janus teach {} --known PHOTOS"
@@ -104,6 +113,9 @@ def learn(
             features[network] = rows
             files |= _published(bundle, network, rows)
     heads = _heads(bundle, names, features)
+    if manifest.frozen in names:  # So that a device has the very thresholds that were reported.
+        with suppress(OSError):
+            files[FIGURES_ROLE] = ".npz", (bundle.folder / CACHE / _FIGURES).read_bytes()
     if bundle.has_database:  # Or the model's files have it all.
         for role, (suffix, content) in files.items():
             stored = named_after_content(role, suffix, hashlib.sha256(content).hexdigest())
@@ -122,6 +134,8 @@ def commit(
     if bundle.lessons.lessons and not bundle.can_learn(manifest.model):
         logger.warning("%s", unusable_lessons(bundle))
     learned = learn(bundle)
+    if writer.held and writer.held.own.unlabelled and not len(bundle.unlabelled):
+        logger.warning("The unlabelled photos of %s were for other networks", bundle.folder)
     tidy_cache(bundle := writer.commit(manifest, history, published_at), learned)
     if unused := bundle.unused_ids():  # The pictures of lessons that the source has dropped.
         write_own_lessons(bundle.folder, bundle.own, deleted=unused)
@@ -133,7 +147,8 @@ def tidy_cache(bundle: BundleFolder, learned: Learned, *, keep_former: bool = Tr
 
     The caller holds the folder's lock. With `keep_former`, a rollback finds its features.
     """
-    wanted = [f"{name}.npz" for name in head_names(bundle).values()]
+    wanted = [_FIGURES]
+    wanted += [f"{name}.npz" for name in head_names(bundle).values()]
     wanted += [f"basis-{features_key(bundle, network)}.npz" for network in head_names(bundle)]
     if bundle.has_database:
         files = {
@@ -215,12 +230,13 @@ def _self_trained(
     return heads | {frozen: fit_small(photos, figures)}
 
 
-def _figures(bundle: BundleFolder, frozen: Network, photos: Photos) -> Figures:
+def _figures(bundle: BundleFolder, frozen: Network, photos: TrainingSet) -> Figures:
     """Cross-validation is slow, so it is redone only once the lessons have grown by 5%."""
 
     def digest(count: int) -> str:
         first = Lessons(bundle.classes, bundle.lessons.lessons[:count])
-        return f"{first.digest} {bundle.unlabelled.digest} {bundle.manifest.model_hash}"
+        keys = [features_key(bundle, network) for network in (bundle.manifest.model, frozen)]
+        return " ".join([first.digest, bundle.unlabelled.digest, *keys])
 
     def stored(arrays: dict[str, np.ndarray]) -> Figures | None:
         count, of = int(arrays.pop("count")), arrays.pop("digest")
@@ -228,12 +244,12 @@ def _figures(bundle: BundleFolder, frozen: Network, photos: Photos) -> Figures:
             Figures(**arrays) if of == digest(count) and photos.labelled <= 1.05 * count else None
         )
 
-    name = f"basis-{features_key(bundle, frozen)}.npz"
-    if figures := next(_readable([bundle.folder / CACHE / name], stored), None):
+    paths = [bundle.folder / CACHE / _FIGURES, *bundle.folder.glob(f"{FIGURES_ROLE}-*.npz")]
+    for figures in filter(None, _readable(paths, stored)):
         return figures
     figures = cross_validate(photos, TASKS[bundle.output_kind])
     of = {"count": photos.labelled, "digest": digest(photos.labelled)}
-    _cache(bundle, name, npz(vars(figures) | of))
+    _cache(bundle, _FIGURES, npz(vars(figures) | of))
     return figures
 
 

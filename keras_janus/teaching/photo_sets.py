@@ -1,22 +1,29 @@
 """From the user's folders and lists to lessons, and to what a classifier needs before any."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from keras_janus.bundle.calibration import is_calibrated
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.lessons import spelling
 from keras_janus.bundle.unlabelled import MAX_UNLABELLED
 from keras_janus.core.photo_record import PhotoRecord, photo_id
+from keras_janus.core.progress import track
 from keras_janus.datasets.data_set import check_labelled, read_data_set
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import class_indices, match_labels, spread_evenly
 from keras_janus.datasets.selection import copy_groups, photo_ids
 from keras_janus.media.folders import IMAGE_SUFFIXES, find_inputs
-from keras_janus.media.preprocessing import Region
+from keras_janus.media.images import ImageError, load_image
+from keras_janus.media.preprocessing import WHOLE, Region, crop, side_to_decode
 from keras_janus.runtime.profiler import feature_width
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
 from keras_janus.teaching import teacher
@@ -27,7 +34,10 @@ from keras_janus.teaching.report import listed, warn_of_lessons
 
 logger = logging.getLogger("keras_janus")
 
-_MOST_COMPARED = 10_000
+_MOST_COMPARED, _RECENT = 10_000, 32
+# Two frames show one scene if no cell of their thumbnails differs by this much. An item that fills
+# a single cell then still counts.
+_THUMBNAIL, _SAME_SCENE = 24, 0.1
 
 Columns = tuple[str | None, str | None]
 
@@ -55,6 +65,16 @@ def two_classes_or_more(images: Path, columns: Columns) -> list[Entry]:
     return entries
 
 
+def check_same_classes(held: BundleFolder, entries: Sequence[Entry]) -> None:
+    """A folder keeps its lessons, so `create` would mix the classes of two sets of photos."""
+    given = {spelling(str(entry.label)) for entry in entries}
+    if others := [label for label in held.lessons.labels if spelling(label) not in given]:
+        raise ValueError(
+            f"{held.folder} has lessons for other classes: {listed(list(map(repr, others)))}. "
+            "Choose another folder, delete those with `teach --forget`, or add to it with `teach`"
+        )
+
+
 def teach_entries(
     bundle: BundleFolder, entries: Sequence[Entry], region: Region | None, threads: int | None
 ) -> None:
@@ -69,15 +89,21 @@ def teach_entries(
         logger.info("The stored figures are from before these classes. `calibrate` renews them")
 
 
-def unlabelled_photos(images: Path, file_column: str | None) -> list[Path]:
+def unlabelled_photos(images: Path, file_column: str | None, region: Region | None) -> list[Path]:
     """One of each set of near copies, such as a still scene's frames, and no more than are kept."""
     entries = read_data_set(images, file_column=file_column, label_column="none").photos
     entries = [entry for entry in entries if entry.split in (None, "train")]
     if not entries:
         raise ValueError(f"`unlabelled` has only photos that are set aside. Received: {images}")
     entries = [entries[i] for i in spread_evenly(len(entries), _MOST_COMPARED)]
-    groups = dict(zip(copy_groups(entries, photo_ids(entries)), entries, strict=True))
-    paths = [entry.path for entry in groups.values()]
+    paths, recent = [], deque[np.ndarray](maxlen=_RECENT)
+    for entry in track(entries, "Comparing photos"):
+        with suppress(ImageError):  # Labelling it will say why.
+            thumbnail = _thumbnail(entry.path, region)
+            if any(np.abs(thumbnail - earlier).max() < _SAME_SCENE for earlier in recent):
+                continue
+            recent.append(thumbnail)
+        paths.append(entry.path)
     if len(paths) < len(entries):
         logger.info("Left out %d near copies of other photos", len(entries) - len(paths))
     if len(paths) > MAX_UNLABELLED:
@@ -85,11 +111,21 @@ def unlabelled_photos(images: Path, file_column: str | None) -> list[Path]:
     return [paths[i] for i in spread_evenly(len(paths), MAX_UNLABELLED)]
 
 
+def _thumbnail(path: Path, region: Region | None) -> np.ndarray:
+    """At a mean of 1, since a change of light makes no new photo."""
+    image = load_image(path, min_side=side_to_decode(region or WHOLE, _THUMBNAIL))
+    part = crop(image, region) if region else image
+    pixels = (
+        np.asarray(part.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX), np.float32) + 16
+    )
+    return pixels / pixels.mean()
+
+
 def teach_unlabelled(
     bundle: BundleFolder, paths: Sequence[Path], region: Region | None, threads: int | None
 ) -> None:
     pools = partial(open_pool, threads=threads)
-    count = teacher.teach_unlabelled(bundle.folder, paths, region, pools)
+    count = teacher.store_unlabelled(bundle.folder, paths, region, pools)
     logger.info("Stored the features of %d new photos without labels, and no pictures", count)
 
 

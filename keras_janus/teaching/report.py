@@ -50,7 +50,7 @@ def cascade_report(bundle: BundleFolder, heads: Heads) -> dict[str, Any] | None:
         cascade and frozen and isinstance(head := heads.by_role[frozen.role], SmallDiscriminant)
     ):
         return None
-    top1, labelled = cascade.top1, int(head.totals[2])
+    top1, labelled = cascade.top1, int(head.tests)
     seen = set(head.groups.tolist())
     return {
         "variant": frozen.name,

@@ -48,7 +48,7 @@ _SHARES_PASSED_ON = np.linspace(0, 1, 101)
 
 
 @dataclass(frozen=True)
-class Photos:
+class TrainingSet:
     """The labelled photos, and then the unlabelled ones, with both networks' features.
 
     Attributes:
@@ -119,7 +119,7 @@ def photos_of(
     first: Discriminant | None,
     large: np.ndarray,
     small: np.ndarray,
-) -> Photos:
+) -> TrainingSet:
     """The bundle's lessons, whose features are `large` and `small`, and its useful other photos.
 
     `first` is the model's discriminant from the lessons alone, if it has one.
@@ -127,7 +127,7 @@ def photos_of(
     manifest, lessons = bundle.manifest, bundle.lessons.lessons
     labels, typical = bundle.lesson_classes, np.array([not x.correction for x in lessons], bool)
     if not len(bundle.unlabelled):
-        return Photos(large, small, labels, len(labels), typical, None, len(bundle.classes))
+        return TrainingSet(large, small, labels, len(labels), typical, None, len(bundle.classes))
     assert manifest.frozen is not None
     columns = bundle.unlabelled.columns
     rows, small_rows = columns[manifest.model_hash], columns[bundle.weights_id(manifest.frozen)]
@@ -143,7 +143,7 @@ def photos_of(
     # An old classifier's file gives no features, so the small network's tell the duplicates.
     known, others = (large, rows) if rows.shape[1] else (small, small_rows)
     kept = _useful(known, labels, others, answers.argmax(axis=1), unknown)
-    return Photos(
+    return TrainingSet(
         np.concatenate([large, rows[kept]]),
         np.concatenate([small, small_rows[kept]]),
         np.concatenate([labels, answers[kept].argmax(axis=1)]),
@@ -167,89 +167,138 @@ def _useful(
     `unknown` go, as do near duplicates, and no class may swamp the others.
     """
     candidates = np.flatnonzero(~unknown)
-    both = np.concatenate([labelled, rows[candidates]]).astype(np.float32)
     classes = np.concatenate([labels, guesses[candidates]])
-    members = [np.flatnonzero(classes == each) for each in np.unique(classes)]
-    spreads = [2 * both[x].var(axis=0, ddof=1).sum() for x in members if len(x) > 1]
-    radius = _DUPLICATE * np.median(spreads or 0)
-    distinct = [_distinct(both, places, len(labelled), radius) for places in members]
-    cap = max(_CLASS_CAP * int(np.median([len(x) for x in distinct if x] or 0)), _LEAST_CAP)
-    kept = [
-        x[i] for x in distinct for i in np.unique(np.linspace(0, len(x) - 1, cap).astype(int)) if x
-    ]
-    return candidates[np.sort(np.array(kept, int)) - len(labelled)]
+    firsts = _first_alike(np.concatenate([labelled, rows[candidates]]), classes)
+    distinct = candidates[(firsts == np.arange(len(firsts)))[len(labelled) :]]
+    members = [distinct[guesses[distinct] == each] for each in np.unique(guesses[distinct])]
+    if not members:
+        return distinct
+    cap = max(_CLASS_CAP * int(np.median(list(map(len, members)))), _LEAST_CAP)
+    return np.unique([x[np.linspace(0, len(x) - 1, cap).astype(int)] for x in members])
 
 
-def cross_validate(photos: Photos, task: Task) -> Figures:
+class _Answers(NamedTuple):
+    """One network's, to each photo while it was left out. If it never was, it is infinitely far."""
+
+    scores: np.ndarray
+    distances: np.ndarray
+
+
+def cross_validate(photos: TrainingSet, task: Task) -> Figures:
     """How the model and the small network answer photos that neither has learned from."""
-    count, labelled = len(photos.labels), photos.is_labelled
-    large, small = np.zeros((2, count, photos.num_classes), np.float32)
-    far_large, far_small = np.full((2, count), np.inf)
-    large_rows, small_rows = _centred(photos.large)[0], _standardised(photos)[0]
-    for kept, out in _folds(photos):
-        labels = photos.labels[kept]
-        if photos.logits is None:
-            fit, labels = _refitted(large_rows[kept], small_rows[kept], labels, labelled[kept])
-            large[out], far_large[out] = fit.answers(large_rows[out], photos.num_classes)
-        fit = _Fit.of(small_rows[kept], labels)
-        small[out], far_small[out] = fit.answers(small_rows[out], photos.num_classes)
+    labelled, labels = photos.is_labelled, photos.labels
+    originals = _originals(photos)
+    large, small = _left_out(photos, originals)
 
-    tried = np.bincount(photos.labels[labelled], minlength=photos.num_classes)[photos.labels] > 1
-    tried &= labelled & np.isfinite(np.minimum(far_large, far_small))
-    large_scale = best_inverse_temperature(large[tried], photos.labels[tried])
-    typical, photos_a_class = tried & photos.typical, photos.labelled / photos.num_classes
-    large_thresholds = known_thresholds(far_large[typical], photos.labels[typical], photos_a_class)
+    # A lesson is a test if its class has another, which is no near duplicate of it.
+    counted = (originals == np.arange(len(labels))) & np.isfinite(small.distances)
+    tests = counted & labelled
+    tests &= np.bincount(labels[tests], minlength=photos.num_classes)[labels] > 1
+    judged = counted & ~labelled
+    if judged.sum() < _ENOUGH_UNLABELLED:
+        judged |= tests
+
+    large_scale, large_thresholds = 0.0, np.empty(0)
     if photos.logits is None:
-        large = (large_scale or 1) * (large - large.max(axis=1, keepdims=True))
+        large_scale = best_inverse_temperature(large.scores[tests], labels[tests])
+        typical, photos_a_class = tests & photos.typical, photos.labelled / photos.num_classes
+        large_thresholds = known_thresholds(
+            large.distances[typical], labels[typical], photos_a_class
+        )
+        wanted, truths = _logits(large.scores, large_scale or 1, 0), np.where(tests, labels, -1)
     else:  # A classifier's lessons hold, and its other answers are what it gave.
-        large[labelled] = 9 * np.eye(photos.num_classes)[photos.labels[labelled]] - 4.5
-        large[~labelled] = photos.logits
+        lessons = _DECIDED * (2 * np.eye(photos.num_classes)[labels[labelled]] - 1)
+        wanted, truths = np.concatenate([lessons, photos.logits]), np.full(len(labels), -1)
 
-    judged = ~labelled if (~labelled).sum() >= _ENOUGH_UNLABELLED else tried | ~labelled
-    judged &= np.isfinite(far_small)
-    small_scale = best_inverse_temperature(small[judged], large[judged].argmax(axis=1)) or 1
-    top = float(np.median(large[judged].max(axis=1))) if judged.any() else 0.0
+    small_scale = best_inverse_temperature(small.scores[judged], wanted[judged].argmax(axis=1)) or 1
+    top = float(np.median(wanted[judged].max(axis=1))) if judged.any() else 0.0
     if task is SIGMOID:  # Well to one side of a half, so that the margin is between two classes.
         top = np.copysign(max(abs(top), _DECIDED), top)
-    small = small_scale * (small - small.max(axis=1, keepdims=True)) + top
-    small_thresholds = _WIDER_GATE * thresholds_of(far_small[judged & photos.typical])
-    gate = (
-        np.interp(DEFAULT_KNOWN_SHARE, SHARES, small_thresholds)
-        if small_thresholds.size
-        else np.inf
-    )
-    margins = np.where(far_small > gate, -1, task.margin(small))
-    truths = np.where(tried & (photos.logits is None), photos.labels, -1)
-    cascades = np.array(list(_cascades(task, small, large, margins, judged, truths))).reshape(-1, 4)
-    target = _AGREEMENT_ON_LESSONS if (judged & labelled).any() else _AGREEMENT
-    loss = task.loss(small[judged], large[judged]).sum()
+    given = _logits(small.scores, small_scale, top)
+    small_thresholds = _WIDER_GATE * thresholds_of(small.distances[judged & photos.typical])
+    margins = np.where(_beyond(small.distances, small_thresholds), -1, task.margin(given))
     return Figures(
-        np.array([large_scale, small_scale]),
-        large_thresholds,
-        small_thresholds,
-        np.array(top),
-        cascades,
-        np.array([loss, judged.sum(), (truths >= 0).sum(), target]),
+        large_inverse_temperature=np.array(large_scale),
+        small_inverse_temperature=np.array(small_scale),
+        large_thresholds=large_thresholds,
+        small_thresholds=small_thresholds,
+        top=np.array(top),
+        cascades=np.reshape(list(_cascades(task, given, wanted, margins, judged, truths)), (-1, 4)),
+        target=np.array(_AGREEMENT_ON_LESSONS if (judged & labelled).any() else _AGREEMENT),
+        loss=np.array(task.loss(given[judged], wanted[judged]).sum() / max(judged.sum(), 1)),
+        judged=judged.sum(),
+        tests=(truths >= 0).sum(),
     )
 
 
-def refit(photos: Photos, first: Discriminant, figures: Figures) -> tuple[Discriminant, Photos]:
+def _left_out(photos: TrainingSet, originals: np.ndarray) -> tuple[_Answers, _Answers]:
+    """The model's answers, if it is an embedding model, and the small network's.
+
+    Neighbours in a class are left out together, since they are often of one capture session.
+    """
+    count, labelled = len(photos.labels), photos.is_labelled
+    large, small = (
+        _Answers(np.zeros((count, photos.num_classes), np.float32), np.full(count, np.inf))
+        for _ in range(2)
+    )
+    large_rows, small_rows = _centred(photos.large)[0], _standardised(photos)[0]
+    distinct, places = np.unique(originals, return_inverse=True)
+    folds = folds_of((photos.labels + photos.num_classes * ~labelled)[distinct], _FOLDS)[places]
+    for fold in np.unique(folds):
+        out, kept = folds == fold, folds != fold
+        labels = photos.labels[kept]
+        if not (kept & labelled if photos.logits is None else kept).any():
+            continue
+        if photos.logits is None:
+            fit, labels = _refitted(large_rows[kept], small_rows[kept], labels, labelled[kept])
+            large.scores[out], large.distances[out] = fit.answers(
+                large_rows[out], photos.num_classes
+            )
+        fit = _Fit.of(small_rows[kept], labels)
+        small.scores[out], small.distances[out] = fit.answers(small_rows[out], photos.num_classes)
+    return large, small
+
+
+def _originals(photos: TrainingSet) -> np.ndarray:
+    """Each photo's own place, or that of an earlier lesson which it nearly duplicates."""
+    rows = photos.large if photos.large.shape[1] else photos.small
+    lessons = _first_alike(rows[: photos.labelled], photos.labels[: photos.labelled])
+    return np.concatenate([lessons, np.arange(photos.labelled, len(rows))])
+
+
+def _logits(scores: np.ndarray, inverse_temperature: float, top: float) -> np.ndarray:
+    return inverse_temperature * (scores - scores.max(axis=1, keepdims=True)) + top
+
+
+def _beyond(distances: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """Whether each would be unknown by default."""
+    if not thresholds.size:
+        return np.zeros(len(distances), bool)
+    return distances > np.interp(DEFAULT_KNOWN_SHARE, SHARES, thresholds)
+
+
+def refit(
+    photos: TrainingSet, first: Discriminant, figures: Figures
+) -> tuple[Discriminant, TrainingSet]:
     """An embedding model's discriminant from all the photos, and their labels by it.
 
     `first` is the one from the lessons alone, whose report of each class stays.
     """
     rows, centre = _centred(photos.large)
     fit, labels = _refitted(rows, _standardised(photos)[0], photos.labels, photos.is_labelled)
-    scale = figures.inverse_temperatures[0] or first.inverse_temperature
+    scale = figures.large_inverse_temperature or first.inverse_temperature
     thresholds = figures.large_thresholds
     prototypes = _holding_lessons(fit, rows, photos, float(scale), thresholds)
     fitted = {"centre": centre, "inverse_temperature": np.float32(scale), "known": thresholds}
     return replace(first, **vars(prototypes), **fitted), replace(photos, labels=labels)
 
 
-def fit_small(photos: Photos, figures: Figures) -> SmallDiscriminant:
+def fit_small(photos: TrainingSet, figures: Figures) -> SmallDiscriminant:
     rows, centre, scale = _standardised(photos)
-    inverse_temperature, thresholds = figures.inverse_temperatures[1], figures.small_thresholds
+    inverse_temperature, thresholds = (
+        float(figures.small_inverse_temperature),
+        figures.small_thresholds,
+    )
     fit = _Fit.of(rows, photos.labels)
     return SmallDiscriminant(
         **vars(_holding_lessons(fit, rows, photos, inverse_temperature, thresholds)),
@@ -263,7 +312,10 @@ def fit_small(photos: Photos, figures: Figures) -> SmallDiscriminant:
         scale=scale,
         top=figures.top,
         cascades=figures.cascades,
-        totals=figures.totals,
+        target=figures.target,
+        loss=figures.loss,
+        judged=figures.judged,
+        tests=figures.tests,
     )
 
 
@@ -273,7 +325,7 @@ def _centred(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows - centre, centre
 
 
-def _standardised(photos: Photos) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _standardised(photos: TrainingSet) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The small network's rows, their centre and their scale. Its stages differ much in size."""
     rows, centre = _centred(photos.small)
     deviations = rows.std(axis=0)
@@ -303,16 +355,6 @@ def _refitted(
 def _standard(scores: np.ndarray) -> np.ndarray:
     centred = scores - scores.mean(axis=1, keepdims=True)
     return centred / (centred.std() + 1e-30)
-
-
-def _folds(photos: Photos) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Neighbours in a class are left out together, since they are often of one capture session."""
-    labelled = photos.is_labelled
-    folds = folds_of(photos.labels + photos.num_classes * ~labelled, _FOLDS)
-    for fold in np.unique(folds):
-        kept = folds != fold
-        if (kept & labelled).any() or (kept.any() and photos.logits is not None):
-            yield kept, ~kept
 
 
 def _cascades(
@@ -351,7 +393,11 @@ def _cascades(
 
 
 def _holding_lessons(
-    fit: _Fit, rows: np.ndarray, photos: Photos, inverse_temperature: float, thresholds: np.ndarray
+    fit: _Fit,
+    rows: np.ndarray,
+    photos: TrainingSet,
+    inverse_temperature: float,
+    thresholds: np.ndarray,
 ) -> Prototypes:
     """The fit, in which each lesson gets its own label and is not unknown."""
     rows, labels = rows[: photos.labelled], photos.labels[: photos.labelled]
@@ -359,17 +405,23 @@ def _holding_lessons(
         return fit.prototypes
     scores, distances = fit.answers(rows, photos.num_classes)
     weak = (scores.argmax(axis=1) != labels) | (SOFTMAX.margin(inverse_temperature * scores) < 0.25)
-    if thresholds.size:
-        weak |= distances > np.interp(DEFAULT_KNOWN_SHARE, SHARES, thresholds)
+    weak |= _beyond(distances, thresholds)
     return with_weak_lessons(fit.prototypes, rows, labels, weak, fit.precision, noise=0)
 
 
-def _distinct(rows: np.ndarray, places: np.ndarray, labelled: int, radius: float) -> list[int]:
-    """Those unlabelled `places` that lie beyond `radius` from each earlier one that was kept."""
-    own = rows[places] - rows[places].mean(axis=0)
-    lengths, new = np.vecdot(own, own), places >= labelled
-    squares = lengths[new, None] + lengths - 2 * own[new] @ own.T
-    kept = ~new
-    for index, row in zip(np.flatnonzero(new), squares, strict=True):
-        kept[index] = (row[kept] > radius).all()
-    return places[kept & new].tolist()
+def _first_alike(rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """For each row, the place of the first in its class that it nearly duplicates, or its own."""
+    rows, firsts = rows.astype(np.float32), np.arange(len(rows))
+    members = [np.flatnonzero(classes == each) for each in np.unique(classes)]
+    spreads = [2 * rows[places].var(axis=0, ddof=1).sum() for places in members if len(places) > 1]
+    radius = _DUPLICATE * np.median(spreads or 0)
+    for places in members:
+        own, kept = rows[places] - rows[places].mean(axis=0), list[int]()
+        lengths = np.vecdot(own, own)
+        for index, row in enumerate(own):
+            near = np.flatnonzero(lengths[kept] + lengths[index] - 2 * own[kept] @ row <= radius)
+            if near.size:
+                firsts[places[index]] = places[kept[near[0]]]
+            else:
+                kept.append(index)
+    return firsts

@@ -25,7 +25,7 @@ from keras_janus.bundle.lessons import (
     spelling,
     write_own_lessons,
 )
-from keras_janus.bundle.unlabelled import LOGITS, Unlabelled
+from keras_janus.bundle.unlabelled import LOGITS, REGIONS, Unlabelled
 from keras_janus.bundle.writing import Writer, npz, writing
 from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
@@ -102,7 +102,7 @@ def teach(
         return _store(writer, bundle, own, pictures, features, pools), given
 
 
-def teach_unlabelled(
+def store_unlabelled(
     folder: Path, paths: Sequence[Path], region: Region | None, pools: OpenPool = open_pool
 ) -> int:
     """Stores both networks' features of these photos. Returns the number of new ones."""
@@ -110,8 +110,10 @@ def teach_unlabelled(
         bundle = BundleFolder.open(folder)
         manifest, frozen = bundle.manifest, bundle.manifest.frozen
         assert frozen is not None
+        sides = np.array(region or (0, 0, 0, 0), np.float32)
         taken = {x.photo for x in (*bundle.lessons.lessons, *bundle.own.forgotten)}
-        taken |= set(bundle.unlabelled.photos.tolist())
+        seen = bundle.unlabelled.columns.get(REGIONS, np.empty((0, 4)))
+        taken |= set(bundle.unlabelled.photos[(seen == sides).all(axis=1)].tolist())
         new = {photo: path for path in paths if (photo := photo_id(path)) not in taken}
         if not new:
             return 0
@@ -127,7 +129,7 @@ def teach_unlabelled(
             with pool.borrowed() as engine:
                 large = engine.run(image.frame(manifest.model), manifest.schedule)
                 small = unit_features(engine, manifest, frozen, image)
-            row = {"photos": np.array(photo), bundle.weights_id(frozen): small}
+            row = {"photos": np.array(photo), REGIONS: sides, bundle.weights_id(frozen): small}
             if not manifest.task.has_classes:
                 return row | {manifest.model_hash: unit(large.values)}
             features = np.empty(0) if large.features is None else large.features
@@ -136,10 +138,8 @@ def teach_unlabelled(
         rows = list(filter(None, pool.each(read, list(new), "Labelling")))
         _report_errors(errors, len(new))
         columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-        content = npz(bundle.unlabelled.plus(Unlabelled(columns.pop("photos"), columns)).arrays)
-        blob = hashlib.sha256(content).hexdigest()
-        write_own_lessons(folder, bundle.own, [(blob, content)])  # Learning reads it there.
-        _store(writer, BundleFolder.open(folder), replace(bundle.own, unlabelled=blob))
+        both = bundle.unlabelled.plus(Unlabelled(columns.pop("photos"), columns))
+        _store(writer, bundle, _with_unlabelled(bundle, both))
         return len(rows)
 
 
@@ -153,12 +153,21 @@ def forget(folder: Path, labels: Sequence[str] = (), images: Sequence[Path] = ()
         names = {_taught_label(label, bundle) for label in labels}
         gone = [lesson for lesson in bundle.lessons.lessons if lesson.label in names]
         gone += _lessons_of(images, bundle) if images else []
+        own, left = (
+            bundle.own,
+            bundle.unlabelled.only(
+                ~np.isin(bundle.unlabelled.photos, [x.photo or 0 for x in gone])
+            ),
+        )
+        if own.unlabelled and len(left) < len(bundle.unlabelled):
+            own = _with_unlabelled(bundle, left)
         spellings = set(map(spelling, names))
         former = [x for x in bundle.former_lessons.lessons if spelling(x.label) in spellings]
         # A former label says nothing of a photo that has another by now.
         former = [lesson for lesson in former if not bundle.lessons.find(*lesson.identities)]
-        heads = _store(writer, bundle, bundle.own.forgetting([*gone, *former], names))
-        return len(bundle.lessons.lessons) - len(heads.lessons.lessons)
+        heads = _store(writer, bundle, own.forgetting([*gone, *former], names))
+        lessons = len(bundle.lessons.lessons) - len(heads.lessons.lessons)
+        return lessons + len(bundle.unlabelled) - len(left)
 
 
 def supply_known(started_on: BundleFolder, features: Mapping[Network, bytes]) -> None:
@@ -173,6 +182,13 @@ def supply_known(started_on: BundleFolder, features: Mapping[Network, bytes]) ->
         own = replace(bundle.own, known=bundle.own.known | ids)
         write_own_lessons(bundle.folder, bundle.own, blobs.items())  # Learning reads them there.
         _store(writer, bundle, own)
+
+
+def _with_unlabelled(bundle: BundleFolder, unlabelled: Unlabelled) -> OwnLessons:
+    """Stores their blob, where learning reads it. It counts once the result is stored too."""
+    blob = hashlib.sha256(content := npz(unlabelled.arrays)).hexdigest()
+    write_own_lessons(bundle.folder, bundle.own, [(blob, content)])
+    return replace(bundle.own, unlabelled=blob)
 
 
 def _store(
@@ -282,12 +298,19 @@ def _warn_of_relabelling(
 
 
 def _lessons_of(images: Sequence[Path], bundle: BundleFolder) -> list[Lesson]:
-    """Those that came from these files, their regions too, or that these are copies of."""
+    """Those that came from these files, their regions too, or that these are copies of.
+
+    An unlabelled photo counts as a lesson without a picture.
+    """
     photos, pictures = set(map(source_id, images)) - {None}, set[str]()
     for path in track(images, "Looking for the lessons"):
         with suppress(ImageError):
             pictures.add(lesson_of(path, "", None, bundle)[0].picture)
     found = [x for x in bundle.lessons.lessons if x.picture in pictures or x.photo in photos]
+    unlabelled = photos.intersection(bundle.unlabelled.photos.tolist())
+    found += [
+        Lesson(f"photo {photo}", "", photo=photo) for photo in sorted(filter(None, unlabelled))
+    ]
     if not found:
         given = images[0] if len(images) == 1 else f"{len(images)} photos, such as {images[0]}"
         raise ValueError(f"{bundle.folder} has no lesson of these photos. Received: {given}")

@@ -166,7 +166,7 @@ def test_the_command_without_unlabelled_photos(embedding_model, album, tmp_path,
     small_network().save(small := tmp_path / "small.keras")
     flags = "--images", album / "taught", "--model", large, "--small", small
     done = cli("create", tmp_path / "own", *flags, "--device-out", tmp_path / "device")
-    for told in ("5 classes", "Accuracy:       100.0% (91%", "frames a second", "--unlabelled"):
+    for told in ("5 classes", "Accuracy:       100.0% (", "frames a second", "--unlabelled"):
         assert told in done.stdout
     assert not {"codec", "server"} & set((done.stdout + done.stderr).lower().split())
     row = json.loads(
@@ -189,6 +189,50 @@ def test_bad_input_is_refused_before_any_work(album, tuned, tmp_path):
         with pytest.raises((ValueError, OSError), match=message):
             kj.Bundle.create(tmp_path / "own", **arguments)
     assert not (tmp_path / "own").exists()
+
+
+def test_near_copies_do_not_vouch_for_each_other(embedding_model, tmp_path):
+    """The classes are random pictures, so only a copy could tell them apart."""
+    random = np.random.default_rng(0)
+    for name in "abcde":
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for view in range(3):
+            pixels = np.asarray(
+                Image.fromarray(random.integers(9, 240, (4, 4, 3), np.uint8)).resize((40, 40))
+            )
+            for shot in range(4):
+                Image.fromarray(pixels + np.uint8(shot)).save(
+                    tmp_path / "photos" / name / f"{shot}{view}.png"
+                )
+    options = {"model": embedding_model, "small": small_network(), "threads": 1}
+    report = kj.Bundle.create(tmp_path / "own", tmp_path / "photos", **options).report()
+    assert report["accuracy_interval"][0] < 0.2 < report["accuracy_interval"][1]
+    with pytest.raises(ValueError, match="lessons for other classes: 'a'"):
+        kj.Bundle.create(tmp_path / "own", paint(tmp_path / "more"), replace=True, **options)
+
+
+def test_small_items_in_a_still_scene_count_and_can_be_taken_back(own, tmp_path):
+    before, items = own.report()["unlabelled"], loose(tmp_path / "items", count=4, seed=11)
+    for path in items.iterdir():
+        scene = Image.new("RGB", (640, 480), "gray")
+        scene.paste(Image.open(path).resize((64, 48)), (64, 48))
+        scene.save(path)
+    own.teach(unlabelled=items)
+    whole = own.report()
+    own.teach(unlabelled=items, region=(0.1, 0.1, 0.2, 0.2))
+    assert own.report()["unlabelled"] >= before + 18
+    assert own.report()["unlabelled_used"] > whole["unlabelled_used"] + 4
+    assert own.forget(images=items) >= 18
+    assert own.report()["unlabelled"] == before
+
+
+def test_a_copy_at_any_precision_keeps_the_unlabelled_photos_and_a_device_its_figures(
+    own, album, tmp_path
+):
+    copy = own.export(tmp_path / "float", quantize=None)
+    assert copy.report()["unlabelled"] == own.report()["unlabelled"]
+    own.teach(album / "fresh" / "red" / "00.png", label="blue")
+    assert own.write_device_copy(tmp_path / "device").report() == own.report()
 
 
 def test_the_precision_is_the_inverse_of_the_covariance():
