@@ -12,7 +12,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.files import check_output_file
 from keras_janus.core.network import Network
-from keras_janus.core.plan import Level, level_for_cost
+from keras_janus.core.plan import Calibration, Level, level_for_cost
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.learning import read_heads
 
@@ -34,8 +34,11 @@ def write_portable(
     if isinstance(source, BundleFolder):
         check_output_file("--out", out, source.paths)
         heads = read_heads(source)
-        level = _level(source, heads, variant, cost, alpha, point)
-        return _write_level(source, heads, level, point, out, quantize)
+        calibration = heads.calibration(read_calibration(source))
+        level = _level(source, heads, calibration, variant, cost, alpha, point)
+        cascade = calibration.default
+        margin = cascade.threshold if cascade and cascade.first.key == level.key else None
+        return _write_level(source, heads, level, margin, point, out, quantize)
     if variant:
         raise ValueError(f"--variant names one of a bundle's networks. Received: {source}")
     given = Path(source)
@@ -52,13 +55,22 @@ def write_portable(
 def _level(
     bundle: BundleFolder,
     heads: Heads,
+    calibration: Calibration,
     variant: str | None,
     cost: float | None,
     alpha: float | None,
     point: int | None,
 ) -> Level:
     """The network and the schedule that the arguments ask for, with what was measured of them."""
-    levels = read_calibration(bundle).only(heads.may_answer).levels
+    levels = calibration.levels
+    if calibration.default and (variant, cost, alpha, point) == (None, None, None, None):
+        first = calibration.default.first
+        logger.info(
+            "The file holds %s, which answers first in this bundle. "
+            "For the large model, give --variant exported",
+            first.network,
+        )
+        return first
     if cost is not None and variant is None and point is None:
         writable = (x for x in levels[1:] if bundle.has(x.network.keras_role))
         level = level_for_cost([levels[0], *writable], cost)
@@ -92,7 +104,11 @@ def _network(bundle: BundleFolder, heads: Heads, name: str) -> Network:
     if heads.may_answer(network := networks[name]):
         return network
     cause = "The lessons' pictures are only where they were taught: write the file there"
-    if not bundle.can_learn(network):
+    if network == bundle.manifest.frozen:
+        cause = (
+            f"This one has no classes yet: keras-janus teach {bundle.folder} --unlabelled PHOTOS"
+        )
+    elif not bundle.can_learn(network):
         cause = (
             "This one lacks the features of the model's own classes: "
             f"keras-janus teach {bundle.folder} --known PHOTOS"
@@ -104,10 +120,12 @@ def _write_level(
     bundle: BundleFolder,
     heads: Heads,
     level: Level,
+    margin: float | None,
     point: int | None,
     out: Path,
     quantize: str | None,
 ) -> Path:
+    """Under the `margin`, if there is one, the bundle's cascade would ask its large model."""
     manifest, network = bundle.manifest, level.network
     bundle.require(network.keras_role)
     from keras_janus.export.metadata import asking
@@ -119,9 +137,14 @@ def _write_level(
     model, head, told = keras_model(bundle, network), None, dict[str, Any]()
     if network.name:
         told = asking(manifest.model_hash, manifest.preprocessing)
-        told |= {"cost": level.cost, "labels": manifest.labels or model.labels}
-    if heads.taught:  # An edge half tells them too, since they are what its server answers with.
-        kind, own_classes = heads.manifest.output_kind, len(manifest.classes)
+        labels = manifest.labels or model.labels
+        told |= {"variant": network.name, "cost": level.cost, "labels": labels}
+    if margin is not None:
+        told["margin"] = margin
+    frozen = network == manifest.frozen
+    if heads.taught or frozen:
+        kind, own_classes = heads.manifest.output_kind, 0 if frozen else len(manifest.classes)
+        # An edge half tells them too, since they are what its server answers with.
         told |= {"labels": heads.manifest.labels, "output_kind": kind}
         head = TaughtHead(heads.by_role[network.role], kind, own_classes, heads.threshold(level))
     if isinstance(model, ViT):

@@ -4,14 +4,14 @@ Writing the file directly takes seconds where TensorFlow's converter takes minut
 copies of the weights, and it holds exactly these operators, at their true versions.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_janus.export.graph import Function, Value, in_order, int8_columns
+from keras_janus.export.graph import Function, Shape, Value, in_order, int8_columns
 
 # The first version of FULLY_CONNECTED that scales int8 weights by channel under float inputs.
 # An older runtime that is told less takes the first channel's scale for all, without a word.
@@ -62,12 +62,32 @@ def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
     return pack(model)
 
 
-def extend(model: schema.ModelT, function: Function) -> None:
+def extend(model: schema.ModelT, function: Function, quantize: str | None) -> None:
     """Runs `function` on the outputs of a model with one signature, which then gives its own."""
     graph, (signature,) = model.subgraphs[0], model.signatureDefs
     former = {entry.name.decode(): entry.tensorIndex for entry in signature.outputs}
-    outputs = _Subgraph(model, graph, None).write(function, former)
+    outputs = _Subgraph(model, graph, quantize).write(function, former)
     graph.outputs, signature.outputs = list(outputs.values()), _named(graph, outputs)
+
+
+def replace_operators(model: schema.ModelT, name: str, by: Callable[[Shape], Function]) -> None:
+    """In place of each such operator of one input, runs the function for that input's shape."""
+    graph, number = model.subgraphs[0], getattr(schema.BuiltinOperator, name)
+    former, graph.operators = graph.operators, []
+    for operator in former:
+        if model.operatorCodes[operator.opcodeIndex].builtinCode != number:
+            graph.operators.append(operator)
+            continue
+        function = by(tuple(map(int, graph.tensors[operator.inputs[0]].shape)))
+        _Subgraph(model, graph, None).write(
+            function, dict.fromkeys(function.inputs, operator.inputs[0])
+        )
+        graph.operators[-1].outputs = operator.outputs
+        graph.tensors.pop()  # The function's own output.
+    used = sorted({operator.opcodeIndex for operator in graph.operators})
+    model.operatorCodes = [model.operatorCodes[index] for index in used]
+    for operator in graph.operators:
+        operator.opcodeIndex = used.index(operator.opcodeIndex)
 
 
 def pack(model: schema.ModelT) -> bytes:

@@ -9,9 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_janus.core.task import OutputKind
-from keras_janus.export.graph import Function, Value, argument, concatenate, constant, matmul
+from keras_janus.export.graph import Function, Value, argument, concatenate, dense
 from keras_janus.export.portable_graph import negative, repeated, unit_rows
-from keras_janus.teaching.discriminant import _SINGLE_SPREAD, DEFAULT_KNOWN_SHARE, Discriminant
+from keras_janus.teaching.discriminant import (
+    DEFAULT_KNOWN_SHARE,
+    SINGLE_SPREAD,
+    Discriminant,
+    SmallDiscriminant,
+)
 
 
 @dataclass(frozen=True)
@@ -19,13 +24,22 @@ class TaughtHead:
     """One network's discriminant, and the `kind` of the scores that it gives.
 
     `own_classes` is the number of the model's own classes, whose logits stand beside the lessons.
-    It is 0 for an embedding model. A frame is unknown beyond `threshold`, if there is one.
+    It is 0 for an embedding model and for a frozen network. A frame is unknown beyond `threshold`,
+    if there is one.
     """
 
     discriminant: Discriminant
     kind: OutputKind
     own_classes: int
     threshold: float | None
+
+    @property
+    def precision(self) -> str | None:
+        """That of its tables, whatever the network's. Scores are small differences of large sums,
+        so it is never int8. A frozen network has thousands of features, and each correction adds
+        two rows of them, which in float32 would soon outweigh the network.
+        """
+        return "float16" if isinstance(self.discriminant, SmallDiscriminant) else None
 
 
 def answer_function(kind: OutputKind, num_outputs: int, head: TaughtHead | None) -> Function:
@@ -47,12 +61,16 @@ def taught_outputs(head: TaughtHead, features: Value, own: Value | None) -> dict
     """`scores`, and with a threshold the `distance` to the nearest class."""
     fitted = head.discriminant
     row = unit_rows(features) - fitted.centre
+    if isinstance(fitted, SmallDiscriminant):
+        row *= fitted.scale
     gain = fitted.inverse_temperature  # In the weights, it keeps the products within float16.
     scores = _times(row, fitted.kernel.T * gain) + fitted.bias * gain
     scores -= scores.reduce("max", 1)
     distance = _distance(fitted, row, _first_maximum(scores))
     lessons = fitted.groups[:, None] == head.own_classes + np.arange(len(fitted.bands))
-    if own is None:
+    if isinstance(fitted, SmallDiscriminant):
+        logits = _best_of_each(scores, lessons) + fitted.top
+    elif own is None:
         logits = _best_of_each(scores, lessons)
     else:
         logits, distance = _beside_own(head, scores, lessons, own, distance)
@@ -87,7 +105,7 @@ def _distance(fitted: Discriminant, row: Value, nearest: Value) -> Value:
     """As `Prototypes.distances`, to the prototype at which `nearest` has its 1."""
     offsets = row - _times(nearest, fitted.means)
     parts = concatenate([_times(offsets, fitted.projection.T), offsets * fitted.floor**0.5], axis=1)
-    spreads = np.where(fitted.counts == 1, _SINGLE_SPREAD, 1 + 1 / fitted.counts)
+    spreads = np.where(fitted.counts == 1, SINGLE_SPREAD, 1 + 1 / fitted.counts)
     return (parts * parts).reduce("sum", 1) / (nearest * spreads).reduce("sum", 1)
 
 
@@ -117,5 +135,7 @@ def _positive(x: Value) -> Value:
 
 
 def _times(row: Value, matrix: np.ndarray) -> Value:
-    """These weights stay float32 at any precision: scores are small differences of large sums."""
-    return matmul(row, constant(matrix))
+    """`row @ matrix`. A matrix that float16 could not hold is stored smaller."""
+    excess = max(1.0, float(np.abs(matrix).max()) / 2**15)
+    product = dense(row, (matrix / excess).astype(np.float32), np.zeros(matrix.shape[1], "f4"))
+    return product * excess if excess > 1 else product

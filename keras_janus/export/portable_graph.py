@@ -221,6 +221,12 @@ def unit_rows(x: Value) -> Value:
     return _over_root(x, "sum", 1e-12)
 
 
+def l2_normalization(shape: Shape) -> Function:
+    """What TFLite's operator of that name does. GPUs lack it."""
+    x = graph.argument(*shape)
+    return lowered(Function({"x": x}, {"unit": unit_rows(x)}))
+
+
 def repeated(column: Value, times: int) -> Value:
     """A column, `times` over. GPUs broadcast only an operation's second operand."""
     return matmul(column, constant(np.ones((1, times))))

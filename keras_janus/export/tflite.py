@@ -18,9 +18,9 @@ from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
 from keras_janus.export import checks, conversion, metadata
 from keras_janus.export.bundles import model_hash
-from keras_janus.export.litert_writer import extend, serialize
+from keras_janus.export.litert_writer import extend, pack, replace_operators, serialize
 from keras_janus.export.portable_answers import TaughtHead, answer_function
-from keras_janus.export.portable_graph import INPUT, LUMA, lowered, network
+from keras_janus.export.portable_graph import INPUT, LUMA, l2_normalization, lowered, network
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.models.classifier import Classifier
 from keras_janus.models.copying import ROUNDED_TOLERANCE, as_input, in_float32, input_shapes
@@ -158,7 +158,7 @@ def export_portable(
     description = metadata.describe(model, plan, quantize) | {"model_hash": own_hash} | told
     file = conversion.read_model(content)
     if plan is None or plan.point > len(plan.schedule.merge):  # It is whole, and no edge half.
-        extend(file, lowered(answer))
+        extend(file, lowered(answer), head.precision if head else None)
         description |= {"threshold": head.threshold} if head else {}
     if others := sorted(set(map(conversion.operator_name, file.operatorCodes)) - GPU_OPERATORS):
         logger.warning("A phone's GPU may leave these operators to its CPU: %s", ", ".join(others))
@@ -244,7 +244,9 @@ def _classifier_file(classifier: Classifier, names: Collection[str], quantize: s
         return model(normalised, training=False)
 
     spec = tf.TensorSpec((1, *preprocessing.size, 3), name=INPUT)
-    content = conversion.convert(forward, model, spec)
+    file = conversion.read_model(conversion.convert(forward, model, spec))
+    replace_operators(file, "L2_NORMALIZATION", l2_normalization)
+    content = pack(file)
     if quantize == "int8":
         content = conversion.with_int8_weights(content)
     elif quantize == "float16":

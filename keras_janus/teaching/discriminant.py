@@ -23,7 +23,7 @@ _ALONE_COUNTS_AS = 5  # One that stands for itself, and not for a class, reaches
 _OTHER_DIRECTIONS = 0.04
 # Other photos lie 1 + 1/n times as far from the mean of n as from the true one. From a single photo
 # they lie farther yet, since its own accidents pass for a direction that tells classes apart.
-_SINGLE_SPREAD = 3
+SINGLE_SPREAD = 3
 ROWS_AT_ONCE = 256  # Every lesson may be a prototype, so no table is all lessons by all.
 
 
@@ -87,7 +87,7 @@ class Prototypes:
         along = _products(offsets, self.projection)
         squares = np.vecdot(along, along) + self.floor * np.vecdot(offsets, offsets)
         counts = self.counts[places]
-        return squares / np.where(counts == 1, _SINGLE_SPREAD, 1 + 1 / counts)
+        return squares / np.where(counts == 1, SINGLE_SPREAD, 1 + 1 / counts)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from keras_janus.teaching.fitting import Examples, basis_of, fit
 from tests.portable import rules
 from tests.portable.float16 import half_runner
 from tests.portable.support import described, noise, small_network
-from tests.teaching.conftest import album, embedding_model, originals, tuned  # noqa: F401
+from tests.teaching.conftest import originals  # noqa: F401
 from tests.teaching.support import BLACK
 from tests.workflow.support import colour_network
 
@@ -37,7 +37,7 @@ def taught(originals, album, tmp_path_factory):  # noqa: F811
 
 
 @pytest.fixture(scope="module")
-def frames(album):  # noqa: F811
+def frames(album):
     return [*sorted(album.glob("fresh/*/0[0-3].png")), BLACK]
 
 
@@ -79,7 +79,7 @@ def test_it_answers_as_a_client_does(taught, frames, tmp_path, capsys, name, pla
         rules.check_portable(content)
 
 
-def test_float16_arithmetic_keeps_the_labels(taught, album, tmp_path):  # noqa: F811
+def test_float16_arithmetic_keeps_the_labels(taught, album, tmp_path):
     path = taught["embedder"].write_tflite(tmp_path / "own.tflite")
     run, told = half_runner(path.read_bytes()), described(path)
     pixels = BundleFolder.open(taught["embedder"]).manifest.preprocessing.pixels
