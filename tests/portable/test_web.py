@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 
@@ -14,7 +15,7 @@ from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.task import TASKS
 from keras_janus.export.bundles import model_hash
 from keras_janus.export.metadata import asking
-from keras_janus.export.portable_file import export_portable
+from keras_janus.export.tflite import export_portable
 from tests.portable.browser import (
     NEEDS,
     READY,
@@ -26,7 +27,8 @@ from tests.portable.browser import (
     page_server,
     settled,
 )
-from tests.portable.support import keras_outputs, small_network
+from tests.portable.support import described, keras_outputs, small_network
+from tests.teaching.support import COLOURS, paint
 
 pytestmark = pytest.mark.skipif(not READY, reason=NEEDS)
 BROWSER, SERVER = "Answered in the browser", "Answered by the server"
@@ -38,6 +40,14 @@ DROP = """([name, bytes]) => {
     document.getElementById("view").dispatchEvent(
         new DragEvent("drop", {dataTransfer, bubbles: true}));
 }"""
+# A camera that shows `window.colour`.
+PAINTED_CAMERA = """() => {
+    const context = document.createElement("canvas").getContext("2d");
+    window.colour = "red";
+    setInterval(() => { context.fillStyle = colour; context.fillRect(0, 0, 300, 150); }, 30);
+    navigator.mediaDevices.getUserMedia = async () => context.canvas.captureStream();
+}"""
+NEVER_TIME_OUT = "() => { AbortSignal.timeout = () => new AbortController().signal; }"
 # Keeps each stream, and gives it to the page only once the test has called `allow()`.
 ASK_FOR_THE_CAMERA = """() => {
     const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
@@ -104,6 +114,19 @@ def connect(page, url, margin=100, token=TOKEN):
         page.dispatch_event(f"#{name}", "change")
 
 
+def mock_server(page):
+    """All but its answers."""
+    page.route("**/janus/v1/info", lambda route: route.fulfill(json={"name": "mock"}))
+    page.route("**/versions/*", lambda route: route.fulfill(json={"outputs": [{"name": "scores"}]}))
+
+
+def binary(values, count=None):
+    output = {"name": "scores", "datatype": "FP32", "shape": [1, count or len(values)]}
+    head = json.dumps({"outputs": [output]}).encode()
+    headers = {"Inference-Header-Content-Length": str(len(head))}
+    return {"body": head + np.float32(values).tobytes(), "headers": headers}
+
+
 def assert_shows(page, model, photo, error=1e-4):
     wanted = keras_outputs(model, photo)
     best = np.argsort(-wanted)[:5]
@@ -163,8 +186,8 @@ def test_the_camera_outlasts_the_server(visit, tiny_bundle, site, photo):
         page.click("#camera")
         wait_for(page, SERVER)
         server.process.send_signal(signal.SIGSTOP)
-        wait_for(page, BROWSER)
-        assert "gave no answer" in page.text_content("#notice")
+        page.wait_for_selector("#notice:has-text('gave no answer')")
+        assert page.text_content("#who") == BROWSER
         server.process.send_signal(signal.SIGCONT)
         wait_for(page, SERVER)
     for mode in ("whole", "edge", "edge"):
@@ -243,9 +266,9 @@ def test_a_photo_dropped_while_the_model_loads_waits_for_it(browser, site, prune
 @pytest.mark.parametrize("mode", ["whole", "edge"])
 def test_a_new_photo_clears_the_answer_and_cancels_its_request(visit, site, photos, mode):
     page, (first, second) = visit(site), sorted(photos.iterdir())[:2]
-    page.route("**/janus/v1/info", lambda route: route.fulfill(json={"name": "mock"}))
+    mock_server(page)
     page.route("**/infer", lambda route: None)  # A silent server.
-    page.evaluate("() => { AbortSignal.timeout = () => new AbortController().signal; }")
+    page.evaluate(NEVER_TIME_OUT)
     page.select_option("#mode", mode)
     classify(page, first)
     with page.expect_request("**/infer"):
@@ -261,14 +284,8 @@ def test_a_new_photo_clears_the_answer_and_cancels_its_request(visit, site, phot
 
 
 def test_a_reply_that_is_not_scores_leaves_the_browsers_answer(visit, site, pruned, photo):
-    def binary(values, count=None):
-        output = {"name": "scores", "datatype": "FP32", "shape": [1, count or len(values)]}
-        head = json.dumps({"outputs": [output]}).encode()
-        headers = {"Inference-Header-Content-Length": str(len(head))}
-        return {"body": head + np.float32(values).tobytes(), "headers": headers}
-
     page, replies = visit(site), []
-    page.route("**/janus/v1/info", lambda route: route.fulfill(json={"name": "mock"}))
+    mock_server(page)
     page.route("**/infer", lambda route: route.fulfill(**replies[-1]))
     connect(page, site)
     for reply, cause in [
@@ -277,6 +294,11 @@ def test_a_reply_that_is_not_scores_leaves_the_browsers_answer(visit, site, prun
         (binary([0.1] * 6, count=7), "does not answer as"),
         (binary([0.5, 0.5]), "must give 7 scores. Received: 2"),
         (binary([np.nan] * 7), "from 0 to 1. Received: NaN"),
+        ({"status": 502, "json": {"error": {"message": "No upstream"}}}, "502: No upstream"),
+        ({"status": 403, "json": {"message": "Forbidden"}}, "403: Forbidden"),
+        ({"status": 500, "json": {"error": [{"code": 7}]}}, "status 500."),
+        ({"status": 503, "body": "null"}, "status 503."),
+        ({"status": 504, "body": "<h1>Gateway Timeout</h1>"}, "status 504."),
     ]:
         replies.append(reply)
         answer = classify(page, photo)
@@ -347,3 +369,127 @@ def test_a_small_network_sends_the_pixels_of_the_servers_model(
         connect(page, running.url, token="")
         assert classify(page, photo)["who"] == SERVER
         assert_shows(page, tiny_model, photo)
+
+
+@pytest.fixture(scope="module")
+def own_site(created, tmp_path_factory):
+    path = created.write_tflite(tmp_path_factory.mktemp("own") / "own.tflite")
+    with page_server(path) as url:
+        yield url, described(path)
+
+
+def test_unknown_is_said_and_goes_to_a_server_with_the_same_classes(
+    visit, own_site, created, album, tmp_path
+):
+    (url, told), red, junk = own_site, album / "fresh/red/00.png", tmp_path / "junk.png"
+    Image.new("RGB", (40, 40), "magenta").save(junk)
+    page = visit(url)
+    assert float(page.input_value("#margin")) == pytest.approx(min(100 * told["margin"], 100))
+    assert classify(page, red)["label"] == "red"
+    assert classify(page, junk)["label"] == "Unknown"
+    assert "%" not in page.text_content("#answer") + page.text_content("#announcement")
+    served = kj.Bundle(shutil.copytree(created, tmp_path / "served"))
+    with ServerProcess(tmp_path / "served", "--engine", "litert", "--cors-origin", url) as running:
+        for margin, picture, who, label in [
+            (0, red, BROWSER, "red"),
+            (0, junk, SERVER, "Unknown"),
+            (100, red, SERVER, "red"),
+        ]:
+            connect(page, running.url, margin, token="")
+            answer = classify(page, picture)
+            assert (answer["who"], answer["label"]) == (who, label)
+        served.forget(label="white")
+        served.teach(paint(tmp_path / "more", ["white"]) / "white", label="snow")
+        running.process.send_signal(signal.SIGHUP)
+        for _ in range(200):  # Until it has reloaded, with as many classes as before.
+            if (answer := classify(page, red))["who"] == BROWSER:
+                break
+    assert answer["label"] == "red"
+    assert 'a server without "white"' in answer["notice"]
+
+
+def test_the_servers_classes_may_be_in_another_order(visit, site, pruned, photo):
+    page, labels = visit(site), list(pruned.labels)
+    mock_server(page)
+    metadata = {"outputs": [{"name": "scores"}], "parameters": {"labels": labels[::-1]}}
+    page.route("**/versions/*", lambda route: route.fulfill(json=metadata))
+    page.route("**/infer", lambda route: route.fulfill(**binary(np.eye(7)[0])))
+    connect(page, site)
+    answer = classify(page, photo)
+    assert (answer["who"], answer["label"]) == (SERVER, labels[-1])
+
+
+def test_the_camera_does_not_wait_for_a_slow_server(visit, own_site):
+    (url, told), held = own_site, []
+    page = visit(url)
+    mock_server(page)
+    page.route("**/infer", lambda route: held.append(route))
+    page.evaluate(NEVER_TIME_OUT)
+    page.evaluate(PAINTED_CAMERA)
+    connect(page, url)
+
+    def show(colour):
+        page.evaluate(f"colour = 'rgb{COLOURS[colour]}'")
+        page.wait_for_selector(f"#labels li:first-child span:text-is('{colour}')")
+        assert page.text_content("#who") == BROWSER
+
+    def reply(label):
+        with page.expect_request("**/infer"):  # The next frame's.
+            held[-1].fulfill(**binary(np.eye(5)[told["labels"].index(label)]))
+
+    page.evaluate(f"colour = 'rgb{COLOURS['red']}'")
+    with page.expect_request("**/infer"):
+        page.click("#camera")
+    show("red")
+    show("green")
+    assert len(held) == 1
+    reply("white")  # About a scene that has gone.
+    wait_for(page, BROWSER)
+    show("green")
+    reply("yellow")  # About this one.
+    wait_for(page, SERVER)
+    assert page.text_content("#labels span") == "yellow"
+    show("blue")
+
+
+@pytest.mark.parametrize(("width", "height"), [(1280, 800), (375, 667), (320, 568), (667, 375)])
+def test_nothing_moves_and_a_failure_is_in_view(visit, site, server, photo, width, height):
+    page = visit(site, viewport={"width": width, "height": height})
+    page.evaluate("""() => {
+        window.layouts = new Set();
+        const parts = [...document.querySelectorAll("main, #sources, #answer, #settings, #margin")];
+        const note = () => layouts.add(String(parts.map((x) => [x.offsetTop, x.offsetHeight])));
+        new MutationObserver(note).observe(document.body, {subtree: true, childList: true});
+        note();
+    }""")
+    classify(page, photo)
+    connect(page, server.url)
+    assert settled(page)["who"] == SERVER
+    page.select_option("#mode", "edge")
+    assert settled(page)["who"] == SPLIT
+    connect(page, server.url, token="wrong")
+    assert "refused" in settled(page)["notice"]
+    assert page.evaluate("layouts.size") == 1
+    for scrolled in (0, 10_000):
+        page.evaluate(f"scrollTo(0, {scrolled})")
+        box = page.locator("#notice").bounding_box()
+        assert 0 <= box["y"] < box["y"] + box["height"] <= height
+
+
+def test_what_a_browser_would_misread_is_refused_by_cause(visit, site, tmp_path):
+    page = visit(site)
+    for picture, cause in [
+        (Image.new("L", (70000, 300), 200), "at most 32767 pixels. Received: 70000x300"),
+        (Image.new("L", (30, 70000), 200), "at most 32767 pixels. Received: 30x70000"),
+        (Image.fromarray(np.full((40, 40), 4095, np.uint16)), "16 bits"),
+    ]:
+        picture.save(tmp_path / "odd.png")
+        answer = classify(page, tmp_path / "odd.png")
+        assert (answer["who"], answer["label"]) == ("No answer", "")
+        assert cause in answer["notice"]
+    page.evaluate("""() => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.setData("text/uri-list", location.href);
+        document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+    }""")
+    assert "a link" in page.text_content("#notice")

@@ -3,6 +3,8 @@
 import base64
 import io
 import os
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 import keras_janus as kj
+from keras_janus.media.images import load_image
 from keras_janus.media.preprocessing import Preprocessing
 from tests.conftest import DATA
 from tests.portable.browser import NEEDS, READY, chromium, classify, open_page, page_server
@@ -103,6 +106,30 @@ def test_transparent_parts_lie_on_white(fitted):
     wanted = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     got = fitted(encoded(image), unresized(image))
     np.testing.assert_allclose(got.astype(int), wanted, atol=1)
+
+
+@pytest.mark.parametrize(("colour_type", "channels"), [(2, 3), (4, 2), (6, 4)])
+def test_a_16_bit_png_that_is_taken_has_pythons_pixels(fitted, colour_type, channels):
+    values = np.random.default_rng(0).integers(0, 65536, (9, 11, channels)).astype(">u2")
+    if channels != 3:
+        values[..., -1] = 65535
+    chunks = (
+        b"IHDR" + struct.pack(">IIBB3x", 11, 9, 16, colour_type),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in values)),
+        b"IEND",
+    )
+    content = b"\x89PNG\r\n\x1a\n"  # Pillow writes none of these.
+    for chunk in chunks:
+        content += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    wanted = load_image(content)
+    np.testing.assert_array_equal(fitted(content, unresized(wanted)), wanted)
+
+
+@pytest.mark.parametrize("shape", [(8, 32767), (32767, 8)])
+def test_the_longest_side_that_is_taken_has_pillows_pixels(fitted, shape):
+    image, fit = noise(*shape, 3), {"size": (16, 16), "resize": None, "interpolation": "bilinear"}
+    wanted = image.resize((16, 16), Image.Resampling.BILINEAR)
+    np.testing.assert_allclose(fitted(encoded(image), fit).astype(int), wanted, atol=1)
 
 
 @pytest.mark.real_model

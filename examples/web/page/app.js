@@ -5,7 +5,7 @@ import { classify } from "./classify.js";
 import * as display from "./display.js";
 import { element, input, text } from "./elements.js";
 import { Model, startRuntime } from "./model.js";
-import { readPhoto } from "./photo.js";
+import { Refusal, readPhoto } from "./photo.js";
 import { Server } from "./server.js";
 
 const mode = element("mode", HTMLSelectElement);
@@ -43,12 +43,12 @@ function answer(image, live) {
         server,
         margin: input("margin").valueAsNumber / 100,
         accelerator: /** @type {import("./model.js").Accelerator} */ (accelerator.value),
-        patient: !live,
+        live,
         signal,
       };
       for await (const found of classify(image, setup)) {
         signal.throwIfAborted();
-        if (!(live && found.provisional)) display.showAnswer(found, live);
+        display.showAnswer(found, live);
       }
     } catch (error) {
       if (!signal.aborted) display.showError(error);
@@ -77,9 +77,11 @@ async function openPhoto(file) {
   if (!file) return;
   const signal = changeSource("hint");
   display.showPending("Working…");
-  const image = await readPhoto(file).catch(() => undefined);
-  if (signal.aborted) return;
-  if (!image) return display.showError(`This browser cannot read ${file.name} as an image.`);
+  const image = await readPhoto(file).catch((error) => {
+    const cause = error instanceof Refusal ? `: ${error.message}` : " as an image.";
+    if (!signal.aborted) display.showError(`This browser cannot read ${file.name}${cause}`);
+  });
+  if (signal.aborted || !image) return;
   photo = image;
   display.showPhoto(photo);
   await answer(photo, false);
@@ -111,7 +113,7 @@ function readSettings() {
 }
 
 function showMargin() {
-  text("margin-shown").textContent = `${input("margin").value}%`;
+  text("margin-shown").textContent = `${Number(input("margin").valueAsNumber.toFixed(1))}%`;
 }
 
 async function loadModels() {
@@ -132,6 +134,8 @@ async function loadModels() {
   accelerator.options[0].disabled = !gpu;
   accelerator.value = gpu ? "webgpu" : "wasm";
   input("server").value = settings.server;
+  const margin = models.find((model) => model.whole)?.description.margin;
+  if (margin !== undefined) input("margin").valueAsNumber = 100 * margin;
   readSettings();
   display.showModels(`Loaded ${names}`);
   element("settings", HTMLFieldSetElement).disabled = false;
@@ -162,7 +166,12 @@ text("camera").addEventListener("click", ({ detail: clicks }) => {
 });
 addEventListener("dragover", (event) => event.preventDefault());
 addEventListener("drop", (event) => {
+  const file = event.dataTransfer?.files[0];
+  if (!file && event.target instanceof HTMLInputElement) return; // Such as the server's address.
   event.preventDefault();
-  void openPhoto(event.dataTransfer?.files[0]);
+  if (file) return void openPhoto(file);
+  // Few sites let another site's page read their pictures.
+  changeSource("hint");
+  display.showError("That is a link or text, not a file. Save the picture, and drop its file.");
 });
 element("sources", HTMLFieldSetElement).disabled = false;

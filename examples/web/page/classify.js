@@ -10,64 +10,80 @@ import { fitted } from "./pixels.js";
  * @property {import("./server.js").Server} [server]
  * @property {number} margin A frame whose best label leads by less is unsure.
  * @property {import("./model.js").Accelerator} accelerator
- * @property {boolean} patient See `Server.scores`.
- * @property {AbortSignal} signal Cancels a request to the server.
+ * @property {boolean} live Whether another frame follows at once.
+ * @property {AbortSignal} signal Cancels a photo's request to the server.
  */
 /**
  * @typedef {object} Answer
  * @property {Model} model
  * @property {ArrayLike<number>} scores
+ * @property {boolean} unknown Whether the frame is like none of the classes.
  * @property {"browser" | "server" | "split"} by
  * @property {number} ms
  * @property {string} notice
+ * @property {boolean} [failed] Whether the notice says why the server gave no answer.
  * @property {boolean} [provisional] Whether the server is still being asked.
  */
 
 /**
- * Yields the browser's answer at once and, if that is unsure, the server's after it.
+ * Yields the browser's answer at once and, if that is unsure or unknown, the server's after it.
+ * A camera's frame gets one answer: the server's if that is at hand, and else the browser's.
  * @param {ImageBitmap} image
  * @param {Setup} setup
  * @returns {AsyncGenerator<Answer>}
  */
 export async function* classify(image, setup) {
-  const { whole, edge, server, margin, accelerator, patient, signal } = setup;
+  const { whole, edge, server, margin, accelerator, live, signal } = setup;
   for (const model of [whole, edge]) await model?.compile(accelerator);
   const start = performance.now();
   const elapsed = () => performance.now() - start;
+  /**
+   * @param {import("./server.js").Question} question
+   * @param {import("./server.js").Scene} scene
+   */
+  const ask = (question, scene) =>
+    live ? server?.askBriefly(question, scene) : server?.ask(question, signal);
   let notice = "";
   if (edge) {
     const { fit, channels, labels, point, pruning, model_hash } = edge.description;
-    const tensors = await edge.run(fitted(image, fit, channels));
-    const parameters = { point, model_hash, ...pruning };
-    const question = { tensors, parameters, classes: labels?.length };
-    const scores = await server?.scores(question, patient, signal);
-    if (scores) return yield { model: edge, scores, by: "split", ms: elapsed(), notice };
-    notice = server?.failure ?? "An edge half needs a server.";
+    const rgb = fitted(image, fit, channels);
+    const [tensors, parameters] = [await edge.run(rgb), { point, model_hash, ...pruning }];
+    const reply = await ask({ tensors, parameters, labels, classes: labels?.length }, { rgb });
+    if (reply) return yield { ...reply, model: edge, by: "split", ms: elapsed(), notice };
+    notice = server ? server.failure || "The server is slow." : "An edge half needs a server.";
   }
   if (!whole) throw new Error(`${notice} To answer without one, give the page a whole model too.`);
 
-  const { fit, channels, output_kind, model_hash } = whole.description;
+  const { fit, channels, labels, output_kind, threshold, model_hash } = whole.description;
   const rgb = fitted(image, fit, channels);
-  const scores = (await whole.run(rgb)).scores.data;
+  const outputs = await whole.run(rgb);
+  const scores = outputs.scores.data;
+  const unknown = typeof threshold === "number" && outputs.distance.data[0] > threshold;
   /** @type {Answer} */
-  const own = { model: whole, scores, by: "browser", ms: elapsed(), notice };
-  if (edge || !server || lead(scores, output_kind) >= margin) return yield own;
+  const own = { model: whole, scores, unknown, by: "browser", ms: elapsed(), notice };
+  // In float32 a lead rounds up to 1, where every frame is meant to go.
+  const sure = !unknown && margin < 1 && lead(scores, output_kind) >= margin;
+  if (edge || !server || sure) return yield { ...own, failed: Boolean(edge && server?.failure) };
 
-  yield { ...own, notice: "Unsure: asking the server…", provisional: true };
+  const waiting = { ...own, notice: "Unsure: asking the server…", provisional: true };
+  if (!live) yield waiting;
   // Exact pixels: a lossy image would flip the very frames that are unsure.
   const asked = whole.description.server ?? { fit, channels };
   const sent = asked.fit === fit ? rgb : fitted(image, asked.fit, asked.channels);
   const data = asked.channels === 1 ? sent.filter((_, index) => index % 3 === 0) : sent;
   const tensors = { pixels: { shape: [1, ...asked.fit.size, asked.channels], data } };
-  const question = { tensors, parameters: { model_hash }, classes: scores.length };
-  const better = await server.scores(question, patient, signal);
-  yield better
-    ? { ...own, scores: better, by: "server", ms: elapsed(), notice: "The browser was unsure." }
-    : { ...own, notice: `Unsure. ${server.failure}` };
+  const question = { tensors, parameters: { model_hash }, labels, classes: scores.length };
+  const guess = unknown ? -1 : scores.indexOf(Math.max(...scores));
+  const reply = await ask(question, { rgb, guess });
+  if (reply) {
+    yield { ...own, ...reply, by: "server", ms: elapsed(), notice: "The browser was unsure." };
+  } else {
+    yield server.failure ? { ...own, notice: `Unsure. ${server.failure}`, failed: true } : waiting;
+  }
 }
 
 /**
- * How far the scores are from another answer, from 0 to 1, as in keras_janus/core/outputs.py.
+ * How far the scores are from another answer, from 0 to 1, as in keras_janus/core/task.py.
  * @param {ArrayLike<number>} scores
  * @param {string} kind
  */

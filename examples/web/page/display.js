@@ -44,7 +44,8 @@ export function showPhoto(photo) {
  * @param {import("./classify.js").Answer} answer
  * @param {boolean} live Whether another frame follows at once.
  */
-export function showAnswer({ model, scores, by, ms, notice, provisional = false }, live) {
+export function showAnswer(answer, live) {
+  const { model, scores, unknown, by, ms, notice, failed = false, provisional = false } = answer;
   const best = Array.from(scores, (score, index) => ({ score, index }))
     .sort((a, b) => b.score - a.score)
     .slice(0, TOP)
@@ -53,19 +54,21 @@ export function showAnswer({ model, scores, by, ms, notice, provisional = false 
       label: model.description.labels?.[index] ?? `Class ${index}`,
       share: `${(100 * score).toFixed(1)}%`,
     }));
-  text("labels").replaceChildren(...best.map(row));
+  // Scores share out the classes among themselves, and so say nothing of what is in none.
+  text("labels").replaceChildren(...(unknown ? [copyOf("unknown")] : best.map(row)));
   document.body.dataset.by = by === "browser" ? by : "server";
   text("answer").ariaBusy = String(provisional);
   text("about").textContent = whoWorked(model, by);
   text("who").textContent = WHO[by];
   text("time").textContent = `${Math.round(ms)} ms`;
-  text("notice").textContent = notice;
+  showNotice(notice, failed);
 
   const [{ label, share }] = best;
-  const [gist, at] = [`${label} ${by} ${notice}`, performance.now()];
+  const [gist, at] = [`${unknown || label} ${by} ${notice}`, performance.now()];
   if (live && (gist === announced.gist || at < announced.at + ANNOUNCE_MS)) return;
   announced = { gist, at };
-  text("announcement").textContent = `${label}, ${share}. ${WHO[by]}. ${notice}`.trim();
+  const what = unknown ? "Unknown" : `${label}, ${share}`;
+  text("announcement").textContent = `${what}. ${WHO[by]}. ${notice}`.trim();
 }
 
 /** @param {string} what */
@@ -87,15 +90,29 @@ export function showNoAnswer(state, notice = "") {
   text("about").textContent = idleHeader;
   text("who").textContent = state;
   text("time").textContent = text("labels").textContent = "";
-  text("notice").textContent = notice;
+  showNotice(notice, Boolean(notice));
   const words = notice ? `${state}. ${notice}` : state;
   if (words !== announced.gist) text("announcement").textContent = words;
   announced = { gist: words, at: -Infinity };
 }
 
+/**
+ * @param {string} notice
+ * @param {boolean} failed
+ */
+function showNotice(notice, failed) {
+  text("notice").textContent = notice;
+  text("notice").classList.toggle("failure", failed);
+}
+
+/** @param {string} id */
+function copyOf(id) {
+  return document.importNode(element(id, HTMLTemplateElement).content, true);
+}
+
 /** @param {{score: number, label: string, share: string}} entry */
 function row({ score, label, share }) {
-  const copy = document.importNode(element("row", HTMLTemplateElement).content, true);
+  const copy = copyOf("row");
   const [name, figure] = copy.querySelectorAll("span");
   name.textContent = name.title = label;
   figure.textContent = share;

@@ -17,6 +17,8 @@ import { strFromU8, unzipSync } from "fflate";
  * @property {import("./pixels.js").Fit} fit
  * @property {{fit: import("./pixels.js").Fit, channels: number}} [server] Of another model.
  * @property {string[] | null} labels
+ * @property {number | null} [threshold] The distance beyond which a frame is unknown.
+ * @property {number} [margin] The lead under which the bundle's cascade asks its large model.
  */
 /** @typedef {Record<string, {shape: number[], data: Float32Array | Uint8Array}>} Tensors */
 /** @typedef {"wasm" | "webgpu"} Accelerator */

@@ -2,6 +2,8 @@
 
 /** As in Python, a colour profile is not applied. */
 const AS_STORED = /** @type {const} */ ({ colorSpaceConversion: "none" });
+/** Beyond it, a browser's canvas stays blank, and gives no error. */
+const LONGEST_SIDE = 32767;
 const ORIENTATION_TAG = 0x0112;
 /**
  * For each EXIF orientation, the matrix that sets a picture upright, about its centre.
@@ -17,15 +19,27 @@ const TURNS = {
   8: [0, -1, 1, 0],
 };
 
+/** A picture that the browser would decode, but to other pixels than `classify` does. */
+export class Refusal extends Error {}
+
 /**
  * @param {Blob} file
  * @returns {Promise<ImageBitmap>}
  */
 export async function readPhoto(file) {
   const bytes = new Uint8Array(await file.arrayBuffer());
+  if (isDeepGreyPng(bytes)) {
+    // Cameras store 10, 12 or 14 bits in 16, which `classify` scales by values that are lost here.
+    throw new Refusal("it is a grey PNG of 16 bits, of which a browser keeps 8. Save it with 8.");
+  }
   // Chromium turns other formats itself, but not WebP. No browser may turn that a second time.
   const exif = takeWebpExif(bytes);
   const image = await createImageBitmap(new Blob([bytes]), AS_STORED);
+  if (Math.max(image.width, image.height) > LONGEST_SIDE) {
+    const size = `${image.width}x${image.height}`;
+    image.close();
+    throw new Refusal(`a side may have at most ${LONGEST_SIDE} pixels. Received: ${size}`);
+  }
   const turn = exif && TURNS[orientation(exif)];
   if (!turn) return image;
   const [width, height] = turn[0] ? [image.width, image.height] : [image.height, image.width];
@@ -35,6 +49,12 @@ export async function readPhoto(file) {
   context.drawImage(image, -image.width / 2, -image.height / 2);
   image.close();
   return context.canvas.transferToImageBitmap();
+}
+
+/** @param {Uint8Array} bytes */
+function isDeepGreyPng(bytes) {
+  const [bits, colourType] = bytes.subarray(24, 26);
+  return String.fromCharCode(...bytes.subarray(12, 16)) === "IHDR" && bits === 16 && !colourType;
 }
 
 /**

@@ -77,7 +77,12 @@ function* strips(image, transposed) {
     context.translate(0, -top);
     if (transposed) context.transform(0, 1, 1, 0, 0, 0);
     context.drawImage(image, 0, 0);
-    yield [top, context.getImageData(0, 0, width, Math.min(STRIP, height - top))];
+    const strip = context.getImageData(0, 0, width, Math.min(STRIP, height - top));
+    // A canvas beyond this browser's own limits is not even white.
+    if (!strip.data[3]) {
+      throw new Error(`The picture is too large for this browser: ${image.width}x${image.height}`);
+    }
+    yield [top, strip];
   }
 }
 
