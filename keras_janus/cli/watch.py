@@ -47,12 +47,14 @@ class FrameOptions:
         live: Take only the newest frame. Default: unless it is a recording.
         skip_unchanged: Reuse the last answer while nothing moves.
         smooth_seconds: Average the scores over about this long.
+        collect: Save distinct frames in this folder, to teach later: up to 1,000, the hardest.
     """
 
     fps: float | None = None
     live: Annotated[bool | None, option(negative="--no-live")] = None
     skip_unchanged: bool = False
     smooth_seconds: float = 0
+    collect: Path | None = None
 
 
 @option(name="*", group="Events")

@@ -25,7 +25,7 @@ from keras_janus.edge.events import HOLD_SECONDS, Event, EventFinder
 from keras_janus.edge.options import Rules
 from keras_janus.edge.remote import Remote, Transport
 from keras_janus.edge.result import Result
-from keras_janus.edge.streams import Silence, follow, only_results
+from keras_janus.edge.streams import News, follow, only_results
 from keras_janus.media.images import ENCODED, ImageSource
 from keras_janus.media.preprocessing import Regions, check_region, check_regions
 from keras_janus.media.streams import StreamSource
@@ -248,6 +248,7 @@ class Client:
         live: bool | None = None,
         region: Sequence[float] | None = None,
         regions: Mapping[str, Sequence[float]] | None = None,
+        collect: str | os.PathLike[str] | None = None,
     ) -> Generator[Result, None, None]:
         """Yields a result a frame. Leaving the loop, or closing the client, releases the source.
 
@@ -261,6 +262,8 @@ class Client:
                 are live, and recordings and iterables are not.
             region: The part to look at, as in `classify`.
             regions: Several parts, by name. Each frame then gives a result for each, in order.
+            collect: A folder in which to save distinct frames, to teach later: up to 1,000, and
+                the unknown and unsure ones first.
 
         >>> import tempfile
         >>> import keras_janus as kj, numpy as np
@@ -273,7 +276,8 @@ class Client:
         [(0.0, False), (0.5, True), (1.0, True)]
         """
         parts = check_regions(regions, region)
-        return only_results(self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live))
+        news = self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live, collect)
+        return only_results(news)
 
     def events(
         self,
@@ -287,6 +291,7 @@ class Client:
         skip_unchanged: bool = False,
         smooth_seconds: float = 0,
         live: bool | None = None,
+        collect: str | os.PathLike[str] | None = None,
         on_result: Callable[[Result], object] | None = None,
     ) -> Generator[Event, None, None]:
         """Yields a start and an end for each item, as `Event` shows. The rest is as in `stream`.
@@ -300,7 +305,7 @@ class Client:
         """
         finder = EventFinder(self._heads, hold_seconds, ignore)
         parts = check_regions(regions, region)
-        news = self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live)
+        news = self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live, collect)
         return finder.events(news, on_result)
 
     def close(self) -> None:
@@ -343,7 +348,8 @@ class Client:
         skip_unchanged: bool,
         smooth_seconds: float,
         live: bool | None,
-    ) -> Generator[Result | Silence, None, None]:
+        collect: str | os.PathLike[str] | None,
+    ) -> News:
         self._streams.add(stop := threading.Event())
         return follow(
             self._answer,
@@ -355,6 +361,7 @@ class Client:
             skip_unchanged=skip_unchanged,
             smooth_seconds=smooth_seconds,
             live=live,
+            collect=collect,
         )
 
     def _heads(self) -> Heads:

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.watch import EventOptions
 from keras_janus.edge.delivery import Outbox
 from keras_janus.edge.mqtt import Broker
@@ -64,6 +65,21 @@ def test_five_items_give_five_events_to_each_receiver(cli, taught, film, tmp_pat
     assert {(x["device"], x["region"]) for x in records} == {("till", "plate")}
     assert texts(messages, "keras-janus/till/events") == lines
     assert [record for *_, record in hook[1]] == records
+
+
+def test_a_collected_picture_is_taught_as_the_camera_saw_it(cli, taught, tmp_path):
+    bundle, folder = shutil.copytree(taught, tmp_path / "copy"), tmp_path / "collected"
+    odd = np.hstack([np.asarray(Image.new("RGB", (32, 32), "yellow")), picture("empty")])
+    film = write(tmp_path / "film.mp4", [odd] * 5, rate=10)
+    cli("watch", bundle, film, *EVENTS, "--collect", folder)
+    (path,) = folder.glob("*_plate_*.jpg")
+    (folder / "lemon").mkdir()
+    kj.Bundle(bundle).teach(path.rename(folder / "lemon" / path.name), label="lemon")
+    assert BundleFolder.open(bundle).lessons.lessons[-1].region == (0, 0, 0.5, 1)
+    with kj.Client(bundle) as client:
+        results = client.stream(film, region=(0, 0, 0.5, 1), collect=tmp_path / "more")
+        assert {result.label for result in results} == {"lemon"}
+    assert len(list((tmp_path / "more").glob("*_lemon_*.jpg"))) == 1
 
 
 def test_a_lost_event_fails_the_command(cli, taught, film):
