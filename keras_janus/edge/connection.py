@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from keras_janus.core.http import without_secrets
 from keras_janus.runtime.protocol import SERVER_HEADER
 
 _MAX_REPLY_BYTES = 2**24
@@ -69,18 +70,19 @@ class Connections:
     """A pool of connections to `url`. Safe across threads."""
 
     def __init__(self, url: str, token: str | None, ca_file: str | None) -> None:
+        self.url = without_secrets(url)  # Only messages use it.
         try:
             parts = urlsplit(url)
             self._host, self._port = parts.hostname or "", parts.port
-        except ValueError as error:
-            raise ValueError(f"`server` is not a URL: {error}. Received: {url!r}") from error
-        if parts.scheme not in ("http", "https") or not self._host:
+        except ValueError:  # Its message may quote a part of a password.
+            self._host = ""
+        if not self._host or parts.scheme not in ("http", "https"):
             raise ValueError(
-                f"`server` must look like http://host:port or https://host. Received: {url!r}"
+                f"`server` must look like http://host:port or https://host. Received: {self.url!r}"
             )
         if token and not (token.isascii() and token.isprintable()):
             raise ValueError("`token` must be printable ASCII. Received one that is not")
-        self.url, self._prefix = url, parts.path.rstrip("/")
+        self._prefix = parts.path.rstrip("/")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
             secure = parts.scheme == "https"

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import traceback
 
 import numpy as np
 import pytest
@@ -203,3 +204,22 @@ def test_the_example(tmp_path):
     ]
     refused = subprocess.run([*command, broker.url], capture_output=True, text=True)
     assert refused.stderr.startswith("Cannot reach the broker")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://shop:hunter2@{}",
+        "http://{}/hunter2?token=hunter2",
+        "http://shop:hunter2/x@{}",
+        "shop:hunter2@{}",
+    ],
+)
+def test_no_message_shows_the_servers_secret(taught, url, caplog):
+    url, told = url.format(f"127.0.0.1:{free_port()}"), ""
+    try:
+        kj.Client(taught, url).close()
+    except ValueError as error:
+        told = "".join(traceback.format_exception(error))
+    assert "No answer from http://127.0.0.1" in caplog.text or "must look like" in told
+    assert "hunter2" not in told + caplog.text
