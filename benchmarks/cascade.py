@@ -30,8 +30,8 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.progress import track
 from keras_janus.core.task import SOFTMAX
+from keras_janus.core.terminal import track
 from keras_janus.datasets.samples import labelled_entries
 from keras_janus.training.heads import fit_linear
 
@@ -158,14 +158,18 @@ def in_turns(contenders, paths):
     return {name: np.transpose(each) for name, each in laps.items()}
 
 
+def print_accuracy(stocks, paths, labels):
+    for stock in stocks:
+        for runtime in stock.runtimes:
+            top1 = np.mean(stock.logits(runtime, paths).argmax(1) == labels)
+            print(f"{stock.name}, {runtime}: {top1:.2%}", flush=True)
+
+
 def measure(args):
     paths, labels = labelled(args.images, args.bundle.manifest)
     stocks = {name: Stock(name, args) for name in ((SMALL, LARGE) if args.brief else MODELS)}
     if args.what == "accuracy" and not args.train:
-        for stock in stocks.values():
-            for runtime in stock.runtimes:
-                top1 = np.mean(stock.logits(runtime, paths).argmax(1) == labels)
-                print(f"{stock.name}, {runtime}: {top1:.2%}", flush=True)
+        print_accuracy(stocks.values(), paths, labels)
         return
     ms = {k: {x: stock.quick_ms(x, paths) for x in stock.runtimes} for k, stock in stocks.items()}
     print("From the pixels, in ms:", json.dumps(ms, indent=1))

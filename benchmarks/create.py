@@ -23,7 +23,7 @@ from device import cpu_name
 from PIL import Image, ImageEnhance
 
 import keras_janus as kj
-from keras_janus.core.class_features import unit
+from keras_janus.core.photo_record import unit
 from keras_janus.media.folders import find_inputs
 
 LABELLED, JUNK_TRIED, JUNK_ADDED, SCENE_FRAMES = 8, 100, 60, 600

@@ -24,7 +24,7 @@ from PIL import Image
 
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.datasets.samples import list_images, load_samples
 from keras_janus.runtime.registry import RUNTIMES, open_engine, usable_runtimes
 

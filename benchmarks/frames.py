@@ -19,7 +19,7 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.datasets.samples import list_images
 from keras_janus.runtime.registry import open_engine
 

@@ -28,13 +28,13 @@ with atheris.instrument_imports(include=["keras_janus"]):
     from keras_janus.bundle.calibration import read_calibration
     from keras_janus.bundle.folder import MANIFEST, BundleFolder, checksum
     from keras_janus.bundle.manifest import BundleError
-    from keras_janus.core.activations import Activations
     from keras_janus.core.errors import WireError
+    from keras_janus.core.geometry import Activations
     from keras_janus.core.plan import Cut
     from keras_janus.core.schedule import engine_token_counts
     from keras_janus.datasets.samples import class_indices, list_images
     from keras_janus.evaluation.trace import read_trace
-    from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+    from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS
     from keras_janus.runtime.packet import Packets
     from keras_janus.runtime.protocol import InferRequest, read_call, read_response, write_request
 

@@ -18,17 +18,15 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cli.demo_proxy import ThrottlingProxy
-from keras_janus.cli.demo_slowed import slowed_client
+from keras_janus.cli.demo_stand_ins import ThrottlingProxy, slowed_client
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.clock import now_ms
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.datasets.samples import list_images, load_samples
 from keras_janus.edge.client import Client
 from keras_janus.evaluation.comparison import Assumptions, Comparison
 from keras_janus.evaluation.simulator import frame_times
-from keras_janus.evaluation.trace import Trace
-from keras_janus.evaluation.trace_files import read_trace
+from keras_janus.evaluation.trace import Trace, read_trace
 
 FAILING = Trace([3000, 1000, 2000, 1500, 2000, 300], [50, 0, 50, 1, 50, 0], [8] * 6)
 

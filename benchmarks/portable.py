@@ -25,7 +25,7 @@ from ai_edge_litert.interpreter import Interpreter
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.common import print_table
 from keras_janus.core.defaults import schedule_for_cost
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.datasets.samples import list_images, load_samples
 from keras_janus.runtime.registry import open_engine
 

@@ -30,7 +30,7 @@ from load import progress, server_counts
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import writing
 from keras_janus.cloud.server import ServerProcess
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Cut
 from keras_janus.runtime import protocol
 from keras_janus.runtime.packet import Packets

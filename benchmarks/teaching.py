@@ -28,9 +28,9 @@ from device import cpu_name
 from PIL import Image, ImageEnhance, ImageOps
 
 import keras_janus as kj
-from keras_janus.core.class_features import unit
-from keras_janus.core.progress import track
+from keras_janus.core.photo_record import unit
 from keras_janus.core.task import SOFTMAX
+from keras_janus.core.terminal import track
 from keras_janus.media.folders import find_inputs
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE, SHARES, thresholds_of
 from keras_janus.teaching.fitting import Examples, basis_of, fit

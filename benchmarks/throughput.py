@@ -24,7 +24,7 @@ import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.server import ServerProcess
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Cut
 from keras_janus.core.threads import resolve_threads
 from keras_janus.edge.connection import Cancellation, Connections

@@ -14,7 +14,7 @@ import numpy as np
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.server import ServerProcess
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.datasets.samples import list_images
 
 

@@ -728,7 +728,8 @@ class Bundle:
         """Writes one plan as a portable file, for phones and browsers.
 
         Args:
-            variant: One of the bundle's other networks, by its name in `info`.
+            variant: One of the bundle's networks, by its name in `info`. The default is a default
+                cascade's small network, and "exported" is the large model.
             point: Only the exported model's blocks up to this one, as an edge half.
             quantize: None for float32, "float16" or "int8".
         """

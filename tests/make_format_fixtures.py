@@ -12,12 +12,12 @@ import numpy as np
 import keras_janus as kj
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import Cut
 from keras_janus.datasets.samples import Sample
 from keras_janus.evaluation.calibrate import calibrate
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime import profiles
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.registry import open_engine
 

@@ -25,7 +25,7 @@ from keras_janus.core.plan import (
 from keras_janus.core.quality import EXACT, Quality
 from keras_janus.core.schedule import Schedule
 from keras_janus.core.task import OutputKind
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS
 
 logger = logging.getLogger("keras_janus")
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.network import Network
 from keras_janus.media.images import load_image
 from keras_janus.media.inputs import InputSource, input_pixels

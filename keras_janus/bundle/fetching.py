@@ -13,7 +13,7 @@ from keras_janus.bundle.manifest import BundleError, StoredFile
 from keras_janus.bundle.sources import CHUNK_BYTES, Offer, Source, TransferError, bounded
 from keras_janus.bundle.writing import Writer, folder_lock, listed_names
 from keras_janus.core.files import sha256_of
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 
 logger = logging.getLogger("keras_janus")
 

@@ -18,7 +18,7 @@ import msgspec
 
 from keras_janus.bundle.manifest import BundleError, StoredFile
 from keras_janus.core.files import publish, staged
-from keras_janus.core.names import plain_name
+from keras_janus.core.task import plain_name
 
 DATABASE = "lessons.sqlite"
 # What can be computed again, and in it the list of the files that carry the lessons to a device.

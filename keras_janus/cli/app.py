@@ -26,7 +26,7 @@ _COMMANDS = {
         "demo:demo": "Show a cascade, pruning, a split and an outage, on a sample photo.",
         "bundles:export": "Write a model as a bundle, which the other commands take.",
         "training:teach": "Add classes and corrections from a few photos, without TensorFlow.",
-        "finetune:finetune": "Train a classifier for your own classes. Run it again to resume.",
+        "training:finetune": "Train a classifier for your own classes. Run it again to resume.",
         "bundles:info": "Describe a bundle, and check its files.",
     },
     "Run it": {

@@ -93,11 +93,11 @@ def _convert(
     runtime: str,
     replace: bool,
 ) -> Path:
-    from keras_janus.datasets.prompt_files import read_prompts
+    from keras_janus.datasets.prompts import read_prompts
 
     texts = read_prompts(prompts) if prompts else None
     from keras_janus.export.bundles import export_bundle, load_model
-    from keras_janus.export.stage_files import check_runtime
+    from keras_janus.export.stages import check_runtime
 
     check_runtime(runtime)
     return export_bundle(
@@ -125,7 +125,8 @@ def tflite(
         cost: Prune to at most this share of the work.
         alpha: Prune by the paper's schedule.
         point: Write only the blocks up to this one, as an edge half.
-        variant: Write this one of a bundle's networks, by its name in `info`.
+        variant: Write this one of a bundle's networks, by its name in `info`. The default is a
+            default cascade's small network, and "exported" is the large model.
     """
     from keras_janus.export.bundle_tflite import write_portable
 
@@ -135,7 +136,7 @@ def tflite(
     from keras_janus.export.metadata import DESCRIPTION_FILE
 
     told = json.loads(zipfile.Path(out, DESCRIPTION_FILE).read_bytes())
-    part = variant or (
+    part = told.get("variant") or (
         f"blocks 1 to {point}" if told["point"] <= told["num_layers"] else "the whole model"
     )
     say(f"Wrote {out}: {part}, with {precision or 'float32'} weights, in {size / 1e6:.1f} MB.")

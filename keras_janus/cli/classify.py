@@ -25,8 +25,8 @@ from keras_janus.cli.common import (
 )
 from keras_janus.core.terminal import say
 from keras_janus.core.threads import resolve_threads
+from keras_janus.edge.batch import FileClassifier, Item
 from keras_janus.edge.client import Client
-from keras_janus.edge.files import FileClassifier, Item
 from keras_janus.edge.result import Result
 from keras_janus.media.folders import is_list
 
@@ -182,8 +182,9 @@ def summary(result: Result) -> str:
     route += ", unsure" * (result.sure is False)
     if result.embedding is not None:
         return f"a vector of {len(result.embedding)} values, which --json prints ({route})"
-    likeliest = f"{result.label} {result.top(1)[0]['probability']:.1%}"
-    return f"unknown, nearest {likeliest} ({route})" if result.unknown else f"{likeliest} ({route})"
+    if result.unknown:  # A probability only compares the known classes, so it is left out.
+        return f"unknown, nearest {result.label} ({route})"
+    return f"{result.label} {result.top(1)[0]['probability']:.1%} ({route})"
 
 
 def record(result: Result) -> dict[str, Any]:

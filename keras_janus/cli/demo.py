@@ -13,8 +13,7 @@ from keras_janus import __version__
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.cli.common import option, print_table
-from keras_janus.cli.demo_proxy import ThrottlingProxy
-from keras_janus.cli.demo_slowed import slowed_client
+from keras_janus.cli.demo_stand_ins import ThrottlingProxy, slowed_client
 from keras_janus.cli.demo_views import close_ups, draw_merges, sample_photo, write_views
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.files import cache_folder, check_output_file, write_atomically
@@ -24,8 +23,7 @@ from keras_janus.core.terminal import say
 from keras_janus.datasets.entries import Entry
 from keras_janus.edge.client import Client
 from keras_janus.edge.result import Result
-from keras_janus.evaluation.evaluate import Evaluation, evaluate
-from keras_janus.evaluation.evaluator import Evaluator
+from keras_janus.evaluation.evaluator import Evaluation, Evaluator, evaluate
 from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiles import edge_engine

@@ -87,7 +87,7 @@ def calibrate(bundle: BundlePath, /, *, device_out: DeviceOut = None, **options:
 
 @options_of(Bundle.evaluate)
 def evaluate(bundle: BundlePath, /, *, as_json: AsJson = False, **options: Any) -> None:
-    from keras_janus.evaluation.evaluate import table
+    from keras_janus.evaluation.evaluator import table
 
     rows = Bundle(bundle).evaluate(**options)
     if as_json:

@@ -16,11 +16,10 @@ from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings
 from keras_janus.core.errors import MismatchError, UnknownModelError
-from keras_janus.core.heap import trim_heap
 from keras_janus.core.plan import Level
 from keras_janus.core.profile import Profile
 from keras_janus.core.schedule import Schedule
-from keras_janus.core.threads import resolve_threads
+from keras_janus.core.threads import resolve_threads, trim_heap
 from keras_janus.runtime import profiler, profiles, registry
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.packet import Packets, model_hash_of

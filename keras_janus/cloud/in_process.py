@@ -1,11 +1,9 @@
 """A client's transport to the bundle's Keras model, in the same process."""
 
 from concurrent.futures import Future
-from functools import partial
 from typing import TypeVar
 
 from keras_janus.core.clock import now_ms
-from keras_janus.edge.client import Client
 from keras_janus.edge.connection import Cancellation
 from keras_janus.edge.device import Model
 from keras_janus.edge.estimates import Exchange
@@ -53,6 +51,3 @@ def _done(result: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(result)
     return future
-
-
-InProcessClient = partial(Client, transport=InProcess)  # MOVED

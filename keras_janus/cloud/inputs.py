@@ -9,10 +9,9 @@ import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.cloud.limits import DecodingMemory
-from keras_janus.core.activations import Activations
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.errors import WireError
-from keras_janus.core.geometry import Geometry
+from keras_janus.core.geometry import Activations, Geometry
 from keras_janus.core.schedule import Schedule, capped, token_counts
 from keras_janus.media.inputs import decoding_bytes, input_pixels
 from keras_janus.runtime.packet import Packets

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.schedule import METHODS
 from keras_janus.models.token_pruning import Tokens, drop_tokens, merge_tokens
 from keras_janus.models.vit import ViT, parts_of

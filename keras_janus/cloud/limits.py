@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keras_janus.core.errors import OverloadedError, TooLargeError
-from keras_janus.core.heap import trim_heap
+from keras_janus.core.threads import trim_heap
 
 logger = logging.getLogger("keras_janus")
 

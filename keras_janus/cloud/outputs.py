@@ -11,7 +11,7 @@ from keras_janus.cloud.catalog import Model
 from keras_janus.cloud.inputs import inputs_of
 from keras_janus.cloud.service import Finished
 from keras_janus.core.errors import WireError
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime.packet import version_for
 from keras_janus.runtime.protocol import MAX_FRAMES, Call
 from keras_janus.teaching.heads import Prediction

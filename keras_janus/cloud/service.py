@@ -20,9 +20,9 @@ from prometheus_client.registry import Collector
 
 from keras_janus.cloud.catalog import Model
 from keras_janus.cloud.inputs import Decoded, RequestFrames
-from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
 from keras_janus.core.errors import ExpiredError, OverloadedError, WireError
+from keras_janus.core.geometry import Activations
 from keras_janus.core.schedule import Schedule
 
 

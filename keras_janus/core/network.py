@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from keras_janus.core import defaults
-from keras_janus.core.activations import Activations
 from keras_janus.core.defaults import schedule_within
-from keras_janus.core.geometry import Geometry
+from keras_janus.core.geometry import Activations, Geometry
 from keras_janus.core.quality import Quality
 from keras_janus.core.schedule import Schedule, relative_cost, unpruned_work
 

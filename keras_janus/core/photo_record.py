@@ -1,4 +1,4 @@
-"""Which photos a model has learned from, by their content."""
+"""What a model keeps of the photos that it has learned from: which they were, and what it saw."""
 
 import hashlib
 import io
@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+
+import numpy as np
 
 _JPEG_START, _START_OF_SCAN, _COMMENT = b"\xff\xd8", b"\xff\xda", b"\xff\xfe"
 _COPY_NOTE = re.compile(rb"keras-janus: photo (\d{1,15}) is a copy of (\d{1,15})")
@@ -88,3 +90,19 @@ def _skip_jpeg_headers(file: BinaryIO) -> bytes | None:
         else:
             file.seek(length - 2, os.SEEK_CUR)
     return None
+
+
+@dataclass(frozen=True, eq=False)
+class ClassFeatures:
+    """A row at length 1 for each photo. They hold only for the weights of `model_hash`."""
+
+    rows: np.ndarray
+    classes: np.ndarray
+    held_out: np.ndarray
+    model_hash: str
+
+
+def unit(features: np.ndarray) -> np.ndarray:
+    """At length 1, and in the precision in which features are stored."""
+    lengths = np.linalg.norm(np.asarray(features, np.float32), axis=-1, keepdims=True)
+    return (features / np.maximum(lengths, 1e-30)).astype(np.float16)

@@ -16,7 +16,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from keras_janus.core.files import cache_folder, publish, staged, write_atomically
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 
 logger = logging.getLogger("keras_janus")
 

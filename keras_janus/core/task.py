@@ -3,6 +3,8 @@
 The last axis holds one frame's outputs.
 """
 
+import re
+import unicodedata
 from typing import Literal
 
 import numpy as np
@@ -117,3 +119,7 @@ TASKS = {task.kind: task for task in (SOFTMAX, SIGMOID, EMBEDDING)}
 def default_kind(num_classes: int | None) -> OutputKind:
     """The kind of a model that states none. A softmax over one logit would always be 1."""
     return "embedding" if not num_classes else "sigmoid" if num_classes == 1 else "softmax"
+
+
+def plain_name(name: str) -> str:
+    return " ".join(re.sub(r"[_-]", " ", unicodedata.normalize("NFKC", name)).casefold().split())

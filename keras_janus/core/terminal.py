@@ -1,6 +1,10 @@
-"""Keeps users' text from acting on a terminal."""
+"""What users see in a terminal: their own text, kept inert, and the progress of long work."""
 
 import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 # Control characters, Unicode's line breaks, and the marks that reorder the rest of a line.
 _ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,3 +22,27 @@ def say(line: object = "") -> None:
 
 def cost_text(cost: float) -> str:
     return f"{cost:.2f}" if cost >= 0.2 else f"{cost:.3f}"
+
+
+T = TypeVar("T")
+
+_QUIET_SECONDS = 1  # Work that ends sooner shows nothing, so callers need no switch.
+_LOG_SECONDS = 10
+
+
+def track(items: Sequence[T], description: str, unit: str = "photos") -> Iterator[T]:
+    """Shows a bar on a terminal, and a line now and then in a log. Unnamed work shows nothing."""
+    if not description:
+        yield from items
+        return
+    if sys.stderr.isatty():
+        from tqdm import tqdm
+
+        yield from tqdm(items, description, leave=False, unit=f" {unit}", delay=_QUIET_SECONDS)
+        return
+    due = time.monotonic() + _QUIET_SECONDS
+    for done, item in enumerate(items):
+        if time.monotonic() > due:
+            print(f"{description}: {done}/{len(items)} {unit}", file=sys.stderr)
+            due = time.monotonic() + _LOG_SECONDS
+        yield item

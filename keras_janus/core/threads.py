@@ -1,8 +1,10 @@
-"""Thread counts, and keeping NumPy's threads out of a runtime's way."""
+"""The process's threads and memory: how many to use, and keeping them out of a runtime's way."""
 
+import ctypes
 import functools
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -92,3 +94,9 @@ def _forget_other_threads() -> None:
 
 
 after_fork(_forget_other_threads)
+
+
+def trim_heap() -> None:
+    """glibc keeps what a thread has freed for that thread alone, until it is asked for it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

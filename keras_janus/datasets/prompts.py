@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_janus.core.names import plain_name
+from keras_janus.core.task import plain_name
 from keras_janus.datasets.tables import delimiter_of, read_text, split_rows
 
 logger = logging.getLogger("keras_janus")

@@ -12,9 +12,9 @@ from typing import IO, NamedTuple
 
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.core.names import plain_name
 from keras_janus.core.photo_record import PhotoRecord
-from keras_janus.core.progress import track
+from keras_janus.core.task import plain_name
+from keras_janus.core.terminal import track
 from keras_janus.datasets.data_set import FolderLayout, folder_of, read_data_set
 from keras_janus.datasets.entries import Entry, Folder
 from keras_janus.datasets.list_files import list_entries

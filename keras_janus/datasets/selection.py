@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from keras_janus.core.photo_record import PhotoRecord, photo_id
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.core.threads import resolve_threads
 from keras_janus.datasets.entries import Entry, Split
 from keras_janus.media.images import load_image

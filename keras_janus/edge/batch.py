@@ -14,8 +14,7 @@ from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError, Manifest
 from keras_janus.core.clock import now_ms
-from keras_janus.core.heap import trim_heap
-from keras_janus.core.threads import resolve_threads, single_blas_thread
+from keras_janus.core.threads import resolve_threads, single_blas_thread, trim_heap
 from keras_janus.edge.budget import OrderedBudget, SharedBudget
 from keras_janus.edge.device import Device
 from keras_janus.edge.remote import Transport

@@ -13,10 +13,9 @@ from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.watching import FolderWatch, read_consistently
 from keras_janus.core.clock import check_deadline, now_ms
-from keras_janus.core.heap import trim_heap
 from keras_janus.core.network import Network
 from keras_janus.core.profile import Profile
-from keras_janus.core.threads import after_fork, resolve_threads
+from keras_janus.core.threads import after_fork, resolve_threads, trim_heap
 from keras_janus.edge import notices
 from keras_janus.edge.batch import Batch
 from keras_janus.edge.connection import Connections

@@ -13,8 +13,8 @@ from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import kind_of_role
-from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import Level, Plan
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import single_blas_thread
@@ -28,7 +28,7 @@ from keras_janus.edge.planner import Planner
 from keras_janus.edge.remote import Inference, Measurement, ServerInfo, Transport
 from keras_janus.edge.result import Result
 from keras_janus.edge.strategy import Strategy
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.packet import Packets
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE

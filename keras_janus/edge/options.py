@@ -19,7 +19,7 @@ from keras_janus.core.plan import (
 from keras_janus.core.profile import Profile
 from keras_janus.core.quality import EXACT, share_interval
 from keras_janus.core.schedule import Schedule, alpha_grid, capped
-from keras_janus.runtime.codecs import codec_at
+from keras_janus.media.codecs import codec_at
 
 # No frame is sent on a level that agrees on less than this, where another network does its cost.
 RUINOUS_AGREEMENT = 0.5

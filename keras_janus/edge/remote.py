@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.profile import Profile
 from keras_janus.edge.connection import (
     Cancellation,

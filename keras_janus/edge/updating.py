@@ -18,7 +18,7 @@ from keras_janus.bundle.replacing import intact_work, with_kept_work
 from keras_janus.bundle.sources import Offer, Source, TransferError, open_source
 from keras_janus.bundle.writing import Writer, check_destination, listed_names, writing
 from keras_janus.core.http import shown_path
-from keras_janus.edge.model import Model
+from keras_janus.edge.device import Model
 from keras_janus.edge.options import Rules
 from keras_janus.runtime.profiler import sample_pixels
 from keras_janus.runtime.registry import open_engine, usable_runtimes

@@ -18,8 +18,8 @@ from keras_janus import __version__
 from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import updating
-from keras_janus.core.class_features import unit
 from keras_janus.core.network import Origin
+from keras_janus.core.photo_record import unit
 from keras_janus.core.plan import (
     Calibration,
     Cascade,
@@ -30,16 +30,16 @@ from keras_janus.core.plan import (
     level_within,
     lower_resolutions,
 )
-from keras_janus.core.progress import track
 from keras_janus.core.quality import EXACT
 from keras_janus.core.saved_work import SavedWork
 from keras_janus.core.schedule import Schedule, engine_token_counts
+from keras_janus.core.terminal import track
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import Sample, read_samples, spread_evenly
 from keras_janus.datasets.selection import copy_groups, photo_ids
 from keras_janus.edge.options import DEFAULT_UNSURE_CODEC
 from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS, codec_at
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS, codec_at
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.runtime.registry import usable_runtimes
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE, ENOUGH_PHOTOS

@@ -12,8 +12,8 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core import checks
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Profile
-from keras_janus.core.progress import track
 from keras_janus.core.schedule import Schedule, capped
+from keras_janus.core.terminal import track
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.samples import Sample
 from keras_janus.edge.options import Allowed, CascadeTable, Rules, standby_plan
@@ -21,7 +21,7 @@ from keras_janus.edge.strategy import Strategy
 from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
 from keras_janus.evaluation.simulator import Outcomes, Policy, Record, Simulator, frame_times
 from keras_janus.evaluation.trace import TraceFile
-from keras_janus.runtime.codecs import IMAGE_CODECS
+from keras_janus.media.codecs import IMAGE_CODECS
 from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.teaching.learning import read_heads

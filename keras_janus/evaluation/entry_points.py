@@ -59,11 +59,7 @@ def evaluate_bundle(
     bundle, manifest, levels = plain.bundle, plain.heads.manifest, plain.calibration.levels
     if costs or mean_costs:
         levels = tuple(level_for_cost(levels, cost) for cost in costs)
-    models = {cost: Model(bundle, Rules(mean_cost=cost), known_share) for cost in mean_costs}
-    if plain.rules.own_cascade and plain.calibration.default and not mean_costs:
-        models[round(plain.calibration.default.mean_cost, 3)] = plain
-    for model in models.values():
-        model.networks_alone()  # Raises for a mean cost that no level is cheap enough for.
+    models = _cascades(plain, mean_costs, known_share)
     if predictions and not manifest.task.has_classes:
         raise ValueError(
             f"--predictions needs a classifier, and {bundle.folder} holds an embedding model. "
@@ -94,6 +90,18 @@ def evaluate_bundle(
         write_atomically(report, evaluation_page(bundle.folder.resolve().name, found))
         logger.info("Wrote %s", report)
     return found.rows()
+
+
+def _cascades(
+    plain: Model, mean_costs: Sequence[float], known_share: float | None
+) -> dict[float, Model]:
+    """By mean cost: those asked for, or else the bundle's default cascade."""
+    models = {cost: Model(plain.bundle, Rules(mean_cost=cost), known_share) for cost in mean_costs}
+    if plain.rules.own_cascade and plain.calibration.default and not mean_costs:
+        models[round(plain.calibration.default.mean_cost, 3)] = plain
+    for model in models.values():
+        model.networks_alone()  # Raises for a mean cost that no level is cheap enough for.
+    return models
 
 
 def _check_outputs(predictions: Path | None, report: Path | None, inputs: list[Path]) -> None:

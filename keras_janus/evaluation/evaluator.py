@@ -14,20 +14,19 @@ import numpy as np
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.core.activations import Activations
 from keras_janus.core.clock import now_ms
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import Level, Plan, Route
-from keras_janus.core.progress import track
 from keras_janus.core.quality import EXACT, Quality, interval
 from keras_janus.core.schedule import Schedule
 from keras_janus.core.task import SOFTMAX, Task
-from keras_janus.core.terminal import cost_text
+from keras_janus.core.terminal import cost_text, track
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import Sample
 from keras_janus.edge.device import Device
 from keras_janus.evaluation.predictions import COLUMNS, csv_row
-from keras_janus.runtime.codecs import codec_at
+from keras_janus.media.codecs import codec_at
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.pool import WorkerPool

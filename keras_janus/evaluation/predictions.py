@@ -23,10 +23,9 @@ import filelock
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.files import check_output_file, output_file
-from keras_janus.core.heap import trim_heap
 from keras_janus.core.photo_record import photo_id
-from keras_janus.core.progress import track
-from keras_janus.core.terminal import printable
+from keras_janus.core.terminal import printable, track
+from keras_janus.core.threads import trim_heap
 from keras_janus.datasets.data_set import known_lists
 from keras_janus.datasets.samples import Columns, Listing, Photo, origin_of
 from keras_janus.edge.batch import Batch, FileClassifier

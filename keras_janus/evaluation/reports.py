@@ -17,8 +17,8 @@ from keras_janus.core.terminal import cost_text
 from keras_janus.evaluation.comparison import Comparison, Replay, policy_table
 from keras_janus.evaluation.evaluator import Answers, Evaluation, table
 from keras_janus.evaluation.simulator import EPISODE_FRAMES, Record
+from keras_janus.media.codecs import Picture
 from keras_janus.media.inputs import input_pixels
-from keras_janus.runtime.codecs import Picture
 
 _CONFUSIONS = 10
 _PICTURES = 12

@@ -13,10 +13,10 @@ from functools import partial
 
 import numpy as np
 
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import Cut, Plan
-from keras_janus.core.progress import track
 from keras_janus.core.schedule import engine_token_counts
+from keras_janus.core.terminal import track
 from keras_janus.datasets.samples import Sample
 from keras_janus.edge import frame as events
 from keras_janus.edge.estimates import LEAST_PADDING, PROBE_TIMEOUT_MS, Conditions, Exchange
@@ -25,7 +25,7 @@ from keras_janus.edge.planner import Planner, least_alpha
 from keras_janus.edge.strategy import Choice, Strategy
 from keras_janus.evaluation.evaluator import Evaluator, Outcome, Score
 from keras_janus.evaluation.trace import BYTES_PER_MS_PER_MBPS, Trace
-from keras_janus.runtime.codecs import codec_at
+from keras_janus.media.codecs import codec_at
 from keras_janus.teaching.heads import NO_MARGIN
 
 EPISODE_FRAMES = 50

@@ -27,12 +27,11 @@ from keras_janus.core.defaults import family_of
 from keras_janus.core.network import Network, Origin
 from keras_janus.export import checks
 from keras_janus.export.networks import network_of, with_converted
-from keras_janus.export.stage_files import check_runtime, store_stages
+from keras_janus.export.stages import check_runtime, store_stages
 from keras_janus.models.classifier import Classifier
 from keras_janus.models.copying import in_float32
 from keras_janus.models.loading import load_file, recipe_fields
-from keras_janus.models.splitting import as_vit, prune
-from keras_janus.models.variants import resized
+from keras_janus.models.variants import as_vit, prune, resized
 from keras_janus.models.vit import ViT, architecture_of
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, RUNTIMES
 from keras_janus.teaching.copying import commit_copy, with_lessons_of, write_device_copy

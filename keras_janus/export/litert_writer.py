@@ -133,7 +133,7 @@ class _Subgraph:
             self._index[value] = self._lower_one(value)
         return self._index[outputs[0]]
 
-    def _lower_one(self, value: Value) -> int:
+    def _lower_one(self, value: Value) -> int:  # noqa: C901  (a flat table of operators)
         given, inputs = value.attributes, [self._index[x] for x in value.inputs]
 
         def emit(name: str, options: Any, *more: int, version: int = 1) -> int:

@@ -11,7 +11,7 @@ from keras_janus.bundle.writing import Writer
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.export.conversion import serialize_whole
-from keras_janus.export.stage_files import store_stages
+from keras_janus.export.stages import store_stages
 from keras_janus.models.classifier import Classifier, load_keras_file, save_classifier
 from keras_janus.models.variants import resized
 from keras_janus.models.vit import ViT

@@ -99,7 +99,7 @@ class _Writer:
         spare = range(self._outputs - len(outputs))
         return outputs + [self._node("Identity", self._constant(np.empty(0, "f4"))) for _ in spare]
 
-    def _lower(self, value: Value) -> str:
+    def _lower(self, value: Value) -> str:  # noqa: C901  (a flat table of operators)
         given, inputs = value.attributes, [self._known[x] for x in value.inputs]
         match value.op:
             case "constant":

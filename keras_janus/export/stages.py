@@ -16,7 +16,7 @@ import numpy as np
 
 from keras_janus.bundle.manifest import StoredFile
 from keras_janus.bundle.writing import Writer
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.grids import bilinear, patch_centres, rotary_frequencies
 from keras_janus.core.schedule import Schedule
 from keras_janus.export import checks, graph

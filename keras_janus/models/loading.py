@@ -13,9 +13,8 @@ import keras
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.core.names import plain_name
-from keras_janus.core.task import default_kind
-from keras_janus.datasets.label_files import read_labels
+from keras_janus.core.task import default_kind, plain_name
+from keras_janus.datasets.prompts import read_labels
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.models import keras_vits
 from keras_janus.models.checkpoint import Checkpoint

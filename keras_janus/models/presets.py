@@ -11,7 +11,7 @@ import keras
 
 from keras_janus.core.checks import frozen
 from keras_janus.core.config import FIELDS, count_classes
-from keras_janus.datasets.templates import Prompts
+from keras_janus.datasets.prompts import Prompts
 from keras_janus.models import timm, transformers
 from keras_janus.models.checkpoint import Checkpoint
 from keras_janus.models.parts import assign, named_weights, parts_of

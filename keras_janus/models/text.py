@@ -8,9 +8,9 @@ import keras
 import numpy as np
 
 from keras_janus.core.config import ViTConfig
-from keras_janus.core.progress import track
 from keras_janus.core.task import OutputKind
-from keras_janus.datasets.templates import Prompts, grouped
+from keras_janus.core.terminal import track
+from keras_janus.datasets.prompts import Prompts, grouped
 from keras_janus.models.checkpoint import Checkpoint
 from keras_janus.models.layers import FeedForward, SelfAttention
 from keras_janus.models.parts import assign, named_weights

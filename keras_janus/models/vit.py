@@ -10,9 +10,8 @@ import msgspec
 import numpy as np
 
 from keras_janus.core.checks import is_integer
-from keras_janus.core.class_features import ClassFeatures
 from keras_janus.core.config import FIELDS, ViTConfig, count_classes
-from keras_janus.core.photo_record import PhotoRecord
+from keras_janus.core.photo_record import ClassFeatures, PhotoRecord
 from keras_janus.core.schedule import Schedule, capped
 from keras_janus.core.task import TASKS, OutputKind, default_kind
 from keras_janus.media.inputs import InputSource, input_batch

@@ -8,8 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from keras_janus.core.activations import Activations
-from keras_janus.core.geometry import Geometry
+from keras_janus.core.geometry import Activations, Geometry
 from keras_janus.core.schedule import Schedule, engine_token_counts
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.runtime.reduction import Evidence, Moves, apply_moves, choose_moves

@@ -6,12 +6,11 @@ import zlib
 import numpy as np
 
 from keras_janus.bundle.manifest import Manifest
-from keras_janus.core.activations import Activations
 from keras_janus.core.errors import MismatchError, WireError
-from keras_janus.core.geometry import Geometry
+from keras_janus.core.geometry import Activations, Geometry
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import METHODS, Schedule, capped, engine_token_counts
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS
 
 MAGIC = b"JNSP"
 # Version 2 adds the tokens' rotary positions, and only a model that has them writes it.

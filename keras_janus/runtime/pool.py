@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from queue import LifoQueue
 from typing import TypeVar
 
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.core.threads import resolve_threads
 from keras_janus.runtime.engine import Engine
 

@@ -19,7 +19,7 @@ from keras_janus.core.network import Network
 from keras_janus.core.plan import default_levels
 from keras_janus.core.profile import BLOCK_STAGES, LEAST_R2, CodecCost, Line, Profile
 from keras_janus.core.schedule import Schedule, alpha_grid
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.packet import overhead_bytes
 

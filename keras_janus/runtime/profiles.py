@@ -15,11 +15,10 @@ from keras_janus import __version__
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.files import cache_folder, write_atomically
-from keras_janus.core.heap import trim_heap
 from keras_janus.core.profile import LEAST_R2, Profile
-from keras_janus.core.threads import resolve_threads
+from keras_janus.core.threads import resolve_threads, trim_heap
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime import profiler
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.registry import RUNTIMES, open_engine, usable_runtimes
 

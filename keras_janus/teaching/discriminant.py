@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_janus.core.class_features import unit
+from keras_janus.core.photo_record import unit
 from keras_janus.core.task import SIGMOID, Task
 
 # The shares of known photos for which a threshold on the distance is kept.

@@ -11,8 +11,8 @@ import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import is_cloud_role, is_lessons_role, kind_of_role
-from keras_janus.core.activations import Activations
 from keras_janus.core.checks import is_number
+from keras_janus.core.geometry import Activations
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.plan import Calibration, Cascade, Level, Plan
 from keras_janus.core.quality import Quality, share_interval

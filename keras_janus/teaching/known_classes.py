@@ -11,8 +11,8 @@ import numpy as np
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.writing import npz
-from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
+from keras_janus.core.photo_record import unit
 from keras_janus.core.plan import Level
 from keras_janus.teaching.learning import open_pool, read_heads
 

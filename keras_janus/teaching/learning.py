@@ -32,9 +32,9 @@ from keras_janus.bundle.manifest import (
     is_lessons_role,
 )
 from keras_janus.bundle.writing import Writer, named_after_content, npz
-from keras_janus.core.class_features import unit
 from keras_janus.core.files import write_atomically
 from keras_janus.core.network import Network
+from keras_janus.core.photo_record import unit
 from keras_janus.core.task import TASKS
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.media.preprocessing import WHOLE

@@ -16,7 +16,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.lessons import spelling
 from keras_janus.bundle.unlabelled import MAX_UNLABELLED
 from keras_janus.core.photo_record import PhotoRecord, photo_id
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.datasets.data_set import check_labelled, read_data_set
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import class_indices, match_labels, spread_evenly

@@ -15,7 +15,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.lessons import Lesson, Lessons, picture_id
 from keras_janus.core.files import write_atomically
 from keras_janus.core.photo_record import content_id, marked_as_copy, photo_id, unmarked
-from keras_janus.core.progress import track
+from keras_janus.core.terminal import track
 from keras_janus.media.images import ImageSource, load_image
 from keras_janus.media.preprocessing import Region, check_region, crop
 

@@ -27,10 +27,9 @@ from keras_janus.bundle.lessons import (
 )
 from keras_janus.bundle.unlabelled import LOGITS, REGIONS, Unlabelled
 from keras_janus.bundle.writing import Writer, npz, writing
-from keras_janus.core.class_features import unit
 from keras_janus.core.network import Network
-from keras_janus.core.photo_record import photo_id
-from keras_janus.core.progress import track
+from keras_janus.core.photo_record import photo_id, unit
+from keras_janus.core.terminal import track
 from keras_janus.media.images import ImageError, ImageSource
 from keras_janus.media.preprocessing import WHOLE, Region
 from keras_janus.teaching.heads import Heads

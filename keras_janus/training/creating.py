@@ -17,7 +17,7 @@ from keras_janus.export.networks import Model, with_networks
 from keras_janus.models.classifier import Classifier
 from keras_janus.models.frozen import as_features
 from keras_janus.models.loading import Source
-from keras_janus.models.splitting import as_vit
+from keras_janus.models.variants import as_vit
 from keras_janus.teaching.learning import commit
 from keras_janus.training.storing import free_memory, separate_level
 

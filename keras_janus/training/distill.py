@@ -24,7 +24,7 @@ from keras_janus.export.conversion import serialize_whole
 from keras_janus.export.networks import Model
 from keras_janus.models.classifier import Classifier, save_classifier
 from keras_janus.models.loading import Source
-from keras_janus.models.splitting import as_vit
+from keras_janus.models.variants import as_vit
 from keras_janus.models.vit import ViT
 from keras_janus.training import storing
 from keras_janus.training.loop import require_tensorflow

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_janus.core.checks import positive_number
-from keras_janus.core.class_features import ClassFeatures, unit
+from keras_janus.core.photo_record import ClassFeatures, unit
 from keras_janus.core.saved_work import Run
 from keras_janus.datasets.data_set import DataSet
 from keras_janus.datasets.entries import Entry
@@ -19,8 +19,7 @@ from keras_janus.datasets.selection import Selection
 from keras_janus.export.bundles import load_model, model_hash
 from keras_janus.models.copying import in_float32
 from keras_janus.models.layers import Tensor
-from keras_janus.models.splitting import as_vit, prune
-from keras_janus.models.variants import with_new_head
+from keras_janus.models.variants import as_vit, prune, with_new_head
 from keras_janus.models.vit import ViT
 from keras_janus.training.heads import ValidationMetrics, fit_linear, head_of
 from keras_janus.training.loop import LoRA, Trainer, require_tensorflow

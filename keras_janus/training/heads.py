@@ -17,9 +17,8 @@ from keras_janus.export.networks import Model
 from keras_janus.models.classifier import Classifier
 from keras_janus.models.copying import in_float32
 from keras_janus.models.parts import parts_of
-from keras_janus.models.splitting import prune
 from keras_janus.models.tracing import sublayers
-from keras_janus.models.variants import altered
+from keras_janus.models.variants import altered, prune
 from keras_janus.models.vit import ViT
 
 logger = logging.getLogger("keras_janus")

@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageOps
 
-from keras_janus.core.activations import Activations
-from keras_janus.core.progress import track
+from keras_janus.core.geometry import Activations
 from keras_janus.core.saved_work import Arrays, Run
+from keras_janus.core.terminal import track
 from keras_janus.core.threads import resolve_threads
 from keras_janus.export.litert_writer import serialize
 from keras_janus.export.stages import stage_functions

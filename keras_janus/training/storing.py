@@ -11,17 +11,17 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.bundle.writing import Writer, updating
 from keras_janus.core.defaults import least_cost, schedule_for_cost
-from keras_janus.core.heap import trim_heap
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.plan import Calibration, Level, Plan, level_within
 from keras_janus.core.quality import Quality
+from keras_janus.core.threads import trim_heap
 from keras_janus.datasets.data_set import DataSet
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import Sample, class_indices, read_samples
 from keras_janus.datasets.selection import ENOUGH_MEASURED, Selection
+from keras_janus.evaluation.calibrate import find_cascades, hardly_agrees, measured
 from keras_janus.evaluation.evaluator import Evaluator, Scores
-from keras_janus.evaluation.levels import find_cascades, hardly_agrees, measured
 from keras_janus.export.bundles import load_model
 from keras_janus.export.networks import Model, keras_model, network_of, with_networks
 from keras_janus.models.loading import Source

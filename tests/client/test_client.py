@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import keras_janus as kj
-from keras_janus.cli.demo_proxy import ThrottlingProxy
+from keras_janus.cli.demo_stand_ins import ThrottlingProxy
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime import profiler

@@ -6,8 +6,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.cli.demo_proxy import ThrottlingProxy
-from keras_janus.cli.demo_slowed import slowed_client
+from keras_janus.cli.demo_stand_ins import ThrottlingProxy, slowed_client
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime.engine import NamedStages

@@ -1,7 +1,7 @@
 import pytest
 
 from keras_janus.datasets.samples import class_indices, list_images
-from keras_janus.evaluation.trace_files import read_trace
+from keras_janus.evaluation.trace import read_trace
 from tests.datasets.cases import CASES, each_case, names_the_cause
 
 AMBIGUOUS = {

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_janus.datasets.samples import class_indices, list_images
-from keras_janus.evaluation.trace_files import read_trace
+from keras_janus.evaluation.trace import read_trace
 from tests.datasets.cases import CASES
 
 QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -4,7 +4,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.runtime.registry import open_engine
 
 RNG = np.random.default_rng(0)

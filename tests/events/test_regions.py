@@ -9,7 +9,7 @@ from PIL import Image
 
 import keras_janus as kj
 from keras_janus.bundle.lessons import Lesson
-from keras_janus.cloud.in_process import InProcessClient
+from keras_janus.cloud.in_process import InProcess
 from keras_janus.edge.streams import follow, only_results
 from keras_janus.media import streams as sources
 from keras_janus.media.preprocessing import WHOLE
@@ -117,7 +117,7 @@ def test_a_video_model_takes_no_region():
 
 def test_a_server_is_sent_only_the_region(tiny_bundle):
     frames = [halves(200, 0), halves(200, 255), halves(0, 255)]
-    with InProcessClient(tiny_bundle, point=0, codec="lzw") as client:
+    with kj.Client(tiny_bundle, point=0, codec="lzw", transport=InProcess) as client:
         results = list(client.stream(frames, region=HALVES["left"]))
         crops = [client.classify(frame[:, :48]) for frame in frames]
     assert {x.answered_by for x in results} == {"cloud"}

@@ -11,8 +11,8 @@ import pytest
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.keras_stages import keras_engine
-from keras_janus.core.activations import Activations
 from keras_janus.core.files import write_atomically
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import Cut, Level
 from keras_janus.core.profile import Line, Profile
 from keras_janus.export.checks import probe_images, relative_error

@@ -17,7 +17,7 @@ from keras_janus.datasets.samples import load_samples
 from keras_janus.evaluation import calibrate as calibration
 from keras_janus.evaluation.calibrate import calibrate
 from keras_janus.evaluation.evaluator import Evaluator
-from keras_janus.runtime.codecs import IMAGE_CODECS
+from keras_janus.media.codecs import IMAGE_CODECS
 from keras_janus.runtime.packet import Packets
 
 

@@ -7,7 +7,7 @@ import tritonclient.http as triton
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cloud.server import ServerProcess
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import Cut
 from keras_janus.runtime.packet import Packets
 from tests.server.support import RELEASED, gated_server, message

@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
-from keras_janus.core.class_features import unit
+from keras_janus.core.photo_record import unit
 from keras_janus.core.task import SIGMOID, SOFTMAX
 from keras_janus.teaching.discriminant import SHARES, Prototypes, covariance, thresholds_of
 from keras_janus.teaching.fitting import Examples, _out_of_their_means, basis_of, fit

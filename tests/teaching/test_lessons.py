@@ -16,7 +16,7 @@ import keras_janus as kj
 from keras_janus.bundle import lessons
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.photo_record import photo_id
-from keras_janus.edge.model import Model
+from keras_janus.edge.device import Model
 from keras_janus.edge.options import Rules
 from keras_janus.teaching import teacher
 from tests.teaching.support import BLACK, COLOURS, answers, wrong

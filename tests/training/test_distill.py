@@ -15,7 +15,7 @@ from keras_janus.core.plan import Plan
 from keras_janus.core.schedule import relative_cost
 from keras_janus.core.task import EMBEDDING, SOFTMAX
 from keras_janus.evaluation.evaluator import Evaluator
-from keras_janus.export.portable_file import runner
+from keras_janus.export.tflite import runner
 from keras_janus.training.students import smaller_copies
 from tests.cli.support import invoke
 

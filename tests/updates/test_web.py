@@ -284,6 +284,6 @@ def test_a_download_holds_up_no_rollback_but_refuses_a_second_update(device):
 
 
 def test_progress_is_shown(device, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("keras_janus.core.progress._QUIET_SECONDS", -1)
+    monkeypatch.setattr("keras_janus.core.terminal._QUIET_SECONDS", -1)
     update_device(device, with_file(NEW, tmp_path / "source", "extra", ".bin", bytes(3_500_000)))
     assert ".bin: 0/3 MB" in capsys.readouterr().err

@@ -9,7 +9,7 @@ import numpy as np
 import zstandard
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.runtime.codecs import Quantizer
+from keras_janus.media.codecs import Quantizer
 from keras_janus.runtime.packet import Packets
 
 RELEASED = Path(__file__).parents[1] / "data" / "formats" / "v1"

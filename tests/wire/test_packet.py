@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.activations import Activations
 from keras_janus.core.errors import TooLargeError, WireError
+from keras_janus.core.geometry import Activations
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
-from keras_janus.runtime import codecs
-from keras_janus.runtime.codecs import IMAGE_CODECS, TOKEN_CODECS, Quantizer
+from keras_janus.media import codecs
+from keras_janus.media.codecs import IMAGE_CODECS, TOKEN_CODECS, Quantizer
 from keras_janus.runtime.packet import Packets
 
 SCHEDULE = Schedule([4, 2, 0, 0], [0, 1, 0, 0], "weighted")

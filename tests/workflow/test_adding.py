@@ -11,9 +11,9 @@ from scipy.special import softmax
 
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.core.activations import Activations
+from keras_janus.core.geometry import Activations
 from keras_janus.datasets.samples import class_order
-from keras_janus.export.portable_file import runner
+from keras_janus.export.tflite import runner
 from keras_janus.runtime.registry import open_engine
 from tests.workflow.support import colour_logits, colour_network, names
 

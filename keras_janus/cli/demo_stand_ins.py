@@ -1,12 +1,19 @@
-"""A TCP proxy on loopback that makes a link follow a trace."""
+"""The demo's stand-ins: a link that follows a trace, and a slower device."""
 
 import asyncio
 import contextlib
 import threading
-from typing import Self
+import time
+from dataclasses import replace
+from typing import Any, Self
 
 from keras_janus.core.clock import now_ms
+from keras_janus.core.geometry import Activations
+from keras_janus.core.profile import Profile
+from keras_janus.edge.client import Client
 from keras_janus.evaluation.trace import Trace
+from keras_janus.runtime.engine import Engine
+from keras_janus.runtime.profiles import edge_engine
 
 _POLL_MS = 10.0
 _TIMER_SLACK_MS = 2.0
@@ -88,3 +95,31 @@ class ThrottlingProxy:
                 if link is not self._link:
                     link, start = self._link, now_ms()
             self._free_ms = end
+
+
+def slowed_client(*args: Any, slowdown: float, **kwargs: Any) -> Client:
+    """A client whose stages last `slowdown` times what this machine's profile says, by sleeping."""
+
+    def load_engine(*args: Any, **kwargs: Any) -> tuple[Engine, Profile]:
+        engine, profile = edge_engine(*args, **kwargs)
+        slowed = replace(profile, stages=profile.slowed(slowdown).stages)
+        return _SlowedEngine(engine, slowed), slowed
+
+    return Client(*args, **kwargs, load_engine=load_engine)
+
+
+class _SlowedEngine(Engine):
+    def __init__(self, engine: Engine, profile: Profile) -> None:
+        super().__init__(engine.name, engine.models)
+        self._profile = profile
+
+    def run(self, *args: Any, **kwargs: Any) -> Activations:
+        due_ms = now_ms()
+
+        def dawdle(kind: str, tokens: int) -> None:
+            nonlocal due_ms
+            whole = f"variant {kwargs.get('network')}"
+            due_ms += self._profile.stage_ms(whole if kind == "whole" else kind, tokens)
+            time.sleep(max(due_ms - now_ms(), 0) / 1e3)
+
+        return super().run(*args, **kwargs, on_stage=dawdle)

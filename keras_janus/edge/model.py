@@ -1,2 +1,0 @@
-# MOVED
-from keras_janus.edge.device import Model  # noqa: F401
