@@ -19,18 +19,19 @@ ROOT = os.environ.get("KERAS_JANUS_ARM_BOARD")
 pytestmark = pytest.mark.skipif(
     not ROOT, reason="KERAS_JANUS_ARM_BOARD does not name a folder from .ci/make-arm-board"
 )
-# Each core's int8 kernels round in their own way. A photo's logits differ by up to 2%.
-TOLERANCE = 0.05
+# The error allowed, as a share of the norm of a photo's logits, by `quantize`. Each core's int8
+# kernels round in their own way, by up to 2%.
+TOLERANCES = {None: 1e-4, "int8": 0.05}
 
 
-def device_copy(model, folder):
-    kj.export_bundle(model, folder / "bundle", device_out=folder / "device")
+def device_copy(model, folder, quantize="int8"):
+    kj.export_bundle(model, folder / "bundle", quantize, device_out=folder / "device")
     return folder / "device"
 
 
 @pytest.fixture(scope="module")
-def classifier(tiny_model, tmp_path_factory):
-    return device_copy(tiny_model, tmp_path_factory.mktemp("classifier"))
+def classifiers(tiny_model, tmp_path_factory):
+    return {x: device_copy(tiny_model, tmp_path_factory.mktemp("vit"), x) for x in TOLERANCES}
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +42,9 @@ def embedder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def packages(classifier, tmp_path_factory):
+def packages(embedder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("packages")
-    install(classifier, Path(ROOT), folder)
+    install(embedder, Path(ROOT), folder)
     return folder
 
 
@@ -52,17 +53,24 @@ def board(request, packages):
     return Board(Path(ROOT), packages, request.param)
 
 
-def assert_same(there, here):
-    assert there["labels"] == here["labels"]
-    error = np.linalg.norm(np.subtract(there["logits"], here["logits"]), axis=1)
-    assert (error / np.linalg.norm(here["logits"], axis=1)).max() < TOLERANCE
+def assert_same(there, here, tolerance):
+    """The logits are close, and the labels are the same unless two classes are just as close."""
+    logits = np.array(here["logits"])
+    allowed = tolerance * np.linalg.norm(logits, axis=1)
+    np.testing.assert_array_less(np.linalg.norm(there["logits"] - logits, axis=1), allowed)
+    second, first = np.sort(logits)[:, -2:].T
+    clear = first - second > allowed
+    assert clear.mean() > 0.5
+    assert np.array(there["labels"])[clear].tolist() == np.array(here["labels"])[clear].tolist()
 
 
-def test_it_classifies_with_and_without_merging(board, classifier, photos):
-    machine, whole, merged = json.loads(board.python(script.__file__, classifier, photos, 0, 1))
+@pytest.mark.parametrize("quantize", TOLERANCES)
+def test_it_classifies_with_and_without_merging(board, classifiers, photos, quantize):
+    device = classifiers[quantize]
+    machine, whole, merged = json.loads(board.python(script.__file__, device, photos, 0, 1))
     assert machine == "aarch64"
-    assert_same(whole, script.answers(classifier, photos, 0))
-    assert_same(merged, script.answers(classifier, photos, 1))
+    assert_same(whole, script.answers(device, photos, 0), TOLERANCES[quantize])
+    assert_same(merged, script.answers(device, photos, 1), TOLERANCES[quantize])
     assert merged["logits"] != whole["logits"]
 
 
@@ -80,4 +88,4 @@ def test_it_learns_what_this_machine_learns(board, embedder, tmp_path):
 
     # The lessons that the board stored in SQLite, and their features, as this machine reads them.
     assert kj.Bundle(there).info()["lessons"] == dict.fromkeys(COLOURS, 4)
-    assert_same(script.answers(there, fresh, 0), expected)
+    assert_same(script.answers(there, fresh, 0), expected, TOLERANCES["int8"])
