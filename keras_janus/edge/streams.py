@@ -227,14 +227,14 @@ class _View:
         if heads.model_id != self._last_model:
             self._last, self._last_model = LastAnswer(), heads.model_id
         if self._skips:
-            pixels = image.pixels(heads.manifest.model)
+            pixels = image.pixels(heads.manifest.frozen or heads.manifest.model)
             result, reused = self._last.answer(pixels, frame.seconds, compute)
         else:
             result, reused = compute(), False
         if reused:
             ms = now_ms() - started_ms
-            stages = {"preprocess": ms}
-            result = replace(result, latency_ms=ms, late=False, bytes_sent=0, stages_ms=stages)
+            result = replace(result, latency_ms=ms, stages_ms={"preprocess": ms})
+            result = replace(result, late=False, bytes_sent=0, cost=0.0)
         return replace(
             result,
             logits=self._smoothed(result, frame.seconds),

@@ -17,9 +17,13 @@ def as_features(model: ViT | Classifier) -> ViT | Classifier:
 
     A convolutional network gives the mean of each stage's output beside its last vector, each at
     length 1. The early stages hold the colour and texture that ImageNet's classes do not need.
+    It sees all of a picture: with a crop, it would be sure of a wide frame's empty centre.
     """
+    whole = replace(model.preprocessing, resize=None)
     if isinstance(model, ViT):
-        return altered(model, num_classes=None, labels=None, output_kind="embedding")
+        embedder = altered(model, num_classes=None, labels=None, output_kind="embedding")
+        embedder.preprocessing = whole
+        return embedder
     last = model.model.outputs[0] if model.head is None else model.head.input
     parts = [
         layers.GlobalAveragePooling2D(name=f"stage_mean_{number}")(x)
@@ -31,7 +35,7 @@ def as_features(model: ViT | Classifier) -> ViT | Classifier:
     ]
     joined = layers.Concatenate(name="stage_features")(parts)
     features = keras.Model(model.model.inputs[0], joined, name=model.name)
-    return replace(model, model=features, labels=None, output_kind="embedding")
+    return replace(model, model=features, preprocessing=whole, labels=None, output_kind="embedding")
 
 
 def _stage_outputs(model: keras.Model) -> list[KerasTensor]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
-from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.manifest import Manifest, StoredFile
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.schedule import Schedule
 from keras_janus.edge.result import Result
@@ -24,11 +24,11 @@ def watched(source, read=np.mean, *, shape=(32, 48, 3), kind="softmax", resize=N
     """A stream whose logits are `read(pixels)`."""
     preprocessing = Preprocessing(shape[-3:-1], resize)
     model = Network(None, Origin.EXPORTED, shape, preprocessing, None, Schedule((0,), (0,)), None)
-    manifest = Manifest("", {}, (model,), None, 1, None, {}, kind)
+    manifest = Manifest("", {}, (model,), None, 1, None, {"edge": StoredFile("", "")}, kind)
 
     def answer(shot, _):
         logits = np.atleast_1d(read(shot.pixels(model))).astype(np.float64)
-        return Result(logits, None, "cloud", 50.0, bytes_sent=100, output_kind=kind)
+        return Result(logits, None, "cloud", 50.0, bytes_sent=100, output_kind=kind, cost=1.0)
 
     heads = Heads(BundleFolder(Path("absent"), manifest), {})
     regions = check_regions(options.pop("regions", None))

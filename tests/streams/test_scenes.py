@@ -68,6 +68,7 @@ def test_a_reused_result_costs_nothing_and_is_its_own():
     assert values([second]) == [255]
     assert (second.seconds, second.bytes_sent, first.bytes_sent) == (0.25, 0, 100)
     assert list(second.stages_ms) == ["preprocess"]
+    assert (first.cost, second.cost) == (1, 0)
 
 
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid", "embedding"])

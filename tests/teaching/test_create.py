@@ -60,6 +60,22 @@ def test_the_cascade_runs_by_default_and_arguments_override_it(created, album):
     assert np.mean([x.cost for x in cheap.values()]) < 0.25
 
 
+@pytest.mark.parametrize("kind", ["convolutional", "vit"])
+def test_a_frozen_network_sees_the_sides_of_a_wide_frame(kind, embedding_model, album, tmp_path):
+    small, crop = small_network(), {"resize": 16}
+    if kind == "vit":
+        small, crop = kj.ViT((8, 8, 3), 8, 1, 2, 8, pooling="mean", preprocessing=crop), None
+    options = {"model": embedding_model, "small": small, "preprocessing": crop, "threads": 1}
+    own = kj.Bundle.create(tmp_path / "own", album / "taught", **options)
+    empty = np.zeros((20, 80, 3), np.uint8)
+    item = empty.copy()
+    item[:, :15] = 255
+    with kj.Client(own, cost=min(x["cost"] for x in own.info()["levels"])) as client:
+        results = [client.classify(x) for x in (empty, item)]
+    assert results[0].plan.variant is not None
+    assert not np.allclose(results[0].features, results[1].features, atol=0.01)
+
+
 def test_junk_goes_on_to_the_model_and_is_unknown(created):
     with kj.Client(created) as client:
         result = client.classify(np.full_like(BLACK, (255, 0, 255)))
