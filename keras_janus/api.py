@@ -264,7 +264,9 @@ class Bundle:
 
         Args:
             model: A hub id, a checkpoint folder, or a Keras classifier or its .keras or .h5 file.
-            labels: The names of its outputs, or a text file with one a line, if it has none.
+            labels: The names of its outputs, or a text file with one a line, if it has none. A
+                line's leading number is dropped, unless the bundle's class has it too. For two
+                classes, a single sigmoid gives the second one's probability.
             preprocessing: For a Keras model that does not rescale its pixels itself: "raw",
                 "unit", "tf", "torch", "caffe", or in Python a dict such as `info` gives.
             images: Up to 100 are classified, and a network that hardly ever agrees is refused.
@@ -399,7 +401,7 @@ class Bundle:
 
         Args:
             images: A folder, or a CSV of files. Labels are optional.
-            max_images: The most images to use.
+            max_images: The most images to use, spread evenly over the list. At least 4.
             minutes: As many images are measured as fit in this time, and 200 at least.
             codecs: They matter only with a server. "quick" tries them on 48 images, and one on
                 all. With "all" each sees every image, and with "none" they keep their figures.
@@ -451,7 +453,8 @@ class Bundle:
             mean_cost: Likewise, the cascade of this mean cost. With neither, every level is run.
             unknown: Photos of no class. Each row then has the share of them that is refused.
             known_share: The share of known photos that are not called unknown. Default: 0.95.
-            predictions: A CSV file for each answer.
+            predictions: A CSV file with a row for each image and level: file, cost, true_index,
+                index, label, probability and variant. Not for an embedding model.
             report: An HTML page to write.
         """
         from keras_janus.evaluation.entry_points import evaluate_bundle
