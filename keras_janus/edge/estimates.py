@@ -60,7 +60,7 @@ class Spread:
         self._tail = (self._observed + self._weight * self._assumed) / (self._count + self._weight)
 
 
-# Chosen on the even-numbered runs of the traces that docs/simulation.md names.
+# Chosen on the even-numbered runs of the traces that benchmarks/README.md names.
 edge_spread = partial(Spread, usual=0.04, rare=0.04, wide=0.15, weight=16, blur=0.015, memory=200)
 link_spread = partial(Spread, usual=0.08, rare=0.1, wide=1.0, weight=4, blur=0.05, memory=50)
 
