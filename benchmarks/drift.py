@@ -3,7 +3,7 @@
     python benchmarks/drift.py BUNDLE KNOWN_PHOTOS OTHER_PHOTOS [--frames 60]
 
 `watch` plays a photo a second, and Prometheus, which must be on PATH, evaluates the rule in
-docs/deployment.md. Only the rule's times are changed: each of its minutes is a second here.
+docs/operations.md. Only the rule's times are changed: each of its minutes is a second here.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from PIL import Image
 
 from keras_janus.media.folders import find_inputs
 
-MANUAL = Path(__file__).parents[1] / "docs" / "deployment.md"
+MANUAL = Path(__file__).parents[1] / "docs" / "operations.md"
 
 
 def film(path, folders, count):

@@ -61,7 +61,7 @@ CAMERAS = {
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool (Debian's prometheus)")
 def test_the_manuals_alerts_as_prometheus_evaluates_them(tmp_path):
-    (tmp_path / "rules.yml").write_text(blocks(ROOT / "docs" / "deployment.md", "yaml")[0])
+    (tmp_path / "rules.yml").write_text(blocks(ROOT / "docs" / "operations.md", "yaml")[0])
     cases = []
     for name, (counts, alerts) in CAMERAS.items():
         where = f'job="keras-janus", instance="{name}"'

@@ -240,7 +240,7 @@ def test_refusals(arguments, words):
 def test_the_payload_is_as_the_manual_shows_it():
     before = datetime.now(UTC).replace(microsecond=0)
     record = json.loads(json.dumps(payload(found(timed("aaaa", region="plate"))[0], "till")))
-    shown = json.loads(blocks(ROOT / "docs" / "deployment.md", "json")[0])
+    shown = json.loads(blocks(ROOT / "docs" / "operations.md", "json")[0])
     assert {k: type(v) for k, v in record.items()} == {k: type(v) for k, v in shown.items()}
     assert (record["version"], record["top"][0].keys()) == (
         shown["version"],
