@@ -1,5 +1,9 @@
 # The server on a Ray cluster: serve run examples/ray_serve.yaml
-# docs/scaling.md explains the choices. `serve deploy` and KubeRay take the same file.
+# docs/server.md explains the choices. `serve deploy` and KubeRay take the same file.
+# `args` takes `bundle` and the flags of `keras-janus serve`, spelt with underscores. `bundle` and
+# `cors_origin` may be lists. The address and TLS go under `http_options`.
+# To change the model, change `bundle` and deploy again: Ray then replaces the replicas.
+# To change how they follow the load, override `autoscaling_config` of the deployment `janus`.
 http_options:
   # Any but a loopback address needs KERAS_JANUS_TOKEN in the environment of the cluster's nodes,
   # or `no_auth: true` among the args.

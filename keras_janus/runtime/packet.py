@@ -1,4 +1,4 @@
-"""The packet in which a frame crosses the split. docs/formats.md gives its layout."""
+"""The packet in which a frame crosses the split. PACKET.md gives its layout."""
 
 import struct
 import zlib

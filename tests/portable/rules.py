@@ -8,7 +8,7 @@ from keras_janus.export.conversion import operator_name, read_model
 from keras_janus.export.litert_writer import FLOAT16_VERSION, KEEP_RANK_VERSION, PER_CHANNEL_VERSION
 from keras_janus.export.portable_graph import RANK
 
-# Those that docs/phones.md lists for a ViT. All are on the list of TFLite's GPU delegate.
+# Those that export/PORTABLE.md lists for a ViT. All are on the list of TFLite's GPU delegate.
 OPERATORS = (
     *("ABS", "ADD", "BATCH_MATMUL", "CONCATENATION", "CONV_2D", "COS", "DEQUANTIZE", "DIV"),
     *("FLOOR", "FULLY_CONNECTED", "GELU", "LOG", "LOGISTIC", "MAXIMUM", "MEAN", "MINIMUM", "MUL"),

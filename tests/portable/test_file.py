@@ -265,7 +265,7 @@ def test_so_is_any_pruning_that_leaves_other_features():
 
 
 def test_the_docs_list_the_operators():
-    page = (Path(__file__).parents[2] / "docs" / "phones.md").read_text()
+    page = (Path(__file__).parents[2] / "keras_janus" / "export" / "PORTABLE.md").read_text()
     assert [name for name in rules.OPERATORS if f"`{name}`" not in page] == []
 
 

@@ -1,4 +1,4 @@
-"""A reader and a writer that follow docs/formats.md, and use none of the package's code."""
+"""A reader and a writer that follow runtime/PACKET.md, and use none of the package's code."""
 
 import json
 import struct

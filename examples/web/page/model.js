@@ -4,7 +4,8 @@ import { Tensor, loadAndCompile, loadLiteRt, supportsFeature } from "@litertjs/c
 import { strFromU8, unzipSync } from "fflate";
 
 /**
- * The parts of the file's keras_janus.json that the page reads. docs/phones.md has them all.
+ * The parts of the file's keras_janus.json that the page reads.
+ * keras_janus/export/PORTABLE.md has them all.
  * @typedef {object} Description
  * @property {number} version
  * @property {string} model_hash

@@ -1,4 +1,4 @@
-// A client of `keras-janus serve`. docs/server.md describes the requests.
+// A client of `keras-janus serve`. keras_janus/cloud/PROTOCOL.md describes the requests.
 
 const HEADER_LENGTH = "Inference-Header-Content-Length";
 const TIMEOUT_MS = 5000;
