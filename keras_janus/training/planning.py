@@ -202,7 +202,10 @@ def check_cost(config: ViTConfig, cost: float) -> float:
 
 
 def layout(config: ViTConfig, cost: float) -> tuple[tuple[int, int], Schedule]:
-    """The input size and the schedule of a copy that costs at most `cost`."""
+    """The input size and the schedule of a copy that costs at most `cost`.
+
+    The MLPs keep their width: narrowing them loses more than merging does for the same work.
+    """
     whole, unpruned = config.geometry, Schedule([0] * config.num_layers)
     merged = family_of(config.to_json()).merged
     # A shallow model has few blocks to merge in, and may need a lower resolution still.
