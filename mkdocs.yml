@@ -38,13 +38,9 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Start:
-      - Tutorial: tutorial.md
-      - concepts.md
-      - situations.md
-  - Get a model: [creating.md, models.md, teaching.md, fine-tuning.md, video.md]
-  - Make it cheaper: [cascades.md, splitting.md, distillation.md]
-  - Measure it: [calibration.md, simulation.md, performance.md]
-  - Run it: [client.md, cameras.md, archives.md, deployment.md, updates.md, phones.md, server.md, scaling.md]
-  - Train in little memory: [gradient-accumulation.md, mec.md]
-  - Reference: [python.md, commands.md, files.md, data-sets.md, traces.md, formats.md, architecture.md]
+  - Tutorial: tutorial.md
+  - Get a classifier: [teaching.md, training.md, models.md, data.md]
+  - Speed it up: [faster.md, benchmarks.md]
+  - Run it: [device.md, operations.md, server.md, phones.md]
+  - The papers' parts: [janus.md, accumulation-and-mec.md]
+  - Reference: [python.md, commands.md, formats.md]

@@ -1,4 +1,4 @@
-"""Runs the commands of the tutorial, then of the situations, on tiny models."""
+"""Runs the commands of the tutorial, then of the overview, on tiny models."""
 
 import re
 import shutil
@@ -29,7 +29,7 @@ def test_from_photos_to_a_camera(paint, tmp_path, monkeypatch, caplog):
 
     printed, address = {}, None
     with ExitStack() as stack:
-        for page in ("tutorial.md", "situations.md"):
+        for page in ("tutorial.md", "index.md"):
             for name, *arguments in commands(ROOT / "docs" / page):
                 if name == "serve":
                     # Any free port, and the engine that starts fastest.
