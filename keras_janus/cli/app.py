@@ -23,7 +23,7 @@ Python."""
 _COMMANDS = {
     "Make a model, and teach it": {
         "training:create": "Make a fast classifier of your own classes, from a few photos.",
-        "demo:demo": "Show a cascade, pruning, a split and an outage, on a sample photo.",
+        "demo:demo": "Show pruning, a split, and a link that slows and dies, on a sample photo.",
         "bundles:export": "Write a model as a bundle, which the other commands take.",
         "training:teach": "Add classes and corrections from a few photos, without TensorFlow.",
         "training:finetune": "Train a classifier for your own classes. Run it again to resume.",

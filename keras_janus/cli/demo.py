@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated
 
 from keras_janus import __version__
@@ -14,7 +13,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError
 from keras_janus.cli.common import option, print_table
 from keras_janus.cli.demo_stand_ins import ThrottlingProxy, slowed_client
-from keras_janus.cli.demo_views import close_ups, draw_merges, sample_photo, write_views
+from keras_janus.cli.demo_views import draw_merges, sample_photo, write_views
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.files import cache_folder, check_output_file, write_atomically
 from keras_janus.core.plan import Level, default_levels
@@ -31,10 +30,9 @@ from keras_janus.teaching.learning import read_heads
 
 logger = logging.getLogger("keras_janus")
 
-_MODEL, _SMALL = "google/vit-base-patch16-224", "timm/mobilenetv3_large_100.ra_in1k"
+_MODEL = "google/vit-base-patch16-224"
 SLOWDOWN = 6.0
-_MEAN_COST = 0.125
-_COSTS = (1.0, 0.7, 0.5, 0.4)
+_COSTS = (1.0, 0.7, 0.5)
 _GOOD_LINK = Trace.steady(50, 10)
 _SLOW_LINK_BYTES = 48_000  # In the time of one deadline.
 _FRAME_SECONDS = 0.6
@@ -43,59 +41,36 @@ _FRAME_SECONDS = 0.6
 def demo(
     *,
     model: str = _MODEL,
-    small: str | None = None,
     picture: Path = Path("merges.png"),
-    frames: Annotated[int, option(least=1)] = 6,
+    frames: Annotated[int, option(least=1)] = 4,
 ) -> None:
     """The bundle is cached, so a second run is quick.
 
     Args:
         model: A hub id, a checkpoint folder or a .keras file.
-        small: A network to answer first. Default: MobileNetV3, for the default model.
         picture: Where to draw the merges.
         frames: Frames on each of the four links.
     """
     check_output_file("--picture", picture, [Path(model)])
-    bundle = cached_bundle(model, small or (_SMALL if model == _MODEL else None))
+    bundle = cached_bundle(model)
     if bundle.manifest.takes_video:
         raise ValueError(f"The demo has a photo and no video. Received a video model: {model}")
     usual = logger.level
     logger.setLevel(logging.ERROR)  # The text below says what the client would warn of.
     try:
         with tempfile.TemporaryDirectory() as folder:
-            views = write_views(Path(folder))
-            _show_cascade(bundle, views)
-            print("\n2. Less work in the model itself, and what it does to the answers\n")
-            _show_levels(compare_levels(bundle, views))
-            with ServerProcess(bundle.folder, "--engine", "litert") as server:
-                _show_cut(bundle, server.url, picture)
-                _show_unsure(bundle, server.url)
-                _show_links(bundle, server.port, frames)
+            _show_levels(compare_levels(bundle, write_views(Path(folder))))
+        with ServerProcess(bundle.folder, "--engine", "litert") as server:
+            _show_cut(bundle, server.url, picture)
+            _show_links(bundle, server.port, frames)
     finally:
         logger.setLevel(usual)
-    print()
-    say(f"Try your own photos: keras-janus evaluate {bundle.folder} --images PHOTOS")
-
-
-def _show_cascade(bundle: BundleFolder, views: list[Entry]) -> None:
-    print("\n1. A small network first, and the model for what it cannot tell\n")
-    if not any(network.is_separate for network in bundle.manifest.networks):
-        print("Left out: --small names a cheaper network with this model's classes.")
-        return
-    pairs, rows = cascade_beside_whole(bundle, views), []
-    sure = [pair for pair in pairs if "second_pass" not in pair[0].stages_ms]
-    unsure = [pair for pair in pairs if "second_pass" in pair[0].stages_ms]
-    for name, some in (("Sure at once", sure), ("Asked again", unsure), ("All", pairs)):
-        if some:
-            ms, whole = (fmean(x.latency_ms for x in side) for side in zip(*some, strict=True))
-            same = sum(ours.index == theirs.index for ours, theirs in some)
-            rows.append([name, f"{ms:.1f}", f"{whole / ms:.1f}x", f"{same} of {len(some)}"])
-    print_table(["Frames", "ms", "Speed-up", "Same answer"], rows)
-    print("\nEach row is compared with the model alone. `calibrate` sets which frames are sure.")
-    print("The gain depends on how many are: a portrait fits several classes, so few of these are.")
+    print("\nFor a fast classifier of your own classes, from a folder of photos for each:")
+    print("  keras-janus create own/ --images photos/ --unlabelled more-photos/")
 
 
 def _show_levels(found: Evaluation) -> None:
+    print("\n1. Pruning: less work, and what it does to the answers\n")
     cosines, count = not found.manifest.task.has_classes, len(found.entries)
     print_table(
         ["Work", "ms", "Speed-up", "Mean cosine" if cosines else "Same answer"],
@@ -117,7 +92,7 @@ def _show_levels(found: Evaluation) -> None:
 
 
 def _show_cut(bundle: BundleFolder, server: str, picture: Path) -> None:
-    print("\n3. One model, cut between the device and a server\n")
+    print("\n2. Splitting: one model, cut between the device and a server\n")
     manifest, result = bundle.manifest, classify_across_cut(bundle, server)
     plan, depth = result.plan, manifest.geometry.num_layers
     counts = [str(count) for count in token_counts(plan.schedule, manifest.geometry)[1:]]
@@ -133,22 +108,11 @@ def _show_cut(bundle: BundleFolder, server: str, picture: Path) -> None:
     say(f"The merged patches are drawn in {picture}")
 
 
-def _show_unsure(bundle: BundleFolder, server: str) -> None:
-    print("\n4. Answer on the device, and send only the frames that it is unsure of\n")
-    if not bundle.manifest.task.has_classes:
-        print("Left out: an embedding model has no classes to be unsure between.")
-        return
-    row = "{:>4}  {:<6}  {:<6}  {:>4}  {:>6}  {}".format
-    print(row("Zoom", "Device", "Answer", "Work", "Bytes", "Label"))
-    for zoom, result in ask_when_unsure(bundle, server):
-        unsure = result.bytes_sent or "second_pass" in result.stages_ms or not result.sure
-        say(row(f"{zoom:g}x", "unsure" if unsure else "sure", *_outcome(result)))
-    print("\nUnsure means that its two best classes are close. `calibrate` sets how close.")
-
-
 def _show_links(bundle: BundleFolder, port: int, frames: int) -> None:
     deadline = tight_deadline_ms(bundle)
-    print(f"\n5. A deadline of {deadline:.0f} ms, on a link that slows, dies and comes back\n")
+    print(
+        f"\n3. Scheduling: {deadline:.0f} ms a frame, as the link slows, dies and comes back\n"
+    )
     print(f"Simulated: the link, by a proxy, and a device {SLOWDOWN:g} times slower than this one.")
     row = "{:>6}  {:<16}  {:>9}  {:<6}  {:>4}  {:>6}  {}".format
     print(row("Mbit/s", "Plan", "ms", "Answer", "Work", "Bytes", "Label"))
@@ -174,11 +138,11 @@ def _outcome(result: Result) -> tuple[str, str, str, str]:
     return side, work, f"{result.bytes_sent:,}", result.label or "-"
 
 
-def cached_bundle(model: str, small: str | None = None) -> BundleFolder:
-    """The model's int8 bundle, with the `small` network, made anew if a file has changed."""
-    sources = [Path(name).resolve() for name in (model, small) if name]
-    files = [path for x in sources for path in (x, *sorted(x.glob("*"))) if path.is_file()]
-    key = [__version__, model, small, *((str(path), path.stat().st_mtime_ns) for path in files)]
+def cached_bundle(model: str) -> BundleFolder:
+    """The model's int8 bundle, made anew if a file has changed."""
+    source = Path(model).resolve()
+    files = [path for path in (source, *sorted(source.glob("*"))) if path.is_file()]
+    key = [__version__, model, *((str(path), path.stat().st_mtime_ns) for path in files)]
     folder = cache_folder() / "demo" / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
     try:
         bundle = BundleFolder.open(folder)
@@ -188,23 +152,7 @@ def cached_bundle(model: str, small: str | None = None) -> BundleFolder:
         from keras_janus.export.bundles import export_bundle, load_model
 
         bundle = BundleFolder.open(export_bundle(load_model(model), folder))
-    if small and not any(network.is_separate for network in bundle.manifest.networks):
-        from keras_janus.models.loading import load_network
-        from keras_janus.training.storing import add_network
-
-        bundle.manifest.check_can_hold_others()
-        bundle = add_network(bundle, load_network(small), small)[0]
     return bundle
-
-
-def cascade_beside_whole(bundle: BundleFolder, views: list[Entry]) -> list[tuple[Result, Result]]:
-    """Each view's answer by the default cascade, and by the exported model."""
-    small = min(x.cost(x.schedule) for x in bundle.manifest.networks if x.is_separate)
-    answers = []
-    for mean_cost in (max(_MEAN_COST, small), None):
-        with Client(bundle.folder, mean_cost=mean_cost) as client:
-            answers.append([client.classify(view.path) for view in views])
-    return list(zip(*answers, strict=True))
 
 
 def level_near(bundle: BundleFolder, cost: float) -> Level:
@@ -215,8 +163,8 @@ def level_near(bundle: BundleFolder, cost: float) -> Level:
 def compare_levels(bundle: BundleFolder, views: list[Entry]) -> Evaluation:
     """The exported model and a few cheaper levels, on each view."""
     levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
-    bench = Evaluator(bundle.manifest, WorkerPool(edge_engine(bundle)[0]), read_heads(bundle))
-    return evaluate(bench, levels, views, [None] * len(views))
+    evaluator = Evaluator(bundle.manifest, WorkerPool(edge_engine(bundle)[0]), read_heads(bundle))
+    return evaluate(evaluator, levels, views, [None] * len(views))
 
 
 def classify_across_cut(bundle: BundleFolder, server: str) -> Result:
@@ -224,14 +172,6 @@ def classify_across_cut(bundle: BundleFolder, server: str) -> Result:
     point, cost = -(-bundle.manifest.geometry.num_layers * 2 // 5), level_near(bundle, 0.5).cost
     with Client(bundle.folder, server, point=point, cost=cost) as client:
         return client.classify(sample_photo())
-
-
-def ask_when_unsure(bundle: BundleFolder, server: str) -> Iterator[tuple[float, Result]]:
-    """Each close-up's zoom, and its answer after a first pass at about half the work."""
-    cost = level_near(bundle, 0.5).cost
-    with Client(bundle.folder, server, cost=cost, offload="unsure") as client:
-        for zoom, image in close_ups():
-            yield zoom, client.classify(image)
 
 
 def tight_deadline_ms(bundle: BundleFolder) -> float:

@@ -1,7 +1,6 @@
 """The demo's images: crops of Matplotlib's sample photo, and a picture of the merged patches."""
 
 import io
-from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib
@@ -19,8 +18,6 @@ from keras_janus.runtime.registry import open_engine
 
 VIEWS = 24
 _LEAST_SIDE = 0.5
-_ZOOMS = (1, 1.5, 2, 3, 5)
-_ZOOM_TOWARDS = (0.85, 0.6)  # Across and down: a shoulder, which alone is hard to name.
 _OUTLINE = (255, 200, 0)
 _ZOOM = 3  # Keeps the outlines thin.
 
@@ -40,15 +37,6 @@ def write_views(folder: Path) -> list[Entry]:
             photo.crop((left, top, left + side, top + side)).save(path)
             entries.append(Entry(name=str(number), path=path))
     return entries
-
-
-def close_ups() -> Iterator[tuple[float, Image.Image]]:
-    """The photo at rising zooms, until there is little left to recognise."""
-    with Image.open(sample_photo()) as photo:
-        for zoom in _ZOOMS:
-            size = np.divide(photo.size, zoom)
-            corner = (photo.size - size) * _ZOOM_TOWARDS
-            yield zoom, photo.crop((*corner, *(corner + size)))
 
 
 def patch_groups(bundle: BundleFolder, pixels: np.ndarray, schedule: Schedule) -> list[np.ndarray]:

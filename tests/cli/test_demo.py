@@ -1,5 +1,4 @@
 import re
-import shutil
 
 import numpy as np
 from PIL import Image
@@ -12,18 +11,14 @@ from keras_janus.core.schedule import token_counts
 from tests.cli.support import invoke
 
 
-def test_the_demo_cuts_asks_and_outlives_the_link(tiny_bundle, tmp_path, monkeypatch):
-    bundle = kj.Bundle(shutil.copytree(tiny_bundle, tmp_path / "bundle"))
-    bundle.add(kj.ViT((8, 8, 3), 4, 1, 1, 8, num_classes=7))
-    monkeypatch.setattr(steps, "cached_bundle", lambda *_: BundleFolder.open(bundle))
+def test_the_demo_prunes_cuts_and_outlives_the_link(tiny_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "cached_bundle", lambda *_: BundleFolder.open(tiny_bundle))
     monkeypatch.setattr(steps, "_FRAME_SECONDS", 0)
     picture = tmp_path / "merges.png"
     arguments = ["demo", "--picture", str(picture), "--frames", "2"]
     text = invoke(arguments, catch_exceptions=False).stdout
-    assert re.search(r"(?m)^All +\S+ +\S+x +\d+ of 24$", text)
     assert re.search(r"100% +\S+ +1\.0x +24 of 24", text)
     assert re.search(r"\d \|cut\| \d", text)
-    assert re.search(r"(?m)^ +\dx  unsure ", text)
     assert len(re.findall(r"(?m)^ +0  .* device .* class_\d$", text)) == 2
     with Image.open(picture) as drawn:
         assert drawn.width > drawn.height
