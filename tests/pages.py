@@ -12,7 +12,11 @@ import keras_janus as kj
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "data" / "checkpoints"
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    page
+    for pattern in ("*.md", "docs/*.md", "benchmarks/*.md", "keras_janus/*/*.md")
+    for page in sorted(ROOT.glob(pattern))
+]
 ADDRESS = "127.0.0.1:8000"
 # `add` names a network after its file, so this one gets the name that the pages use.
 _MOBILENET = "mobilenetv3_large_100.ra_in1k.keras"

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.lessons import Lessons
-from keras_janus.bundle.manifest import Manifest
+from keras_janus.bundle.manifest import Manifest, StoredFile
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.schedule import Schedule
 from keras_janus.edge.result import Result
@@ -33,7 +33,8 @@ def heads_of(labels=LABELS, kind="softmax", size=8, resize=None, lessons=()):
     model = Network(
         None, Origin.EXPORTED, (size, size, 3), recipe, None, Schedule((0,), (0,)), None
     )
-    manifest = Manifest("", {}, (model,), labels, len(labels), None, {}, kind)
+    files = {"edge": StoredFile("", "")}
+    manifest = Manifest("", {}, (model,), labels, len(labels), None, files, kind)
     heads = Heads(BundleFolder(Path("absent"), manifest), {})
     heads.lessons = Lessons(lessons=tuple(lessons))
     return heads
