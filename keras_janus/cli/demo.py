@@ -110,9 +110,7 @@ def _show_cut(bundle: BundleFolder, server: str, picture: Path) -> None:
 
 def _show_links(bundle: BundleFolder, port: int, frames: int) -> None:
     deadline = tight_deadline_ms(bundle)
-    print(
-        f"\n3. Scheduling: {deadline:.0f} ms a frame, as the link slows, dies and comes back\n"
-    )
+    print(f"\n3. Scheduling: {deadline:.0f} ms a frame, as the link slows, dies and comes back\n")
     print(f"Simulated: the link, by a proxy, and a device {SLOWDOWN:g} times slower than this one.")
     row = "{:>6}  {:<16}  {:>9}  {:<6}  {:>4}  {:>6}  {}".format
     print(row("Mbit/s", "Plan", "ms", "Answer", "Work", "Bytes", "Label"))

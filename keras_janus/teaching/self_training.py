@@ -289,7 +289,8 @@ def refit(
     scale = figures.large_inverse_temperature or first.inverse_temperature
     thresholds = figures.large_thresholds
     prototypes = _holding_lessons(fit, rows, photos, float(scale), thresholds)
-    fitted = {"centre": centre, "inverse_temperature": np.float32(scale), "known": thresholds}
+    scale = np.array(scale, np.float32)
+    fitted = {"centre": centre, "inverse_temperature": scale, "known": thresholds}
     return replace(first, **vars(prototypes), **fitted), replace(photos, labels=labels)
 
 

@@ -132,7 +132,8 @@ def store_unlabelled(
             if not manifest.task.has_classes:
                 return row | {manifest.model_hash: unit(large.values)}
             features = np.empty(0) if large.features is None else large.features
-            return row | {manifest.model_hash: unit(features), LOGITS: np.float16(large.values)}
+            logits = large.values.astype(np.float16)
+            return row | {manifest.model_hash: unit(features), LOGITS: logits}
 
         rows = list(filter(None, pool.each(read, list(new), "Labelling")))
         _report_errors(errors, len(new))
