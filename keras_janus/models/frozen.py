@@ -5,6 +5,7 @@ from dataclasses import replace
 import keras
 from keras import KerasTensor, layers
 
+from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.models.classifier import Classifier
 from keras_janus.models.variants import altered
 from keras_janus.models.vit import ViT
@@ -17,9 +18,8 @@ def as_features(model: ViT | Classifier) -> ViT | Classifier:
 
     A convolutional network gives the mean of each stage's output beside its last vector, each at
     length 1. The early stages hold the colour and texture that ImageNet's classes do not need.
-    It sees all of a picture: with a crop, it would be sure of a wide frame's empty centre.
     """
-    whole = replace(model.preprocessing, resize=None)
+    whole = _stretching(model.preprocessing)
     if isinstance(model, ViT):
         embedder = altered(model, num_classes=None, labels=None, output_kind="embedding")
         embedder.preprocessing = whole
@@ -36,6 +36,18 @@ def as_features(model: ViT | Classifier) -> ViT | Classifier:
     joined = layers.Concatenate(name="stage_features")(parts)
     features = keras.Model(model.model.inputs[0], joined, name=model.name)
     return replace(model, model=features, preprocessing=whole, labels=None, output_kind="embedding")
+
+
+def _stretching(preprocessing: Preprocessing) -> Preprocessing:
+    """Stretches a wide picture: cropped to its centre, an item at its side would go unseen.
+
+    The thin border that the network's publisher cuts off stays cut off, which is more accurate.
+    """
+    side, size = preprocessing.resize, preprocessing.size
+    if not isinstance(side, int):
+        return preprocessing
+    rows, columns = (round(length * side / min(size)) for length in size)
+    return replace(preprocessing, resize=(rows, columns))
 
 
 def _stage_outputs(model: keras.Model) -> list[KerasTensor]:

@@ -62,9 +62,9 @@ def test_the_cascade_runs_by_default_and_arguments_override_it(created, album):
 
 @pytest.mark.parametrize("kind", ["convolutional", "vit"])
 def test_a_frozen_network_sees_the_sides_of_a_wide_frame(kind, embedding_model, album, tmp_path):
-    small, crop = small_network(), {"resize": 16}
+    small, crop = small_network(), {"resize": 13}
     if kind == "vit":
-        small, crop = kj.ViT((8, 8, 3), 8, 1, 2, 8, pooling="mean", preprocessing=crop), None
+        small, crop = kj.ViT((12, 12, 3), 12, 1, 2, 8, pooling="mean", preprocessing=crop), None
     options = {"model": embedding_model, "small": small, "preprocessing": crop, "threads": 1}
     own = kj.Bundle.create(tmp_path / "own", album / "taught", **options)
     empty = np.zeros((20, 80, 3), np.uint8)
