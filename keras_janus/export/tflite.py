@@ -233,7 +233,8 @@ def _classifier_file(classifier: Classifier, names: Collection[str], quantize: s
     preprocessing, outputs = classifier.preprocessing, {"logits": classifier.model.outputs[0]}
     if classifier.head is not None:
         outputs["features"] = classifier.head.input
-    model = keras.Model(classifier.model.inputs[0], {name: outputs[name] for name in names})
+    named = {name: outputs[name] for name in names}
+    model = keras.Model(classifier.model.inputs[0], named, name=classifier.model.name)
 
     def forward(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
         if len(preprocessing.mean) == 1:

@@ -152,8 +152,7 @@ def test_photos_may_come_and_go_between_runs(run, archive, out, photo, after_row
         raise KeyboardInterrupt
 
     after_row(2, interrupt)
-    with pytest.raises(SystemExit, match="130"):
-        run()
+    assert run() == 130
     assert column(out, "file") == ["class_2/00.png", "class_2/01.png"]
     (archive / "class_2" / "00.png").unlink()
     (archive / "class_3" / "02.png").unlink()

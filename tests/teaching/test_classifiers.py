@@ -69,7 +69,10 @@ def test_a_first_network_passes_on_what_it_cannot_see(classifier, tmp_path):
     classifier.teach(tmp_path / "0", label="striped")
     (tmp_path / "1" / "red").rename(tmp_path / "1" / "striped")
     paint(tmp_path / "1", ["red", "blue"], 12, 9)
-    both = answers(classifier, tmp_path / "1", mean_cost=MEAN_COST)
+    both = {}
+    for path in sorted(tmp_path.glob("1/*/*")):  # One client would run out of budget.
+        with kj.Client(classifier, mean_cost=MEAN_COST) as client:
+            both[path] = client.classify(path)
     passed = [path.parent.name for path, x in both.items() if "second_pass" in x.stages_ms]
     assert (passed.count("red"), passed.count("striped")) == (12, 12)
     assert passed.count("blue") < 6

@@ -13,7 +13,7 @@ TIMED = (
     "training.distill",
     "training.finetune",
     "api",
-    "cli.finetune",
+    "cli.training",
 )
 
 
