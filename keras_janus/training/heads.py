@@ -43,7 +43,7 @@ class ValidationMetrics(NamedTuple):
     def __str__(self) -> str:
         low, high = share_interval(self.accuracy, self.images, _TWO_SIDED_95)
         interval = f"{low:.1%} to {high:.1%} at 95%, from {self.images:.0f} images"
-        return f"held-out accuracy {self.accuracy:.1%} ({interval}), loss {self.loss:.3f}"
+        return f"held-out accuracy {self.accuracy:.1%} ({interval}), loss {self.loss:z.3f}"
 
 
 def fit_linear(

@@ -72,7 +72,7 @@ def test_the_best_weights_outlast_a_kill_and_worse_ones(
     clock.kill_at = 70
     with pytest.raises(clock.Killed):
         kj.finetune(backbone, photos, validation=held_out, minutes=1.5)
-    monkeypatch.setattr(finetune, "_PEAK_RATE", 30.0)
+    monkeypatch.setattr(finetune, "_PEAK_RATE", -0.3)  # Uphill, so sure to do harm.
     model = kj.finetune(backbone, photos, validation=held_out, minutes=1.5)
 
     assert "Resuming after" in caplog.text

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -34,6 +36,8 @@ def test_lora_starts_as_the_models_and_folds_into_them(family, dtype, monkeypatc
     def outputs(models):
         return np.array([model(x) for model, x in zip(models, inputs, strict=True)])
 
+    kernels = {x.path: x for x in students[0].weights if re.search(r"_\d+/\w+/kernel", x.path)}
+    starts = {path: x.numpy() for path, x in kernels.items()}
     before, tolerance = outputs(students), 1e-4 if dtype == "float32" else 0.1
     np.testing.assert_allclose(outputs(lora.models), before, atol=tolerance)
     for variable in lora.variables:
@@ -42,6 +46,8 @@ def test_lora_starts_as_the_models_and_folds_into_them(family, dtype, monkeypatc
     lora.fold()
     np.testing.assert_allclose(outputs(students), trained, atol=tolerance)
     assert np.abs(trained - before).max() > 0.3
+    changed = [path for path, x in kernels.items() if not np.array_equal(x, starts[path])]
+    assert len(changed) == 4  # Those of a block's attention and of its MLP.
     assert all(map(np.array_equal, model.get_weights(), original))
 
 
