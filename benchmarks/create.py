@@ -7,6 +7,8 @@ half is reported on. Each mode prints one JSON row, and works in the folder WORK
     python benchmarks/create.py camera WORK --scene VIDEO --junk OTHER_PHOTOS
     python benchmarks/create.py finetune WORK
     python benchmarks/create.py speed WORK --threads 1
+
+`plot ROWS` draws the mean over data sets of such rows, saved one a line, in docs/images/create.png.
 """
 
 import argparse
@@ -214,8 +216,39 @@ def speed(args):
     }
 
 
+def plot(args):
+    from matplotlib.figure import Figure
+
+    rows = list(map(json.loads, args.work.read_text().splitlines()))
+    tests = [row for row in rows if row["mode"] == "accuracy"]
+    times = [row["ms"] for row in rows if row["mode"] == "speed" and row["threads"] == 1]
+
+    def point(name):
+        ms = [min(x for key, x in each.items() if key.startswith(name)) for each in times]
+        return np.mean(ms), 100 * np.mean([row[name]["top1"] for row in tests])
+
+    ours = {"Small network": "small", "mean_cost=0.08": "mean_cost", "Default": "default"}
+    ours = {label: point(name) for label, name in ours.items()}
+    frozen = point("small")[0], 100 * np.mean([row["frozen_mobilenet"] for row in tests])
+    peers = {"MobileNetV3": frozen, "SigLIP": point("siglip")}
+    figure = Figure(figsize=(6, 3.4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*zip(*ours.values(), strict=True), "o-", color="#0072B2", label="create")
+    axes.plot(
+        *zip(*peers.values(), strict=True), "s", color="#D55E00", label="Labelled photos only"
+    )
+    for label, place in (ours | peers).items():
+        axes.annotate(label, place, xytext=(0, 7), textcoords="offset points", ha="center")
+    axes.set(xscale="log", xlabel="Mean ms a photo, on one thread", ylabel="Mean top-1 (%)")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.margins(0.15)
+    axes.legend(loc="lower right")
+    figure.savefig(path := Path("docs/images/create.png"), dpi=110)
+    return {"wrote": str(path)}
+
+
 def main():
-    modes = {mode.__name__: mode for mode in (accuracy, camera, finetune, speed)}
+    modes = {mode.__name__: mode for mode in (accuracy, camera, finetune, speed, plot)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
