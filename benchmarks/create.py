@@ -5,6 +5,7 @@ half is reported on. Each mode prints one JSON row, and works in the folder WORK
 
     python benchmarks/create.py accuracy WORK --train TRAIN --test TEST --junk OTHER_PHOTOS
     python benchmarks/create.py camera WORK --scene VIDEO --junk OTHER_PHOTOS
+    python benchmarks/create.py collect WORK
     python benchmarks/create.py finetune WORK
     python benchmarks/create.py speed WORK --threads 1
 
@@ -29,6 +30,7 @@ from keras_janus.core.photo_record import unit
 from keras_janus.media.folders import find_inputs
 
 LABELLED, JUNK_TRIED, JUNK_ADDED, SCENE_FRAMES = 8, 100, 60, 600
+SORTED = 30
 SMALL_COST, MEAN_COST = 0.02, 0.08
 MOBILENET, LAST_VECTOR = "timm/mobilenetv3_large_100.ra_in1k", 1280
 
@@ -150,6 +152,37 @@ def camera(args):
     }
 
 
+def collect(args):
+    """One round in the field, from the labelled photos alone: watch, sort the hardest, teach.
+
+    Half of the reported photos are the stream, and the other half judge. The user is simulated.
+    """
+    paths, folder = photos(args, "reported"), args.work / "collected"
+    shown, judged = paths[::2], paths[1::2]
+    bundle = kj.Bundle.create(args.work / "field", args.work / "labelled")
+
+    def figures():
+        results = answers(bundle, judged)
+        again = np.mean(["second_pass" in x.stages_ms for x in results])
+        return {"top1": top1(results, judged), "second_share": again}
+
+    def thumbnail(path):
+        return np.asarray(Image.open(path).convert("RGB").resize((16, 16)), float)
+
+    before, order = figures(), np.random.default_rng(0).permutation(len(shown))
+    with kj.Client(bundle) as client:
+        frames = (np.asarray(Image.open(shown[i]).convert("RGB")) for i in order)
+        list(client.stream(frames, collect=folder))
+    saved = sorted(folder.glob("*.jpg"), key=lambda x: -int(x.name.split("_")[-2].split("-")[1]))
+    sources = np.array(list(map(thumbnail, shown)))
+    for path in saved[:SORTED]:
+        source = shown[np.abs(sources - thumbnail(path)).sum(axis=(1, 2, 3)).argmin()]
+        (target := folder / source.parent.name).mkdir(exist_ok=True)
+        path.rename(target / path.name)
+    bundle.teach(folder, unlabelled=folder)
+    return {"frames": len(shown), "collected": len(saved), "before": before, "after": figures()}
+
+
 def finetune(args):
     """MobileNetV3 trained on the labelled photos: a new head, and then all but its batch norms.
 
@@ -248,7 +281,7 @@ def plot(args):
 
 
 def main():
-    modes = {mode.__name__: mode for mode in (accuracy, camera, finetune, speed, plot)}
+    modes = {mode.__name__: mode for mode in (accuracy, camera, collect, finetune, speed, plot)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

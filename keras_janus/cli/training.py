@@ -65,7 +65,8 @@ def create(
         _print_cascade(report)
     else:
         say("There are too few photos to measure a cascade on, so the large model answers alone.")
-    say(f"\nNext: keras-janus classify {shlex.quote(str(path))} PHOTO")
+    print()
+    say(f"Next: keras-janus classify {shlex.quote(str(path))} PHOTO")
 
 
 def _print_cascade(report: Row) -> None:

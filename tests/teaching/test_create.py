@@ -184,6 +184,7 @@ def test_the_command_without_unlabelled_photos(embedding_model, album, tmp_path,
     done = cli("create", tmp_path / "own", *flags, "--device-out", tmp_path / "device")
     for told in ("5 classes", "Accuracy:       100.0% (", "frames a second", "--unlabelled"):
         assert told in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("Next: keras-janus classify ")
     assert not {"codec", "server"} & set((done.stdout + done.stderr).lower().split())
     row = json.loads(
         cli("classify", tmp_path / "device", album / "fresh/red/00.png", "--json").stdout
