@@ -435,7 +435,7 @@ def choose_resolutions(evaluator: Evaluator, samples: Sequence[Sample]) -> list[
     """
     networks, chosen = evaluator.manifest.networks, {}
     sizes = lower_resolutions(networks)
-    for level in track(default_levels(networks[:1])[:0:-1], "Trying lower resolutions"):
+    for level in track(default_levels(networks[:1])[:0:-1], "Trying lower resolutions", "levels"):
         rivals = [level, *filter(None, (level_within(size, level.cost) for size in sizes))]
         if len(rivals) > 1:
             scores = evaluator.scores(samples, list(map(Plan, rivals)))
