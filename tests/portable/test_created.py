@@ -14,7 +14,7 @@ from keras_janus.export.tflite import GPU_OPERATORS, runner
 from keras_janus.teaching.learning import read_heads
 from tests.portable.support import described
 from tests.teaching.support import BLACK, OWN
-from tests.teaching.test_create import loose, small_network
+from tests.teaching.test_create import loose, with_frozen_network
 
 JUNK = np.full_like(BLACK, (255, 0, 255))
 
@@ -54,11 +54,7 @@ def test_the_large_model_is_a_variant(created, album, tmp_path):
 
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
 def test_a_classifier_needs_only_unlabelled_photos(kind, tuned, album, tmp_path):
-    model = kj.ViT.from_config(tuned.get_config() | {"output_kind": kind})
-    *weights, bias = tuned.get_weights()
-    model.set_weights([*weights, bias - 10])  # As SigLIP's prompts, which all score under a half.
-    bundle = kj.Bundle(kj.export_bundle(model, tmp_path / "bundle", None))
-    bundle.add(small_network(), frozen=True)
+    bundle = with_frozen_network(tuned, kind, tmp_path / "bundle", lowered_by=10)
     with pytest.raises(ValueError, match="--unlabelled"):
         bundle.write_tflite(tmp_path / "own.tflite", variant="small")
     bundle.teach(unlabelled=loose(tmp_path / "more", OWN, 24))

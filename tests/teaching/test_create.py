@@ -27,6 +27,16 @@ def small_network():
     return keras.Model(pixels, layers.Dense(1000)(layers.Dense(4)(x)), name="small")
 
 
+def with_frozen_network(classifier, kind, folder, lowered_by):
+    """A bundle whose logits are low, as those of SigLIP's prompts, which all score under a half."""
+    model = kj.ViT.from_config(classifier.get_config() | {"output_kind": kind})
+    *weights, bias = classifier.get_weights()
+    model.set_weights([*weights, bias - lowered_by])
+    bundle = kj.Bundle(kj.export_bundle(model, folder, None))
+    bundle.add(small_network(), frozen=True)
+    return bundle
+
+
 def loose(folder, names=tuple(COLOURS), count=14, seed=5):
     """Photos in no class folder."""
     for path in list(paint(folder, names, count, seed).glob("*/*")):
@@ -161,11 +171,7 @@ def test_a_device_learns_more_without_keras_and_an_update_carries_it(own, album,
 
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
 def test_class_names_and_a_folder_of_photos_are_enough(kind, tuned, album, tmp_path):
-    model = kj.ViT.from_config(tuned.get_config() | {"output_kind": kind})
-    *weights, bias = tuned.get_weights()
-    model.set_weights([*weights, bias - 30])  # As SigLIP's prompts, which all score under a half.
-    bundle = kj.Bundle(kj.export_bundle(model, tmp_path / "bundle", None))
-    bundle.add(small_network(), frozen=True)
+    bundle = with_frozen_network(tuned, kind, tmp_path / "bundle", lowered_by=30)
     assert {
         x.plan.variant for x in answers(bundle, album / "own-fresh", deadline_ms=1e-3).values()
     } != {"small"}
