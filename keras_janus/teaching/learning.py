@@ -148,8 +148,8 @@ def tidy_cache(bundle: BundleFolder, learned: Learned, *, keep_former: bool = Tr
     The caller holds the folder's lock. With `keep_former`, a rollback finds its features.
     """
     wanted = [_FIGURES]
-    wanted += [f"{name}.npz" for name in head_names(bundle).values()]
-    wanted += [f"basis-{features_key(bundle, network)}.npz" for network in head_names(bundle)]
+    for network, name in head_names(bundle).items():
+        wanted += [f"{name}.npz", _basis_file(bundle, network)]
     if bundle.has_database:
         files = {
             role: named_after_content(role, suffix, hashlib.sha256(content).hexdigest())
@@ -290,15 +290,17 @@ def _computed(
 
 
 def _fit(bundle: BundleFolder, network: Network, rows: np.ndarray) -> Discriminant:
-    examples, basis_name = (
-        _examples(bundle, network, rows),
-        f"basis-{features_key(bundle, network)}",
-    )
-    paths = [bundle.folder / CACHE / f"{basis_name}.npz"]
+    examples = _examples(bundle, network, rows)
+    basis_file = _basis_file(bundle, network)
+    paths = [bundle.folder / CACHE / basis_file]
     former = next(_readable(paths, lambda arrays: Basis(**arrays)), None)
     if (basis := basis_of(examples, former)) is not former:
-        _cache(bundle, f"{basis_name}.npz", npz(vars(basis)))
+        _cache(bundle, basis_file, npz(vars(basis)))
     return fit(examples, basis)
+
+
+def _basis_file(bundle: BundleFolder, network: Network) -> str:
+    return f"basis-{features_key(bundle, network)}.npz"
 
 
 def _examples(bundle: BundleFolder, network: Network, rows: np.ndarray) -> Examples:

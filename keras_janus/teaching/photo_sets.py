@@ -91,8 +91,8 @@ def teach_entries(
 
 def unlabelled_photos(images: Path, file_column: str | None, region: Region | None) -> list[Path]:
     """One of each set of near copies, such as a still scene's frames, and no more than are kept."""
-    listed = read_data_set(images, file_column=file_column, label_column="none").photos
-    entries = [entry for entry in listed if entry.split in (None, "train")]
+    data = read_data_set(images, file_column=file_column, label_column="none")
+    entries = [entry for entry in data.photos if entry.split in (None, "train")]
     if not entries:
         raise ValueError(f"`unlabelled` has only photos that are set aside. Received: {images}")
     entries = [entries[i] for i in spread_evenly(len(entries), _MOST_COMPARED)]
