@@ -14,13 +14,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from keras_janus.datasets.entries import Entry
-from keras_janus.datasets.list_columns import (
-    ListTable,
-    NoLabelColumnError,
-    is_file_name,
-    read_table,
-)
-from keras_janus.datasets.tables import Row, read_text, vocabulary
+from keras_janus.datasets.list_columns import is_file_name, read_columns, read_table
+from keras_janus.datasets.tables import Row, Table, read_text, vocabulary
 
 logger = logging.getLogger("keras_janus")
 
@@ -47,8 +42,7 @@ def list_entries(path: Path, file_column: str | None, label_column: str | None) 
     try:
         return _entries(path, file_column, label_column)
     except ValueError as error:
-        kind = NoLabelColumnError if isinstance(error, NoLabelColumnError) else ValueError
-        raise kind(f"Cannot read the list {path}: {error}") from error
+        raise ValueError(f"Cannot read the list {path}: {error}") from error
 
 
 def _entries(path: Path, file_column: str | None, label_column: str | None) -> list[Entry]:
@@ -56,13 +50,14 @@ def _entries(path: Path, file_column: str | None, label_column: str | None) -> l
         raise ValueError("it is an archive. Unpack it, and give the folder of photos")
     text = _paths_quoted(read_text(path), path.parent)
     if _JSON_START.match(_NOTE.sub("", text[:10_000])):
-        headings, body = _json_rows(text)
-        if file_column is None and not any(is_file_name(x) for row in body for x in row.cells):
+        table = _json_table(_NOTE.sub("", text))
+        if file_column is None and not any(
+            is_file_name(x) for row in table.rows for x in row.cells
+        ):
             raise ValueError(_NOT_A_LIST)
     else:
-        headings, body = read_table(text, (file_column, label_column))
-    table = ListTable(headings, body, file_column, label_column)
-    names = [row.cell(table.files) for row in body]
+        table = read_table(text, (file_column, label_column))
+    names, all_labels, splits = read_columns(table, file_column, label_column)
     files = list(map(_Locator(path, list(filter(None, names))).locate, names))
     if not any(map(_is_file, files)):
         raise ValueError(
@@ -70,7 +65,7 @@ def _entries(path: Path, file_column: str | None, label_column: str | None) -> l
             "Paths are relative to the list"
         )
     entries = []
-    rows = zip(body, names, files, table.labels, table.splits, strict=True)
+    rows = zip(table.rows, names, files, all_labels, splits, strict=True)
     for row, name, file, labels, split in rows:
         if not is_file_name(name) and not _is_file(file):
             logger.warning("%s, line %d is skipped: there is no file %.200r", path, row.line, name)
@@ -88,9 +83,9 @@ def _paths_quoted(text: str, folder: Path) -> str:
     return _WITH_DELIMITER.sub(lambda line: '"{}"'.format(line[0].replace('"', '""')), text)
 
 
-def _json_rows(text: str) -> tuple[list[str], list[Row]]:
-    """The keys, and a row for each object: one a line, in an array, or under `files`."""
-    records = _json_values(_NOTE.sub("", text))
+def _json_table(text: str) -> Table:
+    """A row for each object: one a line, in an array, or under `files`."""
+    records = _json_values(text)
     if len(records) == 1:
         whole = records[0]
         inner = whole.get("files") if isinstance(whole, dict) else whole
@@ -99,7 +94,7 @@ def _json_rows(text: str) -> tuple[list[str], list[Row]]:
         raise ValueError(_NOT_A_LIST)
     keys = list(dict.fromkeys(key for record in records for key in record))
     rows = [Row(n, [_json_cell(x.get(key)) for key in keys]) for n, x in enumerate(records, 1)]
-    return keys, rows
+    return Table([Row(0, keys)], rows)
 
 
 def _json_values(text: str) -> list[Any]:

@@ -1,36 +1,151 @@
-"""Text files as rows of cells, numbers as each country writes them, and columns by name."""
+"""Text files as tables: their cells and headings, and numbers as each country writes them."""
 
 import csv
 import io
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from bs4 import UnicodeDammit
 
 MAX_FILE_BYTES = 200_000_000
-# Titles, notes and headings lie within this many rows of the top.
-TOP_ROWS = 200
-_COMMENT = re.compile(r"#(\s|#|$)|sep=|```")
-
+TOP_ROWS = 200  # Titles, notes and headings lie within this many rows of the top.
+COMMENT = re.compile(r"#(\s|#|$)|sep=|```")
+# "1,234" or "1.234": a thousands separator to some, a decimal mark to others.
+THREE_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _SPACING = re.compile(r"(?<=\d)[ '\u2019_](?=\d{3}(?!\d))")
-# "1,234" or "1.234": a thousands separator to some, a decimal mark to others.
-_THREE_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_WITH_UNIT = re.compile(r"([-+.,\d].*?)(?<=\d)\s*([^\W\d_][^\d]*)")
 _MISSING = re.compile(r"[-\u2013\u2014?.]*|n/?a|-?nan|nat|null|none|<na>|#.*", re.IGNORECASE)
+
+# How plainly a heading names one kind of column: 0 if not at all, 1 if it only mentions it.
+Rank = Callable[[str], int]
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
-    comment: bool = False
+
+    @property
+    def comment(self) -> bool:
+        return bool(COMMENT.match(self.cell(0)))
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """`header` is the row of headings, if there is one, and any rows of units under it."""
+
+    header: list[Row]
+    rows: list[Row]
+
+    @cached_property
+    def columns(self) -> range:
+        return range(max((len(row.cells) for row in self.header + self.rows), default=0))
+
+    @cached_property
+    def headings(self) -> list[str]:
+        return [self.header[0].cell(i) if self.header else "" for i in self.columns]
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Each heading, after what stands under it."""
+        return [" ".join(row.cell(i) for row in self.header[::-1]) for i in self.columns]
+
+    def cells(self, column: int) -> list[str]:
+        return [row.cell(column) for row in self.rows]
+
+    def columns_with(self, wanted: Collection[str]) -> list[int]:
+        return [i for i in self.columns if any(word in wanted for word in words(self.notes[i]))]
+
+    def best(self, rank: Rank, among: Iterable[int]) -> list[int]:
+        """The columns whose headings rank highest, if any ranks."""
+        ranks = {i: rank(self.notes[i]) for i in among}
+        highest = max(ranks.values(), default=0)
+        return [i for i, value in ranks.items() if value == highest > 0]
+
+    def choose(self, flag: str, option: str | None, candidates: Sequence[int]) -> int | None:
+        """The column that `option` names by heading or by number, or else the one candidate."""
+        if option is None:
+            if len(candidates) > 1:
+                raise ValueError(
+                    f"the columns {self.describe(candidates)} are alike. Choose one with {flag}"
+                )
+            return candidates[0] if candidates else None
+        found = [i for i in self.columns if self.headings[i] == option]
+        found = found or [i for i in self.columns if _is_heading(self.headings[i], option)]
+        found = found or [i for i in self.columns if option == str(i + 1)]
+        if len(found) != 1:
+            raise ValueError(
+                f"{flag} must be one column's heading, or its number. The columns are "
+                f"{self.describe(self.columns)}. Received: {option!r}"
+            )
+        return found[0]
+
+    def describe(self, columns: Sequence[int]) -> str:
+        """The columns, for a message."""
+        names = [f"{i + 1} {self.headings[i][:40]!r}".removesuffix(" ''") for i in columns[:20]]
+        return ", ".join(names + ["..."] * (len(columns) > 20))
+
+
+def find_table(
+    rows: list[Row],
+    first: int | None,
+    ranks: Sequence[Rank],
+    options: Sequence[str | None],
+    at_spaces: bool,
+) -> Table:
+    """Tells the headings from the titles and notes above the data.
+
+    Args:
+        first: The first of `rows` that is plainly data, if any is.
+        ranks: One for each kind of column that is wanted.
+        options: The headings that the user has named.
+        at_spaces: Whether spaces divide the cells, and so the words of a title too.
+    """
+    widths = {len(row.cells) for row in rows[first or 0 : TOP_ROWS] if not row.comment}
+    above = [_as_headings(row, at_spaces) for row in rows[: TOP_ROWS if first is None else first]]
+    width = max(widths, default=1)
+
+    def merit(index: int) -> tuple[int, ...]:
+        """All 0 for a row that does not hold the headings."""
+        cells = above[index].cells
+        comment = rows[index].comment and cells[:1] != [""]  # A column may be headed `#`.
+        is_title = len(cells) not in widths if comment or at_spaces else len(cells) < min(width, 2)
+        if is_title or (len(cells) == 2 and cells[0] and re.fullmatch(r"\d[\W\dTZ]*", cells[1])):
+            return (0,)  # The second is a note, such as `Samples,40`.
+        named = any(_is_heading(cell, option) for cell in cells for option in options)
+        known = [best for rank in ranks if (best := max(map(rank, cells))) > 1]
+        terse = len(cells) == width and (width > 2 or " " not in "".join(cells))
+        return named, len(known), sum(known), terse and index + 1 == first and not comment
+
+    place = max(range(len(above)), key=merit, default=None)
+    if place is None or not any(merit(place)):
+        return Table([], [row for row in rows[first or 0 :] if not row.comment])
+    end = place + 1
+    while end < (first or 0) and not any(cell[:1].isdigit() for cell in rows[end].cells):
+        end += 1
+    units = [above[i] for i in range(place + 1, end) if not rows[i].comment]
+    repeats = [row.cells for row in rows[:end]]  # Joined files each bring their headings.
+    body = [row for row in rows[end:] if not row.comment and row.cells not in repeats]
+    return Table([above[place], *units], body)
+
+
+def _as_headings(row: Row, at_spaces: bool) -> Row:
+    """Without a comment's mark. Where spaces divide them, a unit in brackets is no column."""
+    if at_spaces:
+        return Row(row.line, re.findall(r"[^#\s]\S*(?: [(\[]\S*)?", " ".join(row.cells)))
+    return Row(row.line, [row.cells[0].lstrip("# "), *row.cells[1:]])
+
+
+def _is_heading(cell: str, option: str | None) -> bool:
+    return "".join(words(cell)) == "".join(words(option or "")) != ""
 
 
 def read_text(path: Path) -> str:
@@ -58,7 +173,7 @@ def read_text(path: Path) -> str:
 def top_lines(text: str) -> list[str]:
     """The first lines that are neither empty nor comments."""
     lines = (line.strip(" ") for line in text.split("\n", TOP_ROWS)[:TOP_ROWS])
-    return [line for line in lines if line and not _COMMENT.match(line)]
+    return [line for line in lines if line and not COMMENT.match(line)]
 
 
 def delimiter_of(text: str, candidates: str = "\t;|,") -> str | None:
@@ -82,7 +197,7 @@ def split_rows(text: str, delimiter: str) -> list[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                rows.append(Row(line, cells, bool(_COMMENT.match(cells[0]))))
+                rows.append(Row(line, cells))
             line = reader.line_num + 1
     except csv.Error:
         raise ValueError(f"line {line} has an unclosed quote, or an overlong cell") from None
@@ -111,46 +226,9 @@ def is_none(option: str | None) -> bool:
     return option is not None and option.casefold() == "none"
 
 
-def is_heading(cell: str, option: str | None) -> bool:
-    return option is not None and _folded(cell) == _folded(option) != ""
-
-
-def named_column(flag: str, option: str, headings: Sequence[str], width: int) -> int:
-    """The column that `option` gives by its heading or by its number from 1."""
-    found = [i for i, heading in enumerate(headings) if heading == option]
-    found = found or [i for i, heading in enumerate(headings) if is_heading(heading, option)]
-    if len(found) == 1:
-        return found[0]
-    if not found and option in map(str, range(1, width + 1)):
-        return int(option) - 1
-    raise ValueError(
-        f"{flag} must be one column's heading, or its number. The columns are "
-        f"{describe(headings, range(width))}. Received: {option!r}"
-    )
-
-
-def describe(headings: Sequence[str], columns: Sequence[int]) -> str:
-    """The columns, for a message."""
-    names = [
-        f"{i + 1} {headings[i][:40]!r}" if any(headings[i : i + 1]) else str(i + 1)
-        for i in columns[:20]
-    ]
-    return ", ".join(names + ["..."] * (len(columns) > 20))
-
-
-def _folded(heading: str) -> str:
-    return "".join(words(heading))
-
-
 def is_missing(cell: str) -> bool:
     """Whether the cell is empty, or says that it has no value."""
     return bool(_MISSING.fullmatch(cell))
-
-
-def split_unit(cell: str) -> tuple[str, str]:
-    """`12 Mbps` as its number and its unit."""
-    match = _WITH_UNIT.fullmatch(cell) if cell[-1:].isalpha() and len(cell) < 80 else None
-    return (match[1], match[2]) if match else (cell, "")
 
 
 def parse_number(cell: str, mark: str = ".") -> float | None:
@@ -171,7 +249,7 @@ def is_number(cell: str) -> bool:
 def shown_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark, if some cell can be read with only one of the two."""
     for cell in cells:
-        if ("." in cell or "," in cell) and not _THREE_DIGITS.fullmatch(_tidy(cell)):
+        if ("." in cell or "," in cell) and not THREE_DIGITS.fullmatch(_tidy(cell)):
             marks = [mark for mark in ".," if parse_number(cell, mark) is not None]
             if len(marks) == 1:
                 return marks[0]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -177,7 +178,9 @@ def read_links(
         links.append(TraceFile(f"{mbps:g} Mbit/s", Trace.steady(mbps, rtt), understood))
     for path in traces:
         try:
-            link = read_trace(path, units, rtt_ms, time_column=time_column, rate_column=rate_column)
+            link = read_trace(
+                path, replace(units, time_column=time_column, rate_column=rate_column), rtt_ms
+            )
         except ValueError as error:
             if not skip_unreadable or len(traces) == 1:
                 raise

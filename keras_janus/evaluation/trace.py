@@ -67,16 +67,12 @@ class Trace:
 
 @dataclass(frozen=True)
 class TraceFile:
-    """`understood` says what was read, and `warnings` what the user should check.
-
-    `run_numbers` has, for each sample, the N of its `Run N`, or its test's place from 1.
-    """
+    """`understood` says what was read, and `warnings` what the user should check."""
 
     name: str
     trace: Trace
     understood: str
     warnings: Sequence[str] = ()
-    run_numbers: ArrayLike = ()
 
     @property
     def summary(self) -> dict[str, float]:
@@ -85,24 +81,15 @@ class TraceFile:
         return {"trace_mean_mbps": self.trace.mean_mbps, "trace_seconds": seconds}
 
 
-def read_trace(
-    path: Path,
-    units: Units | None = None,
-    rtt_ms: float | None = None,
-    *,
-    time_column: str | None = None,
-    rate_column: str | None = None,
-) -> TraceFile:
+def read_trace(path: Path, units: Units | None = None, rtt_ms: float | None = None) -> TraceFile:
     """Reads iperf's output, the Janus paper's runs, Mahimahi, or a table of time and rate.
 
-    Pings come from the same path with `ping` for `throughput`, unless `rtt_ms` is given. A table's
-    columns may be given by heading, or by number from 1.
+    Pings come from the same path with `ping` for `throughput`, unless `rtt_ms` is given.
     """
-    units, warnings = units or Units(), list[str]()
+    warnings: list[str] = []
     try:
         with np.errstate(all="ignore"):  # Whatever overflows is refused by the check.
-            text = tables.read_text(path)
-            layout, runs = _parse(text, units, (time_column, rate_column), warnings)
+            layout, runs = _parse(tables.read_text(path), units or Units(), warnings)
             spans, mbps = (np.concatenate([run[part] for run in runs]) for part in (0, 1))
             _check(spans, mbps)
     except ValueError as error:
@@ -113,11 +100,10 @@ def read_trace(
         f"{layout}; {trace.duration_ms / 1e3:.1f} s, mean {trace.mean_mbps:.3g} Mbit/s, nothing "
         f"carried for {spans[mbps == 0].sum() / trace.duration_ms:.0%} of the time; {pinged}"
     )
-    numbers = np.repeat([run.number for run in runs], [len(run.mbps) for run in runs])
-    return TraceFile(str(path), trace, understood, list(dict.fromkeys(warnings)), numbers)
+    return TraceFile(str(path), trace, understood, list(dict.fromkeys(warnings)))
 
 
-def _parse(text: str, units: Units, columns: Sequence[str | None], warnings: list[str]) -> Parsed:
+def _parse(text: str, units: Units, warnings: list[str]) -> Parsed:
     if parsed := trace_iperf.read_log(text, warnings) or _read_runs(text, units, warnings):
         return parsed
     delimiter = trace_tables.delimiter_of(text)
@@ -126,10 +112,10 @@ def _parse(text: str, units: Units, columns: Sequence[str | None], warnings: lis
         return parsed
     if len(rows) == 1 and len(rows[0].cells) > 2:  # Samples along a line.
         rows = [tables.Row(1, [cell]) for cell in rows[0].cells]
-    table = trace_tables.find_table(rows, delimiter, columns)
-    may_be_packets = len(table.notes) == 1 and not (units.rate or table.has_rates or columns[1])
-    packets = _read_mahimahi(table.cells(0), units, warnings) if may_be_packets else None
-    return packets or trace_tables.read_table(table, units, columns, warnings)
+    table = trace_tables.find_table(rows, delimiter, units)
+    if trace_tables.may_be_packets(table, units):
+        parsed = _read_mahimahi(table.cells(0), units, warnings)
+    return parsed or trace_tables.read_table(table, delimiter, units, warnings)
 
 
 def _check(spans_ms: np.ndarray, mbps: np.ndarray) -> None:
@@ -225,7 +211,7 @@ def _read_runs(text: str, units: Units, warnings: list[str]) -> Parsed | None:
                 step, source = float(np.median(steps[steps > 0])), "by their times in s"
             jumps += int((np.abs(steps - step) > step / 2).sum())
             spacings.add(f"{step:.0f} ms apart ({source})")
-            runs.append(Run(np.full(len(rates), step), rates * rate_scale(unit), number))
+            runs.append(Run(np.full(len(rates), step), rates * rate_scale(unit)))
     if jumps:
         warnings.append(f"Its times jump at {jumps} places; the samples are kept evenly spaced.")
     return f"{len(runs)} runs in {unit}, samples {' or '.join(sorted(spacings))}", runs

@@ -88,17 +88,17 @@ def _uplink(format_name: str, tests: list[Test], warnings: list[str]) -> Parsed:
     warnings += [f"iperf says {test.error[:200]!r}." for test in tests if test.error]
     if not uplinks:
         raise ValueError(" ".join(["it has no iperf3 intervals of the uplink.", *warnings]))
-    runs = [Run(*_samples(test, warnings), number) for number, test in enumerate(uplinks, 1)]
+    runs = [_run(test, warnings) for test in uplinks]
     ends = sorted({"receiver" if test.by_receiver else "sender" for test in uplinks})
     count = f", {len(runs)} tests one after another" * (len(runs) > 1)
     return f"{format_name}{count}, the {' and '.join(ends)}'s intervals", runs
 
 
-def _samples(test: Test, warnings: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _run(test: Test, warnings: list[str]) -> Run:
     streams = [intervals for name, intervals in test.streams.items() if name != "SUM"]
     spans_ms, mbps = _added([x for each in streams or test.streams.values() for x in each])
     if test.by_receiver:
-        return spans_ms, mbps
+        return Run(spans_ms, mbps)
     received = _total(test.received)
     if test.udp and not received:
         raise ValueError(
@@ -113,7 +113,7 @@ def _samples(test: Test, warnings: list[str]) -> tuple[np.ndarray, np.ndarray]:
             f"{received:.3g}. Run iperf3 with --get-server-output for the receiver's own."
         )
         mbps *= received / sent
-    return spans_ms, mbps
+    return Run(spans_ms, mbps)
 
 
 def _added(intervals: list[Interval]) -> tuple[np.ndarray, np.ndarray]:

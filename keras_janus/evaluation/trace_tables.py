@@ -2,14 +2,14 @@
 
 import re
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import date, timedelta
 
 import numpy as np
 
 from keras_janus.datasets import tables
-from keras_janus.datasets.tables import TOP_ROWS, Row, split_unit, vocabulary, words
+from keras_janus.datasets.tables import TOP_ROWS, Row, Table, vocabulary, words
 from keras_janus.evaluation import trace_units
 from keras_janus.evaluation.trace_units import (
     DATE,
@@ -18,6 +18,7 @@ from keras_janus.evaluation.trace_units import (
     Units,
     is_stamp,
     rate_unit_in,
+    split_unit,
     time_unit_in,
 )
 
@@ -33,7 +34,7 @@ _RATE = vocabulary(
 )
 _UP = vocabulary("upload uplink upstream uploadspeed subida montant 上行")
 _SHORT_UP = vocabulary("ul up tx sent")
-_DOWN = vocabulary("download downlink downstream downloadspeed dl down bajada descendant 下行")
+_DOWN = vocabulary("download downlink downstream downloadspeed dl down rx bajada descendant 下行")
 _DIRECTION = vocabulary("direction dir link richtung")
 _SUMMARY = vocabulary("total totals sum summe gesamt average avg mean mittelwert median min max")
 _DERIVED = _SUMMARY | vocabulary("peak std target smoothed predicted")
@@ -47,7 +48,7 @@ _TOOLS = {
     "kbit/s": {"timestamp", "dlbitrate", "ulbitrate"},
     "bit/s": {"timestamp", "sponsor", "serverid", "download", "upload"},
 }
-_INTERVAL = re.compile(r"^([\d.]+) ?- ?[\d.]+(?=[ a-z]*$)")  # The time `0.5-1.0` is 0.5.
+_Numbers = Callable[[int, bool], np.ndarray]  # A column's, given whether its unit is a small one.
 
 
 def _rate_rank(heading: str) -> int:
@@ -67,10 +68,10 @@ def _time_rank(heading: str) -> int:
     if found & (_OTHER | _UP | _DOWN) or rate_unit_in(heading):
         return 0
     if found & _DURATION:
-        return 1
+        return 2
     if found & _TIME:
-        return 5 + unit - ("end" in found)
-    return 3 if found & (_DAY | {"start"}) else 2 if unit or "interval" in found else 0
+        return 6 + unit - ("end" in found)
+    return 4 if found & (_DAY | {"start"}) else 3 if unit or "interval" in found else 0
 
 
 def _is_value(cell: str) -> bool:
@@ -78,29 +79,6 @@ def _is_value(cell: str) -> bool:
     if tables.is_number(number):
         return not unit or bool(rate_unit_in(unit) or time_unit_in(unit))
     return is_stamp(cell) and cell[0].isdigit()
-
-
-@dataclass(frozen=True)
-class Table:
-    """`headings` are as written, or empty. `notes` add what stands under each, such as its unit."""
-
-    headings: list[str]
-    notes: list[str]
-    rows: list[Row]
-    delimiter: str | None
-
-    @property
-    def has_rates(self) -> bool:
-        return any(map(_rate_rank, self.notes))
-
-    def cells(self, column: int) -> list[str]:
-        return [row.cell(column) for row in self.rows]
-
-    def columns_with(self, wanted: frozenset[str] | set[str]) -> list[int]:
-        return [i for i, note in enumerate(self.notes) if wanted.intersection(words(note))]
-
-    def describe(self, columns: Sequence[int]) -> str:
-        return tables.describe(self.headings, columns)
 
 
 def delimiter_of(text: str) -> str | None:
@@ -114,146 +92,87 @@ def delimiter_of(text: str) -> str | None:
     return tables.delimiter_of(text) or tables.delimiter_of(text, " ")
 
 
-def find_table(rows: list[Row], delimiter: str | None, options: Sequence[str | None]) -> Table:
-    """Tells the headings and the samples from the titles and notes above them."""
-    top = rows[:TOP_ROWS]
-    values = [0 if row.comment else sum(map(_is_value, row.cells)) for row in top]
+def find_table(rows: list[Row], delimiter: str | None, units: Units) -> Table:
+    values = [0 if row.comment else sum(map(_is_value, row.cells)) for row in rows[:TOP_ROWS]]
     if not any(values):
         raise ValueError("it holds no rows of numbers")
     usual = statistics.median_high(filter(None, values))  # A note such as `Samples,40` has fewer.
-    sample = next(i for i, count in enumerate(values) if count >= usual)
-    width = statistics.median_high(len(row.cells) for row in top[sample:] if not row.comment)
-    above = [_headings(row, delimiter) for row in top[:sample]]
-
-    def merit(index: int) -> tuple[int, ...]:
-        """Nothing, for a row that cannot hold the headings. Any title has several words."""
-        cells = above[index]
-        known = any(map(_time_rank, cells)) + any(map(_rate_rank, cells))
-        loose = top[index].comment or delimiter == " "
-        fits = len(cells) == width if loose else len(cells) >= width or (known and len(cells) > 1)
-        if values[index] or not fits or any(DATE.search(x) and not _rate_rank(x) for x in cells):
-            return ()
-        named = any(tables.is_heading(cell, option) for cell in cells for option in options)
-        return named, min(known, len(cells)), len(cells) >= width, -index * (known == 2), index
-
-    header = max(filter(merit, range(sample)), key=merit, default=None)
-    if header is None:
-        return Table([], [""] * width, [x for x in rows[sample:] if not x.comment], delimiter)
-    first = next(i for i in range(header + 1, sample + 1) if values[i])
-    parts = [above[i] for i in range(header + 1, first) if not top[i].comment] + [above[header]]
-    notes = [" ".join("".join(x[i : i + 1]) for x in parts) for i in range(len(above[header]))]
-    notes += [""] * (width - len(notes))
-    if header and len(above[header - 1]) > 1:
-        notes = _under_groups(notes, top[header - 1])
-    repeats = [row.cells for row in top[:first]]
-    body = [row for row in rows[first:] if not row.comment and row.cells not in repeats]
-    return Table(above[header], notes, body, delimiter)
+    first = next(i for i, count in enumerate(values) if count >= usual)
+    options = units.time_column, units.rate_column
+    return tables.find_table(rows, first, (_time_rank, _rate_rank), options, delimiter == " ")
 
 
-def _headings(row: Row, delimiter: str | None) -> list[str]:
-    """Without a comment's mark. Where spaces divide them, a unit in brackets is no column."""
-    if delimiter == " ":
-        return re.findall(r"[^#\s]\S*(?: [(\[]\S*)?", " ".join(row.cells))
-    return [row.cells[0].lstrip("# "), *row.cells[1:]]
+def may_be_packets(table: Table, units: Units) -> bool:
+    """Whether it is one column that nothing says to be rates, as Mahimahi's is."""
+    said = units.rate or units.rate_column or table.best(_rate_rank, table.columns)
+    return len(table.columns) == 1 and not said
 
 
-def _under_groups(notes: list[str], above: Row) -> list[str]:
-    """Adds `Download` and `Upload` from the row above. A merged cell is in its first column."""
-    found, group = set(words(" ".join(above.cells))), ""
-    if not (found & _DOWN and found & (_UP | _SHORT_UP)):
-        return notes
-    return [f"{note} {(group := above.cell(i) or group)}" for i, note in enumerate(notes)]
-
-
-def read_table(
-    table: Table, units: Units, options: Sequence[str | None], warnings: list[str]
-) -> Parsed:
-    """`options` name the columns of the time and of the rate. A refusal names all missing flags."""
-    time, rate = _choose_columns(table, *options)
+def read_table(table: Table, delimiter: str | None, units: Units, warnings: list[str]) -> Parsed:
+    """A refusal names the flags that both the time and the rate lack."""
+    time, rate = _choose_columns(table, units)
     table = _only_samples(table, [rate] if time is None else [time, rate], warnings)
-    digits = [split_unit(cell)[0] for x in {time, rate} if x is not None for cell in table.cells(x)]
-    marks = units.decimal_mark, tables.shown_mark(digits)
+
+    def numbers(column: int, small_unit: bool) -> np.ndarray:
+        cells = [split_unit(cell)[0] for cell in table.cells(column)]
+        others = (split_unit(x)[0] for i in (time, rate) if i is not None for x in table.cells(i))
+        mark = units.decimal_mark or tables.shown_mark(cells) or tables.shown_mark(others)
+        mark = mark or trace_units.evident_mark(cells, delimiter, small_unit)
+        values = [tables.parse_number(cell, mark) for cell in cells]
+        if None in values:
+            row = table.rows[values.index(None)]
+            raise ValueError(
+                f"line {row.line} has {row.cell(column)[:40]!r} where a number belongs"
+            )
+        return np.array(values)
+
     rate_units = _rate_units(table, rate, units.rate)
     missing = [] if all(rate_units) else ["the rate has no unit: give --rate-unit, such as Mbit/s"]
     try:
         if time is None:
             times, times_are = _even_spans(table, rate, units.interval_ms, warnings)
         else:
-            times, times_are = _times(table, time, units.time, marks, warnings)
+            times, times_are = _times(table, time, units.time, numbers, warnings)
     except ValueError as error:
         missing.insert(0, str(error))
     if missing:
         raise ValueError(". Also, ".join(missing))
     scales = {unit: trace_units.rate_scale(unit) for unit in rate_units}
-    if _tool_unit(table, rate) == "kbit/s":  # G-NetTrack's rates are whole numbers.
-        marks = marks[0], "," if any("." in cell for cell in table.cells(rate)) else "."
-    mbps = _numbers(table, rate, marks, max(scales.values()) < 0.1)
-    mbps *= [scales[unit] for unit in rate_units]
+    mbps = numbers(rate, max(scales.values()) < 0.1) * [scales[unit] for unit in rate_units]
     rising = times[0] == 0 or (len(times) > 3 and (np.diff(times) > 0).all())
     are_spans = time is None or (time in table.columns_with(_DURATION) and not rising)
     run = Run(times, mbps) if are_spans else _timed_run(table, times, mbps, warnings)
     return f"rates in {' and '.join(scales)}, {times_are}", [run]
 
 
-def _choose_columns(
-    table: Table, time_option: str | None, rate_option: str | None
-) -> tuple[int | None, int]:
+def _choose_columns(table: Table, units: Units) -> tuple[int | None, int]:
     """The columns of the time, if there is one, and of the rate."""
-    time, width = None, len(table.notes)
-    if time_option is not None and not tables.is_none(time_option):
-        time = tables.named_column("--time-column", time_option, table.headings, width)
-    if rate_option is not None:
-        rate: int | None = tables.named_column("--rate-column", rate_option, table.headings, width)
-    elif (rate := _best(table, _rate_rank, [time], "--rate-column")) in table.columns_with({"rx"}):
-        raise ValueError("`rx` is the uplink only in a server's log. If so, give --rate-column")
-    if time_option is None:
-        days = [i for i, x in enumerate(table.rows[0].cells) if DATE.search(x) and not is_stamp(x)]
-        time = _best(table, _time_rank, [rate, *days], "--time-column")
-    if time == rate and rate is not None:
-        raise ValueError("--time-column and --rate-column name the same column")
-    wants_time = time is None and time_option is None
-    if rate is not None and not wants_time:
-        return time, rate
-    return _by_position(table, time, rate, wants_time)
-
-
-def _best(
-    table: Table, rank: Callable[[str], int], taken: Sequence[int | None], flag: str
-) -> int | None:
-    """The column whose heading ranks highest, if any ranks. A tie is refused."""
-    ranks = [0 if i in taken else rank(note) for i, note in enumerate(table.notes)]
-    highest = max(ranks)
-    best = [i for i, value in enumerate(ranks) if value == highest > 0]
-    if len(best) > 1:
-        raise ValueError(f"the columns {table.describe(best)} are alike. Choose one with {flag}")
-    return best[0] if best else None
-
-
-def _by_position(
-    table: Table, time: int | None, rate: int | None, wants_time: bool
-) -> tuple[int | None, int]:
-    """Columns without headings must leave no choice: a rate, after at most a time."""
-    top, known = table.rows[:TOP_ROWS], [time, rate, *table.columns_with(_OTHER | _DOWN)]
-    known += [0] if table.headings[:1] == [""] else []  # The index that pandas and R write.
-    spare = [
-        i
-        for i, note in enumerate(table.notes)
-        if not (i in known or _rate_rank(note) or _time_rank(note) or words(note) == ["sample"])
-        and 2 * sum(_is_value(row.cell(i)) for row in top) >= len(top)
-    ]
-    flags = ["--time-column (or `none`)"] * wants_time + ["--rate-column"] * (rate is None)
-    if len(spare) > len(flags) or (spare and table.headings):
-        raise ValueError(
-            f"no headings say which column of {table.describe(spare)} is which. "
-            f"Give {' and '.join(flags)}"
-        )
-    if rate is None:
-        if not spare:
-            lack = "only the downlink" if table.columns_with(_DOWN) else "no column of rates"
-            among = table.describe(range(len(table.notes)))
-            raise ValueError(f"it has {lack} among {among}. Name one with --rate-column")
-        rate = spare.pop(0 if rate_unit_in(top[0].cell(spare[0])) else -1)
-    return spare[0] if spare else time, rate
+    rate = table.choose("--rate-column", units.rate_column, table.best(_rate_rank, table.columns))
+    days = [i for i, x in enumerate(table.rows[0].cells) if DATE.search(x) and not is_stamp(x)]
+    times = table.best(_time_rank, (i for i in table.columns if i != rate and i not in days))
+    time = None
+    if not tables.is_none(units.time_column):
+        time = table.choose("--time-column", units.time_column, times)
+    lacking = (units.time_column is None) + (rate is None)
+    if (
+        lacking and not table.header
+    ):  # The columns must leave no choice: a rate, after at most a time.
+        top = replace(table, rows=table.rows[:TOP_ROWS])
+        numeric = [i for i in table.columns if np.mean(list(map(_is_value, top.cells(i)))) >= 0.5]
+        spare = [i for i in numeric if i not in (time, rate)]
+        if len(spare) > lacking:
+            raise ValueError(
+                f"no headings say which column of {table.describe(spare)} is which. "
+                "Give --time-column (or `none`) and --rate-column"
+            )
+        if rate is None and spare:
+            rate = spare.pop(0 if rate_unit_in(table.rows[0].cell(spare[0])) else -1)
+        time = spare[0] if spare else time
+    if rate is None or rate == time:
+        lack = "only the downlink" if table.columns_with(_DOWN) else "no column of rates"
+        among = table.describe([i for i in table.columns if i != time] or table.columns)
+        raise ValueError(f"it has {lack} among {among}. Name one with --rate-column")
+    return time, rate
 
 
 def _only_samples(table: Table, columns: list[int], warnings: list[str]) -> Table:
@@ -301,29 +220,30 @@ def _rate_units(table: Table, rate: int, given: str | None) -> list[str]:
     for column in (rate + 1, *table.columns_with({"unit", "units"})):
         if rate_unit_in(cell := table.rows[0].cell(column)) == cell:
             written = table.cells(column)
-    stated = rate_unit_in(table.notes[rate]) or _tool_unit(table, rate) or ""
-    return [unit or stated for unit in _row_units(table, written, rate_unit_in, given)]
-
-
-def _tool_unit(table: Table, rate: int) -> str | None:
     names = ["".join(words(note)) for note in table.notes]
-    return next((x for x, own in _TOOLS.items() if names[rate] in own and own <= {*names}), None)
+    tools = (unit for unit, own in _TOOLS.items() if names[rate] in own and own <= {*names})
+    stated = rate_unit_in(table.notes[rate]) or next(tools, "")
+    return [unit or stated for unit in _row_units(table, written, rate_unit_in, given)]
 
 
 def _even_spans(
     table: Table, rate: int, interval_ms: float | None, warnings: list[str]
 ) -> tuple[np.ndarray, str]:
+    """Each sample's span in ms, and how that was found."""
     # The NYU-METS data set has just a rate and its unit on each line.
-    if not (interval_ms or table.headings) and rate_unit_in(table.rows[0].cell(rate + 1)):
+    if not (interval_ms or table.header) and rate_unit_in(table.rows[0].cell(rate + 1)):
         interval_ms = trace_units.DEFAULT_INTERVAL_MS
         warnings.append("There are no times, so samples are 100 ms apart, or --interval-ms.")
     if not interval_ms:
-        raise ValueError("it has no times: give the step between samples with --interval-ms")
+        raise ValueError(
+            "it has no times: give the step between samples with --interval-ms, or their column "
+            "with --time-column"
+        )
     return np.full(len(table.rows), interval_ms), f"{interval_ms:g} ms apart"
 
 
 def _times(
-    table: Table, time: int, given: str | None, marks: Sequence[str | None], warnings: list[str]
+    table: Table, time: int, given: str | None, numbers: _Numbers, warnings: list[str]
 ) -> tuple[np.ndarray, str]:
     """The times in ms, and how they were found."""
     cells, heading = table.cells(time), words(table.notes[time])
@@ -337,7 +257,7 @@ def _times(
         return trace_units.stamps_ms(by_line, last_part, warnings), "times by the clock"
     own = _row_units(table, [split_unit(cell)[1] for cell in cells], time_unit_in, given)
     unit = given or time_unit_in(table.notes[time]) or own[-1]
-    values = _numbers(table, time, marks, unit in ("ms", "us", "ns"))
+    values = numbers(time, unit in ("ms", "us", "ns"))
     if not (unit := unit or trace_units.evident_unit(values)):
         raise ValueError("the time has no unit: give --time-unit, such as s or ms")
     return values * [trace_units.TIME_UNITS[x or unit] for x in own], f"times in {unit}"
@@ -349,24 +269,9 @@ def _as_date(cell: str) -> str:
     return str(date(1899, 12, 30) + timedelta(int(cell))) if is_count else cell
 
 
-def _numbers(table: Table, column: int, marks: Sequence[str | None], small: bool) -> np.ndarray:
-    """`marks` are the decimal mark that the user gave, and the one that the table suggests."""
-    cells = table.cells(column)
-    if _INTERVAL.match(cells[0]):
-        cells = [_INTERVAL.sub(r"\1", cell) for cell in cells]
-    cells = [split_unit(cell)[0] for cell in cells]
-    mark = marks[0] or tables.shown_mark(cells) or marks[1]
-    mark = mark or trace_units.evident_mark(cells, table.delimiter, small)
-    values = [tables.parse_number(cell, mark) for cell in cells]
-    if None in values:
-        row = table.rows[values.index(None)]
-        raise ValueError(f"line {row.line} has {row.cell(column)[:40]!r} where a number belongs")
-    return np.array(values)
-
-
 def _timed_run(table: Table, times: np.ndarray, mbps: np.ndarray, warnings: list[str]) -> Run:
     """Each rate holds until the next time, and the last for a usual step."""
-    if table.headings and (np.diff(times) <= 0).all():  # The newest comes first.
+    if table.header and (np.diff(times) <= 0).all():  # The newest comes first.
         times, mbps = times[::-1], mbps[::-1]
     steps, hint = np.diff(times), "If the time is in another column, give --time-column (or `none`)"
     if (steps < 0).any():

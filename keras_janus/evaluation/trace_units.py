@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_janus.core.checks import positive_number
-from keras_janus.datasets.tables import spaced, words
+from keras_janus.datasets.tables import THREE_DIGITS, spaced, words
 
 DEFAULT_INTERVAL_MS = 100.0
 TIME_UNITS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4, "h": 3.6e6, "d": 8.64e7}
@@ -23,6 +23,8 @@ _TIME_UNIT = re.compile(
     r"(?P<ns>ns|nsecs?|nanos.*)|(?P<us>us|μs|usecs?|micros.*)|(?P<ms>ms|msecs?|millis.*)"
     r"|(?P<s>s|secs?|seconds?|sek|sekunden?)|(?P<min>mins?|minutes?|minuten)|(?P<h>hrs?|hours?)"
 )
+_WITH_UNIT = re.compile(r"([-+.,\d].*?)(?<=\d)\s*([^\W\d_][^\d]*)")
+_INTERVAL = re.compile(r"^([\d.]+) ?- ?[\d.]+(?=[ a-z]*$)")
 # pandas writes the days before a duration.
 _CLOCK = re.compile(r"(?:0 days )?(\d{1,4}(?::\d\d?){1,2})([.,]\d+)?")
 # 2024.01.31_10.16.30 and 20240131101630, as loggers write them.
@@ -38,11 +40,10 @@ DATE = re.compile(
 
 
 class Run(NamedTuple):
-    """Samples that follow one another. `number` is the N of `Run N`, or its place from 1."""
+    """Samples that follow one another."""
 
     spans_ms: np.ndarray
     mbps: np.ndarray
-    number: int = 1
 
 
 # What the reader of a format gives: how it understood the file, and the samples.
@@ -51,12 +52,17 @@ Parsed = tuple[str, list[Run]]
 
 @dataclass(frozen=True)
 class Units:
-    """What the user says of a trace. It overrides what the file says or suggests."""
+    """What the user says of a trace. It overrides what the file says or suggests.
+
+    A table's columns are given by heading, or by number from 1.
+    """
 
     time: str | None = None
     rate: str | None = None
     interval_ms: float | None = None
     decimal_mark: str | None = None
+    time_column: str | None = None
+    rate_column: str | None = None
 
     def __post_init__(self) -> None:
         for name, value, choices in (
@@ -69,6 +75,13 @@ class Units:
             rate_scale(self.rate)
         if self.interval_ms is not None:
             positive_number("interval_ms", self.interval_ms)
+
+
+def split_unit(cell: str) -> tuple[str, str]:
+    """`12 Mbps` as its number and its unit. The interval `0.5-1.0` is its start."""
+    cell = _INTERVAL.sub(r"\1", cell)
+    match = _WITH_UNIT.fullmatch(cell) if cell[-1:].isalpha() and len(cell) < 80 else None
+    return (match[1], match[2]) if match else (cell, "")
 
 
 def rate_unit_in(text: str) -> str | None:
@@ -107,7 +120,7 @@ def evident_mark(cells: Sequence[str], delimiter: str | None, small_unit: bool) 
 
     `small_unit` is one in which values run into thousands, such as kbit/s or ms.
     """
-    marked = [cell for cell in cells if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", cell)]
+    marked = list(filter(THREE_DIGITS.fullmatch, cells))
     if not marked:
         return "."
     mark, least = marked[0][-4], min(abs(float(cell.replace(",", "."))) for cell in marked)

@@ -78,11 +78,11 @@ def test_a_log_of_several_tests_keeps_its_uplinks(tmp_path):
         tmp_path,
         "".join(map(log, ["omit.txt", "reverse.txt", "refused.txt", "bidir_parallel.txt"])),
     )
-    trace, tests = source.trace, [source.run_numbers == number for number in (1, 2)]
-    means = [np.average(trace.mbps[test], weights=trace.spans_ms[test]) for test in tests]
-    assert (*means, source.run_numbers.max()) == pytest.approx([7.47, 4.2, 2], rel=0.01)
+    first, second = (read_trace(LOGS / name).trace for name in ("omit.txt", "bidir_parallel.txt"))
+    np.testing.assert_array_equal(source.trace.mbps, [*first.mbps, *second.mbps])
+    assert "2 tests one after another" in source.understood
     assert "1 measured the downlink" in source.warnings[0]
-    assert read_trace(LOGS / "iperf2.server.txt").run_numbers.max() == 4
+    assert "4 tests one after another" in read_trace(LOGS / "iperf2.server.txt").understood
 
 
 def test_lines_picked_out_with_grep(tmp_path):

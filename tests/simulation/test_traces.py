@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -31,8 +32,6 @@ SPELLINGS = {
     "headings in a comment": "# time_ms,upload_kbps\n0,12500\n100,0\n200,2250\n300,8000\n",
     "a row of units": "Upload test\nInterval,1\nTime,Upload\nms,kB/s\n"
     "0,1562.5\n100,0\n200,281.25\n300,1000\n",
-    "grouped headings": ",Download,,Upload,\nt_ms,Mbps,ping,Mbps,ping\n"
-    "0,9,1,12.5,1\n100,9,1,0,1\n200,9,1,2.25,1\n300,9,1,8,1\n",
     "look-alike headings": "#,ping_time,loss_rate,Speed (km/h),UL_MCS,ElapsedMs,ULThroughputMbps\n"
     "1,9,1,3,7,0,12.5\n2,8,1,3,7,100,0\n3,7,1,3,7,200,2.25\n4,6,1,3,7,300,8\n",
     "mixed units": "0 s,12.5 Mbps\n100 ms,0 bps\n0.2 s,2250 kbps\n0.3 s,1 MB/s\n",
@@ -49,9 +48,9 @@ SPELLINGS = {
 }
 
 
-def read(tmp_path, text, encoding="utf-8", **arguments):
+def read(tmp_path, text, encoding="utf-8", units=None, **columns):
     (tmp_path / "trace.txt").write_bytes(text.encode(encoding))
-    return read_trace(tmp_path / "trace.txt", **arguments)
+    return read_trace(tmp_path / "trace.txt", replace(units or Units(), **columns))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -92,7 +91,7 @@ def test_times(tmp_path, times):
     [
         ("Date,Time,Mbps\n2024-01-01,10:00:00,2\n2024-01-03,10:00:00,4\n", 3, 4 * 86400, None),
         ("Date,Time,Mbps\n45292,10:00:00,2\n45294,10:00:00,4\n", 3, 4 * 86400, None),
-        ("Timestamp;DL_bitrate;UL_bitrate\n10:00:00;9;2.000\n10:00:01;9;4.000\n", 3, 2, None),
+        ("Timestamp;DL_bitrate;UL_bitrate\n10:00:00;9;2000\n10:00:01;9;4000\n", 3, 2, None),
         ("date,ms,mbps\n2024-01-01,0,2\n2024-01-01,500,4\n", 3, 1, None),
         ("time (hh:mm),Mbps\n09:14,2\n09:15,4\n", 3, 120, None),
         ("09:14:00 2 Mbps\n09:14:01 4 Mbps\n", 3, 2, None),
@@ -155,7 +154,14 @@ def test_options_settle_what_is_ambiguous(tmp_path, text, arguments, mbps, secon
         (",upload_mbps\n0,2\n1,4\n", {"interval_ms": 1000}, 3, 2),
         ("upload\n2\n4\n", {"interval_ms": 1000, "rate_unit": "Mbps"}, 3, 2),
         ("s,rx_mbps\n0,2\n1,4\n", {"rate_column": "rx_mbps"}, 3, 2),
-        ("x,y,note\n0 s,2 Mbps,a\n1 s,4 Mbps,b\n", {"time_column": "x", "rate_column": "y"}, 3, 2),
+        ("s,y,note\n0,2 Mbps,a\n1,4 Mbps,b\n", {"rate_column": "y"}, 3, 2),
+        (",Download,Upload\ns,Mbps,Mbps\n0,9,2\n1,9,4\n", {"rate_column": "3"}, 3, 2),
+        (
+            "Timestamp;DL_bitrate;UL_bitrate\n0 s;9;2.000\n1 s;9;4.000\n",
+            {"decimal_mark": ","},
+            3,
+            2,
+        ),
         ("time_s,clock_s,mbps\n0,0,2\n9,1,4\n", {"time_column": "2"}, 3, 2),
         ("s\tkbps\n0\t850.125\n1\t149.875\n", {"decimal_mark": "."}, 0.5, 2),
         ("s\tkbps\n0\t850,125\n1\t149,875\n", {"decimal_mark": ","}, 0.5, 2),
@@ -167,7 +173,8 @@ def test_what_a_file_leaves_unsaid_is_asked_for_at_once(tmp_path, text, flags, m
     with pytest.raises(ValueError, match="Cannot read") as error:
         read(tmp_path, text)
     asked = re.findall(r"--([a-z]+)-([a-z]+)", str(error.value))
-    assert set(map("_".join, asked)) == flags.keys()
+    other_way = {"time_column"} if "interval_ms" in flags else set()
+    assert set(map("_".join, asked)) == flags.keys() | other_way
 
     units = Units(*map(flags.get, ("time_unit", "rate_unit", "interval_ms", "decimal_mark")))
     columns = {name: flags.get(name) for name in ("time_column", "rate_column")}
@@ -181,10 +188,9 @@ def test_an_unknown_column_lists_the_columns(tmp_path):
         read(tmp_path, "s,mbps\n0,2\n1,4\n", rate_column="3")
 
 
-def test_runs_keep_their_numbers(tmp_path):
+def test_runs_follow_one_another(tmp_path):
     source = read(tmp_path, "Run 1\n1,1\nRun 4\n0,0.1\n2,2\n0,0.1\n4,4\nRun 3\n9,9\n")
     assert source.trace.mbps.tolist() == [1, 1, 2, 2, 4, 4, 9, 9]
-    assert source.run_numbers.tolist() == [1, 1, 4, 4, 4, 4, 3, 3]
 
 
 def test_a_runs_times_may_jump(tmp_path):
