@@ -1,12 +1,13 @@
 """The user's data set: its photos, their classes and their splits."""
 
+import itertools
 import logging
 import os
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unicodedata import normalize
 
 from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.datasets.entries import (
@@ -93,13 +94,8 @@ def read_data_set(
     """
     source, ambiguity = Path(source), None
     if source.is_dir():
-        paths = list(find_inputs(source, videos))
-        folders = {folder_of(path, source) for path in paths}
-        layout = FolderLayout(source, folders, file_column, label_column)
-        if layout.masks:
-            example = "/".join(min(layout.masks))
-            logger.warning("Folders of masks or thumbnails, such as %s, are left out", example)
-        entries, ambiguity = [x for path in paths for x in layout.entries(path)], layout.ambiguity
+        found = FolderPhotos(source, find_inputs(source, videos), file_column, label_column)
+        entries, ambiguity = found.entries(), found.ambiguity
     else:
         entries = _with_folder_splits(list_entries(source, file_column, label_column))
     if not entries:
@@ -110,12 +106,12 @@ def read_data_set(
     # One split alone is simply the set. Beside others, a photo that has none is in none.
     lone = len(splits) < 2 and all(entry.split for entry in entries)
     rest: Split | None = ("other" if "train" in splits else "train") if splits else None
-    photos = []
-    for entry in entries:
-        label = entry.label and unicodedata.normalize("NFC", entry.label)
-        split = None if lone else entry.split or rest
-        same = (label, split) == (entry.label, entry.split)
-        photos.append(entry if same else replace(entry, label=label, split=split))
+    photos = (
+        replace(
+            x, label=x.label and normalize("NFC", x.label), split=None if lone else x.split or rest
+        )
+        for x in entries
+    )
     return DataSet(source, tuple(photos), ambiguity)
 
 
@@ -136,67 +132,69 @@ def check_labelled(data: DataSet, hint: str = "") -> None:
         )
 
 
-def folder_of(path: Path, source: Path) -> Folder:
-    return path.parts[len(source.parts) : -1]
+class FolderPhotos:
+    """The photos at `paths`, under `source`, with their labels and splits. It may be read often.
 
-
-class FolderLayout:
-    """The labels and splits of the photos in `folders`, under `source`.
-
-    Folders' names give them, unless a known list among the folders does. Photos are asked about
-    one at a time, so that an archive's need not all be in memory.
-
-    Attributes:
-        masks: The folders of masks or thumbnails, whose files have no entry.
-        labels: All that occur.
-        ambiguity: As in `DataSet`.
+    Folders' names give those, unless a known list among the folders does. Only the files' names
+    are kept, in one text for each folder, so that an archive's fit in memory.
     """
 
     def __init__(
-        self, source: Path, folders: set[Folder], file_column: str | None, label_column: str | None
+        self, source: Path, paths: Iterable[Path], file_column: str | None, label_column: str | None
     ) -> None:
-        self._source, self.masks = source, mask_folders(folders)
-        splits = folder_splits(folders - self.masks)
+        by_folder = itertools.groupby(paths, lambda path: path.parts[len(source.parts) : -1])
+        self._names = {folder: "/".join(x.name for x in own) for folder, own in by_folder}
+        self._source, self._masks = source, mask_folders(self._names)
+        splits = folder_splits(self._names.keys() - self._masks)
         used = [] if is_none(label_column) else [x for x in splits.values() if x[0] != "other"]
         classes, self.ambiguity = folder_classes(used, label_column)
         self._named = {folder: (classes.get(rest), at) for folder, (at, rest) in splits.items()}
         self._listed: dict[Path, list[Entry]] = {}
         for path in known_lists(source, splits):  # The innermost list counts.
             self._listed |= _rows_by_file(path, file_column, label_column)
-        self._splits_by_list = self._splits_to_label_by_list()
+        self._splits_by_list = self._splits_to_label_by_list() if self._listed else set()
         if self._splits_by_list:
             self.ambiguity = None
 
-    @property
-    def labels(self) -> list[str]:
-        named = [label for label, at in self._named.values() if at not in self._splits_by_list]
-        listed = [row.label for _, at, row in self._labelled_rows() if at in self._splits_by_list]
-        return sorted({label for label in named + listed if label})
+    def __iter__(self) -> Iterator[Entry]:
+        """One entry for each file, masks included."""
+        return (self._with_lists(photo)[0] for photo in self._in_folders(self._names))
 
-    def entries(self, path: Path) -> Iterator[Entry]:
-        """One for a photo, or one for each row that a known list has of it."""
-        if (folder := folder_of(path, self._source)) in self.masks:
-            return
-        name, (label, split) = "/".join((*folder, path.name)), self._named[folder]
-        for row in self._listed.get(path) or [Entry(path, name)]:
-            chosen = row.label if split in self._splits_by_list else label
-            yield Entry(path, name, chosen, None, split or row.split)
+    def entries(self) -> list[Entry]:
+        """Without masks, and with one for each row that a known list has of a photo."""
+        if self._masks:
+            example = "/".join(min(self._masks))
+            logger.warning("Folders of masks or thumbnails, such as %s, are left out", example)
+        folders = (folder for folder in self._names if folder not in self._masks)
+        return [entry for photo in self._in_folders(folders) for entry in self._with_lists(photo)]
 
-    def _labelled_rows(self) -> Iterator[tuple[str | None, Split | None, Entry]]:
-        """The lists' rows, each after the label and the split that its folder gives."""
-        for path, rows in self._listed.items():
-            named = self._named.get(folder_of(path, self._source))
-            if named and path.is_relative_to(self._source) and path.is_file():
-                yield from ((*named, row) for row in rows if row.label)
+    def _in_folders(self, folders: Iterable[Folder]) -> Iterator[Entry]:
+        for folder in folders:
+            label, split = self._named.get(folder, (None, None))
+            for file in self._names[folder].split("/"):
+                name = "/".join((*folder, file))
+                yield Entry(self._source / name, name, label, None, split)
+
+    def _with_lists(self, photo: Entry) -> list[Entry]:
+        if not self._listed:
+            return [photo]
+        by_list = photo.split in self._splits_by_list
+        return [
+            replace(
+                photo, label=row.label if by_list else photo.label, split=photo.split or row.split
+            )
+            for row in self._listed.get(photo.path) or [Entry(photo.path, photo.name)]
+        ]
 
     def _splits_to_label_by_list(self) -> set[Split | None]:
         """Where a list sorts the photos as their folders do, the folders still name the classes."""
-        rows = list(self._labelled_rows())
-        pairs = {(label, row.label) for label, _, row in rows}
+        photos = self._in_folders(self._named)
+        rows = [(x, row.label) for x in photos for row in self._listed.get(x.path, ()) if row.label]
+        pairs = {(photo.label, label) for photo, label in rows}
         ours, theirs = ({pair[side] for pair in pairs} for side in (0, 1))
         if None not in ours and 1 < len(ours) == len(theirs) == len(pairs):
             return set()
-        return {split for _, split, _ in rows}
+        return {photo.split for photo, _ in rows}
 
 
 def known_lists(source: Path, folders: Collection[Folder]) -> Iterator[Path]:
@@ -214,9 +212,10 @@ def _rows_by_file(
     chosen = None if label_column == INNERMOST else label_column
     try:
         rows = list_entries(path, file_column or files, chosen or labels)
-    except NoLabelColumnError:  # Such a list may hold captions, and the folders the classes.
-        return _rows_by_file(path, file_column, "none")
     except ValueError as error:
+        # Such a list may hold captions, and the folders the classes.
+        if isinstance(error.__cause__, NoLabelColumnError):
+            return _rows_by_file(path, file_column, "none")
         logger.warning("Skipped. %s", error)
         return {}
     found: dict[Path, list[Entry]] = {}

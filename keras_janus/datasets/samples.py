@@ -2,21 +2,20 @@
 
 import logging
 import os
-import pickle
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.task import plain_name
 from keras_janus.core.terminal import track
-from keras_janus.datasets.data_set import FolderLayout, folder_of, read_data_set
-from keras_janus.datasets.entries import Entry, Folder
+from keras_janus.datasets.data_set import FolderPhotos, read_data_set
+from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.list_files import list_entries
 from keras_janus.datasets.selection import Purpose, Selection, spread_evenly
 from keras_janus.datasets.tables import is_missing, parse_number
@@ -100,7 +99,7 @@ def read_samples(
 
 
 class Photo(NamedTuple):
-    path: str
+    path: Path
     name: str
     truth: int | None
 
@@ -114,79 +113,55 @@ def origin_of(inputs: Sequence[Path]) -> Path | None:
 class Listing:
     """Every photo of the inputs, whatever its split or label, to be read many times.
 
-    They are kept in the empty file `spool`, since an archive's may not fit in memory. Those of one
-    folder or list are named as `evaluate` names them, and others by their paths from the working
-    folder.
+    Those of one folder or list are named as `evaluate` names them, and others by their paths from
+    the working folder.
     """
 
-    def __init__(
-        self, inputs: Sequence[Path], manifest: Manifest, columns: Columns, spool: IO[bytes]
-    ) -> None:
-        self._manifest, self._columns, self._spool = manifest, columns, spool
-        self._alone, self._count = origin_of(inputs) is not None, 0
-        # For each input: its layout, if it is a folder, and the class of each of its labels.
-        self._inputs: list[tuple[FolderLayout | None, dict[str, int]]] = []
+    def __init__(self, inputs: Sequence[Path], manifest: Manifest, columns: Columns) -> None:
+        self._alone = origin_of(inputs) is not None
+        self._inputs: list[tuple[Iterable[Entry], dict[str, int]]] = []
         for given in inputs:
-            layout, labels = None, []
+            entries: Iterable[Entry] = [Entry(given, given.name)]
             if given.is_dir():
-                layout = FolderLayout(given, self._add_folder(given), *columns)
-                labels = layout.labels
+                entries = FolderPhotos(given, _archived(given, manifest.takes_video), *columns)
             elif is_list(given, alone=self._alone):
-                labels = self._add_list(given)
-            else:
-                self._add(given, given.name)
-            self._inputs.append((layout, self._classes(given, labels)))
-        if not self._count:
+                entries = list_entries(given, *columns)
+            self._inputs.append((entries, _true_classes(given, entries, manifest)))
+        if not any(self):
             kind = "videos" if manifest.takes_video else "images"
             raise ValueError(f"{inputs[0]} holds no {kind}")
 
     def __iter__(self) -> Iterator[Photo]:
-        self._spool.seek(0)
-        for _ in range(self._count):
-            path, name, label, place = pickle.load(self._spool)
-            layout, classes = self._inputs[place]
-            if layout and classes:
-                label = next((entry.label for entry in layout.entries(Path(path))), None)
-            yield Photo(path, name if self._alone else os.path.relpath(path), classes.get(label))
+        for entries, classes in self._inputs:
+            for x in entries:
+                name = x.name if self._alone else os.path.relpath(x.path)
+                yield Photo(x.path, name, classes.get(x.label or ""))
 
-    def _add(self, path: Path, name: str, label: str | None = None) -> None:
-        self._spool.write(pickle.dumps((str(path), name, label, len(self._inputs))))
-        self._count += 1
 
-    def _add_list(self, source: Path) -> list[str]:
-        entries = list_entries(source, *self._columns)
-        for entry in entries:
-            self._add(entry.path, entry.name, entry.label)
-        return list(dict.fromkeys(entry.label for entry in entries if entry.label))
+def _archived(folder: Path, takes_video: bool) -> Iterator[Path]:
+    """The files that get a row, which those that cannot be read do too."""
+    suffixes, videos = IMAGE_SUFFIXES | UNREADABLE_SUFFIXES, 0
+    for path in find_inputs(folder, takes_video or None, unreadable=True):
+        if takes_video or path.suffix.lower() in suffixes or looks_like_image(path):
+            yield path
+        else:
+            videos += 1
+    if videos:
+        logger.warning("Videos in %s get no row: %d. `classify --fps` reads them", folder, videos)
 
-    def _add_folder(self, source: Path) -> set[Folder]:
-        takes_video, folders, videos = self._manifest.takes_video, set[Folder](), 0
-        suffixes = IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
-        for path in find_inputs(source, takes_video or None, unreadable=True):
-            if takes_video or path.suffix.lower() in suffixes or looks_like_image(path):
-                folders.add(folder := folder_of(path, source))
-                self._add(path, "/".join((*folder, path.name)))
-            else:
-                videos += 1
-        if videos:
-            logger.warning(
-                "Videos in %s get no row: %d. `classify --fps` reads them", source, videos
-            )
-        return folders
 
-    def _classes(self, source: Path, labels: list[str]) -> dict[str, int]:
-        """No answer depends on these, so a label that is no class stops nothing."""
-        matches = match_labels(labels, self._manifest.labels or (), self._manifest.num_outputs)
-        classes, strays = _classes_and_strays(matches)
-        if source.is_dir() and len(strays) > len(classes):  # They are albums.
-            classes, strays = {}, strays + list(classes)
-        if strays:
-            logger.warning(
-                "%d of the %d labels in %s are not taken for classes of the model's, and so give "
-                "no `true_index`, such as %.80r",
-                *(len(strays), len(matches), source, strays[0]),
-            )
-        return classes
+def _true_classes(source: Path, entries: Iterable[Entry], manifest: Manifest) -> dict[str, int]:
+    """No answer depends on these, so a label that is no class stops nothing."""
+    classes, strays, matches = _matched(entries, manifest.labels, manifest.num_outputs)
+    if source.is_dir() and len(strays) > len(classes):  # They are albums.
+        classes, strays = {}, strays + list(classes)
+    if strays:
+        logger.warning(
+            "%d of the %d labels in %s are not taken for classes of the model's, and so give no "
+            "`true_index`, such as %.80r",
+            *(len(strays), len(matches), source, strays[0]),
+        )
+    return classes
 
 
 def class_indices(
@@ -197,9 +172,7 @@ def class_indices(
     Whether labels are names or numbers is decided for all entries together. A list's label that
     is not one class raises. Folders may be mere albums, so theirs give a warning.
     """
-    texts = list(dict.fromkeys(entry.label for entry in entries if entry.label is not None))
-    matches = match_labels(texts, labels or (), num_outputs)
-    classes, strays = _classes_and_strays(matches)
+    classes, strays, matches = _matched(entries, labels, num_outputs)
     if strays and entries[0].line is not None:
         line = next(entry.line for entry in entries if entry.label == strays[0])
         raise ValueError(f"line {line}: {_explain(strays[0], matches, num_outputs)}")
@@ -220,10 +193,14 @@ def class_indices(
     return [None if entry.label is None else classes.get(entry.label) for entry in entries]
 
 
-def _classes_and_strays(matches: Mapping[str, list[int]]) -> tuple[dict[str, int], list[str]]:
-    """The labels that mean just one class, and the others."""
+def _matched(
+    entries: Iterable[Entry], names: Sequence[str] | None, count: int
+) -> tuple[dict[str, int], list[str], dict[str, list[int]]]:
+    """The labels that mean just one class, the other labels, and the classes that each may mean."""
+    texts = list(dict.fromkeys(entry.label for entry in entries if entry.label is not None))
+    matches = match_labels(texts, names or (), count)
     classes = {text: found[0] for text, found in matches.items() if len(found) == 1}
-    return classes, [text for text in matches if text not in classes]
+    return classes, [text for text in matches if text not in classes], matches
 
 
 def match_labels(texts: Sequence[str], names: Sequence[str], count: int) -> dict[str, list[int]]:

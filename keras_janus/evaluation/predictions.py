@@ -10,13 +10,12 @@ import logging
 import os
 import re
 import sqlite3
-import tempfile
 import zlib
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import filelock
 
@@ -46,7 +45,7 @@ _LAYOUTS: list[Sequence[str]] = [_ARCHIVE_COLUMNS, _ARCHIVE_COLUMNS[:-1]]
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])|^(?=[\t\r])""")
 _MAX_SHOWN = 1000  # Of an error, or of an unfinished row.
 _ANOTHER = "Give --predictions another file"
-_LISTING_IN_MEMORY, _METADATA = 2**20, 2**16  # Bytes.
+_METADATA_BYTES = 2**16
 
 _Task = tuple[Photo, list[str]]  # With the regions that lack a row.
 
@@ -69,16 +68,8 @@ def fingerprint(path: Path) -> str:
         return ""
     metadata = b""  # It may turn the picture, and is no part of a `photo_id`.
     with suppress(OSError), path.open("rb") as file:
-        metadata = file.read(_METADATA)
+        metadata = file.read(_METADATA_BYTES)
     return f"{photo_id(path) ^ zlib.crc32(metadata):012x}"
-
-
-class StoredRow(NamedTuple):
-    """`line` is the one on which it ends."""
-
-    line: int
-    fingerprint: str | None
-    has_error: bool
 
 
 class ArchiveFile:
@@ -93,6 +84,7 @@ class ArchiveFile:
         self._columns, self._file = _LAYOUTS[0], self._locked()
         self._written_ns = path.stat().st_mtime_ns
         self.rows = self.errors = self._size = 0
+        self._outdated: set[int] = set()  # Each row's last line.
         # On disk, since an archive's names may not fit in memory.
         self._index = resources.enter_context(closing(sqlite3.connect("")))
         self._index.execute("CREATE TABLE rows (file, region, line, fingerprint, has_error)")
@@ -102,38 +94,38 @@ class ArchiveFile:
             self.rows, self.errors = self.rows + 1, self.errors + bool(row["error"])
         self._index.execute("CREATE INDEX names ON rows (file, region)")
 
-    def claim(self, name: str, region: str) -> StoredRow | None:
-        """A row that the file had at the opening, if any. Each is given once."""
+    def lacks(self, photo: Photo, region: str, manifest: Manifest) -> bool:
+        """Whether it needs a new row. Each row that the file had at the opening counts once."""
         query = "SELECT rowid, line, fingerprint, has_error FROM rows WHERE file=? AND region=?"
-        if found := self._index.execute(query, (as_text(name), as_text(region))).fetchone():
-            self._index.execute("DELETE FROM rows WHERE rowid=?", found[:1])
-        return StoredRow(*found[1:]) if found else None
-
-    def is_outdated(self, row: StoredRow, path: Path, manifest: Manifest) -> bool:
-        """Whether the photo was replaced, or can be read now. One that is gone keeps its row."""
-        if not os.access(path, os.R_OK):
-            return False
+        key = as_text(photo.name), as_text(region)
+        if not (found := self.rows and self._index.execute(query, key).fetchone()):
+            return True
+        rowid, line, mark, has_error = found
+        self._index.execute("DELETE FROM rows WHERE rowid=?", [rowid])
+        # The photo was replaced, or can be read now. One that is gone keeps its row.
         with suppress(OSError, ValueError, ImportError):
-            newer = path.stat().st_mtime_ns > self._written_ns  # All that version 1 can tell.
-            if newer if row.fingerprint is None else row.fingerprint != fingerprint(path):
-                return True
-            return row.has_error and bool(DecodedImage(path, manifest))
-        return False
+            newer = photo.path.stat().st_mtime_ns > self._written_ns  # All that version 1 can tell.
+            replaced = newer if mark is None else mark != fingerprint(photo.path)
+            readable = os.access(photo.path, os.R_OK)
+            if readable and (replaced or (has_error and DecodedImage(photo.path, manifest))):
+                self._outdated.add(line)
+        return line in self._outdated
 
-    def mend(self, outdated: Container[int] = ()) -> None:
-        """Removes an unfinished row, and those on `outdated` lines. Nothing changes before this."""
+    def mend(self) -> None:
+        """Removes an unfinished row, and the outdated ones. Nothing changes before this."""
         self._file.seek(self._size)
         if torn := self._file.read(_MAX_SHOWN).decode(errors="backslashreplace"):
             logger.info("Removing an unfinished row from %s: %s", self._path, torn)
             self._file.truncate(self._size)
         if not self._size:
             self._append(_headings(self._columns))
-        if not outdated:
+        if not self._outdated:
             return
+        logger.info("Rows of replaced or repaired photos are made again: %d", len(self._outdated))
         with output_file(self._path) as scratch, scratch.open("wb") as new:
             new.write(_headings(self._columns))
             for line, record, row in self._read():
-                if line in outdated:
+                if line in self._outdated:
                     self.rows, self.errors = self.rows - 1, self.errors - bool(row["error"])
                 else:
                     new.write(record)
@@ -141,11 +133,9 @@ class ArchiveFile:
         if not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
             self._file = self._locked()
 
-    def add(
-        self, name: str, truth: int | None, region: str, answer: Result | Exception, mark: str = ""
-    ) -> None:
+    def add(self, photo: Photo, region: str, answer: Result | Exception, mark: str) -> None:
         """`mark` is the photo's `fingerprint`."""
-        row: dict[str, object] = {"file": name, "true_index": truth, "region": region}
+        row: dict[str, object] = {"file": photo.name, "true_index": photo.truth, "region": region}
         row |= {"model": self._model, "settings": self._settings, "fingerprint": mark}
         if isinstance(answer, Exception):
             row["error"] = printable(answer)[:_MAX_SHOWN]
@@ -273,33 +263,27 @@ def label_archive(
     settings = " ".join([f"input={origin}", *_settings(batch, files)])
 
     work = partial(_classify, files, model.manifest.takes_video)
-    with (
-        open_archive_file(path, model.heads.model_id, settings) as file,
-        tempfile.SpooledTemporaryFile(_LISTING_IN_MEMORY) as spool,
-    ):
+    with open_archive_file(path, model.heads.model_id, settings) as file:
         inside = any(path.resolve().is_relative_to(given.resolve()) for given in inputs)
         if inside and path in known_lists(path.parent, [()]):
             raise ValueError(
                 f"Among photos, {path.name} is read as their true labels, so --predictions must "
                 f"have another name. Received: {path}"
             )
-        listing = Listing(inputs, model.heads.manifest, columns, spool)
-        names = list(regions or [""])
+        listing, names = Listing(inputs, model.heads.manifest, columns), list(regions or [""])
         trim_heap()
-        lacking, outdated = _compare(listing, names, file, model.manifest)
+        lacking = bytes(file.lacks(x, region, model.manifest) for x in listing for region in names)
         count = sum(1 for _ in _tasks(listing, names, lacking))
-        file.mend(outdated)
-        if outdated:
-            logger.info("Rows of replaced or repaired photos are made again: %d", len(outdated))
+        file.mend()
         earlier = file.rows
         if earlier:
             logger.info("%s has %d rows, and files left to classify: %d", path, earlier, count)
         try:
             with closing(batch.map(work, _tasks(listing, names, lacking))) as answers:
-                for _ in track(range(count), "Classifying") if count else ():
+                for _ in track(range(count), "Classifying"):
                     (photo, wanted), mark, found = next(answers)
                     for region in wanted:
-                        file.add(photo.name, photo.truth, region, found[region], mark)
+                        file.add(photo, region, found[region], mark)
         except KeyboardInterrupt:
             logger.info("Stopped. The same command goes on from the end of %s", path)
             raise
@@ -314,31 +298,18 @@ def _classify(
     files: FileClassifier, takes_video: bool, task: _Task
 ) -> tuple[_Task, str, Mapping[str, Result | ImageError]]:
     photo, regions = task
-    mark = fingerprint(Path(photo.path))  # First, so that the next run sees a change meanwhile.
+    mark = fingerprint(photo.path)  # First, so that the next run sees a change meanwhile.
     try:
         return task, mark, {x.region or "": x for x in files.results(photo.path)}
     except ImageError as error:
-        cause, path = str(error), Path(photo.path)
-        if not takes_video and is_video(path):
-            cause = f"{path} is a video, which `classify` reads without --predictions"
+        cause = str(error)
+        if not takes_video and is_video(photo.path):
+            cause = f"{photo.path} is a video, which `classify` reads without --predictions"
         return task, mark, dict.fromkeys(regions, ImageError(cause))
 
 
-def _compare(
-    listing: Listing, regions: list[str], file: ArchiveFile, manifest: Manifest
-) -> tuple[bytearray, set[int]]:
-    """Whether each photo and region, in turn, needs a row, and the lines of the outdated rows."""
-    lacking, outdated = bytearray(), set()
-    for photo in listing:
-        for region in regions:
-            row = file.claim(photo.name, region) if file.rows else None
-            if row and file.is_outdated(row, Path(photo.path), manifest):
-                outdated.add(row.line)
-            lacking.append(not row or row.line in outdated)
-    return lacking, outdated
-
-
-def _tasks(listing: Listing, regions: list[str], lacking: bytearray) -> Iterator[_Task]:
+def _tasks(listing: Listing, regions: list[str], lacking: bytes) -> Iterator[_Task]:
+    """`lacking` says for each photo and region, in turn, whether it needs a row."""
     flags = iter(lacking)
     for photo in listing:
         if wanted := [region for region in regions if next(flags)]:
