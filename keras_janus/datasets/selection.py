@@ -3,6 +3,7 @@
 The photos to hold out are the same each time, and are never drawn without their copies.
 """
 
+import itertools
 import logging
 import os
 import re
@@ -384,8 +385,9 @@ def _thumbnail(path: Path) -> np.ndarray | None:
 
 
 def _for_each(read: Callable[[Path], T], entries: Sequence[Entry], title: str) -> list[T]:
-    results: list[T] = []
+    paths = [entry.path for entry in entries]
     with ThreadPoolExecutor(resolve_threads(None)) as pool:
-        for start in track(range(0, len(entries), _CHUNK), title, "batches"):
-            results += pool.map(read, [entry.path for entry in entries[start : start + _CHUNK]])
-    return results
+        # A chunk at a time, so that Ctrl-C does not wait for all the rest.
+        chunks = (pool.map(read, paths[i : i + _CHUNK]) for i in range(0, len(paths), _CHUNK))
+        results = itertools.chain.from_iterable(chunks)
+        return [next(results) for _ in track(paths, title)]

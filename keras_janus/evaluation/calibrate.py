@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import msgspec
 import numpy as np
@@ -305,7 +306,7 @@ def _score(
 ) -> dict[Plan, Scores]:
     """Scores `always` until the deadline, and `brief` on the first images."""
     scores: dict[Plan, list[Score]] = defaultdict(list)
-    for start in track(range(0, len(samples), _IMAGES_PER_STEP), "Measuring", "batches"):
+    for start in islice(track(range(len(samples)), "Measuring"), 0, None, _IMAGES_PER_STEP):
         if start >= _LEAST_MEASURED and time.monotonic() > deadline:
             logger.warning(
                 "There was time for %d of %d images. More --minutes give higher lower bounds",
@@ -435,10 +436,11 @@ def choose_resolutions(evaluator: Evaluator, samples: Sequence[Sample]) -> list[
     """
     networks, chosen = evaluator.manifest.networks, {}
     sizes = lower_resolutions(networks)
-    for level in track(default_levels(networks[:1])[:0:-1], "Trying lower resolutions", "levels"):
+    for level in default_levels(networks[:1])[:0:-1]:
         rivals = [level, *filter(None, (level_within(size, level.cost) for size in sizes))]
         if len(rivals) > 1:
-            scores = evaluator.scores(samples, list(map(Plan, rivals)))
+            title = f"Trying lower resolutions at cost {level.cost:.2f}"
+            scores = evaluator.scores(samples, list(map(Plan, rivals)), title)
             # Without the root, one or two of so few images would decide.
             level = min(rivals, key=lambda x: np.sqrt(scores[Plan(x)].loss.clip(0)).mean())
             sizes = sizes[: sizes.index(level.network) + 1] if level.network in sizes else []

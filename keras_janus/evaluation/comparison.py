@@ -176,9 +176,12 @@ class Comparison:
 
     def replays(self, traces: Sequence[TraceFile], deadlines_ms: Sequence[float]) -> list[Replay]:
         cells, played = list(itertools.product(traces, deadlines_ms, self.policies)), []
+        count = self.assumptions.frames
+        progress = track(range(len(cells) * count), "Simulating", "frames")
         with single_blas_thread():
-            for source, deadline, policy in track(cells, "Simulating", "replays"):
-                times = frame_times(source.trace, self.assumptions.frames, deadline)
+            for first in itertools.islice(progress, 0, None, count):
+                source, deadline, policy = cells[first // count]
+                times = frame_times(source.trace, count, deadline)
                 link = source.trace, deadline, self._preprocess_ms
                 played.append(Simulator(policy, self.outcomes, *link).run(times))
         if not self.outcomes.latency_only:

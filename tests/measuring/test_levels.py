@@ -117,7 +117,7 @@ def test_a_codec_that_flips_unsure_frames_lowers_the_agreement_and_ties_stay_tog
 
 
 def with_losses(evaluator, monkeypatch, losses):
-    def scores(_samples, plans):
+    def scores(_samples, plans, _title):
         return {plan: Scores([Score(1, loss) for loss in losses(plan)]) for plan in plans}
 
     monkeypatch.setattr(evaluator, "scores", scores)
