@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Callable
 from typing import Any
 
 from keras_janus.api import Bundle, Row
@@ -27,6 +28,14 @@ from keras_janus.runtime import profiles, registry
 
 _TRACES = option(group="Reading a trace")
 _MACHINES = option(group="Machines")
+# How `calibrate` prints whatever is not a share.
+_FORMS: dict[str, Callable[[Any], str]] = {
+    **dict.fromkeys(["cost", "first_cost", "second_cost"], cost_text),
+    **dict.fromkeys(["codec", "point", "mean_cost"], str),
+    "variant": lambda name: name or "exported",
+    "images": lambda count: str(count or "-"),
+    "bytes": "{:.0f}".format,
+}
 
 
 @options_of(Bundle.calibrate, max_images=option(least=4), minutes=option(least=0))
@@ -34,54 +43,28 @@ def calibrate(bundle: BundlePath, /, *, device_out: DeviceOut = None, **options:
     with updated(bundle, device_out) as opened:
         found = opened.calibrate(**options)
     task = task_of(bundle)
-    headings = [task.heading, "At least", "Images"]
 
-    def figures(row: Row) -> list[str]:
-        shares = row["agreement"], row["agreement_at_least"]
-        return [*map(task.figure, shares), str(row["images"] or "-")]
+    def show(title: str, rows: list[Row], columns: dict[str, str], text: int = 1) -> None:
+        """`columns` has each heading's key."""
+        if rows:
+            print(f"{title}\n")
+            cells = (
+                [_FORMS.get(key, task.figure)(x[key]) for key in columns.values()] for x in rows
+            )
+            print_table(list(columns), cells, text=text)
+            print()
 
-    print("Levels. `At least` holds with 95% confidence.\n")
-    print_table(
-        ["Model", "Cost", *headings, "Top-1"],
-        (
-            [x["variant"] or "exported", cost_text(x["cost"]), *figures(x), task.figure(x["top1"])]
-            for x in found["levels"]
-        ),
-    )
-    if found["cascades"]:
-        print("\nCascades, each the best of many on these images, and so a little overestimated.\n")
-        shares = "second_share", "agreement", "top1"
-        print_table(
-            [
-                "--mean-cost",
-                "First",
-                "Its cost",
-                "Second's",
-                "Second passes",
-                task.heading,
-                "Top-1",
-            ],
-            (
-                [
-                    f"{x['mean_cost']:g}",
-                    x["variant"] or "exported",
-                    *(cost_text(x[key]) for key in ("first_cost", "second_cost")),
-                    *(task.figure(x[key]) for key in shares),
-                ]
-                for x in found["cascades"]
-            ),
-            text=2,
-        )
-    if found["codecs"]:
-        print("\nCodecs, for sending frames to a server.\n")
-        print_table(
-            ["Codec", "Point", "Bytes a token or image", *headings],
-            (
-                [x["codec"], str(x["point"]), f"{x['bytes']:.0f}", *figures(x)]
-                for x in found["codecs"]
-            ),
-        )
-    print("\nOn images that the model itself was trained on, these figures are overestimates.")
+    figures = {task.heading: "agreement", "At least": "agreement_at_least", "Images": "images"}
+    levels = {"Model": "variant", "Cost": "cost", **figures, "Top-1": "top1"}
+    show("Levels. `At least` holds with 95% confidence.", found["levels"], levels)
+    cascades = {"--mean-cost": "mean_cost", "First": "variant", "Its cost": "first_cost"}
+    cascades |= {"Second's": "second_cost", "Second passes": "second_share"}
+    cascades |= {task.heading: "agreement", "Top-1": "top1"}
+    title = "Cascades, each the best of many on these images, and so a little overestimated."
+    show(title, found["cascades"], cascades, text=2)
+    codecs = {"Codec": "codec", "Point": "point", "Bytes a token or image": "bytes", **figures}
+    show("Codecs, for sending frames to a server.", found["codecs"], codecs)
+    print("On images that the model itself was trained on, these figures are overestimates.")
     say(f"Calibrated {bundle}.")
 
 
@@ -95,11 +78,7 @@ def evaluate(bundle: BundlePath, /, *, as_json: AsJson = False, **options: Any) 
         return
     images, labelled = rows[0]["images"], rows[0]["labelled"]
     print(f"{images} images, {labelled} with labels. Brackets are 95% intervals.\n")
-    headings, cells = table(rows, task_of(bundle))
-    # Accuracy goes before agreement, straight after the model, its cost and its time.
-    order = sorted(range(len(headings)), key=lambda x: x > 2 and not headings[x].startswith("Top-"))
-    headings, *cells = ([row[x] for x in order] for row in (headings, *cells))
-    print_table(headings, cells, keys=2)
+    print_table(*table(rows, task_of(bundle)), keys=2)
 
 
 def profile(

@@ -207,9 +207,10 @@ def metrics_of(records: Sequence[Record], outcomes: Outcomes, deadline_ms: float
         means = (float(np.mean(each)) for each in (correct * on_time, correct, agreeing))
         scores = dict(zip(scores, means, strict=True))
     points = np.array([record.sent.point if record.sent else -1 for record in records])
+    labelled = any(sample.label is not None for sample in outcomes.samples)
     return {
         "frames": len(records),
-        "measure": "accuracy" if outcomes.labelled else "agreement",
+        "measure": "accuracy" if labelled else "agreement",
         **scores,
         "missed": float(np.mean(~on_time)),
         "throughput_fps": float(1e3 / latency.mean()),

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ from keras_janus.runtime.packet import Packets
 from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.registry import DEFAULT_RUNTIME, open_engine
 from keras_janus.teaching.discriminant import DEFAULT_KNOWN_SHARE
-from keras_janus.teaching.heads import NO_MARGIN, Heads
+from keras_janus.teaching.heads import NO_MARGIN, Heads, Prediction
 from keras_janus.teaching.learning import read_heads
 
 logger = logging.getLogger("keras_janus")
@@ -40,15 +40,11 @@ logger = logging.getLogger("keras_janus")
 _TIMED_FRAMES = 15
 
 
-class Outcome(NamedTuple):
-    """`size` is the packet's bytes, or 0 if the plan sends none. The rest is a `Prediction`'s."""
+@dataclass(frozen=True)
+class Outcome(Prediction):
+    """`size` is the packet's bytes, or 0 if the plan sends none."""
 
-    logits: np.ndarray
     size: int = 0
-    distance: float | None = None
-    unknown: bool | None = None
-    doubtful: bool = False
-    features: np.ndarray | None = None
 
 
 class Score(NamedTuple):
@@ -68,7 +64,8 @@ class Score(NamedTuple):
     unknown: float = math.nan
 
     @classmethod
-    def of(cls, task: Task, found: Outcome, reference: np.ndarray, label: int | None) -> "Score":
+    def of(cls, found: Outcome, reference: np.ndarray, label: int | None) -> "Score":
+        task = found.task
         logits, wanted = found.logits.astype(np.float64), reference.astype(np.float64)
         closeness = float(task.agreement(logits, wanted)), float(task.loss(logits, wanted))
         if not task.has_classes:
@@ -143,9 +140,9 @@ class Evaluator:
     def score(self, sample: Sample, plans: Sequence[Plan]) -> list[Score]:
         """Compares coded tokens with the same tokens uncoded, and all else with the model."""
         references = [Plan(x.level) if x.codec and x.point else self.exported for x in plans]
-        found, task = self.run(sample.shot, [*plans, *references]), self.manifest.task
+        found = self.run(sample.shot, [*plans, *references])
         pairs = zip(found, found[len(plans) :], strict=False)
-        return [Score.of(task, own, wanted.logits, sample.label) for own, wanted in pairs]
+        return [Score.of(own, wanted.logits, sample.label) for own, wanted in pairs]
 
     def scores(
         self,
@@ -171,16 +168,14 @@ class Evaluator:
                 state = states[key]
             return state
 
-        def outcome(outputs: Activations) -> Outcome:
-            x = self.heads.answer(plan.level, outputs, self._known_share)
-            return Outcome(x.logits, len(packet), x.distance, x.unknown, x.doubtful, x.features)
-
         if plan.codec:
             packet = self.packets.write(plan.flat, shot.pixels(network), advance(plan.point))
-            if not codec_at(plan.point, plan.codec).lossless:
-                received = self.packets.read(packet)[1]
-                return outcome(engine.run(received, plan.schedule))
-        return outcome(advance(network.geometry.edge_only if network.geometry else 1))
+        if plan.codec and not codec_at(plan.point, plan.codec).lossless:
+            outputs = engine.run(self.packets.read(packet)[1], plan.schedule)
+        else:
+            outputs = advance(network.geometry.edge_only if network.geometry else 1)
+        found = self.heads.answer(plan.level, outputs, self._known_share)
+        return Outcome(**{x.name: getattr(found, x.name) for x in fields(found)}, size=len(packet))
 
 
 def _prefix(plan: Plan, point: int) -> Hashable:
@@ -259,7 +254,7 @@ class Evaluation:
 
 def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[list[str]]]:
     """The headings and cells in which the terminal and the report show an evaluation's rows."""
-    shares = {"agreement": task.heading, "top1": "Top-1", "top5": "Top-5"}
+    shares = {"top1": "Top-1", "top5": "Top-5", "agreement": task.heading}
     shares |= {"calibrated_agreement": "Stored", "second_share": "Second passes"}
     shares |= {"known_kept": "Known kept", "unknown_refused": "Unknown refused"}
     numbers = {"mean_ms": "Mean ms from file", "p95_ms": "p95", "mean_cost": "--mean-cost"}
@@ -298,16 +293,16 @@ def evaluate(
     manifest, plans = evaluator.manifest, [evaluator.exported, *map(Plan, levels)]
     found, timed = Evaluation(manifest, evaluator.engine.name), list[DecodedImage]()
     rows, references = [], []
-    for number in track(range(len(entries)), "Evaluating"):
+    for entry, truth in zip(track(entries, "Evaluating"), truths, strict=True):
         try:
-            shot = DecodedImage(entries[number].path, manifest)
+            shot = DecodedImage(entry.path, manifest)
         except ValueError as error:
             logger.warning("Skipped. %s", error)
             continue
         reference, *own = evaluator.run(shot, plans)
-        rows.append([Score.of(manifest.task, x, reference.logits, truths[number]) for x in own])
-        found.entries.append(entries[number])
-        found.truths.append(truths[number])
+        rows.append([Score.of(x, reference.logits, truth) for x in own])
+        found.entries.append(entry)
+        found.truths.append(truth)
         references += [reference.logits] if cascades else []
         timed += [shot.shrunk()] if len(timed) < _TIMED_FRAMES else []
     if not rows:
@@ -316,12 +311,10 @@ def evaluate(
     times = [[_frame_ms(evaluator, level, x) for level in levels] for x in track(shots, "Timing")]
     for level, ms, *scores in zip(levels, np.median(times, axis=0).tolist(), *rows, strict=True):
         stored = level.quality.agreement if level.quality.known and level.quality != EXACT else None
-        more = (
-            {"agreement_interval": [1.0, 1.0], "agreement": 1.0} if Plan(level) == plans[0] else {}
-        )
-        found.answers.append(
-            Answers(level.cost, level.network.name, ms, Scores(scores), stored, more)
-        )
+        answers = Answers(level.cost, level.network.name, ms, Scores(scores), stored)
+        if Plan(level) == evaluator.exported:
+            answers.more.update(agreement=1.0, agreement_interval=[1.0, 1.0])
+        found.answers.append(answers)
     for mean_cost, device in (cascades or {}).items():
         found.answers.append(_run_cascade(mean_cost, device, found, references))
     return found
@@ -333,15 +326,16 @@ def _run_cascade(
     """A real device's answers, all in a row as in use, and each timed from its file."""
     manifest, cascade = images.manifest, device.strategy.usual.cascades[-1]
     scores, figures = [], []
-    for number in track(range(len(references)), f"Mean cost {mean_cost:g}"):
+    entries = track(images.entries, f"Mean cost {mean_cost:g}")
+    for entry, reference, truth in zip(entries, references, images.truths, strict=True):
         started_ms = now_ms()
-        result = device.answer(
-            DecodedImage(images.entries[number].path, manifest), started_ms, None
+        result = device.answer(DecodedImage(entry.path, manifest), started_ms, None)
+        found = Outcome(manifest.task, result.logits, unknown=result.unknown)
+        scores.append(Score.of(found, reference, truth))
+        stages = result.stages_ms
+        figures.append(
+            (result.latency_ms, stages["preprocess"], "second_pass" in stages, result.cost)
         )
-        found, stages = Outcome(result.logits, unknown=result.unknown), result.stages_ms
-        scores.append(Score.of(manifest.task, found, references[number], images.truths[number]))
-        passed = "second_pass" in stages
-        figures.append((result.latency_ms, stages["preprocess"], passed, result.cost))
     total_ms, preparing_ms, again, works = np.transpose(figures)
     more = {
         "mean_cost": mean_cost,

@@ -9,7 +9,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -26,7 +26,6 @@ from keras_janus.edge.strategy import Choice, Strategy
 from keras_janus.evaluation.evaluator import Evaluator, Outcome, Score
 from keras_janus.evaluation.trace import BYTES_PER_MS_PER_MBPS, Trace
 from keras_janus.media.codecs import codec_at
-from keras_janus.teaching.heads import NO_MARGIN
 
 EPISODE_FRAMES = 50
 LOST_AFTER_MS = 10_000.0
@@ -77,65 +76,54 @@ class Outcomes:
         self, evaluator: Evaluator, samples: Sequence[Sample], latency_only: bool = False
     ) -> None:
         self._evaluator, self.samples, self.latency_only = evaluator, samples, latency_only
-        self._sizes: dict[tuple[int, Plan], int] = {}
-        self._answers: dict[tuple[int, Plan], Outcome] = {}
-
-    @property
-    def labelled(self) -> bool:
-        return any(sample.label is not None for sample in self.samples)
+        self._known: dict[tuple[int, Plan], Outcome] = {}
+        self._image_bytes = cache(self._encoded_image_bytes)
 
     def size(self, image: int, plan: Plan) -> int:
         """The packet's bytes."""
-        model = self._evaluator.manifest.model
-        whole = self._evaluator.sent(plan.point, str(plan.codec), model.unpruned)
-        if plan.point and self.latency_only and (plan != whole or image >= _IMAGES_FOR_SIZES):
-            geometry = self._evaluator.geometry
-            sent, full = (engine_token_counts(p.schedule, geometry)[p.point] for p in (plan, whole))
-            return self.size(image % _IMAGES_FOR_SIZES, whole) * sent // full
-        plan, pixels = plan if plan.point else whole, self.samples[image].shot.pixels(model)
-        if (image, plan) not in self._sizes:
-            if plan.point:
-                self._run(image, [plan])
-            else:
-                packet = self._evaluator.packets.write(plan.flat, pixels, Activations(0, pixels))
-                self._sizes[image, plan] = len(packet)
-        return self._sizes[image, plan]
+        evaluator = self._evaluator
+        whole = evaluator.sent(plan.point, str(plan.codec), evaluator.manifest.model.unpruned)
+        if not plan.point:
+            return self._image_bytes(image, whole)
+        if not self.latency_only:
+            return self._outcome(image, plan).size
+        sent, full = (engine_token_counts(x.schedule, evaluator.geometry) for x in (plan, whole))
+        size = self._outcome(image % _IMAGES_FOR_SIZES, whole).size
+        return size * sent[plan.point] // full[plan.point]
 
     def margin(self, image: int, plan: Plan) -> float:
-        found, task = self._answer(image, plan), self._evaluator.manifest.task
-        return NO_MARGIN if found.unknown or found.doubtful else float(task.margin(found.logits))
+        return self._outcome(image, plan).margin
+
+    def score(self, image: int, plan: Plan) -> Score:
+        own, wanted = (self._outcome(image, x) for x in (_as_run(plan), self._evaluator.exported))
+        return Score.of(own, wanted.logits, self.samples[image].label)
 
     def prepare(self, answers: Iterable[tuple[int, Plan]]) -> None:
         """Computes many answers image by image, which lets plans share their first blocks."""
         plans: dict[int, set[Plan]] = defaultdict(lambda: {self._evaluator.exported})
         for image, plan in answers:
-            plans[image].add(self._as_answered(plan))
+            plans[image].add(_as_run(plan))
         for image in track(sorted(plans), "Classifying"):
-            self._run(image, [plan for plan in plans[image] if (image, plan) not in self._answers])
+            self._run(image, [plan for plan in plans[image] if (image, plan) not in self._known])
 
-    def score(self, image: int, plan: Plan) -> Score:
-        own, wanted = (self._answer(image, each) for each in (plan, self._evaluator.exported))
-        return Score.of(
-            self._evaluator.manifest.task, own, wanted.logits, self.samples[image].label
-        )
+    def _encoded_image_bytes(self, image: int, plan: Plan) -> int:
+        pixels = self.samples[image].shot.pixels(plan.level.network)
+        return len(self._evaluator.packets.write(plan.flat, pixels, Activations(0, pixels)))
 
-    def _as_answered(self, plan: Plan) -> Plan:
-        """After a lossless codec, the edge alone gives the same answer."""
-        if plan.codec and codec_at(plan.point, plan.codec).lossless:
-            return Plan(plan.level)
-        return plan
-
-    def _answer(self, image: int, plan: Plan) -> Outcome:
-        plan = self._as_answered(plan)
-        if (image, plan) not in self._answers:
+    def _outcome(self, image: int, plan: Plan) -> Outcome:
+        if (image, plan) not in self._known:
             self._run(image, [plan])
-        return self._answers[image, plan]
+        return self._known[image, plan]
 
     def _run(self, image: int, plans: list[Plan]) -> None:
         outcomes = self._evaluator.run(self.samples[image].shot, plans)
-        for plan, found in zip(plans, outcomes, strict=True):
-            self._answers[image, self._as_answered(plan)] = found
-            self._sizes[image, plan] = found.size
+        self._known |= {(image, plan): x for plan, x in zip(plans, outcomes, strict=True)}
+
+
+def _as_run(plan: Plan) -> Plan:
+    """After a lossless image codec, the edge alone gives the same answer, and packs nothing."""
+    is_exact = plan.codec and not plan.point and codec_at(0, plan.codec).lossless
+    return Plan(plan.level) if is_exact else plan
 
 
 def frame_times(trace: Trace, frames: int, deadline_ms: float) -> list[np.ndarray]:
@@ -269,12 +257,10 @@ class _Client:
                         return Record(start_ms, image, *plans, latency_ms, sent, size, server_ms)
 
     def _computed(self, image: int, plan: Plan, judged: bool) -> events.Computed:
-        setup = self._setup
+        outcomes = self._setup.outcomes
         if plan.codec:
-            return events.Computed(size=setup.outcomes.size(image, plan))
-        if judged:
-            return events.Computed(margin=setup.outcomes.margin(image, plan))
-        return events.Computed()
+            return events.Computed(size=outcomes.size(image, plan))
+        return events.Computed(margin=outcomes.margin(image, plan)) if judged else events.Computed()
 
     def _probe(self, now: float, padding: int) -> None:
         exchanges: list[Exchange] = []

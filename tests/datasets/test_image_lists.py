@@ -47,6 +47,7 @@ def classes(labels, names=NAMES, in_folders=False):
         "My images;\r\n\r\nLabel;File Name\r\n3;in\\a b.png\r\n;\r\n0;in\\é.png\r\n",
         "id\tpath\tclass\n1\tin/a b.png\t3\n2\tin/é.png\t0\n",
         "#,file,label\n1,in/a b.png,3\n# 2,in/old.png,1\n3,in/é.png,0\n",
+        "#,file,label,note\n1,in/a b.png,3\n2,in/é.png,0\n",
         "# file,fold,label\nin/a b.png,1,3\nin/é.png,1,0\n",
         "sep=;\nDatei;Klasse\nIN/A B.PNG;3\nin/é.png;0\n",
         "Class labels,March\nid,breed\na b,3\né,0\n",
@@ -62,6 +63,11 @@ def test_spellings(listed, text, encoding):
 def test_spaces_in_names_and_labels(listed):
     assert listed("in/a b.png\nin/e\u0301.png\n") == [("in/a b.png", None), ("in/é.png", None)]
     assert listed("in/a b.png tench, Tinca tinca\n") == [("in/a b.png", "tench, Tinca tinca")]
+
+
+def test_a_first_row_that_mentions_a_class_is_no_header(listed):
+    rows = listed("in/é,class_2\nin/a b,class_0\n")
+    assert rows == [("in/é.png", "class_2"), ("in/a b.png", "class_0")]
 
 
 def test_row_numbers_are_no_labels_unless_the_flag_says_so(listed):
