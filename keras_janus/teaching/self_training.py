@@ -21,7 +21,6 @@ from keras_janus.teaching.discriminant import (
     Figures,
     Prototypes,
     SmallDiscriminant,
-    group_means,
     thresholds_of,
 )
 from keras_janus.teaching.fitting import (
@@ -30,14 +29,13 @@ from keras_janus.teaching.fitting import (
     known_thresholds,
     with_weak_lessons,
 )
+from keras_janus.teaching.labelling import Fit, fit_to_all
 
 _FOLDS = 8
-_MOST_IN_COVARIANCE = 1200  # The time of a fit grows with the square of this.
 # Two photos are near duplicates under this share of the usual squared distance within a class.
 _DUPLICATE = 0.15
 _CLASS_CAP, _LEAST_CAP = 3, 30  # Times the photos of the median class, and so many at least.
 _ENOUGH_UNLABELLED = 50  # With fewer, the labelled photos count for the agreement too.
-_SMALL_VOTE = 0.5  # Beside the model's, in the first labelling.
 # A frame beyond the small network's threshold gets a second pass. Junk lies far beyond it.
 _WIDER_GATE = 1.15
 _DECIDED = 3.0  # A logit whose sigmoid is 95%.
@@ -69,49 +67,6 @@ class TrainingSet:
     @property
     def is_labelled(self) -> np.ndarray:
         return np.arange(len(self.labels)) < self.labelled
-
-
-class _Precision:
-    """The inverse of the covariance within classes, plus a ridge of its mean variance.
-
-    There are fewer photos than features, so it is applied through the photos (Woodbury's identity).
-    """
-
-    __array_ufunc__ = None  # So that NumPy leaves `rows @ self` to this class.
-
-    def __init__(self, rows: np.ndarray, labels: np.ndarray) -> None:
-        found, _, means = group_means(rows, labels)
-        taken = np.unique(np.linspace(0, len(rows) - 1, _MOST_IN_COVARIANCE).astype(int))
-        self._residuals = rows[taken] - means[np.searchsorted(found, labels[taken])]
-        freedom = (len(rows) - len(found) + 1) * len(taken) / len(rows)
-        products = self._residuals @ self._residuals.T
-        variance = (products.trace() + rows.var(axis=0).sum()) / freedom
-        self.ridge = float(variance + 1e-7) / rows.shape[1]
-        products[np.diag_indices_from(products)] += self.ridge * freedom
-        self._inner = np.linalg.inv(products)
-
-    def __rmatmul__(self, rows: np.ndarray) -> np.ndarray:
-        return (rows - rows @ self._residuals.T @ self._inner @ self._residuals) / self.ridge
-
-
-class _Fit(NamedTuple):
-    prototypes: Prototypes
-    precision: _Precision
-
-    @classmethod
-    def of(cls, rows: np.ndarray, labels: np.ndarray) -> "_Fit":
-        precision = _Precision(rows, labels)
-        return cls(Prototypes.of(rows, labels, precision, precision.ridge), precision)
-
-    def labels(self, rows: np.ndarray) -> np.ndarray:
-        return self.prototypes.groups[self.prototypes.scores(rows).argmax(axis=1)]
-
-    def answers(self, rows: np.ndarray, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scores, in which a class without photos has the lowest, and distances."""
-        scores = self.prototypes.scores(rows)
-        dense = np.repeat(scores.min(axis=1, keepdims=True), num_classes, axis=1)
-        dense[:, self.prototypes.groups] = scores
-        return dense, self.prototypes.distances(rows, scores.argmax(axis=1))
 
 
 def photos_of(
@@ -250,11 +205,11 @@ def _left_out(photos: TrainingSet, originals: np.ndarray) -> tuple[_Answers, _An
         if not (kept & labelled if photos.logits is None else kept).any():
             continue
         if photos.logits is None:
-            fit, labels = _refitted(large_rows[kept], small_rows[kept], labels, labelled[kept])
+            fit, labels = fit_to_all(large_rows[kept], small_rows[kept], labels, labelled[kept])
             large.scores[out], large.distances[out] = fit.answers(
                 large_rows[out], photos.num_classes
             )
-        fit = _Fit.of(small_rows[kept], labels)
+        fit = Fit.of(small_rows[kept], labels)
         small.scores[out], small.distances[out] = fit.answers(small_rows[out], photos.num_classes)
     return large, small
 
@@ -285,7 +240,7 @@ def refit(
     `first` is the one from the lessons alone, whose report of each class stays.
     """
     rows, centre = _centred(photos.large)
-    fit, labels = _refitted(rows, _standardised(photos)[0], photos.labels, photos.is_labelled)
+    fit, labels = fit_to_all(rows, _standardised(photos)[0], photos.labels, photos.is_labelled)
     scale = figures.large_inverse_temperature or first.inverse_temperature
     thresholds = figures.large_thresholds
     prototypes = _holding_lessons(fit, rows, photos, float(scale), thresholds)
@@ -300,7 +255,7 @@ def fit_small(photos: TrainingSet, figures: Figures) -> SmallDiscriminant:
         float(figures.small_inverse_temperature),
         figures.small_thresholds,
     )
-    fit = _Fit.of(rows, photos.labels)
+    fit = Fit.of(rows, photos.labels)
     return SmallDiscriminant(
         **vars(_holding_lessons(fit, rows, photos, inverse_temperature, thresholds)),
         centre=centre,
@@ -332,30 +287,6 @@ def _standardised(photos: TrainingSet) -> tuple[np.ndarray, np.ndarray, np.ndarr
     deviations = rows.std(axis=0)
     scale = 1 / (deviations + 0.1 * deviations.mean() + 1e-6) / np.sqrt(np.float32(len(centre)))
     return rows * scale, centre, scale
-
-
-def _refitted(
-    large: np.ndarray, small: np.ndarray, labels: np.ndarray, labelled: np.ndarray
-) -> tuple[_Fit, np.ndarray]:
-    """The model's fit to all the photos, and their labels by it.
-
-    Both networks label the others first, from the labelled photos. They make other mistakes, and
-    where colour or texture tells the classes apart, the small one may even be the better.
-    """
-    fit = _Fit.of(large[labelled], labels[labelled])
-    if labelled.all():
-        return fit, labels
-    advice = _Fit.of(small[labelled], labels[labelled]).prototypes.scores(small[~labelled])
-    scores = _standard(fit.prototypes.scores(large[~labelled])) + _SMALL_VOTE * _standard(advice)
-    guesses = labels.copy()
-    guesses[~labelled] = fit.prototypes.groups[scores.argmax(axis=1)]
-    fit = _Fit.of(large, guesses)
-    return fit, np.where(labelled, labels, fit.labels(large))
-
-
-def _standard(scores: np.ndarray) -> np.ndarray:
-    centred = scores - scores.mean(axis=1, keepdims=True)
-    return centred / (centred.std() + 1e-30)
 
 
 def _cascades(
@@ -394,7 +325,7 @@ def _cascades(
 
 
 def _holding_lessons(
-    fit: _Fit,
+    fit: Fit,
     rows: np.ndarray,
     photos: TrainingSet,
     inverse_temperature: float,

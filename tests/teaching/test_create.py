@@ -13,7 +13,6 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.teaching.learning import read_heads
-from keras_janus.teaching.self_training import _Precision
 from tests.teaching.support import BLACK, COLOURS, OWN, answers, paint, wrong
 from tests.updates.support import stored_pictures
 
@@ -256,17 +255,6 @@ def test_a_copy_at_any_precision_keeps_the_unlabelled_photos_and_a_device_its_fi
     assert copy.report()["unlabelled"] == own.report()["unlabelled"]
     own.teach(album / "fresh" / "red" / "00.png", label="blue")
     assert own.write_device_copy(tmp_path / "device").report() == own.report()
-
-
-def test_the_precision_is_the_inverse_of_the_covariance():
-    random = np.random.default_rng(0)
-    labels = np.repeat(np.arange(4), 6)
-    rows = (random.normal(size=(4, 40))[labels] + random.normal(size=(24, 40))).astype(np.float32)
-    residuals = rows - np.array([rows[labels == c].mean(axis=0) for c in labels])
-    precision = _Precision(rows, labels)
-    expected = np.linalg.inv(residuals.T @ residuals / 21 + precision.ridge * np.eye(40))
-    np.testing.assert_allclose(rows @ precision, rows @ expected, atol=1e-4)
-    assert precision.ridge == pytest.approx(residuals.var() * 24 / 21, rel=0.15)
 
 
 def test_hard_frames_do_not_stretch_the_threshold(embedder, album, tmp_path):
