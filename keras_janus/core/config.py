@@ -1,11 +1,14 @@
 """What decides the meaning of a ViT's weights."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
-from keras_janus.core.checks import frozen, is_integer, is_number
+import msgspec
+
+from keras_janus.core.checks import frozen
 from keras_janus.core.geometry import Geometry
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
@@ -19,6 +22,9 @@ _NEED_A_CLASS_TOKEN = POOLINGS[:3]
 # From this field on, `to_json` leaves defaults out. A new field goes at the end.
 _FIRST_OPTIONAL = "num_registers"
 
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
+
 
 @dataclass(frozen=True)
 class ViTConfig:
@@ -28,44 +34,48 @@ class ViTConfig:
     9
     """
 
-    image_shape: tuple[int, ...] = (224, 224, 3)
-    patch_size: int = 16
-    num_layers: int = 12
-    num_heads: int = 12
-    hidden_dim: int = 768
-    mlp_dim: int | tuple[int, ...] = 3072
-    num_classes: int | None = None
+    image_shape: tuple[Count, ...] = (224, 224, 3)
+    patch_size: Count = 16
+    num_layers: Count = 12
+    num_heads: Count = 12
+    hidden_dim: Count = 768
+    mlp_dim: Count | tuple[Count, ...] = 3072
+    num_classes: Count | None = None
     pooling: str = "token"
     head_norm: str | None = None
-    head_norm_epsilon: float | None = None
-    pre_logits_dim: int | tuple[int, ...] | None = None
+    head_norm_epsilon: Amount | None = None
+    pre_logits_dim: Count | tuple[Count, ...] | None = None
     class_token: bool = True
     distillation_token: bool = False
     layer_scale: bool = False
     proportional_attention: bool = True
     activation: str = "gelu"
-    layer_norm_epsilon: float = 1e-6
-    dropout_rate: float = 0.0
-    tubelet_size: int = 1
-    stem_filters: tuple[int, ...] = ()
+    layer_norm_epsilon: Amount = 1e-6
+    dropout_rate: Amount = 0.0
+    tubelet_size: Count = 1
+    stem_filters: tuple[Count, ...] = ()
 
-    num_registers: int = 0
-    rotary_base: float | None = None
-    resize_to: tuple[int, ...] | None = None
+    num_registers: Annotated[int, msgspec.Meta(ge=0)] = 0
+    rotary_base: Amount | None = None
+    resize_to: tuple[Count, Count] | None = None
     crop_to_patches: bool = False
     embedding_norm: bool = False
-    head_dim: int | None = None
+    head_dim: Count | None = None
     gated_mlp: bool = False
     mlp_output_activation: bool = False
-    pooling_mlp_dim: int | None = None
+    pooling_mlp_dim: Count | None = None
     pre_logits_activation: str = "tanh"
     normalize_features: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            object.__setattr__(self, name, frozen(value))
-        self._check_numbers()
-        self._check_shape()
+        for field in fields(self):
+            object.__setattr__(self, field.name, value := frozen(getattr(self, field.name)))
+            try:
+                if field.type is not bool:  # Checkpoints also write 0, 1 and null.
+                    msgspec.convert(value, field.type)
+            except msgspec.ValidationError as error:
+                self._require(False, f"`{field.name}` is invalid. {error}", field.name)
+        self._check_sizes()
         self._check_choices()
 
     @property
@@ -111,54 +121,23 @@ class ViTConfig:
             received = ", ".join(f"{n}={value!r}" for n, value in zip(names, shown, strict=True))
             raise ValueError(f"{rule}. Received: {received}")
 
-    def _check_numbers(self) -> None:
-        for name in ("patch_size", "num_layers", "num_heads", "hidden_dim", "tubelet_size"):
-            self._require(_count(getattr(self, name)), f"`{name}` must be a positive integer", name)
-        for name in ("num_classes", "head_dim", "pooling_mlp_dim"):
-            value = getattr(self, name)
-            self._require(value is None or _count(value), f"`{name}` must be positive", name)
-        for name in ("layer_norm_epsilon", "head_norm_epsilon", "rotary_base", "dropout_rate"):
-            value, optional = getattr(self, name), name in ("head_norm_epsilon", "rotary_base")
-            self._require(
-                (optional and value is None) or (is_number(value) and 0 <= value < math.inf),
-                f"`{name}` must be a number of at least 0",
-                name,
-            )
+    def _check_sizes(self) -> None:
+        shape = self.image_shape
         self._require(
-            _count(self.mlp_dim) or _counts(self.mlp_dim, self.num_layers),
-            "`mlp_dim` must be a positive integer, or a list with one for each block",
+            len(shape) in (3, 4),
+            "`image_shape` must be (height, width, channels) or (frames, height, width, channels)",
+            "image_shape",
+        )
+        self._require(
+            isinstance(self.mlp_dim, int) or len(self.mlp_dim) == self.num_layers,
+            "`mlp_dim` must be one width, or a list with one for each block",
             "mlp_dim",
-        )
-        widths = self.pre_logits_dim
-        self._require(
-            widths is None or _count(widths) or _counts(widths),
-            "`pre_logits_dim` must be positive, or a list of such widths",
-            "pre_logits_dim",
-        )
-        self._require(_counts(self.stem_filters), "`stem_filters` must list counts", "stem_filters")
-        self._require(
-            is_integer(self.num_registers) and self.num_registers >= 0,
-            "`num_registers` must be an integer of at least 0",
-            "num_registers",
         )
         self._require(
             self.hidden_dim % self.num_heads == 0
             or (self.head_dim and self.pooling != "attention"),
             "`num_heads` must divide `hidden_dim`",
             *("hidden_dim", "num_heads"),
-        )
-
-    def _check_shape(self) -> None:
-        shape = self.image_shape
-        self._require(
-            _counts(shape, 3, 4),
-            "`image_shape` must be (height, width, channels) or (frames, height, width, channels)",
-            "image_shape",
-        )
-        self._require(
-            self.resize_to is None or _counts(self.resize_to, 2),
-            "`resize_to` must be (height, width)",
-            "resize_to",
         )
         whole = all(side % self.patch_size == 0 for side in self.resize_to or shape[-3:-1])
         self._require(
@@ -219,12 +198,3 @@ def count_classes(labels: Sequence[str] | None, num_classes: int | None) -> int 
             f"Received: {len(labels)} labels, num_classes={num_classes}"
         )
     return (num_classes if labels is None else len(labels)) or None
-
-
-def _count(value: Any) -> bool:
-    return is_integer(value) and value > 0
-
-
-def _counts(values: Any, *lengths: int) -> bool:
-    listed = isinstance(values, tuple) and all(map(_count, values))
-    return listed and (not lengths or len(values) in lengths)
