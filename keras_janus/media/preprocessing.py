@@ -12,6 +12,7 @@ from PIL import Image
 from keras_janus.core.checks import frozen, is_number
 from keras_janus.media.images import MAX_PIXELS, ImageSource, load_image
 
+Decoded = Image.Image | np.ndarray  # What `load_image` gave, or an RGB array.
 # A part of a picture: left, top, right and bottom, as shares of its width and height.
 Region = tuple[float, float, float, float]
 WHOLE: Region = (0.0, 0.0, 1.0, 1.0)
@@ -88,38 +89,31 @@ class Preprocessing:
             return source.copy()  # A camera's library may fill its buffer again.
         return self.fit(load_image(source, min_side=self.min_side, max_pixels=max_pixels))
 
-    def fit(
-        self, image: Image.Image | np.ndarray, *, stretch: bool = False, exact: bool = True
-    ) -> np.ndarray:
-        """As `pixels`, for what `load_image` gave or an RGB array. `stretch` crops nothing.
+    def fit(self, image: Decoded, *, stretch: bool = False, exact: bool = True) -> np.ndarray:
+        """As `pixels`, for a picture that is decoded. `stretch` crops nothing.
 
         Unless `exact`, only the crop is resized, which may round a rare value the other way. In a
         large picture, blocks of pixels are then averaged first, which is several times faster.
         """
-        fitting = _uncropped(self) if stretch and self.resize else self
         exact = exact or self.interpolation.lower() in _UNFILTERED
-        return np.asarray(fitting._fit(image, exact)).reshape(*self.size, -1)
+        resized = self.size[::-1] if stretch else self._resized(*size_of(image))
+        return np.asarray(self._fit(image, resized, exact)).reshape(*self.size, -1)
 
     def normalize(self, pixels: np.ndarray) -> np.ndarray:
         """Turns uint8 pixels, with any leading axes, into the model's float32 input."""
-        gain, offset = self._row_gain_and_offset
+        gain, offset = _row_gain_and_offset(self, pixels.shape[-2])
         rows = pixels.reshape(-1, gain.size) * gain
         rows += offset
         return rows.reshape(pixels.shape)
 
     def normalize_at(self, pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
         """As `normalize`, after resizing each of the model's frames to `size`."""
-        if size == self.size:
-            return self.normalize(pixels)
-        resample, channels = Image.Resampling[self.interpolation.upper()], pixels.shape[-1]
-        frames = [
-            Image.fromarray(frame if channels == 3 else frame[..., 0]).resize(
-                (size[1], size[0]), resample
-            )
-            for frame in pixels.reshape(-1, *self.size, channels)
-        ]
-        resized = np.array(frames).reshape(*pixels.shape[:-3], *size, channels)
-        return _at_size(self, size).normalize(resized)
+        if size != self.size:
+            frames = pixels.reshape(-1, *pixels.shape[-3:])
+            images = (Image.fromarray(x if x.shape[-1] == 3 else x[..., 0]) for x in frames)
+            resized = np.array([image.resize((size[1], size[0]), self._filter) for image in images])
+            pixels = resized.reshape(*pixels.shape[:-3], *size, pixels.shape[-1])
+        return self.normalize(pixels)
 
     def batch(self, sources: ImageSource | Iterable[ImageSource]) -> np.ndarray:
         """The float32 batch for one image or several."""
@@ -130,28 +124,24 @@ class Preprocessing:
         pixels = [self.pixels(item) for item in items]
         return self.normalize(np.array(pixels, np.uint8).reshape(-1, *self.size, len(self.mean)))
 
-    @functools.cached_property
-    def _row_gain_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
-        # NumPy broadcasts over whole rows far faster than over three channels.
-        mean, std = np.tile(self.mean, self.size[1]), np.tile(self.std, self.size[1])
-        return (self.scale / std).astype(np.float32), (-mean / std).astype(np.float32)
+    @property
+    def _filter(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
 
-    def _fit(self, source: Image.Image | np.ndarray, exact: bool) -> Image.Image:
-        (rows, columns), size = self.size, size_of(source)
-        resample = Image.Resampling[self.interpolation.upper()]
-        width, height = self._resized(*size)
+    def _fit(self, source: Decoded, resized: tuple[int, int], exact: bool) -> Image.Image:
+        (rows, columns), (width, height), size = self.size, resized, size_of(source)
         margins = (width - columns, height - rows)
         left, top = (round(m / 2) if self.round_crop else m // 2 for m in margins)
         thin = width * height > _THIN_IMAGE_RATIO * rows * columns
-        if (thin or not exact) and min(left, top) >= 0 and (width, height) != size:
+        if (thin or not exact) and min(left, top) >= 0 and resized != size:
             x, y = size[0] / width, size[1] / height
             box = (left * x, top * y, (left + columns) * x, (top + rows) * y)
             block = (min(max(int(x), 1), _LONGEST_BLOCK), min(max(int(y), 1), _LONGEST_BLOCK))
             if not exact and block != (1, 1) and is_large(source):
                 source, box = _reduced(source, box, block)
-            return self._coloured(source).resize((columns, rows), resample, box=box)
-        resized = self._coloured(source).resize((width, height), resample)
-        return resized.crop((left, top, left + columns, top + rows))
+            return self._coloured(source).resize((columns, rows), self._filter, box=box)
+        whole = self._coloured(source).resize(resized, self._filter)
+        return whole.crop((left, top, left + columns, top + rows))
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:
         """A picture's width and height before the crop."""
@@ -162,31 +152,28 @@ class Preprocessing:
         new, old = new * self.resize, old * min(self.size)
         return width * new // old, height * new // old
 
-    def _coloured(self, source: Image.Image | np.ndarray) -> Image.Image:
+    def _coloured(self, source: Decoded) -> Image.Image:
         image = load_image(source) if isinstance(source, np.ndarray) else source
         return image.convert("L") if len(self.mean) == 1 else image
 
 
-_at_size = functools.lru_cache(maxsize=16)(Preprocessing.for_size)
+@functools.lru_cache(maxsize=32)
+def _row_gain_and_offset(preprocessing: Preprocessing, width: int) -> tuple[np.ndarray, np.ndarray]:
+    # NumPy broadcasts over whole rows far faster than over three channels.
+    mean, std = np.tile(preprocessing.mean, width), np.tile(preprocessing.std, width)
+    return (preprocessing.scale / std).astype(np.float32), (-mean / std).astype(np.float32)
 
 
-@functools.lru_cache(maxsize=16)
-def _uncropped(preprocessing: Preprocessing) -> Preprocessing:
-    return replace(preprocessing, resize=None)
-
-
-def size_of(image: Image.Image | np.ndarray) -> tuple[int, int]:
+def size_of(image: Decoded) -> tuple[int, int]:
     """Its width and height."""
     return (image.shape[1], image.shape[0]) if isinstance(image, np.ndarray) else image.size
 
 
-def is_large(image: Image.Image | np.ndarray) -> bool:
+def is_large(image: Decoded) -> bool:
     return math.prod(size_of(image)) >= _LARGE_PIXELS
 
 
-def _reduced(
-    source: Image.Image | np.ndarray, box: Region, block: tuple[int, int]
-) -> tuple[Image.Image | np.ndarray, Region]:
+def _reduced(source: Decoded, box: Region, block: tuple[int, int]) -> tuple[Decoded, Region]:
     """The means of the whole blocks of pixels that cover `box`, and that box among them.
 
     Where the picture ends within a block, that is left out: less than a pixel of the result.
