@@ -1,10 +1,7 @@
-"""The HTTP client for other people's servers, and showing a URL without its secrets.
-
-Importing this is cheap: urllib3 is loaded at the first request.
-"""
+"""The HTTP client for other people's servers, and showing a URL without its secrets."""
 
 import base64
-import functools
+import gzip
 import io
 import ipaddress
 import os
@@ -13,17 +10,20 @@ import socket
 import ssl
 import string
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from http.client import HTTPException, HTTPResponse, responses
+from email.utils import mktime_tz, parsedate_tz
+from http.client import HTTPException, HTTPResponse, IncompleteRead, responses
 from itertools import takewhile
-from typing import Any, Self
-from urllib import request as urllib_request
+from typing import Any
+from urllib import request as urllib
+from urllib.error import URLError
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from keras_janus import __version__
 
-_MAX_REDIRECTS = 10
+_MAX_REDIRECTS, _REDIRECTS = 10, (301, 302, 303, 307, 308)
 _SLOWEST_BYTES_A_SECOND = 1000
 _SCHEME = re.compile(r"([A-Za-z][\w+]*(:/+|//+))?")  # Also with its colon or a slash left out.
 _HOST = re.compile(r"(\[[\w:.%]*\]|[\w.-]*)(:\d*$)?")
@@ -100,17 +100,17 @@ def tls_context(ca_file: str | os.PathLike[str] | None, *, also_system: bool) ->
 class HttpClient:
     """Each request has a connection of its own, so there is nothing to close but its reply.
 
-    Proxies come from the environment, as for urllib. A login in a URL serves this and all later
-    requests to that server, and goes to no other. Cookies are kept.
+    Proxies come from the environment. A login in a URL serves this and all later requests to that
+    server, and goes to no other. Cookies are kept.
 
     Args:
         timeout: The longest silence, in seconds. A reply also fails once it lags by this much
             behind 1,000 bytes a second, since a server that drips would never be silent.
         ca_file: The authorities to trust, in place of the system's unless `also_system`.
         password: For a URL that has a user and no password.
-        wait_for_challenge: Whether a login is sent only when the server asks. A camera that asks
-            for Digest then never gets the plain password. Some file servers never ask.
-        allow_downgrade: Whether a redirect may lead from https to plain http.
+        is_camera: If so, a redirect may lead from https to plain http, and a login is sent only
+            when the server asks, so that one that asks for Digest never gets the plain password.
+            Some file servers never ask.
         allow_http: Whether plain http may go beyond loopback, also by a redirect or a proxy.
     """
 
@@ -121,17 +121,18 @@ class HttpClient:
         ca_file: str | os.PathLike[str] | None = None,
         also_system: bool = False,
         password: str = "",
-        wait_for_challenge: bool = False,
-        allow_downgrade: bool = False,
+        is_camera: bool = False,
         allow_http: bool = True,
     ) -> None:
-        from http.cookiejar import CookieJar
-
         self._tls = tls_context(ca_file, also_system=also_system)
-        self._timeout, self._password, self._allow_http = timeout, password, allow_http
-        self._wait_for_challenge, self._allow_downgrade = wait_for_challenge, allow_downgrade
+        self._timeout, self._password, self._is_camera = timeout, password, is_camera
         self._logins: dict[tuple[str, str], tuple[str, str]] = {}  # By scheme and host.
-        self._cookies = CookieJar()
+        # urllib's own redirects read a body of any size, and its logins retry a wrong password.
+        self._opener = urllib.OpenerDirector()
+        self._opener.addheaders = [("User-agent", f"keras-janus/{__version__}")]
+        transport = _Transport(self._tls, allow_http)
+        for handler in (urllib.ProxyHandler(), urllib.HTTPCookieProcessor(), transport):
+            self._opener.add_handler(handler)
 
     def get(self, url: str, headers: Mapping[str, str] | None = None) -> "Reply":
         """Follows redirects, with `headers`, so those must hold no secret. Raises unless 2xx."""
@@ -139,21 +140,19 @@ class HttpClient:
             for _ in range(_MAX_REDIRECTS + 1):
                 url = self._take_login(url)
                 response = self._get_with_login(url, dict(headers or {}))
-                if not (location := response.get_redirect_location()):
-                    return Reply(url, response, self._timeout)
+                if response.status not in _REDIRECTS or not response.headers["Location"]:
+                    return Reply(_successful(response), self._timeout)
                 response.close()
-                target = urljoin(url, location)
-                allowed = "https", "http" if self._allow_downgrade else _site(url)[0]
-                if _site(target)[0] not in allowed:
-                    raise HttpError(f"it redirects to {_site(target)[0]:.10}, which is not secure")
-                url = target
+                allowed = "https", "http" if self._is_camera else _site(url)[0]
+                url = urljoin(url, response.headers["Location"])
+                if (scheme := _site(url)[0]) not in allowed:
+                    raise HttpError(f"it redirects to {scheme:.10}, which is not secure")
             raise HttpError(f"it redirects more than {_MAX_REDIRECTS} times")
 
     def post(self, url: str, body: bytes, headers: dict[str, str]) -> None:
         """Raises unless the status is 2xx. A redirect is not followed: it would drop the body."""
         with _explaining(self._timeout):
-            response = self._send(urllib_request.Request(url, body, headers))
-            Reply(url, response, self._timeout).close()
+            _successful(self._send(url, headers, body)).close()
 
     def _take_login(self, url: str) -> str:
         """Remembers the URL's login, and returns the rest as it goes on the wire."""
@@ -166,44 +165,23 @@ class HttpClient:
         path, query = (quote(part, string.punctuation) for part in (parts.path, parts.query))
         return parts._replace(netloc=host, path=path, query=query, fragment="").geturl()
 
-    def _get_with_login(self, url: str, headers: dict[str, str]) -> Any:
-        request = urllib_request.Request(url, None, headers)
+    def _get_with_login(self, url: str, headers: dict[str, str]) -> HTTPResponse:
         scheme, host = _site(url)
         # A login that was given for plain http also serves the same server's https.
         login = self._logins.get((scheme, host)) or self._logins.get(("http", host))
-        if login and not self._wait_for_challenge:
-            request.add_header("Authorization", _basic(*login))
-        response = self._send(request)
-        if login and response.status == 401:
-            answer = _answer(response.headers.getlist("WWW-Authenticate"), request, login)
-            if answer not in (None, request.get_header("Authorization")):
-                response.close()
-                again = headers | {"Authorization": str(answer)}
-                return self._send(urllib_request.Request(url, None, again))
+        offered = _basic(*login) if login and not self._is_camera else {}
+        response = self._send(url, headers | offered)
+        asked = _answer(response, login) if login and response.status == 401 else {}
+        if asked and asked != offered:
+            response.close()
+            return self._send(url, headers | asked)
         return response
 
-    def _send(self, request: urllib_request.Request) -> Any:
-        url, proxy = request.full_url, _proxy_for(request.full_url)
-        is_local = _is_loopback(url) and _is_loopback(proxy or url)
-        if request.type == "http" and not (self._allow_http or is_local):
-            raise PlainHttpError("anyone on the way of plain http can read and change it")
-        self._cookies.add_cookie_header(request)
-        usual = {"User-agent": f"keras-janus/{__version__}", "Connection": "close"}
-        response = _pool_manager(proxy, self._tls).urlopen(
-            request.get_method(),
-            url,
-            body=request.data,
-            headers=usual | dict(request.header_items()),
-            timeout=self._timeout,
-            retries=False,
-            redirect=False,
-            preload_content=False,
-        )
-        self._cookies.extract_cookies(response, request)
-        return response
+    def _send(self, url: str, headers: dict[str, str], body: bytes | None = None) -> HTTPResponse:
+        return self._opener.open(urllib.Request(url, body, headers), timeout=self._timeout)
 
 
-class Reply:
+class Reply(io.IOBase):
     """A body to read and then close. It is decompressed, and raises if it is cut short.
 
     Attributes:
@@ -212,52 +190,40 @@ class Reply:
         start: The place of its first byte in the whole, if the server has served a `Range`.
     """
 
-    def __init__(self, url: str, response: Any, timeout: float) -> None:
-        if not 200 <= (status := response.status) < 300:
-            response.close()
-            wait = _retry_after(response)
-            phrase = responses.get(status, "")  # The server's own words could repeat a token.
-            raise HttpError(f"the server answers {status} {phrase}".strip(), status, wait)
-        self.url, self._response, self._timeout = url, response, timeout
-        compressed = response.headers.get("Content-Encoding", "identity") != "identity"
-        self.size: int | None = None if compressed else response.length_remaining
+    def __init__(self, response: HTTPResponse, timeout: float) -> None:
+        self.url, self._response, self._timeout = response.url, response, timeout
+        compressed = "gzip" in response.headers.get("Content-Encoding", "").lower()
+        self._body = gzip.GzipFile(fileobj=response, mode="rb") if compressed else response
+        self.size = None if compressed else response.length
         served = re.match(r"bytes (\d{1,18})-", response.headers.get("Content-Range", ""))
-        self.start = int(served[1]) if served and status == 206 else 0
-
-    def read(self, size: int) -> bytes:
-        """`size` bytes, or fewer at the end."""
-        with _explaining(self._timeout):
-            return self._response.read(size)
+        self.start = int(served[1]) if served and response.status == 206 else 0
 
     def read1(self, size: int) -> bytes:
         """Up to `size` bytes of what has come. It waits only if nothing has."""
         with _explaining(self._timeout):
-            return self._response.read1(size, decode_content=True)
+            if not (data := self._body.read1(size)) and self._response.length:
+                raise IncompleteRead(data)
+            return data
 
     def close(self) -> None:
         self._response.close()
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def _successful(response: HTTPResponse) -> HTTPResponse:
+    if 200 <= (status := response.status) < 300:
+        return response
+    response.close()
+    phrase = responses.get(status, "")  # The server's own words could repeat a token.
+    wait = _seconds_until(response.headers.get("Retry-After", "").strip())
+    raise HttpError(f"the server answers {status} {phrase}".strip(), status, wait)
 
 
-def _retry_after(response: Any) -> float:
-    from urllib3 import Retry
-    from urllib3.exceptions import InvalidHeader
-
-    with suppress(InvalidHeader, ValueError, OverflowError):
-        return Retry().get_retry_after(response) or 0
+def _seconds_until(when: str) -> float:
+    """`when` is a number of seconds, or a date."""
+    with suppress(ValueError, OverflowError):
+        date = parsedate_tz(when)
+        return max(mktime_tz(date) - time.time() if date else float(int(when)), 0)
     return 0
-
-
-def _proxy_for(url: str) -> str | None:
-    scheme, host = _site(url)
-    if (proxy := urllib_request.getproxies().get(scheme)) and not urllib_request.proxy_bypass(host):
-        return proxy if "://" in proxy else f"http://{proxy}"
-    return None
 
 
 def _is_loopback(url: str) -> bool:
@@ -272,49 +238,37 @@ def _site(url: str) -> tuple[str, str]:
     return parts.scheme, parts.netloc.rpartition("@")[2].lower()
 
 
-def _basic(user: str, password: str) -> str:
-    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+def _basic(user: str, password: str) -> dict[str, str]:
+    return {"Authorization": "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()}
 
 
-def _answer(
-    challenges: list[str], request: urllib_request.Request, login: tuple[str, str]
-) -> str | None:
-    """The `Authorization` that a 401 asks for. urllib3 has no Digest, so urllib computes that."""
-    schemes = {x.partition(" ")[0].lower(): x.partition(" ")[2] for x in challenges}
+def _answer(refusal: HTTPResponse, login: tuple[str, str]) -> dict[str, str]:
+    """The header that a 401 asks for, or none if it asks for neither Digest nor Basic."""
+    challenges = (x.partition(" ") for x in refusal.headers.get_all("WWW-Authenticate", []))
+    schemes = {scheme.lower(): fields for scheme, _, fields in challenges}
     if "digest" not in schemes:
-        return _basic(*login) if "basic" in schemes else None
-    passwords = urllib_request.HTTPPasswordMgrWithDefaultRealm()
-    passwords.add_password(None, request.full_url, *login)
-    fields = filter(None, urllib_request.parse_http_list(schemes["digest"]))
-    digest = urllib_request.HTTPDigestAuthHandler(passwords).get_authorization(
-        request, urllib_request.parse_keqv_list(list(fields))
-    )
-    return f"Digest {digest}" if digest else None
+        return _basic(*login) if "basic" in schemes else {}
+    passwords = urllib.HTTPPasswordMgrWithDefaultRealm()
+    passwords.add_password(None, refusal.url, *login)
+    fields = urllib.parse_keqv_list([x for x in urllib.parse_http_list(schemes["digest"]) if x])
+    handler = urllib.HTTPDigestAuthHandler(passwords)
+    digest = handler.get_authorization(urllib.Request(refusal.url), fields)
+    return {"Authorization": f"Digest {digest}"} if digest else {}
 
 
-def _pool_manager(proxy: str | None, tls: ssl.SSLContext) -> Any:
-    import urllib3
+class _Transport(urllib.HTTPHandler, urllib.HTTPSHandler):
+    """It comes after the proxy is chosen, so a request's `host` is the proxy's if there is one."""
 
-    manager: Any
-    if proxy:
-        parts, headers = urlsplit(proxy), {}
-        if parts.username:
-            login = unquote(parts.username), unquote(parts.password or "")
-            headers["Proxy-Authorization"] = _basic(*login)
-        manager = urllib3.ProxyManager("://".join(_site(proxy)), 1, None, headers, ssl_context=tls)
-    else:
-        manager = urllib3.PoolManager(1, ssl_context=tls)
-    manager.pool_classes_by_scheme = {
-        scheme: _paced_pool(pool) for scheme, pool in manager.pool_classes_by_scheme.items()
-    }
-    return manager
+    def __init__(self, tls: ssl.SSLContext, allow_http: bool) -> None:
+        super().__init__(context=tls)
+        self._allow_http = allow_http
 
-
-@functools.cache
-def _paced_pool(pool: Any) -> type:
-    """urllib3's class `pool`, whose replies are read through `_PacedReader`."""
-    connection = type("Connection", (pool.ConnectionCls,), {"response_class": _PacedResponse})
-    return type("Pool", (pool,), {"ConnectionCls": connection})
+    def do_open(self, http_class: Any, req: urllib.Request, **options: Any) -> HTTPResponse:
+        is_local = _is_loopback(req.full_url) and _is_loopback(f"//{req.host}")
+        if _site(req.full_url)[0] == "http" and not (self._allow_http or is_local):
+            raise PlainHttpError("anyone on the way of plain http can read and change it")
+        paced: Any = type("Connection", (http_class,), {"response_class": _PacedResponse})
+        return super().do_open(paced, req, **options)
 
 
 class _PacedResponse(HTTPResponse):
@@ -347,27 +301,24 @@ class _PacedReader(io.RawIOBase):
 
 @contextmanager
 def _explaining(timeout: float) -> Iterator[None]:
-    """Raises an `HttpError` in place of the libraries' errors, which may quote a URL."""
-    from urllib3.exceptions import HTTPError
-
+    """Raises an `HttpError` in place of the library's errors, which may quote a URL."""
     try:
         yield
-    except (OSError, ValueError, HTTPException, HTTPError) as error:
-        raise _explained(error, timeout) from None
+    except (OSError, ValueError, EOFError, HTTPException, zlib.error) as error:
+        raise _explained(error.reason if isinstance(error, URLError) else error, timeout) from None
 
 
-def _explained(error: BaseException | None, timeout: float) -> HttpError:
-    while error is not None:  # urllib3 wraps the error that says what happened.
-        if isinstance(error, HttpError):
-            return error
-        if isinstance(error, ssl.SSLCertVerificationError):
-            return CertificateError(f"its certificate is not trusted ({error.verify_message})")
-        if isinstance(error, TimeoutError):
-            return HttpError(f"the server was silent for {timeout:g} s")
-        if isinstance(error, OSError) and error.strerror:
-            return HttpError(error.strerror)
-        if refused := re.match(r"Tunnel connection failed: (\d+)", str(error)):
-            return HttpError(f"the proxy answers {refused[1]}")
-        wrapped = (x for x in error.args if isinstance(x, BaseException))
-        error = error.__cause__ or next(wrapped, None)
+def _explained(error: object, timeout: float) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return CertificateError(f"its certificate is not trusted ({error.verify_message})")
+    if isinstance(error, TimeoutError):
+        return HttpError(f"the server was silent for {timeout:g} s")
+    if isinstance(error, OSError) and error.strerror:
+        return HttpError(error.strerror)
+    if isinstance(error, EOFError):
+        return HttpError("its compressed data was cut short, or is half copied there")
+    if refused := re.match(r"Tunnel connection failed: (\d+)", str(error)):
+        return HttpError(f"the proxy answers {refused[1]}")
     return HttpError("the URL or the reply is malformed, or the reply was cut short")

@@ -4,9 +4,9 @@ import io
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -18,7 +18,8 @@ logger = logging.getLogger("keras_janus")
 Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview  # A file's path, or its bytes.
 ImageSource = Encoded | Image.Image | np.ndarray
 
-ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
+PATH = (str, os.PathLike)
+ENCODED = (*PATH, bytes, bytearray, memoryview)
 # A recording of one JPEG after another starts as a photo does, so only its name tells.
 MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
 # Photos that we know by name and cannot decode, each with the reason to give.
@@ -66,8 +67,8 @@ def load_image(
         with naming_errors(name := getattr(source, "filename", "") or "the PIL image"):
             return _upright_rgb(source, name, borrowed=True)
     if isinstance(source, ENCODED):
-        with opened(source) as (file, name):
-            reason = UNREADABLE.get(Path(name).suffix.lower())
+        with opened(source) as file:
+            reason = UNREADABLE.get(Path(name := name_of(source)).suffix.lower())
             if reason and not looks_like_image(Path(name)):
                 raise ValueError(reason)
             return _upright_rgb(ImageFileReader(file, min_side, max_pixels).decode(), name)
@@ -100,15 +101,28 @@ def naming_errors(name: str, kind: type[ImageError] = ImageError) -> Iterator[No
         raise kind(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def is_open_file(source: object) -> bool:
+    # Not all files are `IOBase`, as `tempfile`'s. And `read` is no sign: a camera's gives a frame.
+    return isinstance(source, io.IOBase) or hasattr(source, "readinto")
+
+
+def name_of(source: Any) -> str:
+    """What a message calls a path, encoded bytes or an open file."""
+    if isinstance(source, ENCODED):
+        return os.fspath(source) if isinstance(source, PATH) else f"the {len(source)} bytes given"
+    name = getattr(source, "name", None)
+    return f"file descriptor {name}" if isinstance(name, int) else str(name or "the open file")
+
+
 @contextmanager
-def opened(source: Encoded, kind: type[ImageError] = ImageError) -> Iterator[tuple[BinaryIO, str]]:
-    """The file and its name. Whatever goes wrong in reading it is raised as `kind`."""
-    if isinstance(source, str | os.PathLike):
-        with naming_errors(name := os.fspath(source), kind), Path(source).open("rb") as file:
-            yield file, name
-    else:
-        with naming_errors(name := f"the {len(source)} bytes given", kind):
-            yield io.BytesIO(source), name
+def opened(source: Any, kind: type[ImageError] = ImageError) -> Iterator[BinaryIO]:
+    """Whatever goes wrong in reading it is raised as `kind`. A caller's file is left open."""
+    given = io.BytesIO(source) if isinstance(source, bytes | bytearray | memoryview) else source
+    with (
+        naming_errors(name_of(source), kind),
+        Path(given).open("rb") if isinstance(given, PATH) else nullcontext(given) as file,
+    ):
+        yield file
 
 
 def _upright_rgb(image: Image.Image, name: str, *, borrowed: bool = False) -> Image.Image:

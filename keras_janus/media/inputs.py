@@ -58,7 +58,7 @@ def decoding_bytes(
     A header that `input_pixels` would refuse raises the same error here.
     """
     if len(image_shape) == 3:
-        with opened(data) as (file, _):
+        with opened(data) as file:
             return ImageFileReader(file, preprocessing.min_side, max_pixels).peak_bytes()
     with open_video(data, max_pixels) as video:
         return video.decoding_bytes()

@@ -1,4 +1,4 @@
-"""Opening a camera, a URL, a pipe or a caller's open file as PyAV's container."""
+"""Opening a camera, a URL or a pipe as PyAV's container."""
 
 import base64
 import io
@@ -11,7 +11,7 @@ import stat
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +20,9 @@ from urllib.request import getproxies
 
 from keras_janus.core.checks import is_integer
 from keras_janus.core.http import CertificateError, HttpClient, HttpError, Reply, without_secrets
+from keras_janus.media import decoding
 from keras_janus.media.decoding import VideoError, import_av, open_container
+from keras_janus.media.images import is_open_file, name_of
 
 logger = logging.getLogger("keras_janus")
 
@@ -37,24 +39,32 @@ _SEGMENT = re.compile(r"((?:^#.*\n\s*)+)(.*\S)?", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Address:
-    """Where FFmpeg finds a feed.
-
-    `name` is safe to show. `location` may hold a password. An open `file` has none.
-    """
+    """Where FFmpeg finds a feed. `name` is safe to show, and `location` may hold a password."""
 
     kind: Literal["url", "camera", "pipe"]
     name: str
-    location: str = field(repr=False)
+    location: Any = field(repr=False)  # Text, or the caller's open pipe.
     options: dict[str, str]
     format: str | None = None
-    file: Any = None
+
+
+def binary_file(file: Any) -> Any:
+    """The bytes of what the caller has opened, perhaps as text, such as `sys.stdin`."""
+    file = file.buffer if isinstance(file, io.TextIOWrapper) else file
+    rule = 'A file must be open for reading bytes, as by "rb".'
+    if getattr(file, "closed", False):
+        raise VideoError(f"{rule} Received: a closed file")
+    if isinstance(file, io.TextIOBase):
+        raise VideoError(f"{rule} Received: {type(file).__name__}")
+    if hasattr(file, "readable") and not file.readable():
+        raise VideoError(f"{rule} Received: a file that is open for writing")
+    return file
 
 
 def address_of(source: Any) -> Address | None:
-    """None for what is no feed: a plain file's path, bytes, or frames."""
-    # Not all files are `IOBase`, as `tempfile`'s. And `read` is no sign: a camera's gives a frame.
-    if isinstance(source, io.IOBase) or hasattr(source, "readinto"):
-        return None if isinstance(source, io.BytesIO) else _file_address(source)
+    """None for what is no feed: a file that can seek, its path or its bytes, or frames."""
+    if is_open_file(source) and not (hasattr(source, "seekable") and source.seekable()):
+        return Address("pipe", name_of(source), source, {"protocol_whitelist": "none"})
     if is_integer(source):
         return _camera_address(int(source))
     return _named_address(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
@@ -122,160 +132,106 @@ def _camera_address(camera: int | str) -> Address:
     return Address("camera", f"the camera {path}", path, {}, "v4l2")
 
 
-def _file_address(file: Any) -> Address:
-    """A file or a pipe that the caller has opened, perhaps as text, such as `sys.stdin`."""
-    file = file.buffer if isinstance(file, io.TextIOWrapper) else file
-    rule = 'A file must be open for reading bytes, as by "rb".'
-    if getattr(file, "closed", False):
-        raise VideoError(f"{rule} Received: a closed file")
-    if isinstance(file, io.TextIOBase):
-        raise VideoError(f"{rule} Received: {type(file).__name__}")
-    if hasattr(file, "readable") and not file.readable():
-        raise VideoError(f"{rule} Received: a file that is open for writing")
-    name = getattr(file, "name", None)
-    if not name or not isinstance(name, str):
-        name = f"file descriptor {name}" if isinstance(name, int) else "the open file"
-    return Address("pipe", name, "", {"protocol_whitelist": "none"}, file=file)
+@contextmanager
+def open_address(address: Address, stop: threading.Event) -> Iterator[Any]:
+    """FFmpeg takes a failure of our own readers for an end, so that is raised in its place."""
+    failures = _Failures()
+    try:
+        with _open(address, failures, stop) as container:
+            yield container
+    except (import_av().FFmpegError, VideoError):
+        if not failures.first:
+            raise
+    if failures.first:
+        raise VideoError(failures.first)
 
 
-def can_seek(file: Any) -> bool:
-    return hasattr(file, "seekable") and file.seekable()
-
-
-def open_address(
-    address: Address, timeout: float, stop: threading.Event
-) -> AbstractContextManager[Any]:
-    """`timeout` is the longest silence, in seconds, of anything but a pipe."""
-    av, options = import_av(), {**address.options, "analyzeduration": "500000"}
-    if address.file is not None:
-        file = _OpenFile(address.file, stop)
-        return _open_through(file, file, container_options=options)
-    if address.location.startswith("http"):
-        formats = {"format_whitelist": ",".join(av.formats_available - _PLAYLISTS)}
-        with suppress(av.ArgumentError):  # How FFmpeg refuses a format that is not listed.
-            return open_container(
-                address.location, container_options=options | formats, timeout=timeout
-            )
-        fetcher = _HlsFetcher(address.name, timeout)
-        playlist = fetcher.open(address.location, 0, {})
-        playlist.name = address.location  # Where FFmpeg reloads a live one from.
-        return _open_through(
-            fetcher,
-            playlist,
-            format="hls",
-            # FFmpeg can keep a connection open only if it is one of its own.
-            container_options=options | {"http_persistent": "0", "http_multiple": "0"},
-            timeout=timeout,
-            io_open=fetcher.open,
+def _open(address: Address, failures: "_Failures", stop: threading.Event) -> Any:
+    av, location = import_av(), address.location
+    options = {**address.options, "analyzeduration": "500000"}
+    if not isinstance(location, str):
+        return open_container(_Reader(location, failures, stop), container_options=options)
+    timeout = None if address.kind == "pipe" else decoding.SILENCE_SECONDS
+    if not location.startswith("http"):
+        return open_container(
+            location, format=address.format, container_options=options, timeout=timeout
         )
+    formats = {"format_whitelist": ",".join(av.formats_available - _PLAYLISTS)}
+    with suppress(av.ArgumentError):  # How FFmpeg refuses a format that is not listed.
+        return open_container(location, container_options=options | formats, timeout=timeout)
+    fetcher = _HlsFetcher(address.name, failures, stop)
+    playlist = fetcher.open(location, 0, {})
+    playlist.name = location  # Where FFmpeg reloads a live one from.
+    # FFmpeg can keep a connection open only if it is one of its own.
+    options |= {"http_persistent": "0", "http_multiple": "0"}
     return open_container(
-        address.location,
-        format=address.format,
-        container_options=options,
-        timeout=None if address.kind == "pipe" else timeout,
+        playlist, format="hls", container_options=options, timeout=timeout, io_open=fetcher.open
     )
 
 
-@contextmanager
-def _open_through(
-    reader: "_OpenFile | _HlsFetcher", source: Any, **arguments: Any
-) -> Iterator[Any]:
-    """A failure of `reader` looks like an end to FFmpeg, and is raised in place of that."""
-    try:
-        with open_container(source, **arguments) as container:
-            yield container
-    except (import_av().FFmpegError, VideoError):
-        if reader.failure is None:
-            raise
-    if reader.failure is not None:
-        raise VideoError(reader.failure)
+class _Failures:
+    """Keeps the `first` error of the calls that FFmpeg makes, which PyAV would only print."""
+
+    first: str | None = None
+
+    @contextmanager
+    def noted(self, context: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # A caller's file may raise anything.
+            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            remedy = ": see $SSL_CERT_FILE" if isinstance(error, CertificateError) else ""
+            self.first = self.first or context + cause + remedy
 
 
-class _OpenFile:
-    """Reads a caller's `file`, from its start if it can seek. It is never closed here.
+class _Reader:
+    """Gives FFmpeg whatever has come from a caller's pipe or a reply. It never closes that.
 
-    Its descriptor will not do: the object may hold bytes in a buffer, or decompress them, and the
-    number goes to another file once the object is collected.
-
-    PyAV would print an error that is raised in a read, so the first is kept in `failure`.
+    A pipe's descriptor will not do: the object may hold bytes in a buffer, or decompress them, and
+    the number goes to another file once the object is collected.
     """
 
-    def __init__(self, file: Any, stop: threading.Event) -> None:
-        if getattr(file, "closed", False):
-            raise VideoError("it was closed before the stream was read")
-        self.failure: str | None = None
-        self._file, self._stop = file, stop
-        self._read = getattr(file, "read1", file.read)  # Whatever has come, without waiting.
-        self._seekable = can_seek(file)
-        self._is_pipe = (
-            os.name == "posix"
-            and isinstance(getattr(file, "raw", file), io.FileIO)
-            and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode)
-        )
-        if self._seekable:
-            file.seek(0)
+    def __init__(self, file: Any, failures: _Failures, stop: threading.Event) -> None:
+        self._file, self._failures, self._stop = file, failures, stop
+        self._read = getattr(file, "read1", None) or file.read
 
     def read(self, size: int) -> bytes:
-        try:
-            return self._read(size) if not self._is_pipe or self._wait() else b""
-        except Exception as error:  # The object is the caller's, and may raise anything.
-            self.failure = self.failure or getattr(error, "strerror", None) or str(error)
-            return b""
+        with self._failures.noted():
+            if self._is_ready():
+                return self._read(size)
+        return b""
 
-    def seekable(self) -> bool:
-        return self._seekable
-
-    def seek(self, offset: int, whence: int) -> int:
-        try:
-            self._file.seek(offset, whence)
-            return self.tell()
-        except (OSError, ValueError, EOFError):
-            return -1
-
-    def tell(self) -> int:
-        return self._file.tell()
-
-    def _wait(self) -> bool:
-        """A read that waited would hold the file's lock, and so block its owner's `close`."""
-        with selectors.DefaultSelector() as selector:
-            while not self._stop.is_set():
-                selector.register(self._file, selectors.EVENT_READ)
+    def _is_ready(self) -> bool:
+        """A read that waited on a pipe would hold its lock, and so block its owner's `close`."""
+        raw = getattr(self._file, "raw", self._file)
+        is_fifo = isinstance(raw, io.FileIO) and stat.S_ISFIFO(os.fstat(raw.fileno()).st_mode)
+        if not is_fifo or os.name != "posix":
+            return True
+        while not self._stop.is_set():
+            with selectors.DefaultSelector() as selector:
+                selector.register(raw, selectors.EVENT_READ)
                 if selector.select(_POLL_SECONDS):
                     return True
-                selector.unregister(self._file)
         return False
 
 
 class _HlsFetcher:
     """Fetches an HLS stream for FFmpeg, which by itself passes no TLS option on to the segments.
 
-    FFmpeg would ignore an error, so one is kept in `failure`, and what follows is empty.
+    FFmpeg would skip a segment that fails, so whatever follows a failure is empty.
     """
 
-    def __init__(self, name: str, timeout: float) -> None:
-        self.failure: str | None = None
-        self._name, self._warned = name, False
+    def __init__(self, name: str, failures: _Failures, stop: threading.Event) -> None:
+        self._name, self._failures, self._stop, self._warned = name, failures, stop, False
         self._tags: dict[str, dict[str, str]] = {}  # By playlist, then by link.
-        self._http = HttpClient(timeout, wait_for_challenge=True, allow_downgrade=True)
+        self._http = HttpClient(decoding.SILENCE_SECONDS, is_camera=True)
 
     def open(self, url: str, flags: int, options: dict[str, str]) -> Any:
         """PyAV's `io_open`. `options` hold a segment's range of bytes, and its key."""
-        with self.noting_failure():
-            if self.failure is None:
+        with self._failures.noted("a playlist or a segment cannot be fetched: "):
+            if not self._failures.first:
                 return self._part(url, options)
         return io.BytesIO()
-
-    @contextmanager
-    def noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, import_av().FFmpegError) as error:
-            cause = "a playlist or a segment cannot be fetched"
-            if isinstance(error, HttpError | VideoError):  # Any other error may quote a URL.
-                cause += f": {error}"
-            if isinstance(error, CertificateError):
-                cause += ": see $SSL_CERT_FILE"
-            self.failure = self.failure or cause
 
     def _part(self, url: str, options: dict[str, str]) -> Any:
         link = url.removeprefix("crypto+")
@@ -296,37 +252,27 @@ class _HlsFetcher:
             return io.BytesIO()
         if url.startswith("crypto+"):
             return io.BytesIO(_decrypted(_whole(response), options))
-        start = response.read(7)
-        if start != b"#EXTM3U":
-            return _Segment(start, response, self)
-        # FFmpeg cannot see a redirect, so each link is made absolute.
-        text = (start + _whole(response)).decode(errors="replace")
-        text = _LINK.sub(lambda found: urljoin(response.url, found[0]), text)
+        if "#EXTINF" in tags:  # It plays as it comes. The reply closes once FFmpeg lets go of it.
+            return _Reader(response, self._failures, self._stop)
+        if not (data := _whole(response)).startswith(b"#EXTM3U"):
+            return io.BytesIO(data)
+        text = data.decode(errors="replace")
+        try:  # FFmpeg cannot see a redirect, so each link is made absolute.
+            text = _LINK.sub(lambda found: urljoin(response.url, found[0]), text)
+        except ValueError:  # Its message may quote a password.
+            raise VideoError("a link is malformed") from None
         self._tags[link] = {segment: tags for tags, segment in _SEGMENT.findall(text)}
         return io.BytesIO(text.encode())
 
 
-class _Segment:
-    """A response whose first bytes were already read."""
-
-    def __init__(self, start: bytes, response: Reply, fetcher: _HlsFetcher) -> None:
-        self._start, self._response, self._fetcher = io.BytesIO(start), response, fetcher
-
-    def read(self, size: int) -> bytes:
-        with self._fetcher.noting_failure():
-            return self._start.read(size) or self._response.read1(size)
-        return b""
-
-    def close(self) -> None:
-        self._response.close()
-
-
 def _whole(response: Reply) -> bytes:
+    data = bytearray()
     with response:
-        data = response.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise VideoError(f"it is over {_MAX_BYTES >> 20} MB")
-    return data
+        while part := response.read1(2**16):
+            data += part
+            if len(data) > _MAX_BYTES:
+                raise VideoError(f"it is over {_MAX_BYTES >> 20} MB")
+    return bytes(data)
 
 
 def _decrypted(data: bytes, options: dict[str, str]) -> bytes:

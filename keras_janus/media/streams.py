@@ -29,17 +29,18 @@ from keras_janus.media.images import (
     Encoded,
     ImageError,
     ImageSource,
+    is_open_file,
     load_image,
     naming_errors,
 )
-from keras_janus.media.opening import Address, address_of, can_seek, open_address
+from keras_janus.media.opening import Address, address_of, binary_file, open_address
 from keras_janus.media.preprocessing import Region, pixel_box
 from keras_janus.media.video import read_frames
 
 logger = logging.getLogger("keras_janus")
 
 StreamSource = Encoded | int | IO[bytes] | Iterable[ImageSource | tuple[float, ImageSource]]
-Reader = Callable[[threading.Event], Generator[TimedFrame, None, None]]
+Frames = Generator[TimedFrame, None, None]
 
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 8.0
 # No camera sends this many frames a second.
@@ -67,36 +68,30 @@ class Options:
         return None if self.every_frame else self.fps
 
 
-def reader_of(source: StreamSource, options: Options) -> Reader:
+def reader_of(source: StreamSource, options: Options) -> Callable[[threading.Event], Frames]:
     """Checks `source`. Nothing is opened until the reader is called and iterated."""
-    item: Any = source
+    item: Any = binary_file(source) if is_open_file(source) else source
     if address := address_of(item):
-        live = False if options.live is None and can_seek(address.file) else options.live
-        return _thinning(partial(_feed_frames, address, live), options.wanted_fps)
-    if isinstance(item, io.BytesIO):
-        item = item.getvalue()
-    if isinstance(item, ENCODED):
+        all_frames = partial(_feed_frames, address, options.live)
+    elif isinstance(item, ENCODED) or is_open_file(item):
         return partial(_file_frames, item, options)
-    if not isinstance(item, Iterable) or (isinstance(item, np.ndarray) and item.ndim != 4):
+    elif isinstance(item, Iterable) and (not isinstance(item, np.ndarray) or item.ndim == 4):
+        all_frames = partial(_given_frames, item, options)
+    else:
         raise VideoError(
             "A stream is a video, a camera's number, a URL, '-' or an iterable of frames. "
             f"Received: {type(item).__name__}"
             + (f" of shape {item.shape}" if isinstance(item, np.ndarray) else "")
         )
-    return _thinning(partial(_given_frames, item, options), options.wanted_fps)
 
-
-def _thinning(reader: Reader, fps: float | None) -> Reader:
-    def read(stop: threading.Event) -> Generator[TimedFrame, None, None]:
-        with closing(reader(stop)) as frames:
-            yield from thinned(frames, fps)
+    def read(stop: threading.Event) -> Frames:
+        with closing(all_frames(stop)) as frames:
+            yield from thinned(frames, options.wanted_fps)
 
     return read
 
 
-def _file_frames(
-    source: Encoded, options: Options, stop: threading.Event
-) -> Generator[TimedFrame, None, None]:
+def _file_frames(source: Encoded, options: Options, stop: threading.Event) -> Frames:
     """A file that is called live plays at its own speed, as a stand-in for a camera."""
     start = None
     frames: Any = read_frames(source, options.wanted_fps)
@@ -108,9 +103,7 @@ def _file_frames(
             yield TimedFrame(seconds, held(pixels), bool(options.live))
 
 
-def _given_frames(
-    items: Iterable[Any], options: Options, stop: threading.Event
-) -> Generator[TimedFrame, None, None]:
+def _given_frames(items: Iterable[Any], options: Options, stop: threading.Event) -> Frames:
     start, last, skipped = None, -math.inf, 0
     with closing(items) if isinstance(items, Generator) else nullcontext():
         for index, item in enumerate(items):
@@ -142,9 +135,7 @@ def _given_frames(
             last, skipped = seconds, 0
 
 
-def _feed_frames(
-    address: Address, live: bool | None, stop: threading.Event
-) -> Generator[TimedFrame, None, None]:
+def _feed_frames(address: Address, live: bool | None, stop: threading.Event) -> Frames:
     """Yields frames whose times start at 0 and rise, also across a reconnection."""
     decoder, start, dropped = Decoder(address.name), None, 0
     with closing(read_ahead(_Feed(address, live, stop).packets(), stop)) as packets:
@@ -192,13 +183,13 @@ class _Feed:
         """Yields the packets of one connection. Returns why it failed, or None if it ended."""
         av, self._stills = import_av(), 0
         try:
-            with open_address(self._address, decoding.SILENCE_SECONDS, self._stop) as container:
+            with open_address(self._address, self._stop) as container:
                 yield from self._packets_of(Track(container, MAX_PIXELS, is_feed=True))
         except (av.ExitError, av.BlockingIOError):
             return f"it was silent for {decoding.SILENCE_SECONDS:g} s"
         except (av.FFmpegError, VideoError) as error:
             cause = getattr(error, "strerror", None) or str(error)
-            encrypted = self._address.location.startswith(("https:", "rtsps:"))
+            encrypted = str(self._address.location).startswith(("https:", "rtsps:"))
             if getattr(error, "errno", None) == errno.EIO and encrypted:
                 cause += ". Its certificate may not be trusted: see $SSL_CERT_FILE"
             return cause

@@ -17,9 +17,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from keras_janus.core.checks import positive_integer, positive_number
-from keras_janus.media import decoding
+from keras_janus.media import decoding, images
 from keras_janus.media.decoding import TIME_SLACK, Decoder, Frame, Packet, Track, VideoError
-from keras_janus.media.images import ENCODED, MAX_PIXELS, MJPEG_SUFFIXES, Encoded, opened
+from keras_janus.media.images import ENCODED, MAX_PIXELS, MJPEG_SUFFIXES, PATH, Encoded
 from keras_janus.media.preprocessing import Preprocessing
 
 # VideoMAE's Kinetics models saw every fourth frame of video at 30 frames a second.
@@ -55,7 +55,7 @@ _IMAGE_START = re.compile(rb"GIF8|BM|II\*|MM\0|P[56]|\x89PNG|\xff\xd8\xff|RIFF")
 
 def is_video(source: Encoded) -> bool:
     """Whether a file, or encoded bytes, start as a video does. Animated images do not count."""
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, PATH):
         return _container_format(bytes(source[:_HEADER_BYTES])) is not None
     with suppress(OSError):
         if Path(source).is_file():  # A look into a pipe would use up its first bytes.
@@ -86,7 +86,7 @@ def read_clips(
     def clips() -> Iterator[np.ndarray]:
         with open_video(source, max_pixels) as video:
             times = _clip_times(video.duration(), num_frames, num_clips, clip_fps)
-            if not isinstance(source, str | os.PathLike):
+            if not isinstance(source, PATH):
                 video.decoder.pixel_budget = MAX_DECODED_PIXELS * len(times)
             # Clips may overlap, so one pass in time order fills them all.
             unfinished: dict[int, list[np.ndarray]] = defaultdict(list)
@@ -147,14 +147,14 @@ def _clip_times(duration: float, num_frames: int, num_clips: int, clip_fps: floa
 
 @contextmanager
 def open_video(source: Encoded, max_pixels: int) -> Iterator["VideoFile"]:
-    """Opens a path or encoded bytes. Whatever goes wrong in reading them becomes a `VideoError`."""
-    if not isinstance(source, ENCODED):
+    """Opens a path, encoded bytes or a file that can seek. Any failure becomes a `VideoError`."""
+    if not isinstance(source, ENCODED) and not images.is_open_file(source):
         raise VideoError(
             f"A video must be a path or encoded bytes. Received: {type(source).__name__}"
         )
     with (
-        opened(source, VideoError) as (file, name),
-        closing(VideoFile(file, name, max_pixels)) as video,
+        images.opened(source, VideoError) as file,
+        closing(VideoFile(file, images.name_of(source), max_pixels)) as video,
     ):
         yield video
 
@@ -166,6 +166,7 @@ class VideoFile:
     """
 
     def __init__(self, file: BinaryIO, name: str, max_pixels: int) -> None:
+        file.seek(0)
         header = file.read(_HEADER_BYTES)
         self._format = _container_format(header, name)
         if self._format is None:

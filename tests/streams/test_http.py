@@ -166,6 +166,13 @@ def test_a_segment_from_an_untrusted_server_is_refused(tmp_path, trusted, certif
     assert not asked
 
 
+def test_a_malformed_link_is_not_quoted(tmp_path):
+    files = hls(tmp_path)
+    files["index.m3u8"] = files["index.m3u8"].replace(b"index0", b"http://[hunter2/index0")
+    with serving(site(files)) as url, pytest.raises(VideoError, match=r"a link is malformed$"):
+        next(watched(f"{url}/index.m3u8"))
+
+
 def test_a_playlist_leads_to_no_local_file(tmp_path):
     files = hls(tmp_path)
     files["index.m3u8"] = files["index.m3u8"].replace(b"index", f"file://{tmp_path}/index".encode())

@@ -6,8 +6,6 @@ import hashlib
 import os
 import re
 import socket
-import subprocess
-import sys
 import time
 import traceback
 from http.server import BaseHTTPRequestHandler
@@ -56,7 +54,7 @@ def hello(_):
 
 def fetch(url, headers=None, timeout=20, **options):
     with HttpClient(timeout, **options).get(url, headers) as reply:
-        return b"".join(iter(lambda: reply.read(1000), b""))
+        return b"".join(iter(lambda: reply.read1(1000), b""))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +111,7 @@ def test_a_camera_that_asks_for_digest_never_gets_the_password():
         return 401, {"WWW-Authenticate": 'Digest realm="cam", nonce="n0"'}, b""
 
     with serving(answering(camera, seen := [])) as url:
-        assert fetch(url.replace("//", "//me:a%2Fb@") + "/live", wait_for_challenge=True)
+        assert fetch(url.replace("//", "//me:a%2Fb@") + "/live", is_camera=True)
     assert [x.headers.get("Authorization", "")[:6] for x in seen] == ["", "Digest"]
 
 
@@ -140,7 +138,7 @@ def test_a_certificate_needs_its_authority_and_https_does_not_lead_to_http(tmp_p
             with pytest.raises(HttpError, match="redirects to http, which is not secure"):
                 fetch(f"{url}/down", ca_file=pair[0])
             assert not seen
-            assert fetch(f"{url}/down", ca_file=pair[0], allow_downgrade=True) == b"hello"
+            assert fetch(f"{url}/down", ca_file=pair[0], is_camera=True) == b"hello"
     with pytest.raises(ValueError, match="`ca_file` is unusable"):
         HttpClient(1, ca_file=tmp_path / "absent")
 
@@ -151,6 +149,8 @@ def test_a_certificate_needs_its_authority_and_https_does_not_lead_to_http(tmp_p
         ((403, {}, b""), "the server answers 403 Forbidden$"),
         ((200, {"Content-Length": 99}, b"short"), "cut short"),
         ((200, {"Content-Encoding": "gzip"}, b"not gzip"), "malformed"),
+        ((200, {"Content-Encoding": "gzip"}, gzip.compress(b"a" * 50)[:-9]), "cut short"),
+        ((200, {"Transfer-Encoding": "chunked"}, b"9\r\nshort"), "cut short"),
         ((302, {"Location": "/hunter2"}, b""), "more than 10 times"),
         ((302, {"Location": "file:///hunter2"}, b""), "redirects to file"),
     ],
@@ -165,7 +165,7 @@ def test_a_failure_names_its_cause_and_no_secret(reply, cause):
 def test_a_compressed_body_is_decompressed_and_has_no_size():
     reply = 200, {"Content-Encoding": "gzip"}, gzip.compress(b"a" * 5000)
     with serving(answering(lambda _: reply)) as url, HttpClient(20).get(url) as body:
-        assert (body.size, body.read(9999)) == (None, b"a" * 5000)
+        assert (body.size, body.read1(9999)) == (None, b"a" * 5000)
 
 
 def test_a_post_follows_no_redirect():
@@ -204,8 +204,3 @@ def test_the_environment_names_the_proxy_and_its_exceptions(monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         fetch(f"{url}/b")
     assert [(x.path, x.headers["Proxy-Authorization"]) for x in proxied] == [(f"{url}/a", LOGIN)]
-
-
-def test_importing_does_not_load_urllib3():
-    code = "import sys, keras_janus.core.http; sys.exit('urllib3' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -89,3 +89,33 @@ def test_a_read_that_fails_is_no_end(film, capfd):
     with pytest.raises(VideoError, match="Compressed file ended"):
         list(watched(gzip.GzipFile(fileobj=io.BytesIO(compressed[:-100]))))
     assert capfd.readouterr().err == ""
+
+
+def test_an_open_file_is_read_as_its_path_is(tmp_path):
+    path = write(
+        tmp_path / "a.mp4", 60, milliseconds=[*range(0, 3000, 100), *range(3050, 6050, 100)]
+    )
+    with path.open("rb") as file:
+        assert values(watched(file, number_of, fps=1)) == [0, 10, 20, 29, 39, 49, 59]
+        assert values(watched(path, number_of, fps=1)) == [0, 10, 20, 29, 39, 49, 59]
+
+
+def test_a_pipe_that_fails_or_is_closed_is_no_end(tmp_path, capfd):
+    class Failing(io.RawIOBase):
+        data = io.BytesIO(write(tmp_path / "a.ts", 30).read_bytes())
+
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            if count := self.data.readinto(buffer):
+                return count
+            raise OSError("unplugged")
+
+    with pytest.raises(VideoError, match="Cannot read the open file: unplugged"):
+        list(watched(Failing()))
+    with piped(b"") as pipe:
+        late = watched(pipe)
+    with pytest.raises(VideoError, match=r"Cannot read file descriptor.*closed"):
+        next(late)
+    assert capfd.readouterr().err == ""
