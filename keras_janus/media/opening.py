@@ -63,7 +63,8 @@ def binary_file(file: Any) -> Any:
 
 def address_of(source: Any) -> Address | None:
     """None for what is no feed: a file that can seek, its path or its bytes, or frames."""
-    if is_open_file(source) and not (hasattr(source, "seekable") and source.seekable()):
+    stored = getattr(source, "fileobj", source)  # A gzip file claims to seek, even on a pipe.
+    if is_open_file(source) and not (hasattr(stored, "seekable") and stored.seekable()):
         return Address("pipe", name_of(source), source, {"protocol_whitelist": "none"})
     if is_integer(source):
         return _camera_address(int(source))

@@ -119,3 +119,9 @@ def test_a_pipe_that_fails_or_is_closed_is_no_end(tmp_path, capfd):
     with pytest.raises(VideoError, match=r"Cannot read file descriptor.*closed"):
         next(late)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "ts"])
+def test_a_compressed_pipe_is_a_pipe(tmp_path, suffix):
+    with piped(gzip.compress(write(tmp_path / f"a.{suffix}", 30).read_bytes())) as pipe:
+        assert values(watched(gzip.GzipFile(fileobj=pipe), number_of)) == ALL
