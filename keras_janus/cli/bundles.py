@@ -19,7 +19,7 @@ from keras_janus.cli.common import (
     options_of,
     print_table,
 )
-from keras_janus.cloud.settings import Fleet, Settings
+from keras_janus.cloud.settings import Settings
 from keras_janus.core.task import TASKS
 from keras_janus.core.terminal import cost_text, say
 from keras_janus.runtime.registry import RUNTIMES, check_name, weights_role
@@ -71,38 +71,23 @@ def export(
     if source:
         bundle = Bundle(model).export(out, quantize=precision, runtime=runtime, replace=replace)
     else:
-        bundle = Bundle(_convert(model, prompts, preprocessing, out, precision, runtime, replace))
+        from keras_janus.datasets.prompts import read_prompts
+
+        texts = read_prompts(prompts) if prompts else None  # Before the slow imports.
+        from keras_janus.export.bundles import export_bundle, load_model
+        from keras_janus.export.stages import check_runtime
+
+        check_runtime(runtime)
+        vit = load_model(model, texts, preprocessing)
+        bundle = Bundle(export_bundle(vit, out, precision, runtime=runtime, replace=replace))
     written = BundleFolder.open(out).manifest
     if not source or source.manifest != written or not out.samefile(model):
-        files = written.files
-        size = sum(
-            (out / files[x].name).stat().st_size for x in files.keys() & {role, weights_role(role)}
-        )
+        roles = written.files.keys() & {role, weights_role(role)}
+        size = sum((out / written.files[x].name).stat().st_size for x in roles)
         say(f"Wrote {out}. Its {precision or 'float32'} edge model takes {size / 1e6:.1f} MB.")
     if device_out:
         bundle.write_device_copy(device_out)
         say(f"Wrote {device_out}. There, install it with: pip install -r requirements.txt")
-
-
-def _convert(
-    model: str,
-    prompts: Path | None,
-    preprocessing: str | None,
-    out: Path,
-    precision: str | None,
-    runtime: str,
-    replace: bool,
-) -> Path:
-    from keras_janus.datasets.prompts import read_prompts
-
-    texts = read_prompts(prompts) if prompts else None
-    from keras_janus.export.bundles import export_bundle, load_model
-    from keras_janus.export.stages import check_runtime
-
-    check_runtime(runtime)
-    return export_bundle(
-        load_model(model, texts, preprocessing), out, precision, runtime=runtime, replace=replace
-    )
 
 
 def tflite(
@@ -196,9 +181,8 @@ def _print_files(told: Row) -> None:
     else:
         sizes = {file["role"]: file["bytes"] / 1e6 for file in told["files"]}
         say(f"Size:     {sum(sizes.values()):.1f} MB, with an edge model of {sizes['edge']:.1f} MB")
-    say(
-        "Versions: bundle format {format_version}, read by keras-janus {keras_janus}".format(**told)
-    )
+    version = told["format_version"]
+    say(f"Versions: bundle format {version}, read by keras-janus {told['keras_janus']}")
 
 
 def _print_levels(told: Row) -> None:
@@ -243,6 +227,10 @@ def _by(sides: int | list[int]) -> str:
     ),
     max_queue=option("Frames held before a 503.", least=1, group="Load"),
     max_batch=option("Frames that Keras runs at once.", least=1, group="Load"),
+    replicas=option("Run this many copies.", least=1, group=_RAY),
+    max_replicas=option("Add copies under load, up to this.", least=1, group=_RAY),
+    replica_gpus=option("GPUs for each copy.", least=0, group=_RAY),
+    ray_address=option("Join this cluster. Default: start one here.", group=_RAY),
 )
 def serve(
     *bundles: Annotated[
@@ -252,23 +240,9 @@ def serve(
             required=True,
         ),
     ],
-    replicas: Annotated[int | None, option("Run this many copies.", least=1, group=_RAY)] = None,
-    max_replicas: Annotated[
-        int | None, option("Add copies under load, up to this.", least=1, group=_RAY)
-    ] = None,
-    replica_gpus: Annotated[
-        float | None, option("GPUs for each copy.", least=0, group=_RAY)
-    ] = None,
-    ray_address: Annotated[
-        str | None, option("Join this cluster. Default: start one here.", group=_RAY)
-    ] = None,
     **options: Any,
 ) -> None:
     from keras_janus.cloud import ray_launch, server
 
-    settings = Settings(**options)
-    if (replicas, max_replicas, replica_gpus, ray_address) == (None,) * 4:
-        server.serve(list(bundles), settings)
-    else:
-        fleet = Fleet(replicas or 1, max_replicas, replica_gpus or 0)
-        ray_launch.serve(list(bundles), settings, fleet, ray_address)
+    on_ray = options.keys() & {"replicas", "max_replicas", "replica_gpus", "ray_address"}
+    (ray_launch if on_ray else server).serve(bundles, Settings(**options))

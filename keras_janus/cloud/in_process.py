@@ -1,7 +1,7 @@
 """A client's transport to the bundle's Keras model, in the same process."""
 
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any
 
 from keras_janus.core.clock import now_ms
 from keras_janus.edge.connection import Cancellation
@@ -9,8 +9,6 @@ from keras_janus.edge.device import Model
 from keras_janus.edge.estimates import Exchange
 from keras_janus.edge.remote import Inference, Measurement
 from keras_janus.runtime.packet import Packets
-
-T = TypeVar("T")
 
 
 class InProcess:
@@ -47,7 +45,7 @@ class InProcess:
         pass
 
 
-def _done(result: T) -> Future[T]:
-    future: Future[T] = Future()
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
     future.set_result(result)
     return future

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import Any
 
 import keras
 import numpy as np
@@ -28,11 +29,6 @@ def keras_engine(bundle: BundleFolder) -> Engine:
     model = keras.saving.load_model(bundle.file("cloud"), compile=False)
     name = "keras-gpu" if tf.config.list_logical_devices("GPU") else "keras"
     return Engine(name, {None: (KerasStages(model), model.geometry)})
-
-
-class _Outputs(NamedTuple):
-    logits: Any
-    features: Any = None
 
 
 class KerasStages:
@@ -112,20 +108,19 @@ class KerasStages:
     def mlp(self, state: Tokens, block: int) -> Tokens:
         return state._replace(values=self._mlp[block - 1](state.values))
 
-    def head(self, state: Tokens) -> _Outputs:
-        return _Outputs(*self._head(state.values, state.sizes))
+    def head(self, state: Tokens) -> tuple[Any, ...]:
+        return self._head(state.values, state.sizes)
 
-    def unload(self, state: Tokens | _Outputs, point: int) -> list[Activations]:
-        if isinstance(state, _Outputs):
-            logits = state.logits.numpy()
-            features = [None] * len(logits) if state.features is None else state.features.numpy()
-            pairs = zip(logits, features, strict=True)
+    def unload(self, state: tuple[Any, ...], point: int) -> list[Activations]:
+        if not isinstance(state, Tokens):  # The head's logits, and a classifier's features.
+            logits, *features = (x.numpy() for x in state)
+            pairs = zip_longest(logits, features[0] if features else [])
             return [Activations(point, x, features=read) for x, read in pairs]
-        rows = zip(state.values.numpy(), state.sizes.numpy(), strict=True)
-        if self._rotary:
-            width = self._width
-            return [Activations(point, x[:, :width], sizes, x[:, width:]) for x, sizes in rows]
-        return [Activations(point, values, sizes) for values, sizes in rows]
+        width, rows = self._width, zip(state.values.numpy(), state.sizes.numpy(), strict=True)
+        return [
+            Activations(point, x[:, :width], sizes, x[:, width:] if self._rotary else None)
+            for x, sizes in rows
+        ]
 
     def wait(self) -> None:
         tf.test.experimental.sync_devices()

@@ -1,7 +1,6 @@
 """Bounds on what clients can hold: connections, request bodies, and memory for decoding."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import socket
@@ -9,9 +8,9 @@ import sys
 import threading
 import time
 import traceback
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -23,12 +22,19 @@ from keras_janus.core.threads import trim_heap
 
 logger = logging.getLogger("keras_janus")
 
-
 MAX_CONNECTIONS = 10_000
 IDLE_SECONDS = 75
 _OTHER_FILES = 128  # Descriptors left for models, logs and profiles.
 _CLOSING = 32  # Connections that were shed, and that the event loop has yet to close.
 _WARNING_SECONDS = 600
+MAX_BODY_BYTES = 32 * 2**20
+SILENCE_SECONDS = 10.0
+# Bodies share one allowance from their first byte to their answer. Small ones get twice as much,
+# so that a few senders of large files cannot shut out the devices.
+MAX_HELD_BYTES = 256 * 2**20
+SMALL_BODY_BYTES = 2**20
+MAX_DECODING_BYTES = 2**30
+_WORTH_TRIMMING_BYTES = 2**26
 
 
 class _Connection(socket.socket):
@@ -49,8 +55,9 @@ class Listener(socket.socket):
     is for asyncio's own event loop, which calls `accept`. All else happens on that loop too.
     """
 
-    def __init__(self, family: int, kind: int, protocol: int) -> None:
-        super().__init__(family, kind, protocol)
+    def __init__(self, family: int) -> None:
+        # asyncio turns Nagle's delay off only on a socket that names its protocol.
+        super().__init__(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         self.limit = _connection_limit()
         self._open: dict[Any, _Connection] = {}
         # When each was last heard from, oldest first. One that waits for an answer is not here.
@@ -110,7 +117,7 @@ class Listener(socket.socket):
     def _shed(self, connection: _Connection) -> None:
         del self._idle[connection]
         self._closing.add(connection)
-        with contextlib.suppress(OSError):  # The loop then reads its end, and closes it.
+        with suppress(OSError):  # The loop then reads its end, and closes it.
             connection.shutdown(socket.SHUT_RDWR)
 
     def _forget(self, key: Any, connection: _Connection) -> None:
@@ -120,31 +127,21 @@ class Listener(socket.socket):
         self._closing.discard(connection)
 
     def _sweep(self) -> None:
-        wait: float = IDLE_SECONDS
-        while self._idle:
-            connection, since = next(iter(self._idle.items()))
-            if (left := since + IDLE_SECONDS - time.monotonic()) > 0:
-                wait = left
-                break
-            self._shed(connection)
-        self._timer = asyncio.get_running_loop().call_later(wait, self._sweep)
+        for connection, since in list(self._idle.items()):
+            if time.monotonic() > since + IDLE_SECONDS:
+                self._shed(connection)
+        self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS / 50, self._sweep)
 
 
 def bind(host: str, port: int) -> Listener:
     """Claims the port before the model loads, so that a taken one is reported at once."""
-    listener = None
+    lookup = "127.0.0.1" if host == "localhost" else host
     try:
-        lookup = "127.0.0.1" if host == "localhost" else host
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            lookup, port, type=socket.SOCK_STREAM
-        )[0]
-        # asyncio turns Nagle's delay off only on a socket that names its protocol.
-        listener = Listener(family, kind, protocol)
+        family, *_, address = socket.getaddrinfo(lookup, port, type=socket.SOCK_STREAM)[0]
+        listener = Listener(family)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
-        if listener:
-            listener.close()
         raise OSError(f"Cannot listen on {host}:{port}: {error.strerror}") from error
     return listener
 
@@ -159,63 +156,45 @@ def _connection_limit() -> int:
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft, hard = (needed if n == resource.RLIM_INFINITY else min(n, needed) for n in limits)
     if soft < hard:
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, limits[1]))
             soft = hard
     return max(soft - _CLOSING - _OTHER_FILES, min(soft // 4, MAX_CONNECTIONS))
-
-
-MAX_BODY_BYTES = 32 * 2**20
-SILENCE_SECONDS = 10.0
-# Bodies share one allowance from their first byte to their answer. Small ones get twice as much,
-# so that a few senders of large files cannot shut out the devices.
-MAX_HELD_BYTES = 256 * 2**20
-SMALL_BODY_BYTES = 2**20
 
 
 class Bodies:
     """Reads one event loop's request bodies, within limits of size, memory and silence."""
 
     def __init__(self) -> None:
-        self._held = 0
+        self._held: Counter[int] = Counter()  # Bytes, by the request's `id`.
+        self._total = 0
 
-    @contextmanager
-    def share(self) -> Iterator[Callable[[Request], Awaitable[bytes]]]:
-        """Yields the call that reads a body, which counts as held until the block ends."""
-        size = 0
-
-        def hold(more: int) -> None:
-            nonlocal size
-            size += more
-            self._held += more
-            _check_size(size)
-            limit = MAX_HELD_BYTES * (2 if size <= SMALL_BODY_BYTES else 1)
-            if self._held > limit:
-                raise OverloadedError(f"The requests in hand are past the limit of {limit} bytes")
-
+    async def read(self, request: Request) -> bytes:
+        """The body. However this ends, what came counts as held until `release`."""
+        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+            raise HTTPException(415, f"Send the body uncompressed. Received: {encoding!r}")
+        _check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
         try:
-            yield lambda request: _read(request, hold)
+            async with asyncio.timeout(SILENCE_SECONDS) as silence:
+                async for chunk in request.stream():
+                    self._held[id(request)] += len(chunk)
+                    self._total += len(chunk)
+                    body += chunk
+                    _check_size(len(body))
+                    limit = MAX_HELD_BYTES * (2 if len(body) <= SMALL_BODY_BYTES else 1)
+                    if self._total > limit:
+                        raise OverloadedError(f"The requests in hand hold over {limit} bytes")
+                    silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+            return bytes(body)
+        except TimeoutError:
+            message = f"The body stalled for {SILENCE_SECONDS:g} s"
+            raise HTTPException(408, message, {"Connection": "close"}) from None
         finally:
-            self._held -= size
+            body.clear()  # An error's traceback would keep it.
 
-
-async def _read(request: Request, hold: Callable[[int], None]) -> bytes:
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        raise HTTPException(415, f"Send the body uncompressed. Received: {encoding!r}")
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        async with asyncio.timeout(SILENCE_SECONDS) as silence:
-            async for chunk in request.stream():
-                hold(len(chunk))
-                body += chunk
-                silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
-        return bytes(body)
-    except TimeoutError:
-        message = f"The body stalled for {SILENCE_SECONDS:g} s"
-        raise HTTPException(408, message, {"Connection": "close"}) from None
-    finally:
-        body.clear()  # An error's traceback would keep it.
+    def release(self, request: Request) -> None:
+        self._total -= self._held.pop(id(request), 0)
 
 
 def _check_size(size: int) -> None:
@@ -223,28 +202,23 @@ def _check_size(size: int) -> None:
         raise TooLargeError(f"The body is past the limit of {MAX_BODY_BYTES} bytes: {size}")
 
 
-MAX_DECODING_BYTES = 2**30
-_WORTH_TRIMMING_BYTES = 2**26
-
-
-class DecodingMemory:
+class _DecodingMemory:
     """One allowance for all the files that are being decoded. Threads get their shares in turn."""
 
     def __init__(self) -> None:
-        self._limit = self._free = MAX_DECODING_BYTES
-        self._turn, self._released = threading.Lock(), threading.Condition()
+        self._held, self._turn, self._released = 0, threading.Lock(), threading.Condition()
 
     @contextmanager
     def reserve(self, size: int) -> Iterator[None]:
         """Waits until `size` bytes are free, and holds them until the block ends."""
-        if size > self._limit:
+        if size > MAX_DECODING_BYTES:
             raise TooLargeError(
                 f"Decoding this file would take {size / 2**20:.0f} MiB of memory, past the limit "
-                f"of {self._limit / 2**20:.0f} MiB. Send a smaller picture."
+                f"of {MAX_DECODING_BYTES / 2**20:.0f} MiB. Send a smaller picture."
             )
         with self._turn, self._released:
-            self._released.wait_for(lambda: size <= self._free)
-            self._free -= size
+            self._released.wait_for(lambda: self._held + size <= MAX_DECODING_BYTES)
+            self._held += size
         try:
             yield
         except Exception as error:
@@ -254,8 +228,11 @@ class DecodingMemory:
             if size > _WORTH_TRIMMING_BYTES:
                 trim_heap()
             with self._released:
-                self._free += size
+                self._held -= size
                 self._released.notify()
+
+
+decoding_memory = _DecodingMemory()
 
 
 def _clear_locals(error: BaseException | None) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 from keras_janus.cloud.catalog import check_bundles
 from keras_janus.cloud.limits import IDLE_SECONDS, bind
 from keras_janus.cloud.server import Hangups, url_of
-from keras_janus.cloud.settings import Fleet, Settings, check_machine, required_token
+from keras_janus.cloud.settings import Settings, check_machine, required_token
 from keras_janus.core.files import cache_folder
 from keras_janus.core.threads import resolve_threads
 
@@ -27,13 +27,12 @@ _APPLICATION = "keras-janus"
 _OBJECT_STORE_BYTES = 2**28
 
 
-def serve(
-    folders: Sequence[Path], settings: Settings, fleet: Fleet, address: str | None = None
-) -> None:
+def serve(folders: Sequence[Path], settings: Settings) -> None:
     """Serves until SIGTERM or SIGINT, then drains and removes the replicas. SIGHUP reloads."""
     required_token(settings.host, settings.no_auth)
+    address, most = settings.ray_address, settings.most_replicas
     if address is None:
-        check_machine(threads=settings.threads, workers=settings.workers, replicas=fleet.most)
+        check_machine(threads=settings.threads, workers=settings.workers, replicas=most)
     check_bundles(folders, settings)
     if settings.tls_cert and not settings.tls_key:
         raise ValueError(f"On Ray, --tls-cert needs --tls-key. Received only {settings.tls_cert}")
@@ -43,13 +42,13 @@ def serve(
         with bind(settings.host, settings.port) as listener:
             settings = replace(settings, port=listener.getsockname()[1])
     if address is None:
-        threads = settings.threads or max(resolve_threads(None) // fleet.most, 1)
-        settings, cluster = replace(settings, threads=threads), local_cluster(threads * fleet.most)
+        threads = settings.threads or max(resolve_threads(None) // most, 1)
+        settings, cluster = replace(settings, threads=threads), local_cluster(threads * most)
     else:
         cluster = _joined_cluster(address)
     hangups = Hangups()
     with cluster:
-        _run(folders, settings, fleet, hangups, own_cluster=address is None)
+        _run(folders, settings, hangups)
 
 
 @contextlib.contextmanager
@@ -101,9 +100,7 @@ def _joined_cluster(address: str) -> Iterator[str]:
         yield address
 
 
-def _run(
-    folders: Sequence[Path], settings: Settings, fleet: Fleet, hangups: Hangups, own_cluster: bool
-) -> None:
+def _run(folders: Sequence[Path], settings: Settings, hangups: Hangups) -> None:
     import ray
     from ray import serve as ray_serve
 
@@ -111,10 +108,9 @@ def _run(
 
     # Another cluster may yet grow, but this one would wait for the GPUs for ever.
     gpus = ray.cluster_resources().get("GPU", 0)
-    if own_cluster and fleet.replicas * fleet.replica_gpus > gpus:
-        raise ValueError(
-            f"The replicas need {fleet.replicas * fleet.replica_gpus:g} GPUs. Ray finds {gpus:g}."
-        )
+    needed = settings.fewest_replicas * (settings.replica_gpus or 0)
+    if settings.ray_address is None and needed > gpus:
+        raise ValueError(f"The replicas need {needed:g} GPUs. Ray finds {gpus:g}.")
     options = {
         "host": settings.host,
         "port": settings.port,
@@ -131,11 +127,9 @@ def _run(
         if settings.tls_cert and not proxy.get("ssl_certfile"):
             raise ValueError("Ray Serve already runs on this cluster, and without TLS")
         try:
-            logger.info("Waiting for %d replicas", fleet.replicas)
+            logger.info("Waiting for %d replicas", settings.fewest_replicas)
             replica_settings = replace(settings, tls_cert=None, tls_key=None)
-            replicas = ray_serve.run(
-                application(folders, replica_settings, fleet), name=_APPLICATION
-            )
+            replicas = ray_serve.run(application(folders, replica_settings), name=_APPLICATION)
             url = url_of(proxy["host"], proxy["port"], bool(proxy.get("ssl_certfile")))
             logger.info("Serving %s on Ray Serve at %s", settings.name, url)
             with hangups.calling(lambda: _reload(replicas)):

@@ -11,22 +11,20 @@ from ray.serve._private import replica
 from ray.serve.context import _get_global_client
 from starlette.types import ASGIApp
 
-from keras_janus.cloud import server
-from keras_janus.cloud.catalog import Catalog
-from keras_janus.cloud.service import Service
+from keras_janus.cloud.server import Routes
 from keras_janus.cloud.settings import (
     DRAIN_SECONDS,
-    Fleet,
     Settings,
     check_machine,
     environment_token,
     is_loopback,
+    listed,
     required_token,
 )
 
 DEPLOYMENT = "janus"
 DEFAULT_THREADS = 2
-_PROXY_SETTINGS = {"host", "port", "tls_cert", "tls_key"}
+_CLUSTER_SETTINGS = {"host", "port", "tls_cert", "tls_key", "ray_address"}
 # Ray lets these past a replica's full queue, so that the replica itself answers 503 at once and
 # still answers probes. A request that waited in Ray would not have that time counted as spent.
 _SPARE_REQUESTS = 8
@@ -35,36 +33,35 @@ _TARGET_REQUESTS = 2  # In hand at each replica: one running, and the next.
 
 def build(args: dict[str, Any]) -> Any:
     """The application for a config file's `args`: `bundle`, and flags of `keras-janus serve`."""
-    of_fleet = {field.name for field in fields(Fleet)}
-    of_server = {field.name for field in fields(Settings)} - _PROXY_SETTINGS
-    if "bundle" not in args or args.keys() - {"bundle", *of_fleet, *of_server}:
+    flags = {field.name for field in fields(Settings)} - _CLUSTER_SETTINGS
+    if args.keys() - flags != {"bundle"}:
         raise ValueError(
-            f"`args` needs `bundle`, and may have {sorted(of_fleet | of_server)}. The address and "
-            f"TLS go under `http_options`. Received: {sorted(args)}"
+            f"`args` needs `bundle`, and may have {sorted(flags)}. The address and TLS go under "
+            f"`http_options`. Received: {sorted(args)}"
         )
-    settings = Settings(**{name: args[name] for name in args.keys() & of_server})
-    fleet = Fleet(**{name: args[name] for name in args.keys() & of_fleet})
-    folders = args["bundle"] if isinstance(args["bundle"], list | tuple) else [args["bundle"]]
+    settings = Settings(**{name: args[name] for name in args.keys() & flags})
+    folders = listed(args["bundle"])
     if not folders or not all(isinstance(folder, str | Path) for folder in folders):
         raise ValueError(
             f"`bundle` must be a folder or a list of them. Received: bundle={args['bundle']!r}"
         )
-    return application([Path(folder) for folder in folders], settings, fleet)
+    return application([Path(folder) for folder in folders], settings)
 
 
-def application(folders: Sequence[Path], settings: Settings, fleet: Fleet) -> Any:
+def application(folders: Sequence[Path], settings: Settings) -> Any:
     """Every node that may hold a replica needs the bundles at these paths."""
     threads = settings.threads or DEFAULT_THREADS
-    scaling: dict[str, Any] = {"num_replicas": fleet.replicas}
-    if fleet.most > fleet.replicas:
-        limits = {"min_replicas": fleet.replicas, "max_replicas": fleet.most}
+    fewest, most = settings.fewest_replicas, settings.most_replicas
+    scaling: dict[str, Any] = {"num_replicas": fewest}
+    if most > fewest:
+        limits = {"min_replicas": fewest, "max_replicas": most}
         target = {"target_ongoing_requests": max(_TARGET_REQUESTS, settings.workers or 0)}
         # Devices back off from a busy server within seconds, so Ray's half minute is too slow.
         haste = {"upscale_delay_s": 3, "look_back_period_s": 5, "metrics_interval_s": 1}
         scaling = {"autoscaling_config": limits | target | haste}
     deployment = serve.deployment(
         name=DEPLOYMENT,
-        ray_actor_options={"num_cpus": threads, "num_gpus": fleet.replica_gpus},
+        ray_actor_options={"num_cpus": threads, "num_gpus": settings.replica_gpus or 0},
         max_ongoing_requests=settings.max_queue + _SPARE_REQUESTS,
         max_queued_requests=settings.max_queue,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
@@ -82,18 +79,16 @@ class _Replica:
         token = token or required_token(proxy_options()["host"], settings.no_auth)
         keep_replica_on_loopback()
         check_machine(threads=settings.threads, workers=settings.workers)
-        self._catalog = Catalog(folders, settings)
-        self._service = Service(settings.max_queue, settings.max_batch)
+        self._routes = routes = Routes(folders, settings, token)
         # A scrape reaches any one replica. Unlabelled, its counters would seem to jump about.
-        self._service.metrics.labels["replica"] = serve.get_replica_context().replica_id.unique_id
-        self._app = server.create_app(self._catalog, self._service, settings, token)
+        routes.service.metrics.labels["replica"] = serve.get_replica_context().replica_id.unique_id
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._app
+        return self._routes.app
 
     async def reload(self) -> list[tuple[int, str]]:
         """Reads this replica's bundles again, while it serves."""
-        return await asyncio.to_thread(server.reload, self._catalog, self._service)
+        return await asyncio.to_thread(self._routes.reload)
 
 
 # Below is every private name of Ray that we use. Each stands in for something that Ray lacks.

@@ -12,36 +12,35 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import uvicorn
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
-from fastapi.security import HTTPBearer
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keras_janus import __version__
 from keras_janus.cloud import limits, outputs
 from keras_janus.cloud.catalog import Catalog, Model, check_bundles
 from keras_janus.cloud.inputs import frames_of
-from keras_janus.cloud.limits import Bodies, DecodingMemory
 from keras_janus.cloud.service import Finished, Service
 from keras_janus.cloud.settings import DRAIN_SECONDS, Settings, check_machine, required_token
 from keras_janus.core.clock import now_ms
-from keras_janus.core.errors import MismatchError, UnknownModelError
+from keras_janus.core.errors import UnknownModelError
 from keras_janus.core.terminal import printable
 from keras_janus.runtime import protocol
+from keras_janus.runtime.packet import model_hash_of
 
 logger = logging.getLogger("keras_janus")
 
+_EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "parameters")
 _CLIENT_LEFT = 499
 _MAX_MESSAGE = 1000
 _PREFLIGHT_SECONDS = 7200  # The most that Chromium remembers.
@@ -54,30 +53,17 @@ def serve(folders: Sequence[Path], settings: Settings) -> None:
     check_bundles(folders, settings)
     hangups = Hangups()
     with limits.bind(settings.host, settings.port) as listener:
-        catalog = Catalog(folders, settings)
-        service = Service(settings.max_queue, settings.max_batch)
-        server = http_server(create_app(catalog, service, settings, token), listener, settings)
+        routes = Routes(folders, settings, token)
+        server = http_server(routes.app, listener, settings)
         # uvicorn raises the signal again once it has drained, which would kill the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         listener.listen(server.config.backlog)
-        if len(folders) > 1:
-            for version, (folder, model) in enumerate(zip(folders, catalog.models, strict=True), 1):
-                logger.info("Version %d, from %r, is %s", version, str(folder), str(model))
-            del model  # A reload must be able to free it.
         url = url_of(settings.host, listener.getsockname()[1], bool(settings.tls_cert))
-        engine = catalog.models[0].profile.engine
+        engine = routes.catalog.models[0].engines.profile.engine
         logger.info("Serving %s on the %s engine at %s", settings.name, engine, url)
-        with hangups.calling(lambda: reload(catalog, service)):
+        with hangups.calling(routes.reload):
             server.run([listener])
-        service.close()
-
-
-def reload(catalog: Catalog, service: Service) -> list[tuple[int, str]]:
-    report = catalog.reload()
-    failed = any(level > logging.INFO for level, _ in report)
-    service.metrics.reloads.labels("failed" if failed else "done").inc()
-    return report
 
 
 class Hangups:
@@ -129,158 +115,157 @@ def url_of(host: str, port: int, secure: bool) -> str:
     return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def create_app(
-    catalog: Catalog, service: Service, settings: Settings, token: str | None = None
-) -> ASGIApp:
-    """The ASGI application. With `token`, all but the health routes need it as a bearer token."""
-    app, routes = FastAPI(openapi_url=None), _Routes(catalog, service, settings.name, token)
-    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
-        app.add_route(f"{model}/infer", routes.infer, ["POST"])
-        app.add_route(f"{model}/ready", routes.health, ["GET"])
-        app.add_route(f"{model}/config", routes.model_config, ["GET"])
-        app.add_route(model, routes.model_metadata, ["GET"])
-    app.add_route(protocol.PROBE_ROUTE, routes.probe, ["POST"])
-    app.add_route(protocol.INFO_ROUTE, routes.info, ["GET"])
-    app.add_route("/v2", routes.server_metadata, ["GET"])
-    app.add_route("/v2/health/live", routes.health, ["GET"])
-    app.add_route("/v2/health/ready", routes.health, ["GET"])
-    app.add_route("/metrics", routes.prometheus, ["GET"])
-    for kind in (HTTPException, ValueError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, routes.refuse)
-    return _with_headers(app, settings.cors_origin)
+class Routes:
+    """Loads the bundles, and answers for them as the ASGI application `app`.
 
+    With `token`, all but the health routes need it as a bearer token.
+    """
 
-class _Routes:
-    def __init__(self, catalog: Catalog, service: Service, name: str, token: str | None) -> None:
-        self._catalog, self._service, self._name, self._token = catalog, service, name, token
-        self._bearer = HTTPBearer(auto_error=False)
-        self._bodies, self._memory = Bodies(), DecodingMemory()
+    def __init__(self, folders: Sequence[Path], settings: Settings, token: str | None) -> None:
+        self.catalog = Catalog(folders, settings)
+        self.service = Service(settings.max_queue, settings.max_batch)
+        self._name, self._token, self._bodies = settings.name, token, limits.Bodies()
+        routes: list[Route] = []
+        for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+            routes.append(self._guarded("POST", f"{model}/infer", self._infer))
+            routes.append(self._guarded("GET", f"{model}/config", self._model_config))
+            routes.append(self._guarded("GET", model, self._model_metadata))
+            routes.append(Route(f"{model}/ready", self._health))
+        routes.append(self._guarded("POST", protocol.PROBE_ROUTE, self._probe))
+        routes.append(self._guarded("GET", protocol.INFO_ROUTE, self._info))
+        routes.append(self._guarded("GET", "/v2", self._server_metadata))
+        routes.append(self._guarded("GET", "/metrics", self._metrics))
+        routes += [Route(f"/v2/health/{kind}", self._health) for kind in ("live", "ready")]
+        errors = (HTTPException, ValueError, ClientDisconnect, Exception)
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, self._refuse))
+        self.app = _with_headers(app, settings.cors_origin)
 
-    async def health(self, request: Request) -> Response:
+    def reload(self) -> list[tuple[int, str]]:
+        report = self.catalog.reload()
+        failed = any(level > logging.INFO for level, _ in report)
+        self.service.metrics.reloads.labels("failed" if failed else "done").inc()
+        return report
+
+    def _guarded(self, method: str, path: str, handle: Callable[..., Awaitable[Any]]) -> Route:
+        """A route that needs the token. `handle` gives the response, or else its JSON."""
+
+        async def endpoint(request: Request) -> Response:
+            self.service.metrics.requests.inc(handle == self._infer)
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            right = hmac.compare_digest(given.strip().encode(), (self._token or "").encode())
+            if self._token and not (right and scheme.lower() == "bearer"):
+                challenge = {"WWW-Authenticate": "Bearer"}
+                raise HTTPException(401, "The bearer token is missing or wrong", challenge)
+            try:
+                answer = await handle(request)
+            finally:
+                self._bodies.release(request)
+            return answer if isinstance(answer, Response) else JSONResponse(answer)
+
+        return Route(path, endpoint, methods=[method])
+
+    async def _health(self, request: Request) -> Response:
         try:
             self._named(request)
         except UnknownModelError:  # This route needs no token, so it lists nothing.
             raise UnknownModelError(f"No such model: {request.path_params!r:.200}") from None
         return JSONResponse({"live": True, "ready": True})
 
-    async def server_metadata(self, request: Request) -> Response:
-        await self._admit(request)
-        return JSONResponse(
-            {"name": "keras-janus", "version": __version__, "extensions": outputs.EXTENSIONS}
-        )
+    async def _server_metadata(self, request: Request) -> dict[str, Any]:
+        return {"name": "keras-janus", "version": __version__, "extensions": _EXTENSIONS}
 
-    async def model_metadata(self, request: Request) -> Response:
-        await self._admit(request)
-        model, versions = self._named(request), len(self._catalog.models)
-        queue_ms = self._service.queue_ms(model)
-        return JSONResponse(outputs.model_metadata(self._name, model, versions, queue_ms))
+    async def _model_metadata(self, request: Request) -> dict[str, Any]:
+        model = self._named(request)
+        return outputs.model_metadata(model, len(self.catalog.models), self._queue_ms(model))
 
-    async def model_config(self, request: Request) -> Response:
-        await self._admit(request)
-        return JSONResponse(outputs.model_config(self._name, self._named(request)))
+    async def _model_config(self, request: Request) -> dict[str, Any]:
+        return outputs.model_config(self._named(request))
 
-    async def info(self, request: Request) -> Response:
-        await self._admit(request)
+    async def _info(self, request: Request) -> dict[str, Any]:
         model = self._devices_model(request)
-        return JSONResponse(outputs.info(self._name, model, self._service.queue_ms(model)))
+        return outputs.info(model, self._queue_ms(model))
 
-    async def probe(self, request: Request) -> Response:
-        await self._admit(request)
-        with self._bodies.share() as read:
-            await read(request)
+    async def _probe(self, request: Request) -> dict[str, Any]:
+        await self._bodies.read(request)
         model = self._devices_model(request)
-        return JSONResponse(outputs.status(self._name, model, self._service.queue_ms(model)))
+        return outputs.status(model, self._queue_ms(model))
 
-    async def prometheus(self, request: Request) -> Response:
-        await self._admit(request)
-        return Response(self._service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+    async def _metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self.service.metrics), media_type=CONTENT_TYPE_LATEST)
 
-    async def infer(self, request: Request) -> Response:
-        self._service.metrics.requests.inc()
-        await self._admit(request)
+    async def _infer(self, request: Request) -> Response:
         self._named(request)
-        with self._bodies.share() as read:
-            body = await read(request)
-            arrived = now_ms()
-            call = protocol.read_call(body, request.headers.get(protocol.HEADER_LENGTH))
-            del body  # The call has its own copy.
-            return await self._answer(request, call, arrived)
-
-    async def refuse(self, request: Request, error: Exception) -> Response:
-        response = _refusal(request, error)
-        self._service.metrics.errors.labels(response.status_code).inc()
-        return response
-
-    async def _answer(self, request: Request, call: protocol.Call, arrived: float) -> Response:
-        given, first = call.parameters, next(iter(call.inputs.get("packet", np.empty(0)).flat), b"")
-        version, model = self._catalog.choose(
+        body = await self._bodies.read(request)
+        arrived = now_ms()
+        call = protocol.read_call(body, request.headers.get(protocol.HEADER_LENGTH))
+        del body  # The call has its own copy.
+        packet = call.inputs["packet"].flat[0] if "packet" in call.inputs else None
+        version, model = self.catalog.choose(
             request.path_params.get("version"),
-            request.query_params.get(protocol.MODEL_HASH, given.model_hash),
-            first if isinstance(first, bytes) else b"",
+            request.query_params.get(protocol.MODEL_HASH, call.parameters.model_hash),
+            # Where none fits a packet, the first says why as it reads it.
+            model_hash_of(packet) if isinstance(packet, bytes) else "",
         )
-        frames = frames_of(call, model.manifest, model.packets, self._memory)
-        wanted = outputs.wanted_outputs(call, model)
-        answers = self._service.submit(model, frames, given.timeout and given.timeout / 1e3)
-        finished = await _unless_client_leaves(request, answers)
-        arrays = outputs.arrays(call, model, wanted, finished)
-        server_ms = now_ms() - arrived
-        self._service.metrics.latency.observe(server_ms / 1e3)
+        frames, slow = frames_of(call, model.manifest)
+        offered = outputs.Outputs(model, raw=packet is not None)
+        wanted = offered.wanted(call.outputs)
+        timeout_ms = (call.parameters.timeout or 0) / 1e3
+        work = self.service.finish(model.engines, frames, slow, timeout_ms)
+        finished = await _unless_client_leaves(request, work)
+        arrays = offered.arrays(wanted, finished)
         told = {
-            "server_ms": server_ms,
+            "server_ms": now_ms() - arrived,
             "compute_ms": max(frame.compute_ms for frame in finished),
-            "queue_ms": self._service.queue_ms(model),
+            "queue_ms": self._queue_ms(model),
         }
+        self.service.metrics.latency.observe(told["server_ms"] / 1e3)
         content, headers = protocol.write_answer(
             call, arrays, model_name=self._name, model_version=version, parameters=told
         )
         return Response(content, headers=headers)
 
-    async def _admit(self, request: Request) -> None:
-        if self._token:
-            given = await self._bearer(request)
-            if not (
-                given and hmac.compare_digest(given.credentials.encode(), self._token.encode())
-            ):
-                challenge = {"WWW-Authenticate": "Bearer"}
-                raise HTTPException(401, "The bearer token is missing or wrong", challenge)
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        """The reply for `error`. Its message may quote the request, and clients print it."""
+        code, message, headers = 500, f"The server failed: {type(error).__name__}", None
+        if isinstance(error, HTTPException):
+            code, message, headers = error.status_code, error.detail, error.headers
+            if code in (404, 405):  # The router's own.
+                message += f": {request.method} {request.scope['path']!r:.200}"
+        elif isinstance(error, ClientDisconnect):
+            code, message = _CLIENT_LEFT, "The client left"
+        elif isinstance(error, ValueError):
+            code, message = getattr(error, "status", 400), str(error)
+            headers = {"Retry-After": "1"} if code == 503 else None
+        self.service.metrics.errors.labels(code).inc()
+        return JSONResponse({"error": printable(message[:_MAX_MESSAGE])}, code, headers)
 
     def _named(self, request: Request) -> Model:
         """The model that the route's path names."""
         if (name := request.path_params.get("model", self._name)) != self._name:
             raise UnknownModelError(f"The model here is {self._name!r}. Received: {name!r:.200}")
-        return self._catalog.choose(request.path_params.get("version"))[1]
+        return self.catalog.choose(request.path_params.get("version"))[1]
 
     def _devices_model(self, request: Request) -> Model:
         """A device whose model is not here is told of the first, and sees that it differs."""
-        try:
-            return self._catalog.choose(None, request.query_params.get(protocol.MODEL_HASH))[1]
-        except MismatchError:
-            return self._catalog.models[0]
+        return self.catalog.choose(preferred=request.query_params.get(protocol.MODEL_HASH, ""))[1]
+
+    def _queue_ms(self, model: Model) -> float:
+        return self.service.queue_ms(model.engines.workers)
 
 
 async def _unless_client_leaves(
-    request: Request, answers: Sequence[Future[Finished]]
+    request: Request, work: Awaitable[list[Finished]]
 ) -> list[Finished]:
     # The body has been read, so the only message still to come is a disconnect.
-    leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
-    finished: list[Finished] = []
-    work = None
+    task, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
-        for answer in answers:
-            work = asyncio.wrap_future(answer)
-            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise ClientDisconnect
-            finished.append(work.result())
-    except ValueError as error:
-        if len(answers) > 1:
-            error.args = (f"Frame {len(finished)}, counting from 0: {error}",)
-        raise
+        await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
     finally:
-        for future in (leaving, work, *answers):
-            if future:
-                future.cancel()
-    return finished
+        task.cancel()
+        leaving.cancel()
 
 
 def _with_headers(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
@@ -305,21 +290,6 @@ def _with_headers(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
         await app(scope, receive, sign)
 
     return signed
-
-
-def _refusal(request: Request, error: Exception) -> Response:
-    """The reply for `error`. Its message may quote the request, and clients print it."""
-    code, message, headers = 500, f"The server failed: {type(error).__name__}", None
-    if isinstance(error, HTTPException):
-        code, message, headers = error.status_code, error.detail, error.headers
-        if code in (404, 405):  # The router's own.
-            message += f": {request.method} {request.scope['path']!r:.200}"
-    elif isinstance(error, ClientDisconnect):
-        code, message = _CLIENT_LEFT, "The client left"
-    elif isinstance(error, ValueError):
-        code, message = getattr(error, "status", 400), str(error)
-        headers = {"Retry-After": "1"} if code == 503 else None
-    return JSONResponse({"error": printable(message[:_MAX_MESSAGE])}, code, headers)
 
 
 class ServerProcess:

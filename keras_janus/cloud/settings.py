@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from keras_janus.core.checks import non_negative_number, positive_integer
 from keras_janus.runtime.protocol import TOKEN_VARIABLE
@@ -15,12 +16,13 @@ from keras_janus.runtime.registry import RUNTIMES
 ENGINES = ("auto", "keras", *RUNTIMES)
 DRAIN_SECONDS = 30
 _MAX_COUNT = 1_000_000
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 _ORIGIN = r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?/?"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The flags of `keras-janus serve`."""
+    """The flags of `keras-janus serve`. Any of the last four puts it on Ray Serve."""
 
     host: str = "127.0.0.1"
     port: int = 8000
@@ -35,40 +37,41 @@ class Settings:
     workers: int | None = None
     cors_origin: Sequence[str] = ()
     provider: Sequence[str] = ()
+    replicas: int | None = None
+    max_replicas: int | None = None
+    replica_gpus: float | None = None
+    ray_address: str | None = None
 
     def __post_init__(self) -> None:
-        _check_model_name(self.name)
+        """Checks types too, since the values may come from a Ray config file."""
+        if not (isinstance(self.name, str) and re.fullmatch(_NAME, self.name)):
+            raise ValueError(
+                f"A model name has letters, digits, '_', '.' and '-'. Received: {self.name!r}"
+            )
         if self.engine not in ENGINES:
             raise ValueError(f"`engine` must be in {ENGINES}. Received: engine={self.engine!r}")
-        given = [name for name in ("threads", "workers") if getattr(self, name) is not None]
-        _check_counts(self, "max_queue", "max_batch", *given)
-        object.__setattr__(self, "cors_origin", tuple(map(_origin, _listed(self.cors_origin))))
-        object.__setattr__(self, "provider", tuple(map(str, _listed(self.provider))))
-        if not isinstance(self.no_auth, bool):  # A config file's "false" would count as true.
-            raise ValueError(f"`no_auth` must be true or false. Received: {self.no_auth!r}")
-        _check_tls(self.tls_cert, self.tls_key)
-
-
-@dataclass(frozen=True)
-class Fleet:
-    """The replicas on Ray Serve. With `max_replicas`, their number follows the load."""
-
-    replicas: int = 1
-    max_replicas: int | None = None
-    replica_gpus: float = 0
-
-    def __post_init__(self) -> None:
-        _check_counts(self, "replicas", *([] if self.max_replicas is None else ["max_replicas"]))
-        non_negative_number("replica_gpus", self.replica_gpus)
-        if self.most < self.replicas:
+        for name in ("max_queue", "max_batch", "threads", "workers", "replicas", "max_replicas"):
+            if getattr(self, name) is not getattr(Settings, name):  # Not left at its default.
+                positive_integer(name, getattr(self, name), _MAX_COUNT)
+        non_negative_number("replica_gpus", self.replica_gpus or 0)
+        if self.fewest_replicas > self.most_replicas:
             raise ValueError(
                 f"`max_replicas` must be at least `replicas`, {self.replicas}. "
                 f"Received: max_replicas={self.max_replicas}"
             )
+        if not isinstance(self.no_auth, bool):  # "false" would count as true.
+            raise ValueError(f"`no_auth` must be true or false. Received: {self.no_auth!r}")
+        object.__setattr__(self, "cors_origin", tuple(map(_origin, listed(self.cors_origin))))
+        object.__setattr__(self, "provider", tuple(map(str, listed(self.provider))))
+        _check_tls(self.tls_cert, self.tls_key)
 
     @property
-    def most(self) -> int:
-        return self.replicas if self.max_replicas is None else self.max_replicas
+    def fewest_replicas(self) -> int:
+        return self.replicas or 1
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.fewest_replicas
 
 
 def check_machine(**counts: int | None) -> None:
@@ -82,12 +85,7 @@ def check_machine(**counts: int | None) -> None:
             )
 
 
-def _check_counts(record: object, *names: str) -> None:
-    for name in names:
-        object.__setattr__(record, name, positive_integer(name, getattr(record, name), _MAX_COUNT))
-
-
-def _listed(given: object) -> Sequence[object]:
+def listed(given: Any) -> Sequence[Any]:
     return given if isinstance(given, list | tuple) else [given]  # A config file may give just one.
 
 
@@ -104,11 +102,6 @@ def _origin(url: object) -> str:
     scheme, host, port = spelt.groups()
     usual = port in (None, {"http": ":80", "https": ":443"}.get(scheme))
     return f"{scheme}://{host}{'' if usual else port}"
-
-
-def _check_model_name(name: str) -> None:
-    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII)):
-        raise ValueError(f"A model name has letters, digits, '_', '.' and '-'. Received: {name!r}")
 
 
 def environment_token() -> str | None:

@@ -66,27 +66,32 @@ class Packets:
 
     def read(self, packet: bytes) -> tuple[Cut, Activations]:
         """Unpacks untrusted bytes. Whatever is wrong with them raises a `WireError`."""
-        plan, sizes, payload = self._parse(packet)
-        manifest, codec = self.manifest, str(plan.codec)
-        if plan.point == 0:
-            pixels = IMAGE_CODECS[codec].coder.decode(payload, manifest.image_shape)
+        manifest, geometry = self.manifest, self.manifest.geometry
+        codec, point, method, count = self._read_header(packet)
+        blocks, placed = geometry.num_layers, geometry.rotary and point > 0
+        start = overhead_bytes(blocks, count, placed) - 4
+        if len(packet) < start + 4:
+            raise WireError(f"The packet is truncated: it has only {len(packet)} bytes")
+        numbers = np.frombuffer(packet, "<u2", 2 * blocks + count, _HEADER.size)
+        merge, drop, sizes = np.split(numbers, [blocks, 2 * blocks])
+        plan = Cut(point, Schedule(merge.tolist(), drop.tolist(), method), codec)
+        _check_schedule(plan, count, geometry)
+        if point == 0:
+            pixels = IMAGE_CODECS[codec].coder.decode(packet[start:-4], manifest.image_shape)
             return plan, Activations(0, manifest.preprocessing.normalize(pixels))
-        positions = None
-        if manifest.geometry.rotary:
-            positions, payload = _split_positions(payload, len(sizes))
-        shape = (len(sizes), manifest.geometry.hidden_dim)
-        tokens = TOKEN_CODECS[codec].coder.decode(payload, *shape)
-        if not np.isfinite(tokens).all():
-            raise WireError("The packet's tokens hold non-finite values")
-        return plan, Activations(plan.point, tokens, sizes, positions)
+        tokens = TOKEN_CODECS[codec].coder.decode(packet[start:-4], count, geometry.hidden_dim)
+        places = np.frombuffer(packet[_HEADER.size + numbers.nbytes : start], "<f4").reshape(-1, 2)
+        cut = Activations(point, tokens, sizes.astype("f4"), places.copy() if placed else None)
+        check_tokens(cut, geometry.num_tokens)
+        return plan, cut
 
-    def _check_envelope(self, packet: bytes) -> None:
-        """Raises unless `packet` is an undamaged one for this model."""
+    def _read_header(self, packet: bytes) -> tuple[str, int, str, int]:
+        """The codec, point, merge method and token count of an undamaged packet for this model."""
         if packet[:4] != MAGIC:
             raise WireError(f"Not a Janus packet: it starts with {packet[:4]!r}, not {MAGIC!r}")
         if len(packet) < _HEADER.size + 4:
             raise WireError(f"The packet is truncated: it has only {len(packet)} bytes")
-        _, version, model, *_ = _HEADER.unpack_from(packet)
+        _, version, model, name, point, method, blocks, count = _HEADER.unpack_from(packet)
         if not 1 <= version <= VERSION:
             raise WireError(f"Unknown packet version {version}: this reader knows 1 to {VERSION}")
         if zlib.crc32(memoryview(packet)[:-4]) != int.from_bytes(packet[-4:], "little"):
@@ -95,57 +100,42 @@ class Packets:
             raise MismatchError(
                 f"The packet's model hash is {model.hex()}, but this model's is {self._model.hex()}"
             )
-        geometry = self.manifest.geometry
-        if version != version_for(geometry):
-            raise WireError(
-                f"This model's packets have version {version_for(geometry)}. Received: {version}"
-            )
-
-    def _parse(self, packet: bytes) -> tuple[Cut, np.ndarray, bytes]:
-        self._check_envelope(packet)
-        geometry = self.manifest.geometry
-        *_, name, point, method, blocks, count = _HEADER.unpack_from(packet)
-        if point > geometry.num_layers:
-            raise WireError(f"The point must be 0 to {geometry.num_layers}. Received: {point}")
+        depth, own = self.manifest.geometry.num_layers, version_for(self.manifest.geometry)
+        if version != own:
+            raise WireError(f"This model's packets have version {own}. Received: {version}")
+        if point > depth:
+            raise WireError(f"The point must be 0 to {depth}. Received: {point}")
         codec = name.rstrip(b"\0").decode("ascii", "replace")
-        known = tuple(TOKEN_CODECS if point else IMAGE_CODECS)
-        if codec not in known:
+        if codec not in (known := tuple(TOKEN_CODECS if point else IMAGE_CODECS)):
             raise WireError(f"The codec at point {point} must be in {known}. Received: {codec!r}")
-        if blocks != geometry.num_layers or method >= len(METHODS):
+        if blocks != depth or method >= len(METHODS):
             raise WireError(
                 f"Impossible schedule: {blocks} blocks and merge method {method}, "
-                f"for a model of {geometry.num_layers} blocks"
+                f"for a model of {depth} blocks"
             )
-        start = overhead_bytes(blocks, count) - 4
-        if len(packet) < start + 4:
-            raise WireError(f"The packet is truncated: it has only {len(packet)} bytes")
-        numbers = np.frombuffer(packet, "<u2", 2 * blocks + count, _HEADER.size)
-        merge, drop, sizes = np.split(numbers, [blocks, 2 * blocks])
-        plan = Cut(point, Schedule(merge.tolist(), drop.tolist(), METHODS[method]), codec)
-        self._check_counts(plan, sizes)
-        return plan, sizes.astype(np.float32), packet[start:-4]
-
-    def _check_counts(self, plan: Cut, sizes: np.ndarray) -> None:
-        geometry = self.manifest.geometry
-        if capped(plan.schedule, geometry) != plan.schedule:
-            raise WireError(f"Impossible schedule: it removes too many tokens. {plan.schedule}")
-        expected = engine_token_counts(plan.schedule, geometry)[plan.point] if plan.point else 0
-        if len(sizes) != expected:
-            raise WireError(
-                f"Impossible schedule: it leaves {expected} tokens at point {plan.point}, "
-                f"but the packet has {len(sizes)}"
-            )
-        if not sizes.all() or sizes.sum() > geometry.num_tokens:
-            raise WireError(
-                f"Token sizes must be at least 1 and add up to at most {geometry.num_tokens}. "
-                f"Received: smallest {sizes.min()}, sum {sizes.sum()}"
-            )
+        return codec, point, METHODS[method], count
 
 
-def _split_positions(payload: bytes, count: int) -> tuple[np.ndarray, bytes]:
-    if len(payload) < 8 * count:
-        raise WireError("The packet is truncated: it ends within the tokens' positions")
-    positions = np.frombuffer(payload, "<f4", 2 * count).reshape(count, 2).copy()
-    if not (np.abs(positions) <= 1).all():
-        raise WireError("The packet's positions must be from -1 to 1")
-    return positions, payload[8 * count :]
+def _check_schedule(plan: Cut, count: int, geometry: Geometry) -> None:
+    if capped(plan.schedule, geometry) != plan.schedule:
+        raise WireError(f"Impossible schedule: it removes too many tokens. {plan.schedule}")
+    expected = engine_token_counts(plan.schedule, geometry)[plan.point] if plan.point else 0
+    if count != expected:
+        raise WireError(
+            f"Impossible schedule: it leaves {expected} tokens at point {plan.point}, "
+            f"but the packet has {count}"
+        )
+
+
+def check_tokens(cut: Activations, most: int) -> None:
+    """Raises unless an edge could have sent `cut`, whose tokens stand for at `most` so many."""
+    if not np.isfinite(cut.values).all():
+        raise WireError("The tensor 'tokens' holds non-finite values")
+    smallest, total = cut.sizes.min(), cut.sizes.sum(dtype=float)
+    if not (smallest >= 1 and total <= most) or (cut.sizes % 1).any():
+        raise WireError(
+            f"`sizes` must be whole numbers of at least 1 that add up to at most {most}. "
+            f"Received: smallest {smallest:g}, sum {total:g}"
+        )
+    if cut.positions is not None and not (farthest := np.abs(cut.positions).max()) <= 1:
+        raise WireError(f"`positions` must be from -1 to 1. Received: {farthest:g}")

@@ -35,7 +35,7 @@ class WorkerPool:
         for engine in reversed(engines):
             self._idle.put(engine)
         self._executors: set[ThreadPoolExecutor] = set()
-        self._lock, self._closed = threading.Lock(), False
+        self._closed = False
 
     @classmethod
     def sharing(cls, threads: int | None, load: Callable[[int], Engine]) -> "WorkerPool":
@@ -74,8 +74,9 @@ class WorkerPool:
         """As `each`, for any iterable. That is read in the caller's thread, a little ahead."""
         executor, under_way = ThreadPoolExecutor(self._workers, _WORKER), deque[Future[T]]()
         self._executors.add(executor)
-        futures = self._submitted(executor, work, items)
+        futures = _submitted(executor, work, items)
         try:
+            self._check_open()
             while True:
                 under_way += itertools.islice(futures, AHEAD * self._workers - len(under_way))
                 self._check_open()
@@ -90,29 +91,12 @@ class WorkerPool:
 
     def close(self) -> None:
         """Ends every `stream` with an error, and frees the engines. Any thread may call it."""
-        with self._lock:
-            self._closed = True
+        self._closed = True
         for executor in list(self._executors):
             self._stop(executor)
         self.engines.clear()
         if not _in_worker():
             self._idle = LifoQueue()
-
-    def _submitted(
-        self, executor: ThreadPoolExecutor, work: Callable[[Item], T], items: Iterable[Item]
-    ) -> Iterator[Future[T]]:
-        """An error of `items` takes its turn, after the answers before it."""
-        try:
-            self._check_open()
-            for item in items:
-                with self._lock:
-                    self._check_open()
-                    future = executor.submit(work, item)
-                yield future
-        except Exception as error:
-            future = Future()
-            future.set_exception(error)
-            yield future
 
     def _stop(self, executor: ThreadPoolExecutor) -> None:
         """Drops what has not started, or Ctrl-C would wait for all the rest."""
@@ -122,6 +106,18 @@ class WorkerPool:
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("This client is closed") from None
+
+
+def _submitted(
+    executor: ThreadPoolExecutor, work: Callable[[Item], T], items: Iterable[Item]
+) -> Iterator[Future[T]]:
+    """An error of `items`, or of a stopped executor, takes its turn after the answers before it."""
+    try:
+        yield from (executor.submit(work, item) for item in items)
+    except Exception as error:
+        future = Future[T]()
+        future.set_exception(error)
+        yield future
 
 
 def _in_worker() -> bool:

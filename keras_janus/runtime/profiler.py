@@ -5,7 +5,7 @@ Other programs can only add to a time, so of several timings of the same work th
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from PIL import Image
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.clock import now_ms
 from keras_janus.core.defaults import least_cost, resolve_schedule, schedule_for_cost
+from keras_janus.core.geometry import Activations
 from keras_janus.core.network import Network
 from keras_janus.core.plan import default_levels
 from keras_janus.core.profile import BLOCK_STAGES, LEAST_R2, CodecCost, Line, Profile
@@ -26,7 +27,7 @@ from keras_janus.runtime.packet import overhead_bytes
 _ROUNDS = 5
 _USUAL_MS = 4_000  # A slow machine stops after the round that passes this.
 # While the fit is bad, the rounds go on: at least the first number, and then within both limits.
-_LEAST_RETRIES, _MOST_RETRIES, _PATIENCE_MS = 2, 30, 12_000
+_LEAST_TRIES, _MOST_ROUNDS, _PATIENCE_MS = 3, 35, 12_000
 _LONG_MS = 30.0  # A codec's timing is not repeated past this.
 # A tiny model's or a GPU's times hardly depend on the tokens, so R² says nothing of them. A line
 # that is this close to the times is good whatever its R².
@@ -36,32 +37,32 @@ _Run = tuple[Network, Schedule]
 _Lap = tuple[float, str, int]  # A stage's milliseconds, kind and input tokens.
 
 
-def warm_up(engine: Engine, manifest: Manifest) -> None:
+def warm_up(engine: Engine, manifest: Manifest) -> Engine:
     """Makes the first runs, which pack weights and size buffers, so that no frame pays for it."""
     warm: list[object] = []
     for network in _loaded(engine, manifest):
-        stages, blank = engine.models[network.name][0], np.zeros(_pixels_shape(network), np.uint8)
+        stages = engine.models[network.name][0]
         stop = 1 if stages in warm else None  # A lower resolution adds only an embedding.
-        engine.run(network.frame(blank), network.unpruned, stop, network=network.name)
+        engine.run(_blank(network), network.unpruned, stop, network=network.name)
         warm.append(stages)
+    return engine
 
 
 def feature_width(engine: Engine, network: Network) -> int:
     """How many features the network gives beside its logits, found by running it once."""
-    blank = network.frame(np.zeros(_pixels_shape(network), np.uint8))
-    features = engine.run(blank, network.schedule, network=network.name).features
+    features = engine.run(_blank(network), network.schedule, network=network.name).features
     return 0 if features is None else len(features)
 
 
-def sketch(engine: Engine, manifest: Manifest) -> Profile:
-    """A rough profile of a warm engine, from two runs of each shape, and without the codecs."""
-    timer, loaded = _Timer(engine, manifest), _loaded(engine, manifest)
+def sketch(engine: Engine, manifest: Manifest) -> tuple[Profile, dict[str, float]]:
+    """As `measure`, but rough: from two runs of each shape, and without the codecs."""
+    loaded = _loaded(engine, manifest)
     # A lower resolution's stages, and a distilled one's, are the model's on fewer tokens.
-    for network in [x for x in loaded if not x.is_separate][:1]:
-        timer.staged = [(network, schedule) for schedule in _schedules_near(network, 0.7, 0.3)]
-    timer.wholes = _typical_runs([network for network in loaded if network.is_separate])
+    first = [network for network in loaded if not network.is_separate][:1]
+    staged = [(x, schedule) for x in first for schedule in _schedules_near(x, 0.7, 0.3)]
+    timer = _Timer(engine, manifest, staged, [x for x in loaded if x.is_separate])
     timer.run_round()
-    return timer.estimate() if timer.fit().bad_fits else timer.fit()
+    return timer.fit()
 
 
 def measure(engine: Engine, manifest: Manifest) -> tuple[Profile, dict[str, float]]:
@@ -69,26 +70,23 @@ def measure(engine: Engine, manifest: Manifest) -> tuple[Profile, dict[str, floa
 
     If there are any, the machine is too busy, and the profile is an estimate in place of the fit.
     """
-    model, geometry = manifest.model, manifest.geometry
-    levels = default_levels([replace(model, schedule=model.unpruned)])
-    schedules = [level.schedule for level in levels]
+    model, geometry, started = manifest.model, manifest.geometry, now_ms()
+    schedules = [x.schedule for x in default_levels([replace(model, schedule=model.unpruned)])]
     steepest = resolve_schedule(geometry, alpha_grid(geometry)[-1], None, schedules[0])
-    timer = _Timer(engine, manifest)
-    timer.staged = [(model, x) for x in dict.fromkeys([*schedules[::2], schedules[-1]])]
-    timer.wholes = _typical_runs(_loaded(engine, manifest)[1:])
-    timer.held_out = [(model, x) for x in (steepest, *schedules[1:-1:4])]
-    _run_rounds(timer)
-    bad_fits = timer.fit().bad_fits
-    profile = timer.estimate() if bad_fits else timer.fit()
+    staged = [(model, x) for x in dict.fromkeys([*schedules[::2], schedules[-1]])]
+    held_out = [(model, x) for x in (steepest, *schedules[1:-1:4])]
+    timer = _Timer(engine, manifest, staged, _loaded(engine, manifest)[1:])
+    for done in range(1, _MOST_ROUNDS + 1):
+        timer.run_round(*held_out)
+        (profile, bad_fits), spent_ms = timer.fit(), now_ms() - started
+        rounds, limit_ms = (_MOST_ROUNDS, _PATIENCE_MS) if bad_fits else (_ROUNDS, _USUAL_MS)
+        if done >= rounds or (spent_ms > limit_ms and (done >= _LEAST_TRIES or not bad_fits)):
+            break
+    errors = [profile.cumulative_ms(x, geometry)[-1] / timer.ms(model, x) - 1 for _, x in held_out]
     pixels = sample_pixels(manifest.image_shape)
-    profile = replace(
-        profile,
-        stages=profile.stages | {"preprocess": Line(_time(_preprocess, manifest, pixels)[0])},
-        image_codecs=_image_costs(manifest, pixels),
-        token_codecs=_token_costs(manifest),
-        error=timer.error_of(profile),
-    )
-    return profile, bad_fits
+    stages = profile.stages | {"preprocess": Line(_time(_preprocess, manifest, pixels)[0])}
+    costs = _image_costs(manifest, pixels), _token_costs(manifest)
+    return Profile(engine.name, stages, *costs, float(np.median(np.abs(errors)))), bad_fits
 
 
 def sample_pixels(shape: tuple[int, ...]) -> np.ndarray:
@@ -106,52 +104,42 @@ class _Timer:
     """Repeats some runs, and keeps the shortest time of each of their stages.
 
     A stage often escapes other programs where a whole frame never does. The `staged` runs give the
-    stages' lines, the `wholes` give the other networks' lines, and the `held_out` test them.
+    stages' lines. Each of the `others` gets one line for all of it.
     """
 
-    def __init__(self, engine: Engine, manifest: Manifest) -> None:
-        self.staged: list[_Run] = []
-        self.wholes: list[_Run] = []
-        self.held_out: list[_Run] = []
-        self._engine, self._manifest = engine, manifest
+    def __init__(
+        self, engine: Engine, manifest: Manifest, staged: list[_Run], others: list[Network]
+    ) -> None:
+        self._engine, self._manifest, self._staged = engine, manifest, staged
+        self._wholes = [(x, schedule) for x in others for schedule in _typical_schedules(x)]
         self._pixels = functools.cache(sample_pixels)
         self._laps: dict[_Run, list[_Lap]] = {}
 
-    def run_round(self) -> None:
-        for run in (*self.staged, *self.wholes, *self.held_out):
+    def run_round(self, *more: _Run) -> None:
+        for run in (*self._staged, *self._wholes, *more):
             laps = self._time_stages(*run)
             self._laps[run] = list(map(min, laps, self._laps.get(run, laps)))
 
-    def fit(self) -> Profile:
-        return self._profile(_fitted_line)
+    def ms(self, network: Network, schedule: Schedule) -> float:
+        return sum(ms for ms, _, _ in self._laps[network, schedule])
 
-    def estimate(self) -> Profile:
-        """For when no fit is good: a block's time is in proportion to its tokens."""
-        return self._profile(_proportional_line)
-
-    def error_of(self, profile: Profile) -> float:
-        errors = [
-            profile.cumulative_ms(schedule, network.exported)[-1] / self._ms(network, schedule) - 1
-            for network, schedule in self.held_out
-        ]
-        return float(np.median(np.abs(errors)))
-
-    def _profile(self, block_line: Callable[[np.ndarray, np.ndarray], Line]) -> Profile:
+    def fit(self) -> tuple[Profile, dict[str, float]]:
+        """With any bad fits, a block's time is only taken to be in proportion to its tokens."""
         samples: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for run in self.staged:
+        for run in self._staged:
             for ms, kind, tokens in self._laps[run]:
                 samples[kind][tokens].append(ms)
-        stages = {}
-        for kind, times in samples.items():
-            line: Callable[..., Line] = block_line if kind in BLOCK_STAGES else Line.fit
-            medians = [np.median(each) for each in times.values()]
-            stages[kind] = line(np.array(list(times)), np.array(medians))
-        wholes = [(*run, self._ms(*run)) for run in self.wholes]
+        stages, estimates = {}, {}
+        for kind, by_tokens in samples.items():
+            counts, times = list(by_tokens), [float(np.median(x)) for x in by_tokens.values()]
+            stages[kind] = (_block_line if kind in BLOCK_STAGES else Line.fit)(counts, times)
+            if kind in BLOCK_STAGES:
+                estimates[kind] = Line(0.0, float(np.median(np.divide(times, counts))))
+        if bad_fits := Profile("", stages, {}, {}).bad_fits:
+            stages |= estimates
+        wholes = [(*run, self.ms(*run)) for run in self._wholes]
         stages |= network_lines(self._manifest, stages, wholes)
-        return Profile(self._engine.name, stages, {}, {})
-
-    def _ms(self, network: Network, schedule: Schedule) -> float:
-        return sum(ms for ms, _, _ in self._laps[network, schedule])
+        return Profile(self._engine.name, stages, {}, {}), bad_fits
 
     def _time_stages(self, network: Network, schedule: Schedule) -> list[_Lap]:
         pixels, laps = self._pixels(_pixels_shape(network)), list[_Lap]()
@@ -166,29 +154,12 @@ class _Timer:
         return laps
 
 
-def _run_rounds(timer: _Timer) -> None:
-    started = now_ms()
-    for _ in range(_ROUNDS):
-        timer.run_round()
-        if now_ms() - started > _USUAL_MS:
-            break
-    for retries in range(_MOST_RETRIES):
-        out_of_time = retries >= _LEAST_RETRIES and now_ms() - started > _PATIENCE_MS
-        if out_of_time or not timer.fit().bad_fits:
-            break
-        timer.run_round()
-
-
-def _fitted_line(tokens: np.ndarray, times: np.ndarray) -> Line:
-    line = Line.fit(tokens.tolist(), times.tolist())
+def _block_line(tokens: Sequence[float], times: Sequence[float]) -> Line:
+    line = Line.fit(tokens, times)
     r2 = line.r2 or 0.0
-    scatter_ms = times.std() * np.sqrt(max(1 - r2, 0))
-    is_close = scatter_ms < max(_CLOSE_MS, _CLOSE_SHARE * times.mean())
+    scatter_ms = np.std(times) * np.sqrt(max(1 - r2, 0))
+    is_close = scatter_ms < max(_CLOSE_MS, _CLOSE_SHARE * float(np.mean(times)))
     return replace(line, r2=None if is_close and r2 < LEAST_R2 else r2)
-
-
-def _proportional_line(tokens: np.ndarray, times: np.ndarray) -> Line:
-    return Line(0.0, float(np.median(times / tokens)))
 
 
 def network_lines(
@@ -222,8 +193,8 @@ def _pixels_shape(network: Network) -> tuple[int, ...]:
     return (*network.image_shape[:-3], *network.preprocessing.size, network.image_shape[-1])
 
 
-def _typical_runs(networks: list[Network]) -> list[_Run]:
-    return [(network, schedule) for network in networks for schedule in _typical_schedules(network)]
+def _blank(network: Network) -> Activations:
+    return network.frame(np.zeros(_pixels_shape(network), np.uint8))
 
 
 def _typical_schedules(network: Network) -> list[Schedule]:

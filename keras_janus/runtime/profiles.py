@@ -25,19 +25,6 @@ from keras_janus.runtime.registry import RUNTIMES, open_engine, usable_runtimes
 logger = logging.getLogger("keras_janus")
 
 
-class BusyMachineError(ValueError):
-    """No good fit could be had. `estimate` will do for a program that corrects it as it runs."""
-
-    def __init__(self, estimate: Profile, bad_fits: dict[str, float]) -> None:
-        found = " and ".join(f"{r2:.3f} for {kind}" for kind, r2 in bad_fits.items())
-        super().__init__(
-            f"This machine is too busy to profile {estimate.engine}: a stage's time must follow "
-            f"its tokens with an R² of at least {LEAST_R2}. Received: {found}. "
-            "Stop other programs, or use fewer threads."
-        )
-        self.estimate = estimate
-
-
 def profile_path(
     manifest: Manifest, engine: str, threads: int | None, providers: Sequence[str] = ()
 ) -> Path:
@@ -69,15 +56,24 @@ def _good_profile(path: Path) -> Profile | None:
     return None if stored is None or stored.bad_fits else stored
 
 
-def make_profile(path: Path, engine: Engine, manifest: Manifest) -> Profile:
+def make_profile(path: Path, engine: Engine, manifest: Manifest, strict: bool = True) -> Profile:
     """Measures a warm engine, and stores the profile if the cache can be written.
 
-    In place of a bad fit it raises a `BusyMachineError`, and what was stored before stays.
+    On a machine too busy for a good fit, what was stored before stays. Then `strict` raises, and
+    otherwise an estimate stands in, which will do for a program that corrects it as it runs.
     """
     logger.info("Profiling %s on this machine", engine.name)
     profile, bad_fits = profiler.measure(engine, manifest)
+    if bad_fits and strict:
+        found = " and ".join(f"{r2:.3f} for {kind}" for kind, r2 in bad_fits.items())
+        raise ValueError(
+            f"This machine is too busy to profile {engine.name}: a stage's time must follow its "
+            f"tokens with an R² of at least {LEAST_R2}. Received: {found}. "
+            "Stop other programs, or use fewer threads."
+        )
     if bad_fits:
-        raise BusyMachineError(profile, bad_fits)
+        logger.info("This machine is too busy to profile, so %s starts on an estimate", engine.name)
+        return profile
     try:
         write_atomically(path, json.dumps(profile.to_json(), indent=1).encode())
     except OSError as error:
@@ -89,16 +85,12 @@ def fastest(
     manifest: Manifest,
     paths: dict[str, Path],
     load: Callable[[str], Engine],
-    slowness: Callable[[str, Profile], float] = lambda _name, _profile: 1.0,
-    *,
-    rough: bool = False,
+    slowness: Callable[[Profile], float] = lambda _: 1.0,
     strict: bool = False,
 ) -> tuple[Engine, Profile]:
     """The fastest of the engines that `paths` names, warm, with its profile.
 
-    One engine at a time is in memory. `slowness` weighs their times. With `rough`, a profile that
-    is not stored and decides nothing here is only sketched. Where the machine is too busy to
-    profile, `strict` raises. Otherwise an estimate stands in, since frames must still be answered.
+    One engine at a time is in memory. `slowness` weighs their times.
     """
     loaded: dict[str, Engine] = {}
 
@@ -106,28 +98,17 @@ def fastest(
         if name not in loaded:
             loaded.clear()
             trim_heap()
-            loaded[name] = load(name)
-            profiler.warm_up(loaded[name], manifest)
+            loaded[name] = profiler.warm_up(load(name), manifest)
         return loaded[name]
-
-    def profile_of(name: str) -> Profile:
-        if stored := _good_profile(paths[name]):
-            return stored
-        if rough and len(paths) == 1:
-            return profiler.sketch(warm(name), manifest)
-        try:
-            return make_profile(paths[name], warm(name), manifest)
-        except BusyMachineError as error:
-            if strict:
-                raise
-            logger.info("This machine is too busy to profile, so %s starts on an estimate", name)
-            return error.estimate
 
     def frame_ms(name: str) -> float:
         times = profiles[name].cumulative_ms(manifest.schedule, manifest.geometry)
-        return times[-1] * slowness(name, profiles[name])
+        return times[-1] * slowness(profiles[name])
 
-    profiles = {name: profile_of(name) for name in paths}
+    profiles = {
+        name: _good_profile(path) or make_profile(path, warm(name), manifest, strict)
+        for name, path in paths.items()
+    }
     chosen = min(profiles, key=frame_ms)
     return warm(chosen), profiles[chosen]
 
@@ -145,14 +126,18 @@ def edge_engine(
     """The bundle on the fastest runtime that `runtime` allows, warm, with its profile.
 
     It loads `only` the networks of those names, unless a profile to be stored needs them all.
-    `rough` and `strict` are as for `fastest`.
+    With `rough`, a profile that is not stored and chooses no runtime is only sketched. `strict` is
+    as for `make_profile`.
     """
     manifest, names = bundle.manifest, usable_runtimes(bundle, runtime, providers)
     paths = {name: profile_path(manifest, name, threads, providers) for name in names}
-    if not (rough and len(paths) == 1) and not all(map(_good_profile, paths.values())):
-        only = None
-    load = functools.partial(open_engine, bundle, threads=threads, providers=providers, only=only)
-    return fastest(manifest, paths, load, rough=rough, strict=strict)
+    load = functools.partial(open_engine, bundle, threads=threads, providers=providers)
+    if all(map(_good_profile, paths.values())):
+        load = functools.partial(load, only=only)
+    elif rough and len(names) == 1:
+        engine = profiler.warm_up(load(names[0], only=only), manifest)
+        return engine, profiler.sketch(engine, manifest)[0]
+    return fastest(manifest, paths, load, strict=strict)
 
 
 @functools.cache

@@ -9,7 +9,6 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -30,10 +29,10 @@ TOKEN_VARIABLE = "KERAS_JANUS_TOKEN"
 MAX_JSON_VALUES = 1_000_000
 
 T = TypeVar("T")
+Message = tuple[bytes, dict[str, str]]  # A body and its HTTP headers.
 
 
-@dataclass(frozen=True)
-class InferRequest:
+class InferRequest(NamedTuple):
     """One frame. `timeout_ms` runs from its arrival. `binary` asks for the outputs as raw bytes.
 
     With `features`, those follow the logits.
@@ -61,17 +60,13 @@ class _Response(msgspec.Struct):
     id: str | None = None
 
 
-def write_request(request: InferRequest) -> tuple[bytes, dict[str, str]]:
-    """The body and the HTTP headers of a binary request."""
-    tensor = struct.pack("<I", len(request.data)) + request.data
+def write_request(request: InferRequest) -> Message:
+    entry, data = write_tensor(request.input_name, np.array([request.data], object), binary=True)
     parameters: dict[str, Any] = {"binary_data_output": request.binary}
     if request.timeout_ms is not None:
         parameters["timeout"] = max(round(request.timeout_ms * 1000), 1)
-    entry = {"name": request.input_name, "shape": [1], "datatype": "BYTES"}
-    inputs = [{**entry, "parameters": {"binary_data_size": len(tensor)}}]
-    identity = {} if request.id is None else {"id": request.id}
     outputs = {"outputs": [{"name": "logits"}, {"name": "features"}]} if request.features else {}
-    return join({**identity, "inputs": inputs, **outputs, "parameters": parameters}, tensor)
+    return join({"inputs": [entry], **outputs, "parameters": parameters}, data, request.id)
 
 
 def read_response(
@@ -85,9 +80,11 @@ def read_response(
     return InferResponse(logits, header.parameters, header.id, features if num_features else None)
 
 
-def join(header: dict[str, Any], tensors: bytes) -> tuple[bytes, dict[str, str]]:
-    """A message's body and HTTP headers, from its JSON and its binary tensors."""
-    text = msgspec.json.encode(header)
+def join(header: dict[str, Any], tensors: bytes, id: str | None = None) -> Message:
+    """A message, from its JSON and its binary tensors."""
+    text = msgspec.json.encode(header if id is None else header | {"id": id})
+    if not tensors:
+        return text, {"Content-Type": "application/json"}
     return text + tensors, {HEADER_LENGTH: str(len(text))}
 
 
@@ -163,9 +160,7 @@ def datatype_of(array: np.ndarray) -> str:
 
 def read_tensors(tensors: Sequence[Tensor], binary: memoryview) -> dict[str, np.ndarray]:
     """The arrays by name. `binary` holds those that state a binary size, one after another."""
-    sizes = [
-        tensor.parameters.binary_data_size if tensor.parameters else None for tensor in tensors
-    ]
+    sizes = [x.parameters.binary_data_size if x.parameters else None for x in tensors]
     if (stated := sum(filter(None, sizes))) != len(binary):
         raise WireError(
             f"The inputs' `binary_data_size` add up to {stated}, but {len(binary)} bytes follow "
@@ -192,11 +187,8 @@ def write_tensor(name: str, array: np.ndarray, binary: bool) -> tuple[dict[str, 
     if not binary:
         values = [value.decode() for value in array.flat] if strings else array.ravel().tolist()
         return {**entry, "data": values}, b""
-    data = (
-        b"".join(struct.pack("<I", len(value)) + value for value in array.flat)
-        if strings
-        else array.tobytes()
-    )
+    parts = [struct.pack("<I", len(x)) + x for x in array.flat] if strings else [array.tobytes()]
+    data = b"".join(parts)
     return {**entry, "parameters": {"binary_data_size": len(data)}}, data
 
 
@@ -308,8 +300,7 @@ class _Request(msgspec.Struct):
     id: str | int | float | None = None
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """A request. With no `outputs`, the server chooses them."""
 
     inputs: Mapping[str, np.ndarray]
@@ -331,10 +322,8 @@ def read_call(body: bytes, header_length: str | None) -> Call:
     )
 
 
-def write_answer(
-    call: Call, outputs: Mapping[str, np.ndarray], **fields: Any
-) -> tuple[bytes, dict[str, str]]:
-    """The body and the HTTP headers that answer `call`. `fields` go in the JSON."""
+def write_answer(call: Call, outputs: Mapping[str, np.ndarray], **fields: Any) -> Message:
+    """The answer to `call`. `fields` go in the JSON."""
     entries, binary = [], b""
     for name, array in outputs.items():
         wanted = call.outputs.get(name, OutputParameters()).binary_data
@@ -342,8 +331,5 @@ def write_answer(
         entry, data = write_tensor(name, array, bool(as_binary))
         entries.append(entry)
         binary += data
-    header = {**fields, "outputs": entries, **({} if call.id is None else {"id": call.id})}
-    if not binary:
-        return msgspec.json.encode(header), {"Content-Type": "application/json"}
-    body, headers = join(header, binary)
+    body, headers = join({**fields, "outputs": entries}, binary, call.id)
     return body, {"Content-Type": "application/octet-stream", **headers}

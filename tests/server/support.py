@@ -168,36 +168,34 @@ class GatedServer:
 
     def enqueue(self, request):
         """Returns once `request` waits behind the shut gate."""
-        before = len(self.service._jobs)
+        before = set(self.service._waiting)
         caller = Caller(self.url).start(*request)
-        eventually(lambda: len(self.service._jobs) > before)
+        eventually(lambda: set(self.service._waiting) - before)
         return caller
 
 
 @contextlib.contextmanager
-def gated_server(*folders, max_queue=32, max_batch=1, workers=1, token=None, **settings):
+def gated_server(*folders, max_batch=1, workers=1, token=None, **settings):
     """The real HTTP server, on a thread of this process. The first bundle's engine is gated."""
-    settings = Settings(engine="litert", threads=1, **settings)
-    catalog, service = Catalog(folders, settings), Service(max_queue, max_batch)
-    model = catalog.models[0]
-    engine = GatedEngine(model.pool.engines[0])
-    model.pool, model.batches = WorkerPool(*[engine] * workers), True
-    del model  # A reload must be able to free it.
+    settings = Settings(engine="litert", threads=1, max_batch=max_batch, **settings)
+    routes = server.Routes(folders, settings, token)
+    engines = routes.catalog.models[0].engines
+    engine = GatedEngine(engines.pool.engines[0])
+    engines.pool, engines.workers, engines.batches = WorkerPool(*[engine] * workers), workers, True
+    del engines  # A reload must be able to free them.
     with limits.bind("127.0.0.1", 0) as listener:
-        app = server.create_app(catalog, service, settings, token)
-        running = server.http_server(app, listener, settings)
+        running = server.http_server(routes.app, listener, settings)
         listener.listen()
         scheme = "https" if settings.tls_cert else "http"
         url = f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
         thread.start()
         try:
-            yield GatedServer(url, engine, service, catalog)
+            yield GatedServer(url, engine, routes.service, routes.catalog)
         finally:
             engine.gate.set()
             running.should_exit = True
             thread.join()
-            service.close()
 
 
 def altered_bundle(source, folder, **changes):

@@ -168,7 +168,7 @@ def test_a_failed_decoding_frees_its_picture_at_once():
         except OSError as error:
             raise ValueError("unreadable") from error
 
-    with pytest.raises(ValueError, match="unreadable") as kept, limits.DecodingMemory().reserve(1):
+    with pytest.raises(ValueError, match="unreadable") as kept, limits.decoding_memory.reserve(1):
         load()
     assert kept.value.__cause__ is not None
     assert not pictures

@@ -64,7 +64,7 @@ def test_files_and_pixels_get_the_taught_classes(bundle, teach, fresh, gated):
 
 def test_a_reload_follows_the_lessons_and_keeps_the_engine(bundle, teach, fresh, gated):
     server, request = gated(bundle), message((fresh / "white/00.png").read_bytes(), "image")
-    untaught, pool = outputs(server.url, request), server.catalog.models[0].pool
+    untaught, engines = outputs(server.url, request), server.catalog.models[0].engines
     teach("yellow", "white")
     assert "is now" in server.catalog.reload()[0][1]
     assert outputs(server.url, request)["label"] == ["white"]
@@ -75,7 +75,7 @@ def test_a_reload_follows_the_lessons_and_keeps_the_engine(bundle, teach, fresh,
     bundle.forget("yellow")
     server.catalog.reload()
     assert outputs(server.url, request) == untaught
-    assert server.catalog.models[0].pool is pool
+    assert server.catalog.models[0].engines is engines
 
 
 def test_a_device_applies_its_own_lessons(bundle, teach, fresh, gated, tmp_path):

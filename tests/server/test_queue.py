@@ -1,17 +1,17 @@
 """Overload, deadlines, cancellation, batching and metrics, with the engine held at a gate."""
 
+import gc
+import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from keras_janus.cloud.inputs import frames_of
-from keras_janus.cloud.limits import DecodingMemory
+from keras_janus.cloud import inputs
 from keras_janus.cloud.service import next_batch
-from keras_janus.core.errors import OverloadedError
-from keras_janus.runtime.protocol import read_call
-from tests.server.support import LENGTH, Caller, eventually, message, metric, tensors
+from tests.server.support import Caller, eventually, message, metric, tensors
 
 
 def test_a_full_queue_answers_503_at_once_and_recovers(gated, good, assert_right):
@@ -102,16 +102,26 @@ def test_a_worker_leaves_no_frames_for_one_that_is_busy(gated, good):
     assert server.engine.batches == [1, 1, 6]
 
 
-def test_closing_finishes_what_was_admitted(gated, good):
-    server = gated(workers=2)
-    service, (model,) = server.service, server.catalog.models
-    call = read_call(good[0], good[1][LENGTH])
-    frames = frames_of(call, model.manifest, model.packets, DecodingMemory())
-    answers = [service.submit(model, frames)[0] for _ in range(20)]
-    service.close()
-    assert all(answer.result(0).outputs.values.shape == (7,) for answer in answers)
-    with pytest.raises(OverloadedError, match="shutting down"):
-        service.submit(model, frames)
+def test_a_frame_that_waits_to_be_decoded_is_freed_when_its_client_leaves(gated, monkeypatch):
+    gate, frames, picture = threading.Event(), weakref.WeakSet(), inputs._picture
+
+    def watched(call, manifest):
+        decoders, slow = inputs.frames_of(call, manifest)
+        frames.update(decoders)
+        return decoders, slow
+
+    monkeypatch.setattr(inputs, "_picture", lambda *a: gate.wait(600) and picture(*a))
+    monkeypatch.setattr("keras_janus.cloud.server.frames_of", watched)
+    url = gated().url
+    gc.disable()
+    try:
+        caller = Caller(url).start(*tensors(pixels=np.zeros((6, 8, 8, 3), np.uint8)))
+        eventually(lambda: len(frames) == 6 == metric(url, "janus_queue_depth"))
+        caller.close()
+        eventually(lambda: len(frames) <= 2, 10)  # The two threads have one each.
+    finally:
+        gc.enable()
+        gate.set()
 
 
 def test_metrics_count_what_happened(gated, good):

@@ -93,7 +93,7 @@ def test_a_reload_finishes_what_the_former_model_holds(
 ):
     server = gated(shutil.copytree(tiny_bundle, tmp_path / "served"))
     in_hand = [server.occupy(good), server.enqueue(good)]
-    former = weakref.ref(server.catalog.models[0])
+    former = weakref.ref(server.catalog.models[0].engines)
     shutil.copytree(RELEASED / "bundle", tmp_path / "served", dirs_exist_ok=True)
     server.catalog.reload()
     in_hand.append(server.enqueue(OLD_REQUEST))
@@ -110,12 +110,12 @@ def test_a_model_that_moves_to_another_folder_is_not_loaded_again(tiny_bundle, t
     for link, target in zip(links, targets, strict=True):
         link.symlink_to(target)
     catalog = Catalog(links, Settings(engine="litert", threads=1))
-    before = catalog.models
+    before = [model.engines for model in catalog.models]
     for link, target in zip(links, reversed(targets), strict=True):
         link.unlink()
         link.symlink_to(target)
     catalog.reload()
-    assert catalog.models == before[::-1]
+    assert [model.engines for model in catalog.models] == before[::-1]
 
 
 @pytest.mark.parametrize(

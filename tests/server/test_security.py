@@ -5,7 +5,7 @@ import pytest
 
 import keras_janus as kj
 from keras_janus.cloud.server import ServerProcess, serve
-from keras_janus.cloud.settings import Fleet, Settings, required_token
+from keras_janus.cloud.settings import Settings, required_token
 from tests.server.support import INFER, LENGTH, Caller, certificate, from_cloud, message
 
 TOKEN = "only-for-this-test"
@@ -101,24 +101,24 @@ def test_a_taken_port_is_named(cli, tiny_bundle, url):
 
 
 @pytest.mark.parametrize(
-    ("kind", "given", "cause"),
+    ("given", "cause"),
     [
-        (Settings, {"name": "a/b"}, "'a/b'"),
-        (Settings, {"engine": "tvm"}, "'tvm'"),
-        (Settings, {"max_queue": "8"}, "max_queue='8'"),
-        (Settings, {"no_auth": "false"}, "'false'"),
-        (Settings, {"threads": 10**20}, f"threads={10**20}"),
-        (Settings, {"cors_origin": "localhost:8080"}, "'localhost:8080'"),
-        (Settings, {"cors_origin": ["https://a.example/page.html"]}, "no path"),
-        (Fleet, {"replica_gpus": float("nan")}, "replica_gpus=nan"),
-        (Settings, {"tls_key": "key.pem"}, "--tls-cert"),
-        (Settings, {"tls_cert": "missing.pem"}, "missing.pem"),
-        (Fleet, {"replicas": 3, "max_replicas": 2}, "max_replicas=2"),
+        ({"name": "a/b"}, "'a/b'"),
+        ({"engine": "tvm"}, "'tvm'"),
+        ({"max_queue": "8"}, "max_queue='8'"),
+        ({"no_auth": "false"}, "'false'"),
+        ({"threads": 10**20}, f"threads={10**20}"),
+        ({"cors_origin": "localhost:8080"}, "'localhost:8080'"),
+        ({"cors_origin": ["https://a.example/page.html"]}, "no path"),
+        ({"replica_gpus": float("nan")}, "replica_gpus=nan"),
+        ({"tls_key": "key.pem"}, "--tls-cert"),
+        ({"tls_cert": "missing.pem"}, "missing.pem"),
+        ({"replicas": 3, "max_replicas": 2}, "max_replicas=2"),
     ],
 )
-def test_bad_settings_are_named(kind, given, cause):
+def test_bad_settings_are_named(given, cause):
     with pytest.raises(ValueError, match=cause):
-        kind(**given)
+        Settings(**given)
 
 
 def test_tls(tiny_bundle, tmp_path, photo, photo_logits):

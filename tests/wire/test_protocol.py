@@ -98,7 +98,7 @@ def test_any_json_in_an_input_is_read_or_refused(datatype, field, value):
 def test_tensors_cross_unchanged(array, binary):
     entry, data = write_tensor("x", array, binary)
     body, headers = protocol.join({"inputs": [entry]}, data)
-    received = read_call(body, headers[protocol.HEADER_LENGTH]).inputs["x"]
+    received = read_call(body, headers.get(protocol.HEADER_LENGTH)).inputs["x"]
     np.testing.assert_array_equal(received, array, strict=True)
 
 
