@@ -1,10 +1,10 @@
-"""`keras-janus demo`: first what it tells, and then the steps that it runs."""
+"""`keras-janus demo`: pruning, a split, and a link that slows and dies, on a real model."""
 
 import hashlib
 import logging
+import math
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -17,12 +17,12 @@ from keras_janus.cli.demo_views import draw_merges, sample_photo, write_views
 from keras_janus.cloud.server import ServerProcess
 from keras_janus.core.files import cache_folder, check_output_file, write_atomically
 from keras_janus.core.plan import Level, default_levels
+from keras_janus.core.profile import Profile
 from keras_janus.core.schedule import token_counts
 from keras_janus.core.terminal import say
-from keras_janus.datasets.entries import Entry
 from keras_janus.edge.client import Client
 from keras_janus.edge.result import Result
-from keras_janus.evaluation.evaluator import Evaluation, Evaluator, evaluate
+from keras_janus.evaluation.evaluator import Evaluator, evaluate
 from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiles import edge_engine
@@ -33,9 +33,10 @@ logger = logging.getLogger("keras_janus")
 _MODEL = "google/vit-base-patch16-224"
 SLOWDOWN = 6.0
 _COSTS = (1.0, 0.7, 0.5)
-_GOOD_LINK = Trace.steady(50, 10)
+_GOOD_MBPS, _RTT_MS = 50.0, 10.0
 _SLOW_LINK_BYTES = 48_000  # In the time of one deadline.
 _FRAME_SECONDS = 0.6
+_ROW = "{:>6}  {:<16}  {:>9}  {:<6}  {:>4}  {:>6}  {}"
 
 
 def demo(
@@ -58,34 +59,30 @@ def demo(
     usual = logger.level
     logger.setLevel(logging.ERROR)  # The text below says what the client would warn of.
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            _show_levels(compare_levels(bundle, write_views(Path(folder))))
+        engine, profile = edge_engine(bundle)
+        _show_levels(bundle, Evaluator(bundle.manifest, WorkerPool(engine), read_heads(bundle)))
         with ServerProcess(bundle.folder, "--engine", "litert") as server:
             _show_cut(bundle, server.url, picture)
-            _show_links(bundle, server.port, frames)
+            _show_links(bundle, profile, server.port, frames)
     finally:
         logger.setLevel(usual)
     print("\nFor a fast classifier of your own classes, from a folder of photos for each:")
     print("  keras-janus create own/ --images photos/ --unlabelled more-photos/")
 
 
-def _show_levels(found: Evaluation) -> None:
+def _show_levels(bundle: BundleFolder, evaluator: Evaluator) -> None:
+    levels = list(dict.fromkeys(_level_near(bundle, cost) for cost in _COSTS))
+    with tempfile.TemporaryDirectory() as folder:
+        views = write_views(Path(folder))
+        answers = evaluate(evaluator, levels, views, [None] * len(views)).answers
     print("\n1. Pruning: less work, and what it does to the answers\n")
-    cosines, count = not found.manifest.task.has_classes, len(found.entries)
+    has_classes, count, rows = bundle.manifest.task.has_classes, len(views), []
+    for x in answers:
+        agreement = x.scores.agreement.mean()
+        same = f"{agreement * count:.0f} of {count}" if has_classes else f"{agreement:.3f}"
+        rows.append([f"{x.cost:.0%}", f"{x.ms:.1f}", f"{answers[0].ms / x.ms:.1f}x", same])
     print_table(
-        ["Work", "ms", "Speed-up", "Mean cosine" if cosines else "Same answer"],
-        (
-            [
-                f"{x.cost:.0%}",
-                f"{x.ms:.1f}",
-                f"{found.answers[0].ms / x.ms:.1f}x",
-                f"{x.scores.agreement.mean():.3f}"
-                if cosines
-                else f"{x.scores.agreement.sum():.0f} of {count}",
-            ]
-            for x in found.answers
-        ),
-        text=0,
+        ["Work", "ms", "Speed-up", "Same answer" if has_classes else "Mean cosine"], rows, 0
     )
     print("\nThe work falls as similar tokens are merged. Each row is compared with the first.")
     print(f"Measured just now, on {count} crops of one photo: a glimpse, and no test set.")
@@ -93,8 +90,11 @@ def _show_levels(found: Evaluation) -> None:
 
 def _show_cut(bundle: BundleFolder, server: str, picture: Path) -> None:
     print("\n2. Splitting: one model, cut between the device and a server\n")
-    manifest, result = bundle.manifest, classify_across_cut(bundle, server)
-    plan, depth = result.plan, manifest.geometry.num_layers
+    manifest, depth = bundle.manifest, bundle.manifest.geometry.num_layers
+    point, cost = math.ceil(depth * 2 / 5), _level_near(bundle, 0.5).cost
+    with Client(bundle.folder, server, point=point, cost=cost) as client:
+        result = client.classify(sample_photo())
+    plan = result.plan
     counts = [str(count) for count in token_counts(plan.schedule, manifest.geometry)[1:]]
     print("Tokens after each block:", *counts[: plan.point], "|cut|", *counts[plan.point :])
     print(
@@ -108,32 +108,36 @@ def _show_cut(bundle: BundleFolder, server: str, picture: Path) -> None:
     say(f"The merged patches are drawn in {picture}")
 
 
-def _show_links(bundle: BundleFolder, port: int, frames: int) -> None:
-    deadline = tight_deadline_ms(bundle)
+def _show_links(bundle: BundleFolder, profile: Profile, port: int, frames: int) -> None:
+    unpruned_ms = profile.cumulative_ms(bundle.manifest.schedule, bundle.manifest.geometry)[-1]
+    # The slowed device meets this alone only by pruning.
+    deadline = max(round(0.8 * SLOWDOWN * unpruned_ms, -1), 40.0)
     print(f"\n3. Scheduling: {deadline:.0f} ms a frame, as the link slows, dies and comes back\n")
     print(f"Simulated: the link, by a proxy, and a device {SLOWDOWN:g} times slower than this one.")
-    row = "{:>6}  {:<16}  {:>9}  {:<6}  {:>4}  {:>6}  {}".format
-    print(row("Mbit/s", "Plan", "ms", "Answer", "Work", "Bytes", "Label"))
-    late = 0
-    for rate, result in replay_links(bundle, port, deadline, frames):
-        late += result.late
-        time = f"{'late ' * result.late}{result.latency_ms:.0f}"
-        say(row(f"{rate:g}", _plan(result), time, *_outcome(result)))
-    print(f"\nAll {4 * frames} frames were answered, {4 * frames - late} of them in time.")
+    print(_ROW.format("Mbit/s", "Plan", "ms", "Answer", "Work", "Bytes", "Label"))
+    in_time, slow_mbps = 0, round(_SLOW_LINK_BYTES * 8e-3 / deadline, 2)
+    with (
+        ThrottlingProxy(port, Trace.steady(_GOOD_MBPS, _RTT_MS)) as proxy,
+        slowed_client(bundle.folder, proxy.url, deadline_ms=deadline, slowdown=SLOWDOWN) as client,
+    ):
+        for mbps in (_GOOD_MBPS, slow_mbps, 0.0, _GOOD_MBPS):
+            proxy.play(Trace.steady(mbps, _RTT_MS))
+            for _ in range(frames):
+                result = client.classify(sample_photo())
+                in_time += not result.late
+                say(_row(mbps, result))
+                time.sleep(max(_FRAME_SECONDS - result.latency_ms / 1e3, 0))
+    print(f"\nAll {4 * frames} frames were answered, {in_time} of them in time.")
     print("Where the server is silent, the device takes over at the last safe moment.")
 
 
-def _plan(result: Result) -> str:
-    plan = result.plan
-    if plan.codec is None:
-        return "stay"
-    return f"cut at block {plan.point}" if plan.point else f"send as {plan.codec}"
-
-
-def _outcome(result: Result) -> tuple[str, str, str, str]:
+def _row(mbps: float, result: Result) -> str:
+    plan, ms = result.plan, f"{'late ' * result.late}{result.latency_ms:.0f}"
+    route = f"cut at block {plan.point}" if plan.point else f"send as {plan.codec}"
     side = "server" if result.answered_by == "cloud" else "device"
-    work = f"{(result.fallback or result.plan).cost:.0%}"
-    return side, work, f"{result.bytes_sent:,}", result.label or "-"
+    work, sent = f"{(result.fallback or plan).cost:.0%}", f"{result.bytes_sent:,}"
+    cells = f"{mbps:g}", route if plan.codec else "stay", ms, side, work, sent, result.label or "-"
+    return _ROW.format(*cells)
 
 
 def cached_bundle(model: str) -> BundleFolder:
@@ -153,46 +157,6 @@ def cached_bundle(model: str) -> BundleFolder:
     return bundle
 
 
-def level_near(bundle: BundleFolder, cost: float) -> Level:
+def _level_near(bundle: BundleFolder, cost: float) -> Level:
     levels = default_levels([bundle.manifest.model])
     return min(levels, key=lambda level: abs(level.cost - cost))
-
-
-def compare_levels(bundle: BundleFolder, views: list[Entry]) -> Evaluation:
-    """The exported model and a few cheaper levels, on each view."""
-    levels = list(dict.fromkeys(level_near(bundle, cost) for cost in _COSTS))
-    evaluator = Evaluator(bundle.manifest, WorkerPool(edge_engine(bundle)[0]), read_heads(bundle))
-    return evaluate(evaluator, levels, views, [None] * len(views))
-
-
-def classify_across_cut(bundle: BundleFolder, server: str) -> Result:
-    """The photo at about half the work, with two fifths of the blocks on the device."""
-    point, cost = -(-bundle.manifest.geometry.num_layers * 2 // 5), level_near(bundle, 0.5).cost
-    with Client(bundle.folder, server, point=point, cost=cost) as client:
-        return client.classify(sample_photo())
-
-
-def tight_deadline_ms(bundle: BundleFolder) -> float:
-    """A deadline that the slowed device meets alone only by pruning."""
-    manifest, profile = bundle.manifest, edge_engine(bundle)[1]
-    unpruned_ms = profile.cumulative_ms(manifest.schedule, manifest.geometry)[-1]
-    return max(round(0.8 * SLOWDOWN * unpruned_ms, -1), 40.0)
-
-
-def replay_links(
-    bundle: BundleFolder, port: int, deadline_ms: float, frames: int
-) -> Iterator[tuple[float, Result]]:
-    """The photo `frames` times each on a good, slow, dead and good link, with its Mbit/s."""
-    rates = 50.0, round(_SLOW_LINK_BYTES * 8e-3 / deadline_ms, 2), 0.0, 50.0
-    with (
-        ThrottlingProxy(port, _GOOD_LINK) as proxy,
-        slowed_client(
-            bundle.folder, proxy.url, deadline_ms=deadline_ms, slowdown=SLOWDOWN
-        ) as client,
-    ):
-        for rate in rates:
-            proxy.play(Trace.steady(rate, 10))
-            for _ in range(frames):
-                result = client.classify(sample_photo())
-                yield rate, result
-                time.sleep(max(_FRAME_SECONDS - result.latency_ms / 1e3, 0))

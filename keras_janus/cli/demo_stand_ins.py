@@ -11,12 +11,11 @@ from keras_janus.core.clock import now_ms
 from keras_janus.core.geometry import Activations
 from keras_janus.core.profile import Profile
 from keras_janus.edge.client import Client
-from keras_janus.evaluation.trace import Trace
+from keras_janus.evaluation.trace import BYTES_PER_MS_PER_MBPS, Trace
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.profiles import edge_engine
 
 _POLL_MS = 10.0
-_TIMER_SLACK_MS = 2.0
 
 
 class ThrottlingProxy:
@@ -25,14 +24,11 @@ class ThrottlingProxy:
     """
 
     def __init__(self, port: int, trace: Trace) -> None:
-        self._target = port
-        self.play(trace)
-        self._ready = threading.Event()
+        self._target, self._trace, self._ready = port, trace, threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
 
-    def play(self, trace: Trace, from_ms: float = 0.0) -> None:
-        """Switches to `trace`, from this position in it."""
-        self._link = trace, now_ms() - from_ms
+    def play(self, trace: Trace) -> None:
+        self._trace = trace
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -45,7 +41,7 @@ class ThrottlingProxy:
 
     async def _serve(self) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-        self._uplink, self._free_ms = asyncio.Lock(), 0.0
+        self._uplink = asyncio.Lock()
         server = await asyncio.start_server(self._relay, "127.0.0.1", 0, limit=2**20)
         self.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         self._ready.set()
@@ -77,24 +73,20 @@ class ThrottlingProxy:
             while data := await reader.read(2**16):
                 if throttled:
                     await self._transmit(len(data), reader)
-                trace, origin = self._link
-                delay = trace.rtt_at(now_ms() - origin) / 2e3
+                delay = self._trace.rtt_at(now_ms()) / 2e3
                 due = max(due + 1e-6, self._loop.time() + delay)  # Bytes never overtake.
                 self._loop.call_at(due, deliver, data)
             await asyncio.sleep(max(due - self._loop.time(), 0) + 0.005)
 
-    async def _transmit(self, size: int, sender: asyncio.StreamReader) -> None:
+    async def _transmit(self, size: float, sender: asyncio.StreamReader) -> None:
         async with self._uplink:
-            link, start = self._link, now_ms()
-            if start - self._free_ms < _TIMER_SLACK_MS:  # Back to back: a late timer costs nothing.
-                start = self._free_ms
-            while (end := link[1] + link[0].sent_at(max(start - link[1], 0), size)) > now_ms():
-                await asyncio.sleep(min(end - now_ms(), _POLL_MS) / 1e3)
+            while size > 0:
+                started = now_ms()
+                rate = self._trace.mbps_at(started) * BYTES_PER_MS_PER_MBPS
+                await asyncio.sleep(min(size / rate if rate else _POLL_MS, _POLL_MS) / 1e3)
+                size -= (now_ms() - started) * rate
                 if sender.exception() or sender.at_eof():
                     raise ConnectionResetError
-                if link is not self._link:
-                    link, start = self._link, now_ms()
-            self._free_ms = end
 
 
 def slowed_client(*args: Any, slowdown: float, **kwargs: Any) -> Client:
