@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import re
-import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -134,6 +133,7 @@ def _check_tls(certificate: Path | None, key: Path | None) -> None:
         if key is not None:
             raise ValueError(f"--tls-key needs --tls-cert. Received only {key}")
         return
+    import ssl  # Here, since `info` and `export` import this module too.
 
     def refuse_to_prompt() -> str:
         raise ValueError(f"The key {key or certificate} has a passphrase. Give one without.")

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
 
 from keras_janus.core.threads import after_fork
 from keras_janus.runtime.engine import Runner
@@ -25,6 +24,8 @@ class LiteRTFile:
     """
 
     def __init__(self, path: Path, threads: int, providers: Sequence[str] = ()) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
         interpreter, self._release_pages = load_mapped(
             lambda: Interpreter(model_path=str(path), num_threads=threads), path.name
         )

@@ -8,6 +8,7 @@ import os
 import platform
 import subprocess
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -81,6 +82,19 @@ def make_profile(path: Path, engine: Engine, manifest: Manifest, strict: bool = 
     return profile
 
 
+def _sketch(beside: Path, engine: Engine, manifest: Manifest) -> Profile:
+    """A rough profile of the loaded networks. It is kept, or it would be a third of each start."""
+    networks = hashlib.sha256(repr(list(engine.models)).encode()).hexdigest()[:8]
+    path = beside.with_suffix(f".sketch-{networks}.json")
+    if stored := read_profile(path):
+        return stored
+    profile, bad_fits = profiler.sketch(engine, manifest)
+    if not bad_fits:
+        with suppress(OSError):  # A read-only device sketches each time.
+            write_atomically(path, json.dumps(profile.to_json()).encode())
+    return profile
+
+
 def fastest(
     manifest: Manifest,
     paths: dict[str, Path],
@@ -136,7 +150,7 @@ def edge_engine(
         load = functools.partial(load, only=only)
     elif rough and len(names) == 1:
         engine = profiler.warm_up(load(names[0], only=only), manifest)
-        return engine, profiler.sketch(engine, manifest)[0]
+        return engine, _sketch(paths[names[0]], engine, manifest)
     return fastest(manifest, paths, load, strict=strict)
 
 

@@ -70,6 +70,15 @@ def test_the_help_imports_no_command():
     assert [name for name in COMMANDS if f" {name} " not in text] == []
 
 
+def test_info_loads_no_runtime_and_no_server():
+    bundle = Path(__file__).parents[1] / "data" / "formats" / "v1" / "bundle"
+    code = (
+        "import sys; from keras_janus.cli.app import app; app(['info', sys.argv[1]]); "
+        "sys.exit(bool({'ai_edge_litert', 'keras', 'starlette'} & sys.modules.keys()))"
+    )
+    assert "Model:" in subprocess.check_output([sys.executable, "-c", code, bundle], text=True)
+
+
 def test_a_wide_table_goes_on_below_with_every_cell(capsys):
     headings = ["Model", *(f"heading-{n}" for n in range(12))]
     row = ["exported", *(f"{n}-{'x' * 15}" for n in range(12))]

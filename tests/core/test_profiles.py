@@ -109,3 +109,17 @@ def test_a_stored_bad_fit_is_measured_again(bundle, machine):
     profiles.profile_path(bundle.manifest, "litert", 1).write_text(json.dumps(bad.to_json()))
     assert profile_of(bundle).stages["mlp"].slope == pytest.approx(0.02)
     assert not stored(bundle).bad_fits
+
+
+def test_only_a_good_sketch_is_kept_and_a_whole_profile_replaces_it(bundle, machine):
+    def slope(stage_ms, **options):
+        machine(stage_ms)
+        return profile_of(bundle, **options).stages["mlp"].slope
+
+    def slower(tokens, _now):
+        return 2 * quiet(tokens)
+
+    assert slope(hopeless, rough=True) > 0.1
+    assert slope(quiet, rough=True) == slope(slower, rough=True) == pytest.approx(0.02)
+    assert slope(slower, rough=True, only=[None]) == pytest.approx(0.04)
+    assert slope(slower) == slope(quiet, rough=True) == pytest.approx(0.04)
