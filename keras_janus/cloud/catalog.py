@@ -62,7 +62,7 @@ class Engines:
 
         paths = {
             x: profiles.profile_path(manifest, x, total if x == "keras" else share, providers)
-            for x in engine_names(bundle, settings)
+            for x in _engine_names(bundle, settings)
         }
         first, self.profile = profiles.fastest(manifest, paths, load, slowness)
         self.batches = first.name not in registry.RUNTIMES
@@ -92,7 +92,7 @@ class Engines:
         return outputs
 
 
-def engine_names(bundle: BundleFolder, settings: Settings) -> list[str]:
+def _engine_names(bundle: BundleFolder, settings: Settings) -> list[str]:
     """The engines that `settings` allow. Raises if the bundle or machine lacks what one needs."""
     kind, providers = settings.engine, settings.provider
     if providers or kind in registry.RUNTIMES:
@@ -104,7 +104,7 @@ def engine_names(bundle: BundleFolder, settings: Settings) -> list[str]:
 def check_bundles(folders: Sequence[Path], settings: Settings) -> None:
     """Finds what it can before the slow work of loading starts."""
     for folder in folders:
-        engine_names(BundleFolder.open(folder), settings)
+        _engine_names(BundleFolder.open(folder), settings)
 
 
 class Model:
@@ -119,7 +119,7 @@ class Model:
         self._levels = {level.key: level for level in read_calibration(bundle).levels}
         alike = [model.engines for model in loaded if model.manifest == bundle.manifest]
         self.engines: Engines = alike[0] if alike else Engines(bundle, settings)
-        self.identity = self.manifest, self.heads.model_id
+        self.identity = self.manifest, self.heads.model_id  # Tells a reload what has changed.
 
     def level(self, schedule: Schedule) -> Level:
         """With what was measured of this schedule, such as the threshold of "unknown"."""

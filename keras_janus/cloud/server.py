@@ -150,7 +150,8 @@ class Routes:
         """A route that needs the token. `handle` gives the response, or else its JSON."""
 
         async def endpoint(request: Request) -> Response:
-            self.service.metrics.requests.inc(handle == self._infer)
+            if handle == self._infer:  # Refused ones count too.
+                self.service.metrics.requests.inc()
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             right = hmac.compare_digest(given.strip().encode(), (self._token or "").encode())
             if self._token and not (right and scheme.lower() == "bearer"):
