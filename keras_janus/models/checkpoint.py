@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ INDEX = f"{WEIGHTS}.index.json"
 _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _COMPILED = "_orig_mod."  # What `torch.compile` puts before the names of the module it wraps.
+# The modules that transformers may wrap a backbone in, by its version and by the model's head.
+_WRAPPERS = re.compile(r"^((vit|deit|dinov[23]\w*|videomae|(vision_|timm_)?model)\.)+")
 
 
 class UnavailableError(FileNotFoundError):
@@ -25,8 +29,8 @@ class UnavailableError(FileNotFoundError):
 class Checkpoint:
     """Gives a checkpoint's JSON files and tensors, and keeps count of the tensors taken.
 
-    Readers add to `warnings` what the user should be told. `hub` holds `revision`, `token` and
-    `cache_dir`, as `hf_hub_download` takes them.
+    A tensor has one name, whatever the backbone was wrapped in. `hub` holds `revision`, `token`
+    and `cache_dir`, as `hf_hub_download` takes them.
     """
 
     def __init__(self, preset: str | os.PathLike[str], **hub: Any) -> None:
@@ -43,8 +47,6 @@ class Checkpoint:
                 f"Received: revision={hub['revision']!r}"
             )
         self.cache_dir = hub.get("cache_dir")  # The one option that holds for other ids too.
-        self.warnings: list[str] = []
-        self._homes: dict[str, tuple[Path, str]] = {}
         self._taken: set[str] = set()
         config = self.read_json("config.json")
         if config is None:
@@ -113,21 +115,18 @@ class Checkpoint:
         except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
             raise ValueError(f"The config of {self.name} is malformed: {error!r}") from error
 
-    @property
-    def tensor_names(self) -> set[str]:
-        if not self._homes:
-            for path in self._weight_files():
-                try:
-                    with safe_open(path, "numpy") as file:
-                        keys = file.keys()
-                        self._homes |= {key.replace(_COMPILED, ""): (path, key) for key in keys}
-                except SafetensorError as error:
-                    raise ValueError(f"{path.name} of {self.name} is damaged: {error}") from error
-        return set(self._homes)
-
-    def prefix(self, start: str) -> str:
-        """`start` if any tensor's name has it, and else nothing. It tells how a model was saved."""
-        return start if any(name.startswith(start) for name in self.tensor_names) else ""
+    @cached_property
+    def tensors(self) -> dict[str, tuple[Path, str]]:
+        """For each tensor's name, its file and its key there."""
+        found = {}
+        for path in self._weight_files():
+            try:
+                with safe_open(path, "numpy") as file:
+                    keys = file.keys()
+            except SafetensorError as error:
+                raise ValueError(f"{path.name} of {self.name} is damaged: {error}") from error
+            found |= {_WRAPPERS.sub("", key.replace(_COMPILED, "")): (path, key) for key in keys}
+        return found
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         path, key = self._home(name)
@@ -135,20 +134,23 @@ class Checkpoint:
             return tuple(file.get_slice(key).get_shape())
 
     def _home(self, name: str) -> tuple[Path, str]:
-        if name not in self.tensor_names:
-            raise ValueError(f"{self.name} lacks the tensor {name}")
-        return self._homes[name]
+        if name not in self.tensors:
+            module = name.partition(".")[0]  # Its other tensors show what it is wrapped in.
+            other = next((n for n in self.tensors if n.startswith(module)), None)
+            wrapper = self.tensors[other][1].removesuffix(other) if other else ""
+            raise ValueError(f"{self.name} lacks the tensor {wrapper}{name}")
+        return self.tensors[name]
 
     def take(self, name: str, *shape: int) -> np.ndarray:
         """The tensor as float32. It must exist and have this shape, but for leading 1s."""
         path, key = self._home(name)
         with safe_open(path, "numpy") as file:
             if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
-                raise self.unsupported(f"tensor {name} must be one of {_FLOATS}", dtype=dtype)
+                raise self.unsupported(f"tensor {key} must be one of {_FLOATS}", dtype=dtype)
             tensor = file.get_tensor(key)
         if (1,) * len(shape) + tensor.shape != (1,) * tensor.ndim + shape:
             raise ValueError(
-                f"Tensor {name} of {self.name} has shape {tensor.shape}, "
+                f"Tensor {key} of {self.name} has shape {tensor.shape}, "
                 f"but its config calls for {shape}"
             )
         self._taken.add(name)
@@ -159,9 +161,8 @@ class Checkpoint:
 
         Tensors whose names start with one of `ignored` may be left.
         """
-        if unused := sorted(
-            n for n in self.tensor_names - self._taken if not n.startswith(ignored)
-        ):
+        left = self.tensors.keys() - self._taken
+        if unused := sorted(self.tensors[name][1] for name in left if not name.startswith(ignored)):
             raise ValueError(
                 f"{self.name} has {len(unused)} tensors that this architecture does not use: "
                 + ", ".join(unused[:5])

@@ -128,10 +128,7 @@ def _read(source: str | os.PathLike[str]) -> keras.Model | Classifier:
     if not is_mobilenet(checkpoint):
         return ViT.from_preset(source)
     with checkpoint.parsing():
-        classifier = read_mobilenet(checkpoint)
-    for note in checkpoint.warnings:
-        warnings.warn(note, stacklevel=3)
-    return classifier
+        return read_mobilenet(checkpoint)
 
 
 def _as_vit(model: keras.Model, recipe: Recipe | None) -> ViT | None:

@@ -57,12 +57,10 @@ def read_mobilenet(checkpoint: Checkpoint) -> Classifier:
     x = net.dense(x, "conv_head", activation)
     classified = net.has("classifier")
     model = keras.Model(pixels, net.dense(x, "classifier") if classified else x, name=architecture)
-    checkpoint.check_all_taken(
-        tuple(n for n in checkpoint.tensor_names if n.endswith("num_batches_tracked"))
-    )
+    checkpoint.check_all_taken(tuple(n for n in checkpoint.tensors if "num_batches_tracked" in n))
     count = model.output_shape[-1] if classified else None
     labels = timm.own_labels(checkpoint, count) or timm.imagenet_labels(checkpoint, count)
-    preprocessing = timm.read_preprocessing(checkpoint, size, channels)
+    preprocessing = timm.read_preprocessing(checkpoint, (*size, channels))
     return Classifier(model, preprocessing, labels, default_kind(count), architecture)
 
 
@@ -71,10 +69,10 @@ class _Builder:
 
     def __init__(self, checkpoint: Checkpoint, same_padding: bool) -> None:
         self._checkpoint, self._same_padding = checkpoint, same_padding
-        self._prefix = checkpoint.prefix(timm.WRAPPED)
+        self._take = checkpoint.take
 
     def has(self, path: str) -> bool:
-        return f"{self._prefix}{path}.weight" in self._checkpoint.tensor_names
+        return f"{path}.weight" in self._checkpoint.tensors
 
     def blocks(self, stage: int, layer: str) -> list[str]:
         """The paths of a stage's blocks, each of which has `layer`. There must be a first."""
@@ -85,7 +83,7 @@ class _Builder:
         ]
 
     def shape(self, path: str) -> tuple[int, ...]:
-        return self._checkpoint.shape_of(f"{self._prefix}{path}.weight")
+        return self._checkpoint.shape_of(f"{path}.weight")
 
     def block(self, inputs: KerasTensor, path: str, activation: str, stride: int) -> KerasTensor:
         norms = (f"{path}.bn{number}" for number in (1, 2, 3))
@@ -140,9 +138,6 @@ class _Builder:
             )
         options = {"filters": units, "kernel_size": 1, "activation": activation}
         return self._apply(layers.Conv2D, x, path, kernel[None, None], bias, **options)
-
-    def _take(self, name: str, *shape: int) -> np.ndarray:
-        return self._checkpoint.take(self._prefix + name, *shape)
 
     @staticmethod
     def _apply(

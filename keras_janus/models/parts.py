@@ -144,12 +144,6 @@ def named_weights(layers: Parts | Sequence[keras.layers.Layer]) -> dict[str, ker
     }
 
 
-def assign(weights: dict[str, keras.Variable], arrays: dict[str, np.ndarray]) -> None:
-    """Fills each of `weights` from `arrays`, which lets go of what is used."""
-    for name, weight in weights.items():
-        weight.assign(arrays.pop(name))
-
-
 class UnknownPreprocessingError(ValueError, AttributeError):
     """A converted model does not show its scaling. `hasattr` takes this for a missing attribute."""
 

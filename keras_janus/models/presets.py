@@ -4,7 +4,6 @@ import difflib
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import keras
@@ -14,9 +13,9 @@ from keras_janus.core.config import FIELDS, count_classes
 from keras_janus.datasets.prompts import Prompts
 from keras_janus.models import timm, transformers
 from keras_janus.models.checkpoint import Checkpoint
-from keras_janus.models.parts import assign, named_weights, parts_of
+from keras_janus.models.parts import parts_of
 from keras_janus.models.text import ZeroShot
-from keras_janus.models.weights import Layout, read_weights
+from keras_janus.models.weights import Layout, load_weights
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -29,19 +28,7 @@ _MEANT = {
     "problem_type": "output_kind",
     "use_auth_token": "token",
 }
-_READERS = {
-    "vit": transformers.read_vit,
-    "deit": transformers.read_deit,
-    "dinov2": transformers.read_dinov2,
-    "dinov2_with_registers": transformers.read_dinov2,
-    "dinov3_vit": transformers.read_dinov3,
-    "siglip": transformers.read_siglip,
-    "siglip_vision_model": transformers.read_siglip,
-    "clip": transformers.read_clip,
-    "clip_vision_model": transformers.read_clip,
-    "videomae": transformers.read_videomae,
-    "timm_wrapper": timm.read_vit,
-}
+_READERS = dict.fromkeys(transformers.FAMILIES, transformers.read) | {"timm_wrapper": timm.read}
 HEAD_ARGUMENTS = ("num_classes", "labels")
 # The fields that may differ from the checkpoint's. The others decide which weights exist, or how
 # they are read.
@@ -62,36 +49,37 @@ def load_preset(
     refuse_unknown("from_preset", overrides, (*ARGUMENTS, *hub, "prompts"))
     overrides = {k: v for k, v in overrides.items() if v is not None or k not in HEAD_ARGUMENTS}
     others = {name: overrides.pop(name) for name in _OTHERS if name in overrides}
+    if prompts is not None and (clash := sorted(overrides.keys() & {*HEAD_ARGUMENTS, "pooling"})):
+        raise ValueError(
+            "`prompts` decide the head; to name the classes, give them as {label: prompt}. "
+            f"Received: prompts and {clash[0]}={overrides[clash[0]]!r}"
+        )
     checkpoint = Checkpoint(preset, **hub)
-    zero_shot = None if prompts is None else ZeroShot(checkpoint, prompts, overrides)
+    zero_shot = None if prompts is None else ZeroShot(checkpoint, prompts)
     if zero_shot:
         overrides |= {"labels": zero_shot.labels, "normalize_features": True}
     layout = describe(checkpoint, **overrides)
-    arrays, output_kind = read_weights(checkpoint, layout), layout.output_kind
-    if zero_shot:
-        arrays |= zero_shot.classifier(layout.config)
-        output_kind = zero_shot.output_kind
-
-    given = others.get("preprocessing") or {}
-    others["preprocessing"] = layout.preprocessing.get_config() | given
-    others["output_kind"] = others.get("output_kind") or output_kind
+    others["preprocessing"] = layout.preprocessing.get_config() | (
+        others.get("preprocessing") or {}
+    )
+    others["output_kind"] = others.get("output_kind") or (zero_shot or layout).output_kind
     model = model_class(**layout.config.to_json(), labels=layout.labels, **others)
-    weights, notes = named_weights(parts_of(model)), checkpoint.warnings
-    if model.num_classes and "head/classifier/kernel" not in arrays:
-        del weights["head/classifier/kernel"], weights["head/classifier/bias"]
+    load_weights(checkpoint, layout, parts_of(model))
+    if zero_shot:
+        zero_shot.fill(parts_of(model).head.classifier)
+    elif model.num_classes and not layout.classifiers:
         reset_classifier(model)
-        notes.append(
+        warnings.warn(
             f"The classifier for {model.num_classes} classes is new and randomly initialised: "
-            f"train the model before using it. All other weights are from {checkpoint.name}."
+            f"train the model before using it. All other weights are from {checkpoint.name}.",
+            stacklevel=3,
         )
-    elif model.labels and model.output_kind == output_kind == "embedding":
-        notes.append(
+    elif model.labels and model.output_kind == layout.output_kind == "embedding":
+        warnings.warn(
             f"{checkpoint.name} is a regression model, so its outputs are given as they are, as an "
-            "embedding. Their cosine, by which levels are compared, does not see a change of scale."
+            "embedding. The cosine by which levels are compared does not see a change of scale.",
+            stacklevel=3,
         )
-    assign(weights, arrays)
-    for note in notes:
-        warnings.warn(note, stacklevel=3)
     return model
 
 
@@ -126,20 +114,21 @@ def describe(checkpoint: Checkpoint, **changes: Any) -> Layout:
     if changes.keys() & HEAD_ARGUMENTS:
         labels = changes.pop("labels", None)
         changes["num_classes"] = count_classes(labels, changes.get("num_classes"))
-        dropped = (*layout.ignored, *(f"{path}." for path in layout.classifiers))
-        layout = replace(layout, classifiers=(), ignored=dropped, labels=labels, output_kind=None)
-        changes = (layout.new_head if changes["num_classes"] else {}) | changes
+        layout = layout.ignoring(*(f"{path}." for path in layout.classifiers))
+        layout = layout.changed(classifiers=(), labels=labels, output_kind=None)
+        if changes["num_classes"] and layout.new_pooling:
+            changes.setdefault("pooling", layout.new_pooling)
     _check_changes(checkpoint, layout, {name: frozen(value) for name, value in changes.items()})
-    if layout.pool and changes.get("pooling", "attention") != "attention":
-        layout = replace(layout, pool=None, ignored=(*layout.ignored, f"{layout.pool.path}."))
-    layout = layout.configured(**changes)
+    if layout.config.pooling == "attention" != changes.get("pooling", "attention"):
+        layout = layout.ignoring(layout.pool)
+    layout = layout.changed(**changes)
     height, width = layout.config.image_shape[-3:-1]
-    return replace(layout, preprocessing=layout.preprocessing.for_size((height, width)))
+    return layout.changed(preprocessing=layout.preprocessing.for_size((height, width)))
 
 
 def _check_changes(checkpoint: Checkpoint, layout: Layout, changes: dict[str, Any]) -> None:
     fixed = set(FIELDS) - _FREE
-    if layout.classifiers or layout.pre_logits or changes.get("pooling") == "attention":
+    if layout.classifiers or layout.config.pre_logits_dim or changes.get("pooling") == "attention":
         fixed.add("pooling")
     for name in sorted(fixed & changes.keys()):
         if changes[name] != (own := getattr(layout.config, name)):

@@ -7,20 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_janus.core.config import ViTConfig
 from keras_janus.core.task import OutputKind
 from keras_janus.core.terminal import track
 from keras_janus.datasets.prompts import Prompts, grouped
 from keras_janus.models.checkpoint import Checkpoint
 from keras_janus.models.layers import FeedForward, SelfAttention
-from keras_janus.models.parts import assign, named_weights
-from keras_janus.models.transformers import (
-    TOWER_DEFAULTS,
-    activation_of,
-    tower_block_names,
-    tower_config,
-)
-from keras_janus.models.weights import Weights
+from keras_janus.models.transformers import TOWER_NAMES, activation_of, tower_config
+from keras_janus.models.weights import Names, WeightLoader
 
 _SIZES = {"clip": (512, 2048, 8, 77, 49408), "siglip": (768, 3072, 12, 64, 32000)}
 _SIZE_KEYS = (
@@ -29,18 +22,16 @@ _SIZE_KEYS = (
 )
 _OLD_END_ID = 2  # Early CLIP configs give this, and mean the highest id.
 _PREFIX = "text_model."
+_NAMES = Names(
+    **TOWER_NAMES | {"block": _PREFIX + TOWER_NAMES["block"]}, unbiased=("text_projection",)
+)
 _BATCH = 32
 
 
 class ZeroShot:
     """It checks and tokenizes the prompts at once, before any weight is read."""
 
-    def __init__(self, checkpoint: Checkpoint, prompts: Prompts, overrides: dict[str, Any]) -> None:
-        if clash := sorted(overrides.keys() & {"labels", "num_classes", "pooling"}):
-            raise ValueError(
-                "`prompts` decide the head; to name the classes, give them as {label: prompt}. "
-                f"Received: prompts and {clash[0]}={overrides[clash[0]]!r}"
-            )
+    def __init__(self, checkpoint: Checkpoint, prompts: Prompts) -> None:
         self._checkpoint, self._groups = checkpoint, grouped(prompts)
         self.labels = list(self._groups)
         with checkpoint.parsing():
@@ -53,20 +44,16 @@ class ZeroShot:
                 f"score one. Received: {self.labels}"
             )
 
-    def classifier(self, image_tower: ViTConfig) -> dict[str, np.ndarray]:
-        """The weights of a classifier whose logits are transformers' `logits_per_image`."""
-        checkpoint, projected = self._checkpoint, image_tower.pre_logits_dim
-        width = projected if isinstance(projected, int) else image_tower.hidden_dim
+    def fill(self, classifier: keras.layers.Dense) -> None:
+        """Sets the weights with which the logits are transformers' `logits_per_image`."""
+        checkpoint = self._checkpoint
         with checkpoint.parsing():
-            vectors = _unit(encode(checkpoint, self._ids, width))
+            vectors = _unit(encode(checkpoint, self._ids, classifier.kernel.shape[0]))
         ends = np.cumsum([len(texts) for texts in self._groups.values()])
         classes = _unit(np.stack([group.mean(axis=0) for group in np.split(vectors, ends[:-1])]))
         scale = float(np.exp(checkpoint.take("logit_scale")))
         bias = 0.0 if self._is_clip else float(checkpoint.take("logit_bias"))
-        return {
-            "head/classifier/kernel": scale * classes.T,
-            "head/classifier/bias": np.full(len(classes), bias, np.float32),
-        }
+        classifier.set_weights([scale * classes.T, np.full(len(classes), bias, np.float32)])
 
 
 def encode(checkpoint: Checkpoint, ids: np.ndarray, outputs: int) -> np.ndarray:
@@ -75,46 +62,40 @@ def encode(checkpoint: Checkpoint, ids: np.ndarray, outputs: int) -> np.ndarray:
     CLIP's tower is causal and reads the token that ends the text. SigLIP's reads the last position.
     """
     config, clip = _text_config(checkpoint), checkpoint.config["model_type"] == "clip"
-    width, _, _, length, vocabulary = (config[key] for key in _SIZE_KEYS)
-    *halves, norm, projection = _tower(checkpoint, outputs, clip)
+    width, inner, heads, length, vocabulary = (config[key] for key in _SIZE_KEYS)
+    common = {"epsilon": config["layer_norm_eps"], "dtype": "float32"}
+    blocks = [
+        (
+            SelfAttention(heads, False, False, causal=clip, **common),
+            FeedForward(inner, activation_of(config), **common),
+        )
+        for _ in range(config.get("num_hidden_layers", 12))
+    ]
+    norm = keras.layers.LayerNormalization(**common)
+    projection = keras.layers.Dense(outputs, dtype="float32")
+    for layer in keras.tree.flatten([blocks, norm, projection]):
+        layer.build((None, None, width))
+
+    load = WeightLoader(checkpoint, _NAMES)
+    for index, block in enumerate(blocks):
+        load.block(index, *block)
+    load.norm(norm, f"{_PREFIX}final_layer_norm")
+    load.dense(projection, "text_projection" if clip else f"{_PREFIX}head")
     words = checkpoint.take(f"{_PREFIX}embeddings.token_embedding.weight", vocabulary, width)
     positions = checkpoint.take(f"{_PREFIX}embeddings.position_embedding.weight", length, width)
-    others = (name for name in checkpoint.tensor_names if not name.startswith(_PREFIX))
+    others = (name for name in checkpoint.tensors if not name.startswith(_PREFIX))
     checkpoint.check_all_taken((*others, f"{_PREFIX}embeddings.position_ids"))
 
     end_id, vectors = config.get("eos_token_id", 49407), []
     batches = [ids[i : i + _BATCH] for i in range(0, len(ids), _BATCH)]
     for batch in track(batches, "Reading the prompts", "batches"):
         tokens = words[batch] + positions[: batch.shape[1]]
-        for attention, mlp in zip(halves[::2], halves[1::2], strict=True):
+        for attention, mlp in blocks:
             tokens = mlp(attention(tokens, np.ones(batch.shape, np.float32))[0])
         ends = (batch if end_id == _OLD_END_ID else batch == end_id).argmax(axis=1) if clip else -1
         projected = keras.ops.convert_to_numpy(projection(norm(tokens)))
         vectors.append(projected[np.arange(len(batch)), ends])
     return np.concatenate(vectors)
-
-
-def _tower(checkpoint: Checkpoint, outputs: int, clip: bool) -> list[keras.Layer]:
-    """Each block's attention and MLP, and then the last norm and the projection."""
-    config = _text_config(checkpoint)
-    width, inner, heads, _, _ = (config[key] for key in _SIZE_KEYS)
-    depth = config.get("num_hidden_layers", 12)
-    weights = Weights(checkpoint, width, unbiased=("text_projection",))
-    weights.blocks(tower_block_names(_PREFIX), [inner] * depth)
-    weights.norm("norm", f"{_PREFIX}final_layer_norm")
-    weights.dense("projection", ["text_projection" if clip else f"{_PREFIX}head"], (width, outputs))
-    layers, common = [], {"epsilon": config["layer_norm_eps"], "dtype": "float32"}
-    for block in range(1, depth + 1):
-        layers += [
-            SelfAttention(heads, False, False, causal=clip, name=f"attention_{block}", **common),
-            FeedForward(inner, activation_of(config), name=f"mlp_{block}", **common),
-        ]
-    layers.append(keras.layers.LayerNormalization(name="norm", **common))
-    layers.append(keras.layers.Dense(outputs, dtype="float32", name="projection"))
-    for layer in layers:
-        layer.build((None, None, width))
-        assign(named_weights([layer]), weights.arrays)
-    return layers
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
@@ -156,12 +137,12 @@ def tokenize(checkpoint: Checkpoint, texts: Sequence[str]) -> np.ndarray:
 
 def _text_config(checkpoint: Checkpoint) -> dict[str, Any]:
     family = checkpoint.config.get("model_type")
-    if family not in _SIZES or "logit_scale" not in checkpoint.tensor_names:
+    if family not in _SIZES or "logit_scale" not in checkpoint.tensors:
         rule = "`prompts` need a CLIP or SigLIP from transformers, with its text tower"
         architectures = checkpoint.config.get("architectures")
         raise checkpoint.unsupported(rule, model_type=family, architectures=architectures)
     sizes = dict(zip(_SIZE_KEYS, _SIZES[family], strict=True))
-    return TOWER_DEFAULTS[family] | sizes | tower_config(checkpoint, "text")
+    return sizes | tower_config(checkpoint, "text")
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:

@@ -5,13 +5,13 @@ timm's config names an architecture and lists only the arguments that differ fro
 
 import math
 import re
-from dataclasses import replace
+import warnings
 from typing import Any
 
 from keras_janus.core.config import ACTIVATIONS, ViTConfig
 from keras_janus.media.preprocessing import Preprocessing
 from keras_janus.models.checkpoint import Checkpoint, UnavailableError, pair, per_channel
-from keras_janus.models.weights import BlockNames, Layout, PoolNames, Positions
+from keras_janus.models.weights import Layout
 
 # Width, depth, heads and MLP ratio.
 _SIZES = {
@@ -38,8 +38,28 @@ _NAME = re.compile(
 )
 # Arguments that do not change what a trained model computes.
 _INERT = re.compile(r".*drop.*_rate|weight_init|fix_init|dynamic_img_size|num_classes")
-WRAPPED = "timm_model."  # transformers wraps a timm model in a module of its own.
 _SYNONYMS = {"num_reg_tokens": "reg_tokens", "use_fc_norm": "fc_norm"}
+_POOLINGS = {"token": "token", "avg": "mean", "map": "attention"}
+_LAYER_NAMES: dict[str, Any] = {
+    "projection": "patch_embed.proj",
+    "special_tokens": ("cls_token", "dist_token", "reg_token"),
+    "positions": "pos_embed",
+    "first_norm": "norm_pre",
+    "block": "blocks.{}.",
+    "attention_norm": "norm1",
+    "qkv": ("attn.qkv",),
+    "attention_output": "attn.proj",
+    "mlp_norm": "norm2",
+    "mlp_input": ("mlp.fc1",),
+    "mlp_output": "mlp.fc2",
+    "scales": ("ls1.gamma", "ls2.gamma"),
+    "pool": "attn_pool.",
+    "probe": "latent",
+    "pool_qkv": ("q.", "kv."),
+    "pool_output": "proj",
+    "pool_norm": "norm",
+    "ignored": (),
+}
 
 
 def pretrained_cfg(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -47,16 +67,46 @@ def pretrained_cfg(checkpoint: Checkpoint) -> dict[str, Any]:
     return checkpoint.config.get("pretrained_cfg") or checkpoint.config
 
 
-def timm_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The arguments that timm gives its model, under timm's names, and some of our own."""
-    config = checkpoint.config
-    name = _NAME.fullmatch(config["architecture"])
+def read(checkpoint: Checkpoint) -> Layout:
+    name = _NAME.fullmatch(checkpoint.config["architecture"])
     if name is None:
         rule = (
             "a timm model must be a plain ViT, DeiT, DeiT III, CLIP, SigLIP, DINOv2 or DINOv3, "
             "such as vit_base_patch16_224"
         )
-        raise checkpoint.unsupported(rule, architecture=config["architecture"])
+        raise checkpoint.unsupported(rule, architecture=checkpoint.config["architecture"])
+    arguments = _arguments(checkpoint, name)
+    config = _config(checkpoint, name, arguments)
+    units, heads = config.num_classes, ("head", "head_dist") if name["distilled"] else ("head",)
+    biases = {"patch_embed.proj": not config.embedding_norm, "qkv": arguments["qkv_bias"]}
+    layout = Layout(
+        **_LAYER_NAMES,
+        final_norm="fc_norm" if config.head_norm == "pooled" else "norm",
+        classifiers=heads if units else (),
+        unbiased=tuple(layer for layer, has_bias in biases.items() if not has_bias),
+        config=config,
+        preprocessing=read_preprocessing(checkpoint, config.image_shape),
+        labels=own_labels(checkpoint, units),
+        table_grid=config.grid,
+        table_tokens=0 if arguments["no_embed_class"] else config.num_learned_tokens,
+        antialias=True,
+    )
+    if name["dinov3"]:
+        layout = layout.changed(
+            qv_biases=("attn.q_bias", "attn.v_bias") if arguments["qkv_bias"] else (),
+            mlp_input=("mlp.fc1_g", "mlp.fc1_x") if config.gated_mlp else layout.mlp_input,
+            scales=("gamma_1", "gamma_2"),
+        )
+    # timm stores CLIP's projection as a classifier, and fills in the bias with zeros.
+    unnamed = name["clip"] and not layout.labels and "head.bias" in checkpoint.tensors
+    if unnamed and units and not checkpoint.take("head.bias", units).any():
+        return layout.changed(output_kind="embedding")
+    return layout.changed(labels=layout.labels or imagenet_labels(checkpoint, units))
+
+
+def _arguments(checkpoint: Checkpoint, name: re.Match[str]) -> dict[str, Any]:
+    """The arguments that timm gives its model, under timm's names."""
+    config = checkpoint.config
     width, depth, heads, ratio = _SIZES[name["size"]]
     channels, *size = pretrained_cfg(checkpoint).get("input_size", (3, 224, 224))
     arguments = {
@@ -87,13 +137,7 @@ def timm_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     for key, allowed in (("global_pool", pools), ("act_layer", ACTIVATIONS)):
         if arguments[key] not in allowed:
             raise checkpoint.unsupported(f"`{key}` must be in {allowed}", **{key: arguments[key]})
-    return arguments | {
-        "distilled": bool(name["distilled"]),
-        "clip": bool(name["clip"]),
-        "dinov3": bool(name["dinov3"]),
-        "gated": bool(name["plus"] or (name["dinov2"] and name["size"] == "giant")),
-        "epsilon": 1e-5 if name["clip"] or name["dinov3"] else 1e-6,
-    }
+    return arguments
 
 
 def _differences(name: re.Match[str]) -> dict[str, Any]:
@@ -133,50 +177,15 @@ def _differences(name: re.Match[str]) -> dict[str, Any]:
     return changes
 
 
-_POOLINGS = {"token": "token", "avg": "mean", "map": "attention"}
-
-
-def read_vit(checkpoint: Checkpoint) -> Layout:
-    a = timm_arguments(checkpoint)
-    prefix = checkpoint.prefix(WRAPPED)
-    config = _config(checkpoint, a)
-    special = {"cls_token": a["class_token"], "dist_token": a["distilled"]}
-    special["reg_token"] = a["reg_tokens"]
-    heads = ("head", "head_dist")[: 1 + a["distilled"]] if config.num_classes else ()
-    stored = 0 if a["no_embed_class"] else config.num_learned_tokens
-    pool = PoolNames(f"{prefix}attn_pool", "latent", ("q.", "kv."), "proj", "norm")
-    layout = Layout(
-        config,
-        read_preprocessing(checkpoint, pair(a["img_size"]), a["in_chans"]),
-        projection=f"{prefix}patch_embed.proj",
-        special_tokens={prefix + name: int(count) for name, count in special.items() if count},
-        positions=None
-        if a["dinov3"]
-        else Positions(f"{prefix}pos_embed", config.grid, stored, True),
-        blocks=_block_names(a, prefix),
-        final_norm=prefix + ("fc_norm" if config.head_norm == "pooled" else "norm"),
-        classifiers=tuple(prefix + name for name in heads),
-        labels=own_labels(checkpoint, config.num_classes),
-        embedding_norm=f"{prefix}norm_pre" if a["pre_norm"] else None,
-        pool=pool if config.pooling == "attention" else None,
-        unbiased=("patch_embed.proj",) if a["pre_norm"] else (),
-    )
-    # timm stores CLIP's projection as a classifier, and fills in the bias with zeros.
-    bias, units = f"{prefix}head.bias", config.num_classes
-    unnamed = a["clip"] and not layout.labels and bias in checkpoint.tensor_names
-    if unnamed and units and not checkpoint.take(bias, units).any():
-        return replace(layout, output_kind="embedding")
-    return replace(layout, labels=layout.labels or imagenet_labels(checkpoint, units))
-
-
-def _config(checkpoint: Checkpoint, a: dict[str, Any]) -> ViTConfig:
+def _config(checkpoint: Checkpoint, name: re.Match[str], a: dict[str, Any]) -> ViTConfig:
     settings = pretrained_cfg(checkpoint)
     size, patch = pair(a["img_size"]), pair(a["patch_size"])[0]
     fc_norm = a["global_pool"] == "avg" if a["fc_norm"] is None else a["fc_norm"]
-    pooling = "special" if a["distilled"] else _POOLINGS[a["global_pool"]]
+    pooling = "special" if name["distilled"] else _POOLINGS[a["global_pool"]]
     mlp_dim = int(a["embed_dim"] * a["mlp_ratio"])
-    if a["gated"]:  # DINOv2 counts the gate in its ratio, and DINOv3 rounds the width up.
-        mlp_dim = -(-mlp_dim // 8) * 8 if a["dinov3"] else mlp_dim // 2
+    gated = bool(name["plus"] or (name["dinov2"] and name["size"] == "giant"))
+    if gated:  # DINOv2 counts the gate in its ratio, and DINOv3 rounds the width up.
+        mlp_dim = -(-mlp_dim // 8) * 8 if name["dinov3"] else mlp_dim // 2
     return ViTConfig(
         image_shape=(*size, a["in_chans"]),
         patch_size=patch,
@@ -188,39 +197,17 @@ def _config(checkpoint: Checkpoint, a: dict[str, Any]) -> ViTConfig:
         pooling=pooling,
         head_norm="pooled" if fc_norm else "tokens",
         class_token=a["class_token"],
-        distillation_token=a["distilled"],
+        distillation_token=bool(name["distilled"]),
         layer_scale=bool(a["init_values"]),
         proportional_attention=not str(settings.get("tag")).startswith("mae"),
         activation=a["act_layer"],
-        layer_norm_epsilon=a["epsilon"],
+        layer_norm_epsilon=1e-5 if name["clip"] or name["dinov3"] else 1e-6,
         num_registers=a["reg_tokens"],
         rotary_base=a.get("rope_temperature"),
         crop_to_patches=any(side % patch for side in size),
         embedding_norm=bool(a["pre_norm"]),
-        gated_mlp=a["gated"],
+        gated_mlp=gated,
         pooling_mlp_dim=mlp_dim if pooling == "attention" else None,
-    )
-
-
-def _block_names(a: dict[str, Any], prefix: str) -> BlockNames:
-    names = BlockNames(
-        path=f"{prefix}blocks.{{}}",
-        attention_norm="norm1",
-        qkv=("attn.qkv",),
-        qkv_biases=("attn.qkv.bias" if a["qkv_bias"] else None,),
-        attention_output="attn.proj",
-        mlp_norm="norm2",
-        mlp_input=("mlp.fc1",),
-        mlp_output="mlp.fc2",
-        scales=("ls1.gamma", "ls2.gamma") if a["init_values"] else (),
-    )
-    if not a["dinov3"]:
-        return names
-    return replace(
-        names,
-        qkv_biases=("attn.q_bias", None, "attn.v_bias") if a["qkv_bias"] else (None,),
-        mlp_input=("mlp.fc1_g", "mlp.fc1_x") if a["gated"] else names.mlp_input,
-        scales=("gamma_1", "gamma_2") if a["init_values"] else (),
     )
 
 
@@ -235,9 +222,8 @@ def imagenet_labels(checkpoint: Checkpoint, num_classes: int | None) -> list[str
     try:
         names = Checkpoint(IMAGENET_SOURCE, cache_dir=checkpoint.cache_dir).config["id2label"]
     except UnavailableError as error:
-        checkpoint.warnings.append(
-            f"{checkpoint.name} will answer with numbers, for want of ImageNet's names: {error}"
-        )
+        note = f"{checkpoint.name} will answer with numbers, for want of ImageNet's names: {error}"
+        warnings.warn(note, stacklevel=2)
         return None
     return [names[str(index)] for index in range(num_classes)]
 
@@ -253,19 +239,18 @@ def own_labels(checkpoint: Checkpoint, num_classes: int | None) -> list[str] | N
     if isinstance(names, dict):
         names = [names.get(str(index), str(index)) for index in range(num_classes)]
     if len(names) != num_classes:
-        checkpoint.warnings.append(
+        warnings.warn(
             f"{checkpoint.name} names {len(names)} classes and has {num_classes}, so its names are "
-            "left out. Set `model.labels` to give the right ones."
+            "left out. Set `model.labels` to give the right ones.",
+            stacklevel=2,
         )
         return None
     descriptions = first("label_descriptions", "display_name") or {}
     return [descriptions.get(name, name) for name in names]
 
 
-def read_preprocessing(
-    checkpoint: Checkpoint, size: tuple[int, int], channels: int
-) -> Preprocessing:
-    settings = pretrained_cfg(checkpoint)
+def read_preprocessing(checkpoint: Checkpoint, shape: tuple[int, ...]) -> Preprocessing:
+    settings, size, channels = pretrained_cfg(checkpoint), pair(shape[:2]), shape[2]
     mode = settings.get("crop_mode") or "center"
     if mode not in ("center", "squash"):
         raise checkpoint.unsupported("`crop_mode` must be 'center' or 'squash'", crop_mode=mode)

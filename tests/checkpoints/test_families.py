@@ -118,11 +118,11 @@ def test_timm_names_mean_what_they_mean_to_timm(references):
         side = int(name.split("_")[-1]) if name[-3:].isdigit() else 518 if "dinov2" in name else 224
         checkpoint.config = {"architecture": name, "input_size": (3, side, side), "num_classes": 0}
         layout = describe(checkpoint)
-        config, table = layout.config, layout.positions
+        config = layout.config
         assert [
             *(config.hidden_dim, config.num_layers, config.num_heads, config.mlp_dim),
-            *(config.num_learned_tokens, config.layer_scale, any(layout.blocks.qkv_biases)),
-            table.special + np.prod(table.grid) if table else 0,
+            *(config.num_learned_tokens, config.layer_scale, "qkv" not in layout.unbiased),
+            0 if config.rotary_base else layout.table_tokens + np.prod(layout.table_grid),
             ACTIVATIONS.index(config.activation),
             round(1 / config.layer_norm_epsilon),
         ] == shape, name

@@ -9,9 +9,6 @@ import pytest
 from huggingface_hub import constants
 
 import keras_janus as kj
-from keras_janus.models.checkpoint import Checkpoint
-from keras_janus.models.presets import describe
-from keras_janus.models.weights import read_weights
 from tests.checkpoints.inputs import FIXTURES, TINY
 
 PROCESSOR = "preprocessor_config.json"
@@ -40,18 +37,12 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def read(checkpoint):
-    layout = describe(checkpoint)
-    read_weights(checkpoint, layout)
-    return layout
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder = shutil.copytree(TINY / "deit", tmp_path / "files")
         server.blocked, server.seen = set(), set()
-        server.read = lambda: read(Checkpoint("us/tiny", cache_dir=tmp_path / "cache"))
+        server.read = lambda: kj.ViT.from_preset("us/tiny", cache_dir=tmp_path / "cache")
         address = f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)

@@ -78,9 +78,7 @@ def test_case_is_dropped_where_the_tokenizers_config_says_so(edited, lower):
 @pytest.mark.real_model
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_tokens_are_transformers_on_mixed_case_and_punctuation(name, monkeypatch):
-    monkeypatch.setattr(
-        Checkpoint, "tensor_names", {"logit_scale"}
-    )  # Spares the weights' download.
+    monkeypatch.setattr(Checkpoint, "tensors", {"logit_scale"})  # Spares the weights' download.
     expected = json.loads((Path(__file__).parent / "tokens.json").read_text())[name]
     assert tokenize(Checkpoint(name), MIXED_TEXTS).tolist() == expected
 
