@@ -15,8 +15,9 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from keras_janus.core.checks import plain
 from keras_janus.mec.layer import MECConv2D
-from keras_janus.models.tracing import relative_error, to_numpy
+from keras_janus.models.tracing import all_layers, relative_error, to_numpy
 
 # The relative error that a copy may have: in float32, and where the model rounds as it computes.
 TOLERANCE, ROUNDED_TOLERANCE = 3e-3, 0.1
@@ -61,20 +62,15 @@ def convert_to_mec(
             "`model` must be built, so that its layers and weights exist: call it once first. "
             f"Received: model={model!r}"
         )
-    # Checks the options even for a model with no convolution.
-    template = MECConv2D(
-        1, 1, algorithm=algorithm, threshold=threshold, max_workspace_bytes=max_workspace_bytes
-    )
-    options = {
-        name: getattr(template, name) for name in ("algorithm", "threshold", "max_workspace_bytes")
-    }
+    options = plain({"threshold": threshold, "max_workspace_bytes": max_workspace_bytes})
+    MECConv2D(1, 1, algorithm=algorithm, **options)  # Checks them, even with no convolution.
 
     probes = _probes(model)  # First, since a call builds what `build` has left out.
     copy = Copier().copy(model)
     for layer in all_layers(copy):
         if type(layer) is layers.Conv2D:
             layer.__class__ = MECConv2D  # It adds no state but its options.
-            vars(layer).update(options)
+            vars(layer).update(options, algorithm=algorithm)
             if shape := (layer.get_build_config() or {}).get("input_shape"):
                 layer.check_input_shape(shape)
     check_copy(model, probes, lambda x: copy(x, training=False))
@@ -94,11 +90,6 @@ def is_rounded(model: keras.Model) -> bool:
         layer.quantization_mode or _OTHER_FLOAT.search(layer.dtype_policy.name)
         for layer in all_layers(model)
     )
-
-
-def all_layers(model: keras.Model) -> list[keras.Layer]:
-    """The model and every layer in it, once each."""
-    return list(model._flatten_layers())
 
 
 def input_shapes(model: keras.Model) -> list[tuple[Any, ...]]:
@@ -278,12 +269,12 @@ def _dequantised(layer: layers.Dense) -> layers.Dense:
         to_numpy(linear(np.eye(min(_ROWS_AT_ONCE, width - first), width, first, np.float32)))
         for first in range(0, width, _ROWS_AT_ONCE)
     ]
-    plain = layers.Dense(
+    copy = layers.Dense(
         layer.units, layer.activation, layer.use_bias, dtype="float32", name=layer.name
     )
-    plain.build((None, width))
-    plain.set_weights([np.concatenate(rows), *([to_numpy(layer.bias)] if layer.use_bias else [])])
-    return plain
+    copy.build((None, width))
+    copy.set_weights([np.concatenate(rows), *([to_numpy(layer.bias)] if layer.use_bias else [])])
+    return copy
 
 
 def _probes(model: keras.Model) -> list[Any]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,8 +16,7 @@ from keras_janus.models.layers import ACTIVATIONS
 from keras_janus.models.tracing import Call, Layer, named, sublayers, to_numpy, trace
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(NamedTuple):
     """An encoder block, as the stock Keras layers that every source builds it from."""
 
     attention_norm: Layer
@@ -27,8 +26,7 @@ class Block:
     mlp_output: Layer
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     """What the embedding or half a block made of an input, and the layers that did it."""
 
     input: np.ndarray
@@ -41,8 +39,8 @@ class SourceViT:
     """The layers that hold a model's weights, and the `ViT` arguments that they do not show.
 
     The model computes `gain * images + offset` before its `projection`. `poolings` are the ones
-    it may use; its outputs decide. `preprocessing` is None if the model does not tell. Where
-    there are `stages`, a copy is checked against each, so that an error can name the layer.
+    it may use; its outputs decide. Where there are `stages`, a copy is checked against each, so
+    that an error can name the layer.
     """
 
     arguments: dict[str, Any]
@@ -53,7 +51,6 @@ class SourceViT:
     final_norm: Layer | None
     dense_layers: list[Layer]
     poolings: tuple[str, ...]
-    preprocessing: dict[str, Any] | None
     gain: np.ndarray | float = 1.0
     offset: np.ndarray | float = 0.0
     stages: Sequence[Stage] = ()
@@ -80,18 +77,22 @@ def unsupported(rule: str, **received: Any) -> ValueError:
     return ValueError(f"Cannot convert this model to a keras_janus.ViT: {rule}. Received: {values}")
 
 
-def recognises(model: keras.Model) -> bool:
-    """Whether the model has attention and a head, and so may be a ViT."""
-    attends = any(isinstance(layer, layers.MultiHeadAttention) for layer in sublayers(model))
-    return attends and not _is_a(model, "keras_hub", "Backbone")
-
-
 def read(model: keras.Model) -> SourceViT:
     """Raises `ValueError`, with the layer in the way, for a model that is no plain ViT."""
+    inside = sublayers(model) if isinstance(model, keras.Model) else []
+    attends = any(isinstance(layer, layers.MultiHeadAttention) for layer in inside)
+    if not attends or _is_a(model, "keras_hub", "Backbone"):
+        names = [named(layer) for layer in getattr(model, "layers", ()) if layer.weights]
+        weighted = f" of {', '.join(names[:8])}" if names else ""
+        raise ValueError(
+            "`model` must be a keras_janus.ViT, a KerasHub `ViTImageClassifier`, or built from "
+            "KerasCV's `TransformerEncoder` or Keras's `MultiHeadAttention`. "
+            f"Received: {type(model).__name__}{weighted}"
+        )
     if _is_a(model, "keras_hub", "ViTImageClassifier"):
         return _read_hub(model)
     found, names = _read_stock(model), ("PatchingAndEmbedding", "TransformerEncoder")
-    own = [next((x for x in sublayers(model) if _is_a(x, "keras_cv", n)), None) for n in names]
+    own = [next((x for x in inside if _is_a(x, "keras_cv", n)), None) for n in names]
     return found if None in own else _with_keras_cv(found, *own)
 
 
@@ -136,6 +137,7 @@ def _read_stock(model: keras.Model) -> SourceViT:
     stages += [Stage(a.input, b.input, _suspects(calls, a, b)) for a, b in pairwise(marks)]
     flattens = bool(dense) and dense[0].input.shape[1:] == (tokens[0].size,)
     first = "token" if special else "first_patch"
+    is_raw = np.abs(gain).max() <= _SCALING_GAIN
     raw = {"scale": 1.0, "mean": [0.0] * len(gain), "std": [1.0] * len(gain)}
     return SourceViT(
         arguments={
@@ -145,9 +147,8 @@ def _read_stock(model: keras.Model) -> SourceViT:
             "activation": _activation(blocks[0][3], blocks[0][4], ACTIVATIONS),
             "mlp_output_activation": blocks[0][4].layer.activation is not keras.activations.linear,
             "head_norm": "tokens" if on_tokens else "pooled" if norm else "none",
-            "pre_logits_activation": (
-                _activation(dense[0], dense[1], PRE_LOGITS_ACTIVATIONS) if dense[1:] else "tanh"
-            ),
+            "pre_logits_activation": _head_activation(dense),
+            "preprocessing": raw if is_raw else "unknown",
         },
         projection=projection.layer,
         class_token=special_tokens if special else None,
@@ -156,7 +157,6 @@ def _read_stock(model: keras.Model) -> SourceViT:
         final_norm=norm.layer if norm else None,
         dense_layers=[call.layer for call in dense],
         poolings=("flatten",) if flattens else ("mean", first, "mean_of_all"),
-        preprocessing=raw if np.abs(gain).max() <= _SCALING_GAIN else None,
         gain=gain,
         offset=black,
         stages=stages,
@@ -227,12 +227,20 @@ def _patching(calls: list[Call], projection: Call, shape: tuple[int, ...]) -> di
 def _activation(before: Call, after: Call, choices: dict[str, Any]) -> str:
     """The choice that leads from one dense layer's product to the next one's input."""
     layer = before.layer
-    product = before.input @ to_numpy(layer.kernel) + (
-        to_numpy(layer.bias) if layer.use_bias else 0
-    )
+    bias = to_numpy(layer.bias) if layer.use_bias else 0
+    product = before.input @ to_numpy(layer.kernel) + bias
     if product.shape != after.input.shape:
         raise unsupported("it must read the Dense layer before it", layer=named(after.layer))
     return min(choices, key=lambda n: np.linalg.norm(to_numpy(choices[n](product)) - after.input))
+
+
+def _head_activation(dense: list[Call]) -> str:
+    if len(dense) < 2:
+        return "tanh"
+    if (name := dense[0].layer.activation.__name__) not in PRE_LOGITS_ACTIVATIONS:
+        rule = f"the head's hidden layers must use one of {tuple(PRE_LOGITS_ACTIVATIONS)}"
+        raise unsupported(rule, layer=named(dense[0].layer), activation=name)
+    return _activation(dense[0], dense[1], PRE_LOGITS_ACTIVATIONS)
 
 
 def _suspects(calls: list[Call], start: Call | None, stop: Call | None) -> str:
@@ -279,10 +287,17 @@ def _read_hub(model: keras.Model) -> SourceViT:
         )
     embedding = backbone.get_layer("vit_patching_and_embedding")
     encoder = backbone.get_layer("vit_encoder")
-    shape = tuple(backbone.image_shape)
+    shape, sides = tuple(backbone.image_shape), tuple(embedding.patch_embedding.kernel_size)
+    if sides[0] != sides[1]:
+        raise unsupported("patches must be square", patch_size=sides)
     pre_logits = [model.intermediate_layer] if model.intermediate_dim else []
     return SourceViT(
-        arguments={"image_shape": shape, "dropout_rate": backbone.dropout_rate},
+        arguments={
+            "image_shape": shape,
+            "patch_size": sides[0],
+            "dropout_rate": backbone.dropout_rate,
+            "preprocessing": _hub_preprocessing(model, shape),
+        },
         projection=embedding.patch_embedding,
         class_token=embedding.class_token if backbone.use_class_token else None,
         positions=embedding.position_embedding.embeddings,
@@ -293,15 +308,12 @@ def _read_hub(model: keras.Model) -> SourceViT:
         final_norm=encoder.layer_norm,
         dense_layers=[*pre_logits, model.output_dense],
         poolings=("token" if model.pooling == "token" else "mean_of_all",),
-        preprocessing=_hub_preprocessing(
-            getattr(model.preprocessor, "image_converter", None), shape
-        ),
     )
 
 
-def _hub_preprocessing(converter: Any, shape: tuple[int, ...]) -> dict[str, Any] | None:
-    if converter is None:
-        return None
+def _hub_preprocessing(model: keras.Model, shape: tuple[int, ...]) -> dict[str, Any] | str:
+    if (converter := getattr(model.preprocessor, "image_converter", None)) is None:
+        return "unknown"
     if converter.pad_to_aspect_ratio:
         raise unsupported("its image converter must crop or stretch", pad_to_aspect_ratio=True)
     gain = np.broadcast_to(1.0 if converter.scale is None else converter.scale, shape[-1])

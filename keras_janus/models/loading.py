@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,17 +16,16 @@ from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.task import default_kind, plain_name
 from keras_janus.datasets.prompts import read_labels
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.models import keras_vits
 from keras_janus.models.checkpoint import Checkpoint
 from keras_janus.models.classifier import H5_SUFFIXES, Classifier, kernel_size, load_keras_file
 from keras_janus.models.conversion import output_kind_of
 from keras_janus.models.copying import as_input, check_copy, input_shapes
 from keras_janus.models.logits import copy_as_logits
 from keras_janus.models.mobilenet import is_mobilenet, read_mobilenet
-from keras_janus.models.parts import UnknownPreprocessingError, parts_of
+from keras_janus.models.parts import parts_of
 from keras_janus.models.tracing import sublayers, to_numpy, trace
 from keras_janus.models.variants import altered
-from keras_janus.models.vit import ViT, arguments_of
+from keras_janus.models.vit import ViT
 
 Source: TypeAlias = str | os.PathLike[str] | keras.Model | Classifier
 Recipe = Preprocessing | dict[str, Any] | str
@@ -46,17 +45,9 @@ CHOICES = (
 _NAMED = re.compile(rf"({'|'.join(RECIPES)})(?::([1-9]\d*)(?:x([1-9]\d*))?)?")
 # By how its name starts, the recipe of a model of `keras.applications` that does not rescale.
 _APPLICATIONS = {
-    "tf": (
-        "mobilenet",
-        "inception",
-        "xception",
-        "nasnet",
-        "resnet50v2",
-        "resnet101v2",
-        "resnet152v2",
-    ),
-    "torch": ("densenet",),
-    "caffe": ("resnet", "vgg"),
+    "tf": r"mobilenet|inception|xception|nasnet|resnet\d+v2",
+    "torch": "densenet",
+    "caffe": "resnet|vgg",
 }
 # The one model of `keras.applications` that leaves its size open even with its own head.
 _MOBILENET_V3, _MOBILENET_V3_SIZE = "mobilenetv3", (224, 224)
@@ -89,20 +80,26 @@ def load_network(
         labels = read_labels(Path(labels), classes)
     names = None if labels is None else [str(label) for label in labels]
     network = _read(source) if isinstance(source, str | os.PathLike) else source
-    if not isinstance(network, keras.Model | Classifier):
+    if isinstance(network, ViT | Classifier):
+        network = _with_preprocessing(network, preprocessing)
+    elif isinstance(network, keras.Model):
+        network = _as_vit(network, preprocessing) or _wrap(network, preprocessing)
+    else:
         raise ValueError(
             "A network must be a hub id, a checkpoint folder, a .keras file or a Keras model. "
             f"Received: {type(network).__name__}"
         )
-    if not isinstance(network, ViT | Classifier):
-        vit = _as_vit(network, preprocessing)
-        network, preprocessing = _wrap(network, preprocessing) if vit is None else vit, None
-    if network.output_kind == "sigmoid" and _num_outputs(network) == 1:
+    outputs = network.num_outputs if isinstance(network, Classifier) else network.num_classes
+    if network.output_kind == "sigmoid" and outputs == 1:
         pair = manifest and (manifest.num_outputs, manifest.output_kind) == (2, "softmax")
         if pair or len(names or ()) == 2:
             names = _both_classes(names or network.labels, classes)
             network = _with_two_logits(network)
-    return _described(network, names, preprocessing)
+    if names is None:
+        return network
+    if isinstance(network, Classifier):
+        return replace(network, labels=names)
+    return ViT.from_keras(network, labels=names)
 
 
 def load_file(source: str | os.PathLike[str]) -> keras.Model | Classifier | None:
@@ -133,46 +130,25 @@ def _read(source: str | os.PathLike[str]) -> keras.Model | Classifier:
 
 def _as_vit(model: keras.Model, recipe: Recipe | None) -> ViT | None:
     """None for a model that must run whole, or whose recipe `_wrap` has to ask for."""
-    if not keras_vits.recognises(model):
-        return None
-    try:
-        reading = keras_vits.read(model)
-        given, bgr = recipe_fields(recipe, reading.arguments["image_shape"][-1])
-        if bgr or not (reading.preprocessing or {"mean", "std"} <= given.keys()):
-            return None
-        return ViT.from_keras(model, preprocessing=given)
-    except ValueError:  # It has attention, and is no plain ViT.
-        return None
+    with contextlib.suppress(ValueError):
+        vit = _with_preprocessing(ViT.from_keras(model), recipe)
+        if isinstance(vit, ViT) and hasattr(vit, "preprocessing"):
+            return vit
+    return None
 
 
-def _described(
-    network: ViT | Classifier, labels: list[str] | None, recipe: Recipe | None
-) -> ViT | Classifier:
-    """`network`, or one of the same layers with these labels and this recipe."""
-    if labels is None and recipe is None:
+def _with_preprocessing(network: ViT | Classifier, recipe: Recipe | None) -> ViT | Classifier:
+    if recipe is None:
         return network
-    labels = network.labels if labels is None else labels
     given, bgr = recipe_fields(recipe, 1 if network.image_shape[-1] == 1 else 3)
     size = network.image_shape[-3:-1]
-    own: dict[str, Any] = {"size": size}
-    if {"mean", "std"} <= given.keys():  # Enough for a ViT that does not know its own.
-        with contextlib.suppress(UnknownPreprocessingError):
-            own = network.preprocessing.get_config()
-    else:
-        own = network.preprocessing.get_config()
-    preprocessing = Preprocessing(**own | given)
-    if bgr or preprocessing.size != size:
+    if bgr or given.get("size", size) != size:
         raise ValueError(
             f"{network.name} takes RGB images of {size}. Received: preprocessing={recipe!r}"
         )
     if isinstance(network, Classifier):
-        return replace(network, labels=labels, preprocessing=preprocessing)
-    changes: dict[str, Any] = {"labels": labels, "preprocessing": preprocessing.get_config()}
-    return ViT(**arguments_of(network) | changes, _parts=parts_of(network))
-
-
-def _num_outputs(network: ViT | Classifier) -> int | None:
-    return network.num_outputs if isinstance(network, Classifier) else network.num_classes
+        return replace(network, preprocessing=replace(network.preprocessing, **given))
+    return ViT.from_keras(network, preprocessing=given)
 
 
 def _both_classes(names: list[str] | None, classes: Sequence[str]) -> list[str] | None:
@@ -207,12 +183,14 @@ def recipe_fields(recipe: Recipe | None, channels: int) -> tuple[dict[str, Any],
     A name may end in a size, as in "tf:160" or "tf:120x160", the height first.
     """
     if isinstance(recipe, Preprocessing):
-        return recipe.get_config(), False
-    if recipe is None or isinstance(recipe, dict):
-        known = [field.name for field in fields(Preprocessing)]
-        if unknown := sorted((recipe or {}).keys() - set(known)):
+        return asdict(recipe), False
+    if isinstance(recipe, dict | None):
+        given, known = dict(recipe or {}), [field.name for field in fields(Preprocessing)]
+        if unknown := sorted(given.keys() - set(known)):
             raise ValueError(f"`preprocessing` has the fields {known}. Received: {unknown}")
-        return dict(recipe or {}), False
+        if "size" in given:
+            given["size"] = tuple(np.broadcast_to(given["size"], 2).tolist())
+        return given, False
     if (match := _NAMED.fullmatch(str(recipe).strip().lower())) is None:
         raise ValueError(
             f"`preprocessing` must be a dict, or {CHOICES}, with a size if need be, as in "
@@ -272,7 +250,7 @@ def _size(
 ) -> tuple[int, ...]:
     resizings = [x for x in sublayers(model) if isinstance(x, keras.layers.Resizing)]
     if "size" in given:
-        size = tuple(np.broadcast_to(given["size"], 2).tolist())
+        size = given["size"]
     elif None in own and len(resizings) == 1:
         size = resizings[0].height, resizings[0].width
     elif None in own and model.name.lower().startswith(_MOBILENET_V3):
@@ -307,8 +285,8 @@ def _no_recipe(model: keras.Model, recipe: Recipe | None) -> ValueError:
     hints = (
         f" The {part.name} of `keras.applications` takes {name!r}."
         for part in (model, *sublayers(model))
-        for name, starts in _APPLICATIONS.items()
-        if isinstance(part, keras.Model) and part.name.lower().startswith(starts)
+        for name, start in _APPLICATIONS.items()
+        if isinstance(part, keras.Model) and re.match(start, part.name.lower())
     )
     return ValueError(
         f"{model.name!r} does not say how its pixels are scaled, so give `preprocessing` as in "

@@ -20,19 +20,17 @@ class Call:
     output: np.ndarray
 
 
+def all_layers(model: Layer) -> list[Layer]:
+    """The model and every layer in it, once each."""
+    return list(model._flatten_layers())
+
+
 def sublayers(model: Layer) -> list[Layer]:
-    """Every layer inside `model`, once. `MultiHeadAttention` counts as one layer."""
-    found: dict[int, Layer] = {}
-    waiting = list(vars(model).values())
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, list | tuple | dict):
-            waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, keras.Layer) and value is not model and id(value) not in found:
-            found[id(value)] = value
-            if not isinstance(value, keras.layers.MultiHeadAttention):
-                waiting += vars(value).values()
-    return list(found.values())
+    """The layers inside `model`, where `MultiHeadAttention` counts as one."""
+    inside = all_layers(model)[1:]
+    attentions = (x for x in inside if isinstance(x, keras.layers.MultiHeadAttention))
+    hidden = {id(part) for attention in attentions for part in all_layers(attention)[1:]}
+    return [layer for layer in inside if id(layer) not in hidden]
 
 
 def trace(model: keras.Model, images: np.ndarray) -> list[Call]:

@@ -8,21 +8,22 @@ from weakref import WeakKeyDictionary
 import keras
 import numpy as np
 
-from keras_janus.core.config import FIELDS, ViTConfig, count_classes
+from keras_janus.core.config import FIELDS, count_classes
 from keras_janus.core.defaults import resolve_schedule
 from keras_janus.core.grids import resize_positions
 from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
 from keras_janus.models.layers import PatchEmbedding
-from keras_janus.models.parts import Parts, State, ViTHalf, make_parts, named_weights, parts_of
+from keras_janus.models.parts import State, ViTHalf, make_parts, named_weights, parts_of
 from keras_janus.models.presets import reset_classifier
-from keras_janus.models.vit import ViT, arguments_of
+from keras_janus.models.vit import ViT, rebuilt
 
 # What each edge half was cut from. As an attribute, Keras would save the whole model with it.
 ORIGINS: WeakKeyDictionary[keras.Model, tuple[ViT, Cut]] = WeakKeyDictionary()
 # Bilinear shrinking blurs. Taking this share of each neighbour off a pixel undoes that, and lowers
 # ViT-B's divergence at 160 pixels by a tenth, as a Lanczos filter would at several times the work.
 _SHARPENING = 0.14
+_INPUT_FIELDS = {"image_shape", "resize_to"}
 
 
 def prune(
@@ -46,9 +47,7 @@ def prune(
     (2, 1)
     """
     model = as_vit(model)
-    arguments = arguments_of(model)
-    arguments["schedule"] = _resolve(model, alpha, schedule, cost)
-    return ViT(**arguments, _parts=parts_of(model))
+    return rebuilt(model, parts_of(model), schedule=_resolve(model, alpha, schedule, cost))
 
 
 def split(
@@ -121,23 +120,24 @@ def _as_outputs(inputs: State) -> State:
 
 
 def altered(model: ViT, *, share: bool = False, **changes: Any) -> ViT:
-    """A ViT like `model`, but for the arguments in `changes`.
+    """A ViT with `model`'s blocks, and with the `changes` to its input or to its head.
 
     Weights that keep their name and shape are copied, and the others are random. With `share`,
     layers that the changes leave alone are `model`'s own.
     """
-    arguments: dict[str, Any] = arguments_of(model) | {"_class_features": None}
     if changes.keys() & {"labels", "num_classes"}:
-        arguments |= dict.fromkeys(("labels", "num_classes", "output_kind"))
-    arguments |= changes
-    arguments["num_classes"] = count_classes(arguments["labels"], arguments["num_classes"])
-    config = ViTConfig(**{name: arguments[name] for name in FIELDS if name in arguments})
-    if config.num_layers != model.num_layers:
-        arguments["schedule"] = changes.get("schedule")
-    old, parts = parts_of(model), make_parts(config, arguments["dtype"])
-    if share and config.hidden_dim == model.hidden_dim:
-        parts = _sharing(old, parts, same_input=config.image_shape == model.config.image_shape)
-    copy, sources = ViT(**arguments, _parts=parts), named_weights(old)
+        changes = {"labels": None, "output_kind": None} | changes
+        changes["num_classes"] = count_classes(changes["labels"], changes.get("num_classes"))
+    config = replace(model.config, **{name: changes[name] for name in FIELDS if name in changes})
+    changed = {name for name in FIELDS if getattr(config, name) != getattr(model.config, name)}
+    old = parts_of(model)
+    parts = make_parts(config, old.embedding.dtype_policy.name)
+    if share:
+        embedding = parts.embedding if changed & _INPUT_FIELDS else old.embedding
+        head = parts.head if changed - _INPUT_FIELDS else old.head
+        parts = replace(old, embedding=embedding, head=head)
+    copy, sources = rebuilt(model, parts, **changes), named_weights(old)
+    copy._class_features = None  # They were another model's.
     for name, weight in named_weights(parts).items():
         source = sources.get(name, weight)
         if source is not weight and source.shape == weight.shape:
@@ -197,11 +197,9 @@ def _sharpen(layer: PatchEmbedding) -> None:
     layer.projection.kernel.assign(sharper.reshape(kernel.shape))
 
 
-def with_new_head(model: ViT, labels: Sequence[str], *, share: bool = False, **changes: Any) -> ViT:
+def with_new_head(model: ViT, labels: Sequence[str], *, share: bool = False) -> ViT:
     """`model`'s backbone under an untrained classifier for `labels`."""
-    changes = {"normalize_features": False, **changes}
-    backbone = altered(model, share=True, num_classes=None)
-    copy = altered(backbone, share=share, labels=labels, **changes)
+    copy = altered(features_of(model), share=share, labels=labels, normalize_features=False)
     reset_classifier(copy)
     return copy
 
@@ -212,17 +210,3 @@ def features_of(model: ViT) -> ViT:
     It shares the embedding and the blocks. The head's other weights, such as its norm, are copies.
     """
     return altered(model, share=True, num_classes=None)
-
-
-def _sharing(old: Parts, new: Parts, same_input: bool) -> Parts:
-    def description(layer: keras.layers.Layer) -> dict[str, Any]:
-        return {**layer.get_config(), "trainable": True, "dtype": layer.dtype_policy.name}
-
-    known = {layer.name: layer for layer in old.layers if same_input or layer is not old.embedding}
-
-    def chosen(layer: Any) -> Any:
-        twin = known.get(layer.name, layer)
-        return twin if description(twin) == description(layer) else layer
-
-    blocks = ([chosen(layer) for layer in layers] for layers in (new.attentions, new.mlps))
-    return Parts(chosen(new.embedding), next(blocks), next(blocks), chosen(new.head))

@@ -16,7 +16,7 @@ from keras_janus.core.schedule import Schedule, capped
 from keras_janus.core.task import TASKS, OutputKind, default_kind
 from keras_janus.media.inputs import InputSource, input_batch
 from keras_janus.media.preprocessing import Preprocessing
-from keras_janus.models.conversion import convert, stated_preprocessing
+from keras_janus.models.conversion import convert
 from keras_janus.models.parts import Parts, UnknownPreprocessingError, make_parts, parts_of
 from keras_janus.models.presets import ARGUMENTS, load_preset, refuse_unknown
 
@@ -127,8 +127,6 @@ class ViT(keras.Model):
         name: str = "vit",
         trainable: bool = True,
         _parts: Parts | None = None,
-        _photo_record: PhotoRecord | None = None,
-        _class_features: ClassFeatures | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_unknown("ViT", kwargs, ARGUMENTS)
@@ -153,7 +151,8 @@ class ViT(keras.Model):
         self.geometry = geometry
         self.schedule = schedule
         self.output_kind = output_kind
-        self.photo_record, self._class_features = _photo_record, _class_features
+        self.photo_record: PhotoRecord | None = None
+        self._class_features: ClassFeatures | None = None
         self.labels = None if labels is None else [str(label) for label in labels]
         self._preprocessing = _preprocessing_for(shape, preprocessing or {})
         for field in FIELDS:
@@ -232,15 +231,21 @@ class ViT(keras.Model):
         >>> ViT.from_keras(classifier, labels=["cat", "dog"]).num_layers
         1
         """
-        if not isinstance(model, ViT):
-            return convert(cls, model, labels, preprocessing, output_kind)
-        own = model._preprocessing.get_config() if model._preprocessing else None
-        given = {
-            "labels": labels or model.labels,
-            "preprocessing": stated_preprocessing(own, preprocessing),
-            "output_kind": output_kind or model.output_kind,
-        }
-        return cls(**arguments_of(model) | given, _parts=parts_of(model))
+        if not isinstance(preprocessing, dict | None):
+            raise ValueError(
+                "`preprocessing` must be a dict, such as {'mean': [0.5] * 3, 'std': [0.5] * 3} for "
+                f"-1 to 1. Received: preprocessing={preprocessing!r}"
+            )
+        vit = model if isinstance(model, ViT) else convert(cls, model)
+        own = vit._preprocessing.get_config() if vit._preprocessing else {}
+        stated = own | (preprocessing or {})
+        return rebuilt(
+            vit,
+            parts_of(vit),
+            labels=vit.labels if labels is None else labels,
+            preprocessing=stated if {"mean", "std"} <= stated.keys() else "unknown",
+            output_kind=output_kind or vit.output_kind,
+        )
 
     def preprocess(self, images: InputSource | Iterable[InputSource]) -> np.ndarray:
         """Turns paths, encoded bytes, PIL images or uint8 RGB arrays into a float32 batch.
@@ -267,7 +272,7 @@ class ViT(keras.Model):
     def get_config(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
-            **_stored_arguments(self),
+            **_arguments(self),
             "schedule": self.schedule.get_config(),
             "trainable": self.trainable,
             "frozen": [layer.name for layer in self.layers if not layer.trainable],
@@ -295,19 +300,17 @@ def architecture_of(model: ViT) -> dict[str, Any]:
     return model.config.to_json()
 
 
-def arguments_of(model: ViT) -> dict[str, Any]:
-    """The arguments that make a ViT like `model`."""
-    return {
-        **_stored_arguments(model),
-        "schedule": model.schedule,
-        "_photo_record": model.photo_record,
-        "_class_features": model._class_features,
-    }
+def rebuilt(model: ViT, parts: Parts, **changes: Any) -> ViT:
+    """A ViT of these layers, with `model`'s arguments but for `changes`."""
+    vit = ViT(**_arguments(model) | changes, _parts=parts)
+    vit.photo_record, vit._class_features = model.photo_record, model._class_features
+    return vit
 
 
-def _stored_arguments(model: ViT) -> dict[str, Any]:
+def _arguments(model: ViT) -> dict[str, Any]:
     return {
         **architecture_of(model),
+        "schedule": model.schedule,
         "labels": None if model.labels is None else list(model.labels),
         "output_kind": model.output_kind,
         "preprocessing": model._preprocessing.get_config() if model._preprocessing else "unknown",

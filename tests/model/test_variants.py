@@ -20,16 +20,16 @@ def shared(model, other):
 
 
 def test_a_copy_computes_the_same_with_weights_of_its_own(tiny_model):
-    copy = altered(tiny_model, dtype="mixed_bfloat16", output_kind="sigmoid")
+    copy = altered(tiny_model, output_kind="sigmoid")
     assert (shared(copy, tiny_model), copy.labels) == (set(), tiny_model.labels)
-    assert (copy.outputs[0].dtype, kj.prune(copy).output_kind) == ("bfloat16", "sigmoid")
-    np.testing.assert_allclose(outputs(copy), outputs(tiny_model), atol=0.1)
+    assert kj.prune(copy).output_kind == "sigmoid"
+    np.testing.assert_allclose(outputs(copy), outputs(tiny_model), atol=1e-6)
 
 
 def test_only_the_changed_layers_are_new(tiny_model):
-    copy = altered(tiny_model, share=True, mlp_dim=[tiny_model.mlp_dim] * 3 + [5])
-    assert {layer.name for layer in parts_of(copy).layers} - shared(copy, tiny_model) == {"mlp_4"}
-    ours, theirs = (parts_of(model).mlps[3].norm.get_weights() for model in (copy, tiny_model))
+    copy = altered(tiny_model, share=True, num_classes=2)
+    assert {layer.name for layer in parts_of(copy).layers} - shared(copy, tiny_model) == {"head"}
+    ours, theirs = (parts_of(model).head.norm.get_weights() for model in (copy, tiny_model))
     np.testing.assert_array_equal(ours, theirs)
 
 
