@@ -243,6 +243,7 @@ class ViT(keras.Model):
             vit,
             parts_of(vit),
             labels=vit.labels if labels is None else labels,
+            num_classes=vit.num_classes or 0,  # With None, `labels` would decide it.
             preprocessing=stated if {"mean", "std"} <= stated.keys() else "unknown",
             output_kind=output_kind or vit.output_kind,
         )

@@ -45,3 +45,8 @@ def test_the_stem_ignores_the_global_data_format():
         np.testing.assert_allclose(keras.ops.convert_to_numpy(twin(images)), expected, atol=1e-6)
     finally:
         keras.config.set_image_data_format("channels_last")
+
+
+def test_a_model_with_no_classifier_takes_no_labels():
+    with pytest.raises(ValueError, match="Received: 2 labels, num_classes=0"):
+        kj.ViT.from_keras(kj.ViT(**SMALL), labels=["cat", "dog"])
