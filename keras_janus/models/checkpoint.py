@@ -118,7 +118,7 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, str]]:
         """For each tensor's name, its file and its key there."""
-        found = {}
+        found: dict[str, tuple[Path, str]] = {}
         for path in self._weight_files():
             try:
                 with safe_open(path, "numpy") as file:

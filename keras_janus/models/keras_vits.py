@@ -82,8 +82,8 @@ def read(model: keras.Model) -> SourceViT:
     inside = sublayers(model) if isinstance(model, keras.Model) else []
     attends = any(isinstance(layer, layers.MultiHeadAttention) for layer in inside)
     if not attends or _is_a(model, "keras_hub", "Backbone"):
-        names = [named(layer) for layer in getattr(model, "layers", ()) if layer.weights]
-        weighted = f" of {', '.join(names[:8])}" if names else ""
+        kept = [named(layer) for layer in getattr(model, "layers", ()) if layer.weights]
+        weighted = f" of {', '.join(kept[:8])}" if kept else ""
         raise ValueError(
             "`model` must be a keras_janus.ViT, a KerasHub `ViTImageClassifier`, or built from "
             "KerasCV's `TransformerEncoder` or Keras's `MultiHeadAttention`. "

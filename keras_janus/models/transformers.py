@@ -86,7 +86,7 @@ def tower_config(checkpoint: Checkpoint, tower: str) -> Config:
 
 
 def activation_of(config: Config) -> str:
-    activation = config.get("hidden_act", "gelu")
+    activation: str = config.get("hidden_act", "gelu")
     return _ACTIVATIONS.get(activation, activation)
 
 
