@@ -1,9 +1,13 @@
 """Storing the networks that have weights of their own: students, and those that were added."""
 
+import hashlib
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest, StoredFile
@@ -74,11 +78,20 @@ def with_converted(writer: Writer, manifest: Manifest, source: BundleFolder) -> 
     return manifest
 
 
-def keras_model(bundle: BundleFolder, network: Network) -> Model:
+def keras_model(bundle: BundleFolder, network: Network) -> Any:
+    """A `ViT` for a network with tokens, and otherwise a `Classifier`."""
     model = load_keras_file(bundle.file(network.keras_role))
-    if network.origin is Origin.RESIZED and isinstance(model, ViT):
+    if network.origin is Origin.RESIZED:
         return resized(model, network.image_shape[-3:-1], share=True, sharpen=True)
     return model
+
+
+def weights_hash(model: Model) -> str:
+    """Of its preprocessing and its float32 weights. A bundle stores that of its frozen network."""
+    digest = hashlib.sha256(str(model.preprocessing.get_config()).encode())
+    for weight in (model.model if isinstance(model, Classifier) else model).get_weights():
+        digest.update(np.ascontiguousarray(weight, "<f4").data)
+    return digest.hexdigest()
 
 
 def _in_place_of_role(

@@ -1,70 +1,51 @@
 """`distill`: from a teacher and photos to students that are measured and stored."""
 
-import hashlib
-import json
 import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 
 import keras
+import numpy as np
 
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.checks import positive_number
-from keras_janus.core.network import Network
-from keras_janus.core.photo_record import PhotoRecord
+from keras_janus.core.network import Network, Origin
 from keras_janus.core.plan import Level, level_within
 from keras_janus.core.saved_work import Run
 from keras_janus.datasets.data_set import DataSet, read_data_set
-from keras_janus.export.bundles import export_bundle, model_hash
+from keras_janus.datasets.samples import class_indices
+from keras_janus.export.bundles import export_bundle
 from keras_janus.export.conversion import serialize_whole
-from keras_janus.export.networks import Model
+from keras_janus.export.networks import Model, keras_model, network_of, weights_hash
 from keras_janus.models.classifier import Classifier, save_classifier
 from keras_janus.models.loading import Source
 from keras_janus.models.variants import as_vit
 from keras_janus.models.vit import ViT
-from keras_janus.training import storing
+from keras_janus.training.heads import head_of, under_new_head
 from keras_janus.training.loop import require_tensorflow
-from keras_janus.training.photos import Photos
+from keras_janus.training.photos import Photos, cached_features
 from keras_janus.training.planning import check_cost
-from keras_janus.training.storing import Verdict
-from keras_janus.training.students import SEPARATE, SMALLER_COPY, Method, smaller_copies
+from keras_janus.training.storing import (
+    Classes,
+    Verdict,
+    free_memory,
+    separate_level,
+    store_if_better,
+)
+from keras_janus.training.students import Answers, smaller_copies, train_copies, train_separate
 
 logger = logging.getLogger("keras_janus")
 
 # In units of the teacher's time for one image: writing the files, and for each held-out image
-# measuring the levels that a bundle has by default, those of a temporary one, and a copy of cost 1.
-_WRITING, _MEASURING, _MEASURING_TEMPORARY, _MEASURING_COPY = 300, 9, 3, 4
-
-
-@dataclass(frozen=True)
-class _Student:
-    """A network to train, or copies that share their blocks, with a level for each of `models`.
-
-    `identity` tells its runs from others', and `measuring` is the time that a held-out image will
-    take. `milder` levels are measured too, but not trained.
-    """
-
-    method: Method
-    models: list[Model]
-    levels: list[Level]
-    identity: object
-    measuring: float
-    milder: list[Level] = field(default_factory=list)
-    classes: storing.Classes = field(default_factory=dict)
-
-    def hand_over(self, record: PhotoRecord | None) -> dict[Network, Model]:
-        """Each network's first model. None stays here, so that its memory can be freed."""
-        found: dict[Network, Model] = {}
-        for level, model in zip(self.levels, self.models, strict=True):
-            if isinstance(model, ViT):
-                model.photo_record = record
-            found.setdefault(level.network, model)
-        self.models.clear()
-        return found
+# measuring the levels that a bundle has by default, those of a temporary one, and one of cost 1.
+_WRITING, _MEASURING, _MEASURING_TEMPORARY, _MEASURING_LEVEL = 300, 9, 3, 4
+# The teacher's share of the time, its most views, and its most of one photo. With a fifth of the
+# time for the teacher, a copy sees each view two to four times. For another network it sees each
+# photo once, since that takes as long as training on several crops.
+_FOR_COPIES, _FOR_SEPARATE = (0.2, 100_000, 64), (0.4, 50_000, 1)
 
 
 def distill(
@@ -97,7 +78,7 @@ def distill(
     with tempfile.TemporaryDirectory(prefix="keras-janus-", ignore_cleanup_errors=True) as folder:
         bundle = BundleFolder.open(export_bundle(vit, folder, quantize=None))
         bundle, (verdict,) = distill_bundle(bundle, data, [cost], minutes, started, regardless=True)
-        student = storing.load_vit(bundle, verdict.level.network)
+        student = keras_model(bundle, verdict.level.network)
     quality = verdict.level.quality
     logger.info(
         "Agreement on %d held-out images: %.3f, against %.3f without training",
@@ -126,17 +107,22 @@ def distill_bundle(
 
     The costliest is also tried with less merging, at each of the `milder` costs.
     """
-    costs = sorted(set(costs), reverse=True)
-    measuring = _MEASURING_COPY * sum([*costs, *milder])
-    measuring += _MEASURING_TEMPORARY if regardless else _MEASURING
+    require_tensorflow("distill")
+    students = _copies(bundle, sorted(set(costs), reverse=True))
+    untrained = filter(None, (level_within(next(iter(students)).network, x) for x in milder))
+    levels = [*untrained, *students]
+    return _distill(bundle, data, students, levels, {}, minutes, started, regardless)
 
-    def student_of(teacher: ViT) -> _Student:
-        copies = smaller_copies(teacher, costs)
-        levels = storing.copy_levels(bundle, copies)
-        gentler = filter(None, (level_within(levels[0].network, cost) for cost in milder))
-        return _Student(SMALLER_COPY, [*copies], levels, costs, measuring, list(gentler))
 
-    return _distill(bundle, data, student_of, minutes, started, regardless)
+def _copies(bundle: BundleFolder, costs: Sequence[float]) -> dict[Level, Model]:
+    """Untrained smaller copies. Those of one size are one network, under two schedules."""
+    networks: dict[str, Network] = {}
+    copies: dict[Level, Model] = {}
+    for copy in smaller_copies(keras_model(bundle, bundle.manifest.model), costs):
+        name = "distilled-{}x{}".format(*copy.image_shape[-3:-1])
+        networks.setdefault(name, network_of(bundle.manifest, name, Origin.DISTILLED, copy))
+        copies[Level.unmeasured(networks[name], copy.schedule)] = copy
+    return copies
 
 
 def distill_student(
@@ -149,67 +135,62 @@ def distill_student(
 ) -> tuple[BundleFolder, list[Verdict]]:
     """Trains a copy of `student`, which `source` gave, and stores it as `store_if_better` does."""
     require_tensorflow("distill")
-    classes = storing.true_classes(bundle, data)
-    model, level = storing.new_student(bundle, student, source)
-    _check_storable(student)
-    new = _Student(SEPARATE, [model], [level], _fingerprint(model), _MEASURING, classes=classes)
-    del model
-    return _distill(bundle, data, lambda _teacher: new, minutes, started)
+    manifest, usable = bundle.manifest, [x for x in data.photos if x.split not in ("test", "other")]
+    try:
+        indices = class_indices(usable, manifest.labels, manifest.num_outputs)
+    except ValueError as error:
+        raise ValueError(f"{data.source}: {error}. `--label-column none` ignores labels") from error
+    classes = {entry.path: index for entry, index in zip(usable, indices, strict=True)}
+    copy = under_new_head(student, manifest)
+    students = {separate_level(manifest, Origin.STUDENT, copy, source): copy}
+    del copy
+    if isinstance(student, Classifier):  # Raises what storing it would, before any training.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            save_classifier(student, Path(folder, "student.keras"))
+        serialize_whole(student, None)
+    return _distill(bundle, data, students, list(students), classes, minutes, started)
 
 
 def _distill(
     bundle: BundleFolder,
     data: DataSet,
-    student_of: Callable[[ViT], _Student],
+    students: dict[Level, Model],
+    levels: Sequence[Level],
+    classes: Classes,
     minutes: float,
     started: float,
     regardless: bool = False,
 ) -> tuple[BundleFolder, list[Verdict]]:
-    """If no level is kept, the run stays, and more minutes go on with it."""
-    require_tensorflow("distill")
-    teacher = storing.load_vit(bundle)
+    """Trains `students` and measures `levels`. If none is kept, the run stays for more minutes."""
+    separate, teacher = levels[0].network.is_separate, keras_model(bundle, bundle.manifest.model)
     chosen = data.select("distilling", teacher.photo_record)
     photos = Photos([x.path for x in chosen.photos], teacher.preprocessing, teacher.image_shape)
     logger.info("%d images to train on, %d held out", len(photos), len(chosen.held_out))
-    student = student_of(teacher)
-    ids = [chosen.ids[path] for path in photos.paths]
-    labels = [student.classes.get(path) for path in photos.paths]
-    with Run([_fingerprint(teacher), student.identity, ids, labels], minutes, started) as run:
-        answers = student.method.answers(teacher, photos, labels, run)
+    labels = [-1 if (label := classes.get(path)) is None else label for path in photos.paths]
+    identity = [
+        [bundle.manifest.model_hash, teacher.schedule.get_config()],
+        [(weights_hash(students[x]), x.schedule.get_config(), x.cost) for x in students],
+        [chosen.ids[path] for path in photos.paths],
+        labels,
+    ]
+    with Run(identity, minutes, started) as run:
+        share, most, views = _FOR_SEPARATE if separate else _FOR_COPIES
+        features = cached_features(teacher, photos, min(most, views * len(photos)), run, share)
+        head = head_of(teacher).get_weights() if teacher.num_classes else []
+        answers = Answers(features, np.array(labels)[features.numbers % len(photos)], head)
         del teacher
-        storing.free_memory()
-        afterwards = _WRITING + student.measuring * len(chosen.held_out)
-        afterwards *= answers.features.seconds
-        student.method.train(student.models, photos, answers, run, afterwards)
-        del answers
+        free_memory()
 
-        models, levels = student.hand_over(chosen.record), [*student.milder, *student.levels]
-        bundle, verdicts = storing.store_if_better(
-            bundle, models, levels, chosen, student.classes, regardless
-        )
+        measuring = _MEASURING_TEMPORARY if regardless else _MEASURING
+        measuring += _MEASURING_LEVEL * sum(level.cost for level in levels)
+        afterwards = (_WRITING + measuring * len(chosen.held_out)) * features.seconds
+        train = train_separate if separate else train_copies
+        train(list(students.values()), photos, answers, run, afterwards)
+        del answers, features
+
+        bundle, verdicts = store_if_better(bundle, students, levels, chosen, classes, regardless)
         if regardless or any(verdict.kept for verdict in verdicts):
             run.discard()
         else:
             logger.info("The training stays in %s, so that more minutes go on with it", run.folder)
     return bundle, verdicts
-
-
-def _check_storable(model: Model) -> None:
-    """Raises what storing it would, so that no training is spent on it."""
-    if isinstance(model, Classifier):
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            save_classifier(model, Path(folder, "student.keras"))
-        serialize_whole(model, None)
-
-
-def _fingerprint(model: Model) -> str:
-    """A hash of its weights, its layers and its preprocessing."""
-    if not isinstance(model, Classifier):
-        return model_hash(model) + json.dumps(model.schedule.get_config())
-    # Not the layers' configs, whose names depend on what else the process has built.
-    kinds = [type(layer).__name__ for layer in model.model.layers]
-    described = [kinds, model.multiply_adds, model.preprocessing.get_config()]
-    digest = hashlib.sha256(json.dumps(described).encode())
-    for weight in model.model.get_weights():
-        digest.update(weight.tobytes())
-    return digest.hexdigest()

@@ -22,8 +22,8 @@ from keras_janus.models.layers import Tensor
 from keras_janus.models.variants import as_vit, prune, with_new_head
 from keras_janus.models.vit import ViT
 from keras_janus.training.heads import ValidationMetrics, fit_linear, head_of
-from keras_janus.training.loop import LoRA, Trainer, require_tensorflow
-from keras_janus.training.photos import Features, Photos, all_features, cached_features
+from keras_janus.training.loop import Trainer, lora, require_tensorflow
+from keras_janus.training.photos import Features, Photos, cached_features, extractor, inference
 from keras_janus.training.planning import divide, read_labelled
 
 logger = logging.getLogger("keras_janus")
@@ -94,7 +94,7 @@ def trained_classifier(
     chosen = divide(data, model.photo_record, tell)
     sides = chosen.photos, chosen.held_out
     examples = [[(chosen.ids[x.path], x.label) for x in side] for side in sides]
-    identity = ["finetune", backbone_hash, model.schedule.get_config(), examples]
+    identity = [backbone_hash, model.schedule.get_config(), examples]
     with Run(identity, minutes, started) as run:
         _FineTuning(model, data.classes, chosen, run).train()
         model.photo_record = chosen.record
@@ -143,7 +143,7 @@ class _FineTuning:
         self._held_out, self._held_targets = examples(chosen.held_out)
 
     def train(self) -> None:
-        run, classes = self._run, len(self._labels)
+        run, classes, held_count = self._run, len(self._labels), len(self._held_out)
         held = self._held_out_features()
         most = min(len(self._photos), _MOST_FEATURES)
         trained = cached_features(self._model, self._photos, most, run, _FEATURES_SHARE, classes)
@@ -152,23 +152,23 @@ class _FineTuning:
         most_kept = _KEPT_A_CLASS * classes
         affordable = int(_KEEPING_SHARE * run.seconds / trained.seconds)
         kept = min(max(affordable, _LEAST_KEPT_A_CLASS * classes), most_kept, len(self._photos))
-        keeping_seconds = (kept + len(self._held_out)) * trained.seconds
-        check_seconds = _CHECK * len(held.numbers) * trained.seconds
+        check_seconds = _CHECK * held_count * trained.seconds
         if run.left <= 3 * check_seconds and not run.load("training"):
             logger.warning(
                 "The head is trained, but there was too little time for the backbone. More minutes "
                 "may help"
             )
-        elif self._train_backbone(held.numbers, first, check_seconds, keeping_seconds):
-            sets = (self._photos, kept), (self._held_out, len(self._held_out))
-            trained, held = all_features(self._model, sets, "Keeping what `teach` needs")
+        elif self._train_backbone(first, check_seconds, (kept + held_count) * trained.seconds):
+            with extractor(self._model) as extract:
+                trained = self._photos.through(extract, kept, "Keeping what `teach` needs")
+                held = self._held_out.through(extract, held_count, "Running held-out images")
         self._keep_for_teaching(trained.numbers[:most_kept], trained.values[:most_kept], held)
 
     def _held_out_features(self) -> Features:
         if saved := self._run.load("held-out"):
             return Features(saved["numbers"], saved["values"])
-        sets = [(self._held_out, len(self._held_out))]
-        (held,) = all_features(self._model, sets, "Running held-out images")
+        with extractor(self._model) as extract:
+            held = self._held_out.through(extract, len(self._held_out), "Running held-out images")
         self._run.save("held-out", {"numbers": held.numbers, "values": held.values})
         return held
 
@@ -189,18 +189,11 @@ class _FineTuning:
         metrics = ValidationMetrics.of(logits, self._held_targets[numbers])
         return metrics._replace(images=min(self._distinct, len(numbers)))
 
-    def _validate(self, model: keras.Model, numbers: np.ndarray) -> ValidationMetrics:
-        batches = self._held_out.batches(numbers, 4, "Checking")
-        normalize = self._model.preprocessing.normalize
-        logits = [model.predict_on_batch(normalize(pixels)) for _, pixels in batches]
-        return self._metrics(np.concatenate(logits), numbers)
-
     def _train_backbone(
-        self, held: np.ndarray, first: ValidationMetrics, check_seconds: float, afterwards: float
+        self, first: ValidationMetrics, check_seconds: float, afterwards: float
     ) -> bool:
-        """Keeps the weights that do best on the `held` photos. False if those are the first."""
-        run, lora = self._run, LoRA([self._model])
-        trainer = Trainer(lora, _cross_entropy, _PEAK_RATE)
+        """Keeps the weights that do best on the held-out photos. False if those are the first."""
+        run, forward = self._run, inference(self._model, self._photos)
         until, checked = 0.98 * run.seconds - check_seconds - afterwards, run.spent
         pause = max(_BETWEEN_CHECKS * check_seconds, (until - run.spent) / 10)
 
@@ -211,7 +204,8 @@ class _FineTuning:
 
         def check() -> None:
             nonlocal checked
-            found = self._validate(lora.models[0], held)
+            logits = self._held_out.through(forward, len(self._held_out), "Checking", batch_size=4)
+            found = self._metrics(logits.values, logits.numbers)
             logger.info("After %d images with the backbone: %s", trainer.images, found)
             # Mere sureness lowers the loss too, so accuracy must hold as well.
             if found.accuracy >= first.accuracy - _NOISE:
@@ -222,23 +216,16 @@ class _FineTuning:
             if trainer.images and checked + pause < run.spent < until - pause / 2:
                 check()
 
-        # With more minutes the head has been fitted again, and may beat the best so far.
-        keep_if_best(first)
-        trainer.train(
-            run,
-            until,
-            self._photos,
-            np.arange(len(self._photos)),
-            self._targets.take,
-            augmented_epochs=_MOST_EPOCHS,
-            after_step=check_if_due,
-        )
-        if trainer.images:
-            check()
-        best = run.load("best")
+        with lora([self._model]) as trainable:
+            trainer = Trainer(trainable, _cross_entropy, _PEAK_RATE)
+            # With more minutes the head has been fitted again, and may beat the best so far.
+            keep_if_best(first)
+            numbers, targets = np.arange(len(self._photos)), self._targets.take
+            trainer.train(run, until, self._photos, numbers, targets, _MOST_EPOCHS, check_if_due)
+            if trainer.images:
+                check()
+            trainer.restore(best := run.load("best"))
         logger.info("Kept the best weights: %s", ValidationMetrics(*best["metrics"]))
-        trainer.restore(best)
-        lora.fold()
         return not np.allclose(best["metrics"], first)
 
     def _keep_for_teaching(self, numbers: np.ndarray, rows: np.ndarray, held: Features) -> None:

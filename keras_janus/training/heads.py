@@ -15,9 +15,8 @@ from keras_janus.core.task import SOFTMAX
 from keras_janus.datasets.samples import class_order
 from keras_janus.export.networks import Model
 from keras_janus.models.classifier import Classifier
-from keras_janus.models.copying import in_float32
+from keras_janus.models.copying import Copier, in_float32
 from keras_janus.models.parts import parts_of
-from keras_janus.models.tracing import sublayers
 from keras_janus.models.variants import altered, prune
 from keras_janus.models.vit import ViT
 
@@ -104,7 +103,8 @@ def under_new_head(source: Model, manifest: Manifest) -> Model:
         model = altered(in_float32(source), num_classes=count, **task)
         own = head_of(source).get_weights() if source.num_classes else []
     else:
-        copy = _cloned(source.model)
+        copy = Copier().copy(source.model)
+        copy.trainable = True
         head = replace(source, model=copy).head
         if source.output_kind != "embedding" and head and head.activation is activations.linear:
             features, own = head.input, head.get_weights()
@@ -120,16 +120,6 @@ def under_new_head(source: Model, manifest: Manifest) -> Model:
             weights[: len(own)] = [weight[..., order] for weight in own]
     head_of(model).set_weights(weights)
     return model
-
-
-def _cloned(model: keras.Model) -> keras.Model:
-    copy = keras.models.clone_model(model)
-    copy.set_weights(model.get_weights())
-    copy.trainable = True
-    for layer in sublayers(copy):
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()  # It computes with copies of its weights.
-    return copy
 
 
 def head_of(model: Model) -> keras.layers.Dense:
@@ -151,24 +141,8 @@ def in_class_order(model: Model, manifest: Manifest) -> Model:
         )
     if not (model.labels and manifest.labels):
         logger.info("Not both have names for their classes, so these are matched by index")
-    order = class_order(model.labels, manifest.labels, count)
-    labels = list(manifest.labels) if manifest.labels else model.labels
+    if class_order(model.labels, manifest.labels, count) != list(range(count)):
+        return under_new_head(model, manifest)
     if isinstance(model, Classifier):
-        return replace(model if order == sorted(order) else _reordered(model, order), labels=labels)
-    vit = prune(in_float32(model))
-    if order == sorted(order):
-        return vit
-    copy = altered(vit, labels=labels, output_kind=vit.output_kind)
-    head = head_of(copy)
-    head.set_weights([weight[..., order] for weight in head.get_weights()])
-    return copy
-
-
-def _reordered(model: Classifier, order: list[int]) -> Classifier:
-    if (old := model.head) is None:
-        logits = keras.ops.take(model.model.outputs[0], order, axis=-1)
-    else:
-        head = keras.layers.Dense(len(order), use_bias=old.use_bias, name=old.name)
-        logits = head(old.input)
-        head.set_weights([weight[..., order] for weight in old.get_weights()])
-    return replace(model, model=keras.Model(model.model.inputs[0], logits))
+        return replace(model, labels=list(manifest.labels) if manifest.labels else model.labels)
+    return prune(in_float32(model))

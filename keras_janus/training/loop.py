@@ -1,17 +1,13 @@
-"""The training loop, and the variables that it changes: LoRA's in a ViT, the later layers in a CNN.
-
-In both of those, `models` compute from `variables`, and `fold` puts what these learned into the
-network. `rate_scale` scales the learning rate, and a step keeps `image_bytes` for each image.
-"""
+"""The training loop, and what it trains: LoRA's variables in a ViT, the later layers in a CNN."""
 
 import functools
 import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -20,9 +16,9 @@ from keras import layers, ops
 
 from keras_janus.core.saved_work import Arrays, Run
 from keras_janus.core.schedule import token_counts
-from keras_janus.models.layers import FeedForward, PatchEmbedding, SelfAttention, Tensor
-from keras_janus.models.parts import Parts, named_weights, parts_of
-from keras_janus.models.tracing import sublayers, trace
+from keras_janus.models.layers import Tensor
+from keras_janus.models.parts import parts_of
+from keras_janus.models.tracing import trace
 from keras_janus.models.vit import ViT
 from keras_janus.optimizers.accumulation import AccumAdam
 from keras_janus.training.photos import Photos
@@ -46,113 +42,81 @@ _FROZEN_SHARE = 0.7
 _BYTES_A_VALUE = 4
 
 
-class LoRADense(keras.Layer):
-    """`x @ (kernel + down @ up) + bias`. The frozen kernel's product may be in bfloat16."""
+class Trainable(NamedTuple):
+    """`models` compute from `variables`, and a step keeps `image_bytes` for each image.
 
-    def __init__(self, units: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.units = units
-
-    def build(self, input_shape: tuple[Any, ...]) -> None:
-        shape, noise = (input_shape[-1], self.units), input_shape[-1] ** -0.5
-        self.kernel = self.add_weight(
-            shape, "zeros", product_dtype(), trainable=False, autocast=False, name="kernel"
-        )
-        self.bias = self.add_weight((self.units,), "zeros", name="bias")
-        start = keras.initializers.RandomUniform(-noise, noise, seed=self.units)
-        self.down = self.add_weight((shape[0], RANK), start, name="down")
-        self.up = self.add_weight((RANK, self.units), "zeros", name="up")
-
-    def call(self, inputs: Tensor) -> Tensor:
-        x = ops.cast(ops.reshape(inputs, (-1, inputs.shape[-1])), self.kernel.dtype)
-        down, up = (ops.cast(weight, x.dtype) for weight in (self.down, self.up))
-        frozen, added = ops.matmul(x, self.kernel), ops.matmul(ops.matmul(x, down), up)
-        outputs = ops.cast(frozen, "float32") + ops.cast(added, "float32") + self.bias
-        return ops.reshape(outputs, (-1, inputs.shape[1], self.units))
-
-
-class _LoRABranch:
-    def _dense(self, name: str, inputs: int, outputs: int) -> LoRADense:
-        layer = LoRADense(outputs, dtype="float32", name=name)
-        layer.build((None, None, inputs))
-        return layer
-
-
-class _Attention(_LoRABranch, SelfAttention):
-    pass
-
-
-class _FeedForward(_LoRABranch, FeedForward):
-    pass
-
-
-class _Embedding(PatchEmbedding):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.projection = LoRADense(self.hidden_dim, dtype="float32", name="projection")
-
-
-class LoRA:
-    """Trains ViTs that share their blocks and their head, through low-rank additions to kernels.
-
-    The kernels stay frozen, so a step skips their gradients, which are a third of its work, and the
-    optimizer holds a few megabytes. Keras's own LoRA forms the summed kernel, and saves neither.
-
-    Biases, norms, positions and a classifier are trained too. With `features`, `models` give what
-    the classifier reads, and it stays as it is.
+    `rate_scale` scales the learning rate. They run as at inference unless `training` is true.
     """
 
-    def __init__(self, originals: Sequence[ViT], *, features: bool = False) -> None:
-        first = parts_of(originals[0])
-        shared = Parts(
-            first.embedding,
-            [_rebuilt(_Attention, layer) for layer in first.attentions],
-            [_rebuilt(_FeedForward, layer) for layer in first.mlps],
-            _rebuilt(type(first.head), first.head, **({"num_classes": None} if features else {})),
-        )
-        self._adapted: dict[keras.Layer, keras.Layer] = {}  # By the original layer.
-        self.models = [self._adapt(model, shared) for model in originals]
-        for original, adapted in self._adapted.items():
-            _start_from(original, adapted)
-        self.variables = [w for layer in self._adapted.values() for w in layer.trainable_weights]
-        tokens = max(sum(token_counts(x.schedule, x.geometry)[:-1]) for x in originals)
-        self.image_bytes = _BYTES_A_CHANNEL * tokens * originals[0].hidden_dim
-        spreads = [ops.std(mlp.expansion.kernel) for mlp in first.mlps]
-        self.rate_scale = min(float(np.median(spreads)) / _USUAL_SPREAD, 1)
-
-    def _adapt(self, model: ViT, shared: Parts) -> keras.Model:
-        own = parts_of(model)
-        embedding = self._adapted.get(own.embedding) or _rebuilt(_Embedding, own.embedding)
-        parts = replace(shared, embedding=embedding)
-        self._adapted |= dict(zip(own.layers, parts.layers, strict=True))
-        images = keras.Input(model.image_shape, dtype="float32")
-        end = parts.connect({"images": images}, model.schedule, 0, model.geometry.edge_only)
-        return keras.Model(images, end["logits"])
-
-    def fold(self) -> None:
-        """Writes what was learned into the originals' own weights. Call it once."""
-        for original, adapted in self._adapted.items():
-            learned = named_weights([adapted])
-            for name, weight in named_weights([original]).items():
-                layer = name.removesuffix("kernel")
-                if f"{layer}up" in learned:
-                    weight.assign_add(ops.matmul(learned[f"{layer}down"], learned[f"{layer}up"]))
-                elif name in learned:
-                    weight.assign(learned[name])
+    models: Sequence[keras.Model]
+    variables: list[keras.Variable]
+    image_bytes: int
+    rate_scale: float = 1.0
+    training: bool = False
 
 
-def _start_from(original: keras.Layer, adapted: keras.Layer) -> None:
-    """Copies the weights, and freezes those that LoRA leaves alone."""
-    sources = named_weights([original])
-    for name, weight in named_weights([adapted]).items():
-        if name in sources:
-            weight.assign(ops.cast(sources[name], weight.dtype))
-        if name.endswith(("/kernel", "/scale")) and "/classifier/" not in name:
-            weight.trainable = False
+@contextmanager
+def _calling(calls: Mapping[keras.Layer, Callable[..., Tensor]]) -> Iterator[None]:
+    """Meanwhile, each of these layers runs that function in the place of its own `call`."""
+    try:
+        for layer, call in calls.items():
+            vars(layer)["call"] = call
+        yield
+    finally:
+        for layer in calls:
+            del vars(layer)["call"]
 
 
-def _rebuilt(kind: Any, layer: keras.Layer, **changes: Any) -> Any:
-    return kind.from_config(layer.get_config() | {"trainable": True, "dtype": "float32"} | changes)
+@contextmanager
+def lora(models: Sequence[ViT], *, features: bool = False) -> Iterator[Trainable]:
+    """Trains ViTs that share their blocks and their head, through low-rank additions to kernels.
+
+    The kernels stay frozen until the end, so a step skips their gradients, which are a third of its
+    work, and the optimizer holds a few megabytes. Keras's own LoRA forms the summed kernel, and
+    saves neither.
+
+    Biases, norms, positions and a classifier are trained too. With `features`, the models meanwhile
+    give what the classifier reads, and it stays as it is.
+    """
+    parts = parts_of(models[0])
+    embeddings = list(dict.fromkeys(parts_of(model).embedding for model in models))
+    adapted = [layer.projection for layer in (*embeddings, *parts.attentions, *parts.mlps)]
+    adapted += [layer.qkv for layer in parts.attentions] + [layer.expansion for layer in parts.mlps]
+    adapters = {layer: _Adapter(layer) for layer in adapted}
+
+    classifier = parts.head.classifier.weights if parts.head.num_classes else []
+    variables = [weight for x in adapters.values() for weight in (x.down, x.up)]
+    for layer in (*embeddings, *parts.attentions, *parts.mlps, parts.head):
+        backbone = [weight for weight in layer.weights if id(weight) not in map(id, classifier)]
+        variables += [weight for weight in backbone if weight.name not in ("kernel", "scale")]
+    if not features:
+        variables += classifier
+
+    tokens = max(sum(token_counts(x.schedule, x.geometry)[:-1]) for x in models)
+    image_bytes = _BYTES_A_CHANNEL * tokens * models[0].hidden_dim
+    spread = float(np.median([ops.std(mlp.expansion.kernel) for mlp in parts.mlps]))
+    with _calling(adapters), _calling({parts.head: parts.head.features} if features else {}):
+        yield Trainable(models, variables, image_bytes, min(spread / _USUAL_SPREAD, 1), True)
+    for layer, adapter in adapters.items():
+        layer.kernel.assign_add(ops.matmul(adapter.down, adapter.up))
+
+
+class _Adapter:
+    """A dense layer's `x @ (kernel + down @ up) + bias`. The products may be in bfloat16."""
+
+    def __init__(self, layer: layers.Dense) -> None:
+        self._kernel, self._bias = ops.cast(layer.kernel, product_dtype()), layer.bias
+        inputs, units = layer.kernel.shape
+        noise = keras.initializers.RandomUniform(-(inputs**-0.5), inputs**-0.5, seed=units)
+        self.down = keras.Variable(noise, (inputs, RANK), "float32")
+        self.up = keras.Variable("zeros", (RANK, units), "float32")
+
+    def __call__(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        x = ops.cast(ops.reshape(inputs, (-1, inputs.shape[-1])), self._kernel.dtype)
+        down, up = (ops.cast(weight, x.dtype) for weight in (self.down, self.up))
+        frozen, added = ops.matmul(x, self._kernel), ops.matmul(ops.matmul(x, down), up)
+        outputs = ops.cast(frozen, "float32") + ops.cast(added, "float32") + self._bias
+        return ops.reshape(outputs, (-1, inputs.shape[1], outputs.shape[-1]))
 
 
 @functools.cache
@@ -173,44 +137,25 @@ def product_dtype() -> str:
     return "bfloat16" if seconds("bfloat16") < 0.85 * seconds("float32") else "float32"
 
 
-class Unfrozen:
-    """Trains the later layers of `model` itself. Called, it gives what `model` does at inference.
+@contextmanager
+def later_layers(model: keras.Model) -> Iterator[Trainable]:
+    """Trains the later layers of a network without tokens.
 
     Batch norms keep their statistics, which batches as small as a processor's would spoil.
     """
-
-    rate_scale = 1.0
-
-    def __init__(self, model: keras.Model) -> None:
-        self._model, self._norms = model, _foldable(model)
-        self.models, self.input_shape = [self], model.input_shape
-        calls = trace(model, np.zeros((1, *model.input_shape[1:]), np.float32))
-        made = np.cumsum([call.output.size for call in calls])
-        early = zip(calls, made <= _FROZEN_SHARE * made[-1], strict=True)
-        frozen = {id(w) for call, is_early in early if is_early for w in call.layer.weights}
-        for layer, norm in self._norms.items():
-            if isinstance(layer, layers.DepthwiseConv2D):  # Its gradient would take 40% of a step.
-                frozen |= {id(layer.kernel), id(norm.gamma)}
-        weights = model.trainable_weights
-        self.variables = [w for w in weights if id(w) not in frozen] or weights
-        self.image_bytes = _BYTES_A_VALUE * int(made[-1])
-        for layer in sublayers(model):
-            if isinstance(layer, layers.BatchNormalization):
-                layer.trainable = False  # For its statistics. Its scale and shift are `variables`.
-
-    def fold(self) -> None:
-        """The variables are the model's own, so there is nothing to write."""
-
-    def __call__(self, images: Tensor, training: bool = False) -> Tensor:
-        # Keras has no public way to run a graph with other calls for some of its layers.
-        return self._model._run_through_graph(images, lambda operation: operation, self._call)
-
-    def _call(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
-        if operation in self._norms.values():
-            return args[0]
-        if operation in self._norms:
-            return _folded(operation, self._norms[operation], args[0])
-        return operation(*args, **kwargs)
+    calls = trace(model, np.zeros((1, *model.input_shape[1:]), np.float32))
+    made = np.cumsum([call.output.size for call in calls])
+    early = zip(calls, made <= _FROZEN_SHARE * made[-1], strict=True)
+    frozen = {id(w) for call, is_early in early if is_early for w in call.layer.weights}
+    folded: dict[keras.Layer, Callable[..., Tensor]] = {}
+    for layer, norm in _foldable(model).items():
+        folded |= {layer: functools.partial(_folded, layer, norm), norm: lambda x, **_: x}
+        if isinstance(layer, layers.DepthwiseConv2D):  # Its gradient would take 40% of a step.
+            frozen |= {id(layer.kernel), id(norm.gamma)}
+    weights = model.trainable_weights
+    variables = [weight for weight in weights if id(weight) not in frozen] or weights
+    with _calling(folded):
+        yield Trainable([model], variables, _BYTES_A_VALUE * int(made[-1]))
 
 
 def _foldable(model: keras.Model) -> dict[keras.Layer, layers.BatchNormalization]:
@@ -250,7 +195,7 @@ class Trainer:
     """
 
     def __init__(
-        self, trainable: LoRA | Unfrozen, loss: Loss, peak: float, extra: Sequence[Tensor] = ()
+        self, trainable: Trainable, loss: Loss, peak: float, extra: Sequence[Tensor] = ()
     ) -> None:
         self._models, self._peak = trainable.models, peak * trainable.rate_scale
         self._variables = [*trainable.variables, *extra]
@@ -265,7 +210,7 @@ class Trainer:
             sources = [variable.value for variable in self._variables]
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(sources)
-                value = loss(targets, model(inputs, training=True))
+                value = loss(targets, model(inputs, training=trainable.training))
             return value, tape.gradient(value, sources, unconnected_gradients="zero")
 
         # On a CPU, XLA takes a minute to compile a step that is then no faster than oneDNN's.
@@ -285,7 +230,6 @@ class Trainer:
         photos: Photos,
         numbers: np.ndarray,
         targets: Callable[[np.ndarray], Tensor],
-        *,
         augmented_epochs: int | None = None,
         after_step: Callable[[], None] = lambda: None,
     ) -> None:

@@ -1,15 +1,17 @@
 """The training images, read from disk each time, and a model's features for them."""
 
+import itertools
 import logging
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageOps
@@ -31,9 +33,20 @@ from keras_janus.runtime.pool import WorkerPool
 
 logger = logging.getLogger("keras_janus")
 
+# From a batch of 8-bit pixels to a row for each.
+Forward = Callable[[np.ndarray], np.ndarray]
+
 _LEAST_AREA = 0.4
 _BATCH = 16
 _LEAST_PHOTOS = 256  # However little time is left: a model made from fewer is of no use.
+
+
+class Features(NamedTuple):
+    """A model's outputs for the views of these `numbers`, at `seconds` a view."""
+
+    numbers: np.ndarray
+    values: np.ndarray
+    seconds: float = 0
 
 
 class Photos:
@@ -71,14 +84,25 @@ class Photos:
         pixels = np.array([views[place] for place in good], np.uint8)
         return np.array(good, int), pixels.reshape(-1, *self._shape)
 
-    def batches(
-        self, numbers: np.ndarray, size: int, title: str
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """As `read`, for `size` views at a time. No batch is empty."""
-        for start in track(range(0, len(numbers), size), title, "batches"):
-            found, pixels = self.read(numbers[start : start + size])
+    def through(
+        self,
+        function: Forward,
+        count: int,
+        title: str,
+        batch_size: int = _BATCH,
+        is_enough: Callable[[int], bool] = lambda _found: False,
+    ) -> Features:
+        """What `function` gives for those of the first `count` photos that can be read."""
+        numbers: list[int] = []
+        rows: list[np.ndarray] = []
+        for start in itertools.islice(track(range(count), title), 0, None, batch_size):
+            found, pixels = self.read(range(start, min(start + batch_size, count)))
             if len(found):
-                yield start + found, pixels
+                numbers.extend(start + found)
+                rows.extend(function(pixels))
+            if is_enough(len(rows)):
+                break
+        return Features(np.array(numbers), np.array(rows))
 
     def _readable(self, number: int) -> np.ndarray | None:
         view, index = divmod(number, len(self))
@@ -107,17 +131,15 @@ def _cropped(image: Image.Image, random: np.random.Generator) -> Image.Image:
     return image.crop((*corner.tolist(), *(corner + size).tolist()))
 
 
-class Features(NamedTuple):
-    """What a model's classifier reads for the views of these `numbers`, at `seconds` a view."""
-
-    numbers: np.ndarray
-    values: np.ndarray
-    seconds: float = 0
+def inference(model: keras.Model, photos: Photos) -> Forward:
+    """`model` on batches of `photos`. Its own `predict` would keep the graph of a training."""
+    forward = tf.function(partial(model, training=False), autograph=False)
+    return lambda pixels: forward(photos.preprocessing.normalize(pixels)).numpy()
 
 
 @contextmanager
-def extractor(model: ViT) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
-    """A function from a batch of 8-bit pixels to features.
+def extractor(model: ViT) -> Iterator[Forward]:
+    """Gives what `model`'s classifier reads.
 
     On a GPU Keras runs `model`. On a CPU the edge's int8 engine does, in a third of the time.
     """
@@ -143,17 +165,6 @@ def extractor(model: ViT) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
 def _engine(path: Path, model: ViT, threads: int) -> Engine:
     stages = NamedStages(LiteRTFile(path, threads, ()), model.geometry.num_special)
     return Engine("litert", {None: (stages, model.geometry)})
-
-
-def all_features(model: ViT, sets: Iterable[tuple[Photos, int]], title: str) -> list[Features]:
-    """For so many first photos of each set, the features of those that can be read."""
-    results = []
-    with extractor(model) as extract:
-        for photos, count in sets:
-            batches = photos.batches(np.arange(count), _BATCH, title)
-            rows = [row for found, x in batches for row in zip(found, extract(x), strict=True)]
-            results.append(Features(np.array([x for x, _ in rows]), np.array([x for _, x in rows])))
-    return results
 
 
 def cached_features(

@@ -1,4 +1,4 @@
-"""All that training reads from a bundle and writes to it."""
+"""Measuring a network that was added or trained, and storing it in a bundle."""
 
 import gc
 import logging
@@ -16,19 +16,17 @@ from keras_janus.core.photo_record import PhotoRecord
 from keras_janus.core.plan import Calibration, Level, Plan, level_within
 from keras_janus.core.quality import Quality
 from keras_janus.core.threads import trim_heap
-from keras_janus.datasets.data_set import DataSet
 from keras_janus.datasets.entries import Entry
-from keras_janus.datasets.samples import Sample, class_indices, read_samples
+from keras_janus.datasets.samples import Sample, read_samples
 from keras_janus.datasets.selection import ENOUGH_MEASURED, Selection
 from keras_janus.evaluation.calibrate import find_cascades, hardly_agrees, measured
 from keras_janus.evaluation.evaluator import Evaluator, Scores
-from keras_janus.export.bundles import load_model
-from keras_janus.export.networks import Model, keras_model, network_of, with_networks
+from keras_janus.export.networks import Model, network_of, with_networks
 from keras_janus.models.loading import Source
 from keras_janus.models.vit import ViT
 from keras_janus.teaching.known_classes import KnownPhoto, class_features, lacking_class_features
 from keras_janus.teaching.learning import commit
-from keras_janus.training.heads import in_class_order, under_new_head
+from keras_janus.training.heads import in_class_order
 from keras_janus.training.planning import network_name, source_name
 
 logger = logging.getLogger("keras_janus")
@@ -55,40 +53,6 @@ class Verdict:
         return self.level.quality.loss < self.rival.loss and not self.near_chance
 
 
-def load_vit(bundle: BundleFolder, network: Network | None = None) -> ViT:
-    """The bundle's model, or one of its smaller copies."""
-    model = keras_model(bundle, network) if network else load_model(str(bundle.folder))
-    assert isinstance(model, ViT)
-    return model
-
-
-def true_classes(bundle: BundleFolder, data: DataSet) -> Classes:
-    """By the labels of `data`, which must be the bundle's."""
-    usable = [entry for entry in data.photos if entry.split not in ("test", "other")]
-    try:
-        indices = class_indices(usable, bundle.manifest.labels, bundle.manifest.num_outputs)
-    except ValueError as error:
-        raise ValueError(f"{data.source}: {error}. `--label-column none` ignores labels") from error
-    return {entry.path: index for entry, index in zip(usable, indices, strict=True)}
-
-
-def copy_levels(bundle: BundleFolder, copies: Sequence[ViT]) -> list[Level]:
-    """A level for each smaller copy. Those of one size are one network, under two schedules."""
-    networks: dict[str, Network] = {}
-    levels = []
-    for copy in copies:
-        name = "distilled-{}x{}".format(*copy.image_shape[-3:-1])
-        networks.setdefault(name, network_of(bundle.manifest, name, Origin.DISTILLED, copy))
-        levels.append(Level.unmeasured(networks[name], copy.schedule))
-    return levels
-
-
-def new_student(bundle: BundleFolder, model: Model, source: Source) -> tuple[Model, Level]:
-    """A copy of `model` under a head for the bundle's classes, and its level."""
-    student = under_new_head(model, bundle.manifest)
-    return student, separate_level(bundle.manifest, Origin.STUDENT, student, source)
-
-
 def add_network(
     bundle: BundleFolder,
     model: Model,
@@ -104,7 +68,7 @@ def add_network(
         if replaced := next((x for x in manifest.networks if x.role == role), None):
             logger.warning("This replaces the bundle's network %s, and its figures", replaced)
         before = recover_calibration(BundleFolder(bundle.folder, manifest))
-        trial = _with_files(writer, manifest, {level.network: model}, record, photos)
+        trial = _with_files(writer, manifest, {level: model}, record, photos)
         if images:
             evaluator = _evaluator(trial)
             samples = read_samples(*images, trial.manifest, _MOST_CHECKED)
@@ -117,7 +81,7 @@ def add_network(
 
 def store_if_better(
     bundle: BundleFolder,
-    models: dict[Network, Model],
+    models: dict[Level, Model],
     levels: Sequence[Level],
     chosen: Selection,
     classes: Classes,
@@ -152,7 +116,9 @@ def store_if_better(
         if not kept:
             return former, verdicts
         after = _recalibrated(before, kept, others, evaluator, scores, chosen)
-        return _commit(writer, trial.manifest, kept, after), verdicts
+        unused = {level.network for level in levels} - {level.network for level in kept}
+        manifest = trial.manifest.without(unused.__contains__)
+        return commit(writer, with_calibration(writer, manifest, after)), verdicts
 
 
 def free_memory() -> None:
@@ -178,7 +144,7 @@ def separate_level(manifest: Manifest, origin: Origin, model: Model, source: Sou
 def _with_files(
     writer: Writer,
     manifest: Manifest,
-    models: dict[Network, Model],
+    models: dict[Level, Model],
     record: PhotoRecord | None,
     photos: Sequence[KnownPhoto],
 ) -> BundleFolder:
@@ -186,8 +152,13 @@ def _with_files(
 
     The new networks answer with the bundle's lessons, which are weighed against `photos`.
     """
-    role = next(iter(models)).role
-    manifest = with_networks(writer, manifest, models, record)
+    role, by_network = next(iter(models)).network.role, dict[Network, Model]()
+    for level, model in models.items():
+        by_network.setdefault(level.network, model)
+        if isinstance(model, ViT):
+            model.photo_record = record
+    manifest = with_networks(writer, manifest, by_network, record)
+    del by_network, model
     models.clear()
     if photos:
         trial = BundleFolder(writer.folder, manifest)
@@ -242,15 +213,6 @@ def _recalibrated(
 def _as_estimate(level: Level) -> Level:
     """Its figures still rank it, but are never reported, and set no cascade."""
     return replace(level, quality=replace(level.quality, borrowed=True), top1=None)
-
-
-def _commit(
-    writer: Writer, manifest: Manifest, kept: Sequence[Level], calibration: Calibration
-) -> BundleFolder:
-    """Leaves out the new networks of which no level was kept."""
-    role, used = kept[0].network.role, {level.network for level in kept}
-    manifest = manifest.without(lambda network: network.role == role and network not in used)
-    return commit(writer, with_calibration(writer, manifest, calibration))
 
 
 def _distinct(levels: Sequence[Level]) -> list[Level]:

@@ -1,13 +1,11 @@
 """Training a student to give a ViT's answers: a smaller copy of it, or another network."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
 from keras_janus.core.saved_work import Arrays, Run
@@ -17,8 +15,8 @@ from keras_janus.models.layers import Tensor
 from keras_janus.models.variants import resized
 from keras_janus.models.vit import ViT
 from keras_janus.training.heads import fit_ridge, head_of
-from keras_janus.training.loop import LoRA, Loss, Trainer, Unfrozen
-from keras_janus.training.photos import Features, Photos, cached_features
+from keras_janus.training.loop import Loss, Trainer, later_layers, lora
+from keras_janus.training.photos import Features, Forward, Photos, inference
 from keras_janus.training.planning import layout
 
 logger = logging.getLogger("keras_janus")
@@ -31,8 +29,7 @@ _LENGTH = 3  # Of the scaled features. It sets how fast the heads learn, beside 
 _FITTING_SHARE, _MOST_FITTED, _LEAST_FITTED, _FITTING_BATCH = 0.1, 4000, 64, 8
 
 
-@dataclass(frozen=True)
-class Answers:
+class Answers(NamedTuple):
     """The teacher's `features` for some views, and for each a label or -1.
 
     `head` has the kernel and the bias of its classifier, if it has one.
@@ -55,28 +52,6 @@ class Answers:
         return features, logits
 
 
-class Method(NamedTuple):
-    """How a kind of student learns.
-
-    The teacher has `teacher_share` of the time, for at most `most_views`, and `views_a_photo`.
-    `train` then leaves as many seconds of the run as its last argument says, or half of them.
-    """
-
-    teacher_share: float
-    most_views: int
-    views_a_photo: int
-    train: Callable[..., None]
-
-    def answers(
-        self, teacher: ViT, photos: Photos, labels: Sequence[int | None], run: Run
-    ) -> Answers:
-        most = min(self.most_views, self.views_a_photo * len(photos))
-        features = cached_features(teacher, photos, most, run, self.teacher_share)
-        known = np.array([-1 if label is None else label for label in labels])
-        head = head_of(teacher).get_weights() if teacher.num_classes else []
-        return Answers(features, known[features.numbers % len(photos)], head)
-
-
 def smaller_copies(model: ViT, costs: Sequence[float]) -> list[ViT]:
     """An untrained copy of `model` for each cost.
 
@@ -92,15 +67,17 @@ def smaller_copies(model: ViT, costs: Sequence[float]) -> list[ViT]:
     return copies
 
 
-def _train_copies(
-    copies: Sequence[ViT], photos: Photos, answers: Answers, run: Run, afterwards: float
+def train_copies(
+    copies: Sequence[Model], photos: Photos, answers: Answers, run: Run, afterwards: float
 ) -> None:
-    """They keep the teacher's classifier, and learn to give it the features that it read."""
-    lora = LoRA(copies, features=True)
-    trainer = Trainer(lora, _imitation(answers, copies[0].output_kind), _PEAK_RATE)
-    until = run.seconds - min(afterwards, run.left / 2)
-    trainer.train(run, until, photos, answers.features.numbers, answers.features_at)
-    lora.fold()
+    """They keep the teacher's classifier, and learn to give it the features that it read.
+
+    It leaves `afterwards` seconds of the run, or half of what is left.
+    """
+    with lora(copies, features=True) as trainable:
+        trainer = Trainer(trainable, _imitation(answers, copies[0].output_kind), _PEAK_RATE)
+        until = run.seconds - min(afterwards, run.left / 2)
+        trainer.train(run, until, photos, answers.features.numbers, answers.features_at)
 
 
 def _imitation(answers: Answers, kind: OutputKind) -> Loss:
@@ -123,51 +100,44 @@ def _imitation(answers: Answers, kind: OutputKind) -> Loss:
     return loss
 
 
-def _train_separate(
+def train_separate(
     models: Sequence[Model], photos: Photos, answers: Answers, run: Run, afterwards: float
 ) -> None:
-    """Trains what `under_new_head` gave. Its features are its own, so `Heads` translate them."""
+    """As `train_copies`, for what `under_new_head` gave. `Heads` translate its own features."""
     (student,), numbers = models, answers.features.numbers
     logger.info(
         "%d of %d images have a label to learn from", sum(answers.labels >= 0), len(numbers)
     )
     photos, head = photos.seen_by(student.preprocessing, student.image_shape), head_of(student)
-    trainable = (
-        LoRA([student], features=True) if isinstance(student, ViT) else Unfrozen(student.backbone)
-    )
-
-    def fitted_heads() -> Arrays:
-        features, places = _student_features(trainable.models[0], photos, numbers, run)
-        return fit_heads(features, answers, places, *head.get_weights())
-
-    if not (first := run.load("first-heads")):
-        begun, first = run.spent, fitted_heads()
-        first["seconds"] = np.array(run.spent - begun)
-        run.save("first-heads", first)
-    heads = Heads(first)
-    trainer = Trainer(trainable, heads.loss, _PEAK_RATE, heads.variables)
-    until = run.seconds - min(afterwards + float(first["seconds"]), run.left / 2)
-    trainer.train(run, until, photos, numbers, answers.targets, augmented_epochs=_MOST_EPOCHS)
-    head.set_weights(heads.classifier())
-    # Crops are closer and softer than whole photos, which are what the student will see.
-    head.set_weights(Heads(fitted_heads()).classifier())
-    trainable.fold()
+    is_vit = isinstance(student, ViT)
+    with lora([student], features=True) if is_vit else later_layers(student.backbone) as trainable:
+        forward = inference(trainable.models[0], photos)
+        if not (first := run.load("first-heads")):
+            first = _fitted_heads(forward, head, photos, answers, run)
+            run.save("first-heads", first)
+        heads = Heads(first)
+        trainer = Trainer(trainable, heads.loss, _PEAK_RATE, heads.variables)
+        until = run.seconds - min(afterwards + float(first["seconds"]), run.left / 2)
+        trainer.train(run, until, photos, numbers, answers.targets, augmented_epochs=_MOST_EPOCHS)
+        head.set_weights(heads.classifier())
+        # Crops are closer and softer than whole photos, which are what the student will see.
+        head.set_weights(Heads(_fitted_heads(forward, head, photos, answers, run)).classifier())
 
 
-def _student_features(
-    backbone: keras.Model, photos: Photos, numbers: np.ndarray, run: Run
-) -> tuple[np.ndarray, np.ndarray]:
-    """Its features as it is now, for as many views as there is time for, and their places."""
-    forward = tf.function(backbone, autograph=False)
-    places: list[int] = []
-    features: list[np.ndarray] = []
-    until = run.spent + _FITTING_SHARE * run.seconds
-    for found, pixels in photos.batches(numbers[:_MOST_FITTED], _FITTING_BATCH, "Fitting the head"):
-        places += found.tolist()
-        features += list(forward(photos.preprocessing.normalize(pixels)).numpy())
-        if run.spent > until and len(places) >= _LEAST_FITTED:
-            break
-    return np.array(features), np.array(places)
+def _fitted_heads(
+    forward: Forward, head: keras.layers.Dense, photos: Photos, answers: Answers, run: Run
+) -> Arrays:
+    """For the student as it is now, on as many photos as there is time for, and the `seconds`."""
+    numbers, begun = answers.features.numbers, run.spent
+
+    def is_enough(found: int) -> bool:
+        return found >= _LEAST_FITTED and run.spent > begun + _FITTING_SHARE * run.seconds
+
+    count = numbers[:_MOST_FITTED].max() + 1
+    own = photos.through(forward, count, "Fitting the head", _FITTING_BATCH, is_enough)
+    _, rows, places = np.intersect1d(own.numbers, numbers, return_indices=True)
+    fitted = fit_heads(own.values[rows], answers, places, *head.get_weights())
+    return fitted | {"seconds": np.array(run.spent - begun)}
 
 
 def fit_heads(
@@ -230,9 +200,3 @@ class Heads:
 def _spread(values: np.ndarray) -> float:
     """How much a column varies. Photos that are all alike must not make it nothing."""
     return float(np.sqrt(max(values.var(axis=0).mean(), 1e-4 * np.mean(values**2), 1e-12)))
-
-
-# With a fifth of the time for the teacher, a copy sees each view two to four times.
-SMALLER_COPY = Method(0.2, 100_000, 64, _train_copies)
-# The teacher sees each photo once, since that takes as long as training on several crops.
-SEPARATE = Method(0.4, 50_000, 1, _train_separate)

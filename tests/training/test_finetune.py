@@ -133,6 +133,17 @@ def test_more_minutes_bring_more_photos(backbone, paint, clock, tmp_path, monkey
     assert not caplog.text
 
 
+def test_progress_counts_photos(backbone, paint, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("keras_janus.core.terminal._QUIET_SECONDS", -1)
+    paths = sorted(paint(tmp_path / "photos", 21).iterdir())
+    paths[3].write_bytes(b"BM")
+    photos = Photos(paths, backbone.preprocessing, backbone.image_shape)
+    found = photos.through(lambda x: x[:, 0, 0], 20, "Running")
+    assert "Running: 0/20 photos" in capsys.readouterr().err
+    assert found.numbers.tolist() == [number for number in range(20) if number != 3]
+    np.testing.assert_array_equal(found.values, photos.read(range(20))[1][:, 0, 0])
+
+
 def test_the_head_nears_the_best_possible_classifier():
     random = np.random.default_rng(0)
     centres, mixing = random.normal(size=(4, 6)), random.normal(size=(6, 6))

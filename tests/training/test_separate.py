@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 import keras_janus as kj
 from keras_janus.bundle.calibration import is_calibrated, read_calibration
 from keras_janus.bundle.folder import BundleFolder
+from keras_janus.core.network import Origin
 from keras_janus.core.photo_record import PhotoRecord, photo_id
 from keras_janus.core.quality import Quality
 from keras_janus.core.task import SOFTMAX
@@ -22,7 +23,7 @@ from keras_janus.models.loading import load_network
 from keras_janus.models.parts import parts_of
 from keras_janus.training import storing
 from keras_janus.training.heads import fit_ridge, under_new_head
-from keras_janus.training.loop import Unfrozen
+from keras_janus.training.loop import later_layers
 from keras_janus.training.photos import Features, Photos
 from keras_janus.training.planning import replaced_by_distill
 from keras_janus.training.students import Answers, Heads, fit_heads
@@ -136,8 +137,9 @@ def test_only_enough_new_photos_calibrate(photos_are, bundle, paint, tmp_path, m
     data, folder = read_data_set(tinted(paint, tmp_path / "photos", 40)), BundleFolder.open(bundle)
     record = PhotoRecord(frozenset(photo_id(x.path) for x in data.photos))
     chosen = data.select("distilling", record if photos_are == "seen" else None)
-    model, level = storing.new_student(folder, load_network(small_cnn()), "small")
-    folder, _ = storing.store_if_better(folder, {level.network: model}, [level], chosen, {})
+    model = under_new_head(load_network(small_cnn()), folder.manifest)
+    level = storing.separate_level(folder.manifest, Origin.STUDENT, model, "small")
+    folder, _ = storing.store_if_better(folder, {level: model}, [level], chosen, {})
 
     assert is_calibrated(folder) == (photos_are == "enough")
     _, *rows = bundle.info()["levels"]
@@ -264,15 +266,16 @@ def test_folded_norms_give_the_outputs_and_gradients_of_keras():
         tf.constant(random.normal(size=(2, 9, 9, 3)), "float32"),
         model.trainable_weights,
     )
-    unfrozen = Unfrozen(model)
-    assert 0 < len(unfrozen.variables) < len(weights)
 
     def outputs_and_gradients(run):
         with tf.GradientTape() as tape:
             outputs = run(images)
         return [outputs, *tape.gradient(outputs, [x.value for x in weights])]
 
-    found = outputs_and_gradients(lambda x: unfrozen(x, training=True))
+    with later_layers(model) as trainable:
+        assert 0 < len(trainable.variables) < len(weights)
+        assert "call" in vars(model.layers[1])  # It is folded.
+        found = outputs_and_gradients(lambda x: model(x, training=trainable.training))
     for ours, wanted in zip(found, outputs_and_gradients(model), strict=True):
         np.testing.assert_allclose(ours, wanted, rtol=1e-3, atol=1e-4)
 

@@ -1,5 +1,6 @@
 import re
 
+import keras
 import numpy as np
 import pytest
 
@@ -30,7 +31,6 @@ def test_lora_starts_as_the_models_and_folds_into_them(family, dtype, monkeypatc
     students = smaller_copies(model, [0.9, 0.8, 0.3] if family == "plain" else [0.3])
     if dtype == "bfloat16":  # Rounding may change which tokens merge.
         students = [kj.prune(student, alpha=0) for student in students]
-    lora = loop.LoRA(students)
     inputs = [random.normal(size=(2, *x.image_shape)).astype("float32") for x in students]
 
     def outputs(models):
@@ -39,16 +39,36 @@ def test_lora_starts_as_the_models_and_folds_into_them(family, dtype, monkeypatc
     kernels = {x.path: x for x in students[0].weights if re.search(r"_\d+/\w+/kernel", x.path)}
     starts = {path: x.numpy() for path, x in kernels.items()}
     before, tolerance = outputs(students), 1e-4 if dtype == "float32" else 0.1
-    np.testing.assert_allclose(outputs(lora.models), before, atol=tolerance)
-    for variable in lora.variables:
-        variable.assign_add(random.normal(0, 0.2, variable.shape))
-    trained = outputs(lora.models)
-    lora.fold()
+    with loop.lora(students) as trainable:
+        np.testing.assert_allclose(outputs(students), before, atol=tolerance)
+        for variable in trainable.variables:
+            variable.assign_add(random.normal(0, 0.2, variable.shape))
+        trained = outputs(students)
+        assert all(np.array_equal(x, starts[path]) for path, x in kernels.items())
     np.testing.assert_allclose(outputs(students), trained, atol=tolerance)
     assert np.abs(trained - before).max() > 0.3
     changed = [path for path, x in kernels.items() if not np.array_equal(x, starts[path])]
     assert len(changed) == 4  # Those of a block's attention and of its MLP.
     assert all(map(np.array_equal, model.get_weights(), original))
+
+
+@pytest.mark.parametrize("features", [False, True])
+def test_lora_trains_all_but_kernels_and_layer_scales(features):
+    model = kj.ViT((8, 8, 3), 4, 1, 1, 8, num_classes=3, layer_scale=True, pre_logits_dim=4)
+    for layer in model.layers:
+        layer.trainable = False
+    with loop.lora([model], features=features) as trainable:
+        assert model(np.zeros((1, 8, 8, 3))).shape == (1, 4 if features else 3)
+        trainer = loop.Trainer(trainable, lambda _, x: keras.ops.sum(keras.ops.sin(x + 1)), 0.1)
+        before = model.get_weights()
+        for seed in range(2):
+            images = np.random.default_rng(seed).normal(size=(16, 8, 8, 3)).astype("float32")
+            trainer._step(model, images, None, 0.5)
+    assert model(np.zeros((1, 8, 8, 3))).shape == (1, 3)
+    pairs = zip(model.weights, before, strict=True)
+    same = {"/".join(x.path.split("/")[-2:]) for x, old in pairs if np.array_equal(x, old)}
+    classifier = {"classifier/kernel", "classifier/bias"} if features else set()
+    assert same == {"attention_1/scale", "mlp_1/scale", "pre_logits/kernel"} | classifier
 
 
 @pytest.mark.parametrize("shape", [(224, 224, 3), (128, 320, 3), (4, 96, 96, 3)])
