@@ -34,13 +34,15 @@ _MOST_SHOWN, _MOST_NAMED, _AMPLE_UNLABELLED = 100, 8, 200
 _TAUGHT_FROM = {"unlabelled", "images", "known"}  # Any of these flags calls `Bundle.teach`.
 _STORED = "Stored lessons"
 
+Region = Annotated[str | None, option("Learn only this part of each: L,T,R,B.")]
+
 
 @options_of(Bundle.create)
 def create(
     path: Annotated[Positional[Path], option("The bundle folder to write.", metavar="OUT")],
     /,
     *,
-    region: Annotated[str | None, option("Learn only this part of each: L,T,R,B.")] = None,
+    region: Region = None,
     device_out: DeviceOut = None,
     as_json: AsJson = False,
     **options: Any,
@@ -50,10 +52,8 @@ def create(
         check_device_folder(path, device_out)
     bundle = Bundle.create(path, region=part, **options)
     photos = options.get("unlabelled") or options["images"]
-    classes, report = (
-        bundle.info()["classes"],
-        bundle.report(photos, threads=options.get("threads")),
-    )
+    classes = bundle.info()["classes"]
+    report = bundle.report(photos, threads=options.get("threads"))
     if device_out:
         bundle.write_device_copy(device_out)
     if as_json:
@@ -72,21 +72,14 @@ def create(
 def _print_cascade(report: Row) -> None:
     print()
     if report["accuracy"] is not None:
-        figures = report["accuracy"], *report["accuracy_interval"]
-        print(
-            "Accuracy:       {:.1%} ({:.0%} to {:.0%}), on labelled photos left out".format(
-                *figures
-            )
-        )
+        low, high = report["accuracy_interval"]
+        figures = f"{report['accuracy']:.1%} ({low:.0%} to {high:.0%})"
+        print(f"Accuracy:       {figures}, on labelled photos left out")
     print(f"Agreement:      {report['agreement']:.1%} with the large model alone")
     print(f"Second passes:  {report['second_share']:.0%} of frames go on to the large model")
     if "frames_a_second" in report:
-        rates = report["frames_a_second"], report["model_frames_a_second"]
-        print(
-            "Speed:          {:.1f} frames a second here; the large model alone, {:.1f}".format(
-                *rates
-            )
-        )
+        both, one = report["frames_a_second"], report["model_frames_a_second"]
+        print(f"Speed:          {both:.1f} frames a second here; the large model alone, {one:.1f}")
     if missing := report["classes_without_photos"]:
         say(f"No photo shows {len(missing)} of the classes, such as {missing[0]!r}: teach it some.")
     if (used := report["unlabelled_used"]) < _AMPLE_UNLABELLED:
@@ -101,7 +94,7 @@ def teach(
     bundle: BundlePath,
     /,
     *,
-    region: Annotated[str | None, option("Learn only this part of each: L,T,R,B.")] = None,
+    region: Region = None,
     forget: Annotated[
         list[str] | None,
         option("Delete this label's lessons. May be repeated.", metavar="LABEL", group=_STORED),

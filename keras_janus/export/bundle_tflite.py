@@ -44,12 +44,11 @@ def write_portable(
     given = Path(source)
     check_output_file("--out", out, [given, *given.glob("*.json"), *given.glob("*.safetensors")])
     from keras_janus.export.bundles import load_model
-    from keras_janus.export.tflite import export_portable, pruned_part
+    from keras_janus.export.tflite import export_portable
     from keras_janus.models.variants import as_vit, prune
 
     vit = as_vit(load_model(source))
-    schedule = prune(vit, alpha, cost=cost).schedule
-    return export_portable(pruned_part(vit, schedule, point), out, quantize)
+    return export_portable(vit, out, quantize, None, point, prune(vit, alpha, cost=cost).schedule)
 
 
 def _level(
@@ -131,8 +130,7 @@ def _write_level(
     from keras_janus.export.metadata import asking
     from keras_janus.export.networks import keras_model
     from keras_janus.export.portable_answers import TaughtHead
-    from keras_janus.export.tflite import export_portable, pruned_part
-    from keras_janus.models.vit import ViT
+    from keras_janus.export.tflite import export_portable
 
     model, head, told = keras_model(bundle, network), None, dict[str, Any]()
     if network.name:
@@ -147,6 +145,4 @@ def _write_level(
         # An edge half tells them too, since they are what its server answers with.
         told |= {"labels": heads.manifest.labels, "output_kind": kind}
         head = TaughtHead(heads.by_role[network.role], kind, own_classes, heads.threshold(level))
-    if isinstance(model, ViT):
-        model = pruned_part(model, level.schedule, point)
-    return export_portable(model, out, quantize, head, **told)
+    return export_portable(model, out, quantize, head, point, level.schedule, **told)

@@ -13,10 +13,11 @@ from keras_janus.models.vit import ViT, architecture_of
 
 # A FlatBuffer addresses 2 GiB. TensorFlow's converter writes float32 before it can quantise.
 MAX_BYTES = 2**31 - 2**24
+WEIGHT_BYTES = {None: 4, "float16": 2, "int8": 1}
 # The relative error past which a file counts as broken, not merely rounded. With int8, real ViTs
 # have up to 0.055 on LiteRT, and up to 0.12 on ONNX Runtime, whose weights have a bit less.
 LIMITS = {None: 1e-3, "float16": 0.05, "int8": 0.12}
-_ONNX_INT8_LIMIT = 0.2
+ONNX_INT8_LIMIT = 0.2
 # For int8 where those figures do not hold: other networks, other merges, or too few outputs.
 LOOSE_LIMIT = 0.25
 _FEW_NUMBERS = 5
@@ -27,7 +28,7 @@ _LEAST_COSINE, _LEAST_CLASSIFIER_COSINE = 0.8, 0.4
 _PROBES, _DISCS = 6, 60
 
 Outputs = Mapping[str, np.ndarray]
-# From a batch of one probe, whose values are from -1 to 1, to one output or several by name.
+# From a batch of one probe to one output or several by name.
 Run = Callable[[np.ndarray], Outputs | np.ndarray]
 
 
@@ -35,11 +36,14 @@ def check_exportable(model: keras.Model, quantize: str | None) -> None:
     """Raises for what would otherwise fail minutes into a conversion."""
     if quantize not in (None, "int8"):
         raise ValueError(f"`quantize` must be None or 'int8'. Received: quantize={quantize!r}")
-    size = 4 * model.count_params()
-    if size > MAX_BYTES:
+    check_size(model, None)
+
+
+def check_size(model: keras.Model, precision: str | None) -> None:
+    if (size := WEIGHT_BYTES[precision] * model.count_params()) > MAX_BYTES:
         raise ValueError(
-            "A TFLite file holds at most 2 GiB, and quantising starts from a float32 one. "
-            f"Received: {size / 2**30:.2f} GiB of float32 weights in {model.name!r}"
+            "A TFLite file holds at most 2 GiB, and quantising may start from a float32 one. "
+            f"Received: {size / 2**30:.2f} GiB in {precision or 'float32'} for {model.name!r}"
         )
 
 
@@ -48,7 +52,7 @@ def check_pruning(model: ViT, schedule: Schedule) -> None:
     if schedule == model.schedule or not schedule.prunes:
         return
     cost, tokens = relative_cost(schedule, model.geometry), model.geometry.num_tokens
-    images = model.preprocessing.normalize(as_pixels(probe_images(model.image_shape, _PROBES)))
+    images = model.preprocessing.normalize(probe_pixels(model.image_shape))
     features = features_of(model) if model.num_classes else model
     own, pruned = (to_numpy(x(images)) for x in (features, prune(features, schedule=schedule)))
     lengths = np.linalg.norm(own, axis=1) * np.linalg.norm(pruned, axis=1)
@@ -69,30 +73,20 @@ def check_pruning(model: ViT, schedule: Schedule) -> None:
 def verify(
     run: Run,
     reference: Run,
-    shape: tuple[int, ...],
+    probes: np.ndarray,
     quantize: str | None,
-    *,
-    runtime: str = "litert",
     limit: float | None = None,
     apart: Callable[[], object] | None = None,
 ) -> None:
-    """Raises unless a file gives what Keras does, up to the rounding of its weights.
+    """Raises unless a file, `run`, gives what Keras does, up to the rounding of its weights.
 
-    Args:
-        run: The file.
-        reference: Keras.
-        shape: Of one input.
-        quantize: The file's weights, which set the limit together with `runtime`.
-        runtime: The name of what runs the file.
-        limit: A limit in place of theirs.
-        apart: For a pruned file with rounded weights, which may choose other merges on every
-            probe. If it is past the limit, this verifies its pruning and its rounding apart.
+    `limit` replaces the usual one for `quantize`. `apart` is for a pruned file with rounded
+    weights, which may choose other merges on every probe. If it is past the limit, that verifies
+    its pruning and its rounding apart.
     """
-    if limit is None:
-        limit = _ONNX_INT8_LIMIT if (runtime, quantize) == ("onnx", "int8") else LIMITS[quantize]
-    errors = []
+    limit, errors = limit or LIMITS[quantize], []
     # Rounding can flip a near tie between two merges on one probe; a real fault spoils them all.
-    for probe in probe_images(shape, _PROBES)[:, None]:
+    for probe in probes[:, None]:
         got, wanted = (_comparable(x(probe), ordered=not quantize) for x in (run, reference))
         errors.append(max(relative_error(got.get(name), x) for name, x in wanted.items()))
         few = quantize == "int8" and sum(x.size for x in wanted.values()) < _FEW_NUMBERS
@@ -120,7 +114,7 @@ def _comparable(outputs: Outputs | np.ndarray, ordered: bool) -> Outputs:
     return sums
 
 
-def probe_images(shape: tuple[int, ...], count: int) -> np.ndarray:
+def probe_images(shape: tuple[int, ...], count: int = _PROBES) -> np.ndarray:
     """Seeded made-up pictures from -1 to 1. `shape` ends in height, width and channels.
 
     They have what photos have and noise lacks, so that tokens differ and merge as in a photo:
@@ -132,8 +126,9 @@ def probe_images(shape: tuple[int, ...], count: int) -> np.ndarray:
     return np.array(pictures, np.float32).reshape(count, *shape)
 
 
-def as_pixels(probe: np.ndarray) -> np.ndarray:
-    return np.rint(127.5 * (probe + 1))
+def probe_pixels(shape: tuple[int, ...]) -> np.ndarray:
+    """The same pictures, from 0 to 255."""
+    return np.rint(127.5 * (probe_images(shape) + 1))
 
 
 def _picture(rng: np.random.Generator, height: int, width: int, channels: int) -> np.ndarray:

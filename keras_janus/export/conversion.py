@@ -1,11 +1,11 @@
 """Any Keras model as a TFLite file, through TensorFlow's converter, and smaller weights for it."""
 
 import contextlib
-import copy
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -15,8 +15,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_janus.export import checks
-from keras_janus.export.graph import int8_columns
-from keras_janus.export.litert_writer import FLOAT16_VERSION, PER_CHANNEL_VERSION, pack
+from keras_janus.export.litert_writer import PER_CHANNEL_VERSION, Subgraph, pack
 from keras_janus.models.classifier import Classifier
 
 # The operators whose weights become int8, each with the fewest inputs and outputs that it needs.
@@ -26,8 +25,10 @@ WIDE_LAYERS = {"CONV_2D": 64, "FULLY_CONNECTED": 64}
 DENSE_LAYERS = {"FULLY_CONNECTED": 1}
 # The first version of each operator that scales int8 weights by channel under float inputs.
 _INT8_VERSIONS = {"CONV_2D": 5, "FULLY_CONNECTED": PER_CHANNEL_VERSION}
-_WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_FLOAT16_LAYERS = {"CONV_2D": 1, "DEPTHWISE_CONV_2D": 1, "FULLY_CONNECTED": 1}
 _NAMES = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+
+Forward = Callable[[tf.Tensor], Mapping[str, tf.Tensor]]
 
 
 def serialize_whole(classifier: Classifier, precision: str | None) -> bytes:
@@ -37,35 +38,35 @@ def serialize_whole(classifier: Classifier, precision: str | None) -> bytes:
     `precision` is None for float32, or "int8" for int8 weights in the wide layers.
     """
     checks.check_exportable(classifier.model, precision)
+    model, shape = with_outputs(classifier, ("logits", "features")), classifier.image_shape
+    probes = classifier.preprocessing.normalize(checks.probe_pixels(shape).astype(np.uint8))
+    return convert_whole(partial(model, training=False), model, probes, precision, "whole")
+
+
+def with_outputs(classifier: Classifier, names: Collection[str]) -> keras.Model:
+    """Its model for these of `logits` and `features`, without the layers that they do not need."""
     outputs = {"logits": classifier.model.outputs[0]}
     if classifier.head is not None:
         outputs["features"] = classifier.head.input
-    model = keras.Model(classifier.model.inputs[0], outputs, name=classifier.model.name)
-
-    def seen(probe: np.ndarray) -> np.ndarray:
-        return classifier.preprocessing.normalize(np.rint(127.5 * (probe + 1)).astype(np.uint8))
-
-    def verified(content: bytes, precision: str | None) -> bytes:
-        checks.verify(
-            lambda probe: run_file(content, seen(probe)),
-            lambda probe: model(seen(probe), training=False),
-            classifier.image_shape,
-            precision,
-            limit=checks.LOOSE_LIMIT if precision else None,  # The tight one was measured on ViTs.
-        )
-        return content
-
-    spec = tf.TensorSpec((1, *classifier.image_shape), name="pixels")
-    exact = verified(convert(lambda x: model(x, training=False), model, spec, "whole"), None)
-    return verified(with_int8_weights(exact), precision) if precision else exact
+    named = {name: x for name, x in outputs.items() if name in names}
+    return keras.Model(classifier.model.inputs[0], named, name=classifier.model.name)
 
 
-def convert(
-    forward: Callable[[tf.Tensor], Mapping[str, tf.Tensor]],
-    model: keras.Model,
-    spec: tf.TensorSpec,
-    signature: str = "serving_default",
+def convert_whole(
+    forward: Forward, model: keras.Model, probes: np.ndarray, quantize: str | None, signature: str
 ) -> bytes:
+    """As `convert`, for a network without tokens, on one image. It is checked on `probes`."""
+    spec = tf.TensorSpec((1, *probes.shape[1:]), name="pixels")
+    content = convert(forward, model, spec, signature)
+    checks.verify(partial(run_file, content), forward, probes, None)
+    if quantize:
+        content = with_rounded_weights(content, quantize, WIDE_LAYERS)
+        limit = checks.LOOSE_LIMIT if quantize == "int8" else None  # The tight one is for ViTs.
+        checks.verify(partial(run_file, content), forward, probes, quantize, limit)
+    return content
+
+
+def convert(forward: Forward, model: keras.Model, spec: tf.TensorSpec, signature: str) -> bytes:
     """Freezes `forward`, a function over `model`'s weights, into a file of builtin operators.
 
     The converter folds batch norms and fuses activations.
@@ -98,52 +99,30 @@ def convert(
             ) from error
 
 
-def with_int8_weights(content: bytes, layers: Mapping[str, int] = WIDE_LAYERS) -> bytes:
-    """Stores the weights of `layers` as int8, by channel. XNNPACK quantises their inputs."""
-    model = read_model(content)
-    graph = model.subgraphs[0]
-    for operator in graph.operators:
+def with_rounded_weights(content: bytes, quantize: str, int8_layers: Mapping[str, int]) -> bytes:
+    """Stores all kernels as "float16", or those of `int8_layers` as "int8".
+
+    XNNPACK then quantises the inputs of those layers.
+    """
+    model, is_int8 = read_model(content), quantize == "int8"
+    graph, layers = model.subgraphs[0], int8_layers if is_int8 else _FLOAT16_LAYERS
+    former, graph.operators = graph.operators, []
+    for operator in former:
         code = model.operatorCodes[operator.opcodeIndex]
-        if (name := operator_name(code)) not in layers:
-            continue
-        source, kernel = (graph.tensors[index] for index in operator.inputs[:2])
-        stored = model.buffers[kernel.buffer].data
-        grouped = name == "CONV_2D" and kernel.shape[-1] != source.shape[-1]
-        narrow = min(kernel.shape[0], np.prod(kernel.shape[1:])) < layers[name]
-        if stored is None or grouped or narrow:
-            continue
-        if kernel.type == schema.TensorType.FLOAT32:  # A shared one comes twice.
-            whole, scales = int8_columns(stored.view(np.float32).reshape(kernel.shape[0], -1).T)
-            kernel.type, kernel.buffer = schema.TensorType.INT8, len(model.buffers)
-            kernel.quantization = schema.QuantizationParametersT(
-                scale=scales, zeroPoint=np.zeros(len(scales), np.int64)
-            )
-            model.buffers.append(schema.BufferT(whole.T.ravel().view(np.uint8)))
-        if name == "FULLY_CONNECTED":
-            operator.builtinOptions.asymmetricQuantizeInputs = True
-        code.version = max(code.version, _INT8_VERSIONS[name])
-    return pack(model)
-
-
-def with_float16_weights(content: bytes) -> bytes:
-    """Stores the kernels as float16, which operators at the start widen again."""
-    model = read_model(content)
-    graph, number = model.subgraphs[0], schema.BuiltinOperator.DEQUANTIZE
-    weighted = (
-        x for x in graph.operators if operator_name(model.operatorCodes[x.opcodeIndex]) in _WEIGHTED
-    )
-    widening = []
-    for index in sorted({operator.inputs[1] for operator in weighted}):
-        kernel = graph.tensors[index]
-        if (stored := model.buffers[kernel.buffer].data) is None:
-            continue
-        half = copy.copy(kernel)
-        half.type, half.buffer, kernel.buffer = schema.TensorType.FLOAT16, len(model.buffers), 0
-        model.buffers.append(schema.BufferT(stored.view("f4").astype("f2").view(np.uint8)))
-        widening.append(schema.OperatorT(len(model.operatorCodes), [len(graph.tensors)], [index]))
-        graph.tensors.append(half)
-    model.operatorCodes.append(schema.OperatorCodeT(number, None, FLOAT16_VERSION, number))
-    graph.operators = [*widening, *graph.operators]
+        if (name := operator_name(code)) in layers:
+            source, kernel = (graph.tensors[index] for index in operator.inputs[:2])
+            stored = model.buffers[kernel.buffer].data
+            grouped = is_int8 and name == "CONV_2D" and kernel.shape[-1] != source.shape[-1]
+            wide = min(kernel.shape[0], np.prod(kernel.shape[1:])) >= layers[name]
+            unrounded = stored is not None and kernel.type == schema.TensorType.FLOAT32
+            if unrounded and wide and not grouped:  # A shared kernel comes twice.
+                values = stored.view(np.float32).reshape(kernel.shape)
+                Subgraph(model, graph, None).store(operator.inputs[1], values, quantize)
+            if kernel.type == schema.TensorType.INT8:
+                code.version = max(code.version, _INT8_VERSIONS[name])
+                if name == "FULLY_CONNECTED":
+                    operator.builtinOptions.asymmetricQuantizeInputs = True
+        graph.operators.append(operator)
     return pack(model)
 
 

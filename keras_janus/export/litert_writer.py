@@ -20,31 +20,25 @@ KEEP_RANK_VERSION = 5  # Of FULLY_CONNECTED.
 FLOAT16_VERSION = 3  # Of DEQUANTIZE.
 _ALIGNMENT = 16
 _SAMPLE_TOKENS = 16  # A token axis has this length until the caller resizes it.
-_TYPES = {"float32": "FLOAT32", "float16": "FLOAT16", "int32": "INT32", "int8": "INT8"}
-# Operations that need only their inputs: the builtin operator, and its options.
-_PLAIN: dict[str, tuple[str, Any]] = {
-    "add": ("ADD", schema.AddOptionsT()),
-    "sub": ("SUB", schema.SubOptionsT()),
-    "mul": ("MUL", schema.MulOptionsT()),
-    "div": ("DIV", schema.DivOptionsT()),
-    "maximum": ("MAXIMUM", None),
-    "minimum": ("MINIMUM", None),
-    "abs": ("ABS", None),
-    "floor": ("FLOOR", None),
-    "sqrt": ("SQRT", None),
-    "square": ("SQUARE", None),
-    "log": ("LOG", None),
-    "rsqrt": ("RSQRT", None),
-    "sin": ("SIN", None),
-    "cos": ("COS", None),
-    "relu": ("RELU", None),
-    "sigmoid": ("LOGISTIC", None),
-    "tanh": ("TANH", None),
-    "gelu": ("GELU", schema.GeluOptionsT(approximate=False)),
-    "gelu_tanh": ("GELU", schema.GeluOptionsT(approximate=True)),
-    "softmax": ("SOFTMAX", schema.SoftmaxOptionsT(beta=1.0)),
+# An operation is the builtin operator of its name, but for these.
+_RENAMED = {
+    "concatenate": "CONCATENATION",
+    "matmul": "BATCH_MATMUL",
+    "dense": "FULLY_CONNECTED",
+    "convolution": "CONV_2D",
+    "max": "REDUCE_MAX",
+    "sigmoid": "LOGISTIC",
+    "gelu_tanh": "GELU",
 }
-_REDUCERS = {"mean": "MEAN", "sum": "SUM", "max": "REDUCE_MAX"}
+_OPTIONS = {
+    "add": schema.AddOptionsT(),
+    "sub": schema.SubOptionsT(),
+    "mul": schema.MulOptionsT(),
+    "div": schema.DivOptionsT(),
+    "gelu": schema.GeluOptionsT(approximate=False),
+    "gelu_tanh": schema.GeluOptionsT(approximate=True),
+    "softmax": schema.SoftmaxOptionsT(beta=1.0),
+}
 
 
 def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
@@ -52,7 +46,7 @@ def serialize(functions: Mapping[str, Function], quantize: str | None) -> bytes:
     model = schema.ModelT(3, [], [], b"keras_janus", [schema.BufferT()], signatureDefs=[])
     for number, (name, function) in enumerate(functions.items()):
         graph = schema.SubGraphT(tensors=[], operators=[], name=name)
-        writer = _Subgraph(model, graph, quantize)
+        writer = Subgraph(model, graph, quantize)
         inputs = {key: writer.tensor(x.shape) for key, x in function.inputs.items()}
         outputs = writer.write(function, inputs)
         graph.inputs, graph.outputs = list(inputs.values()), list(outputs.values())
@@ -66,7 +60,7 @@ def extend(model: schema.ModelT, function: Function, quantize: str | None) -> No
     """Runs `function` on the outputs of a model with one signature, which then gives its own."""
     graph, (signature,) = model.subgraphs[0], model.signatureDefs
     former = {entry.name.decode(): entry.tensorIndex for entry in signature.outputs}
-    outputs = _Subgraph(model, graph, quantize).write(function, former)
+    outputs = Subgraph(model, graph, quantize).write(function, former)
     graph.outputs, signature.outputs = list(outputs.values()), _named(graph, outputs)
 
 
@@ -79,7 +73,7 @@ def replace_operators(model: schema.ModelT, name: str, by: Callable[[Shape], Fun
             graph.operators.append(operator)
             continue
         function = by(tuple(map(int, graph.tensors[operator.inputs[0]].shape)))
-        _Subgraph(model, graph, None).write(
+        Subgraph(model, graph, None).write(
             function, dict.fromkeys(function.inputs, operator.inputs[0])
         )
         graph.operators[-1].outputs = operator.outputs
@@ -117,7 +111,9 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
-class _Subgraph:
+class Subgraph:
+    """Adds tensors and operators to the end of `graph`. `quantize` is for its dense weights."""
+
     def __init__(self, model: schema.ModelT, graph: schema.SubGraphT, quantize: str | None) -> None:
         self._model, self._graph, self._quantize = model, graph, quantize
         self._index: dict[Value, int] = {}
@@ -135,89 +131,95 @@ class _Subgraph:
 
     def _lower_one(self, value: Value) -> int:  # noqa: C901  (a flat table of operators)
         given, inputs = value.attributes, [self._index[x] for x in value.inputs]
+        name = _RENAMED.get(value.op, value.op.upper())
 
-        def emit(name: str, options: Any, *more: int, version: int = 1) -> int:
-            return self._operator(name, options, [*inputs, *more], value.shape, version)
+        def emit(options: Any, *more: int, version: int = 1) -> int:
+            output = self.tensor(value.shape)
+            self._operator(name, options, [*inputs, *more], output, version)
+            return output
 
         match value.op:
             case "constant":
                 return self._constant(given["values"])
             case "reshape":
-                return emit("RESHAPE", None, self._integers(value.shape))
+                return emit(None, self._integers(value.shape))
             case "transpose":
-                return emit("TRANSPOSE", None, self._integers(given["axes"]))
+                return emit(None, self._integers(given["axes"]))
             case "slice":
                 start, size = [0] * len(value.shape), list(value.shape)
                 start[given["axis"]] = given["start"]
-                return emit("SLICE", None, self._integers(start), self._integers(size))
+                return emit(None, self._integers(start), self._integers(size))
             case "concatenate":
-                return emit("CONCATENATION", schema.ConcatenationOptionsT(given["axis"]))
+                return emit(schema.ConcatenationOptionsT(given["axis"]))
             case "matmul":
-                return emit("BATCH_MATMUL", schema.BatchMatMulOptionsT(adjY=given["transposed"]))
+                return emit(schema.BatchMatMulOptionsT(adjY=given["transposed"]))
             case "dense":
                 quantize = None if given.get("exact") else self._quantize
                 small, keep = quantize == "int8", len(value.shape) > 2
                 options = schema.FullyConnectedOptionsT(
                     keepNumDims=keep, asymmetricQuantizeInputs=small
                 )
-                weights = self._kernel(given["kernel"], quantize), self._constant(given["bias"])
+                weights = given["kernel"].T
+                self.store(kernel := self.tensor(weights.shape), weights, quantize)
                 version = PER_CHANNEL_VERSION if small else KEEP_RANK_VERSION if keep else 1
-                return emit("FULLY_CONNECTED", options, *weights, version=version)
+                return emit(options, kernel, self._constant(given["bias"]), version=version)
             case "convolution":
                 options = schema.Conv2DOptionsT(schema.Padding.SAME, *[given["stride"]] * 2)
                 kernel = self._constant(np.moveaxis(given["kernel"], -1, 0))
-                return emit("CONV_2D", options, kernel, self._constant(given["bias"]))
+                return emit(options, kernel, self._constant(given["bias"]))
             case "layer_norm":
                 centred = value.inputs[0] - value.inputs[0].reduce("mean", -1)
                 spread = (centred * centred).reduce("mean", -1) + given["epsilon"]
                 return self._lower(centred * spread.apply("rsqrt") * given["gamma"])
-            case reducer if reducer in _REDUCERS:
+            case "mean" | "sum" | "max":
                 options = schema.ReducerOptionsT(keepDims=True)
-                return emit(_REDUCERS[reducer], options, self._integers(given["axes"]))
-        return emit(*_PLAIN[value.op])
+                return emit(options, self._integers(given["axes"]))
+        return emit(_OPTIONS.get(value.op))
 
     def _operator(
-        self, name: str, options: Any, inputs: list[int], shape: Sequence[int], version: int
-    ) -> int:
+        self, name: str, options: Any, inputs: list[int], output: int, version: int
+    ) -> None:
         codes, number = self._model.operatorCodes, getattr(schema.BuiltinOperator, name)
         known = [(code.builtinCode, code.version) for code in codes]
         if (number, version) not in known:
             codes.append(schema.OperatorCodeT(min(number, 127), None, version, number))
             known.append((number, version))
         kind = getattr(schema.BuiltinOptions, type(options).__name__[:-1]) if options else 0
-        output = self.tensor(shape)
         operator = schema.OperatorT(known.index((number, version)), inputs, [output], kind, options)
         self._graph.operators.append(operator)
-        return output
 
-    def _kernel(self, kernel: np.ndarray, quantize: str | None) -> int:
+    def store(self, index: int, values: np.ndarray, quantize: str | None = None) -> None:
+        """Gives a tensor these values. All rounding of weights for LiteRT is done here.
+
+        With "int8" each output channel, the first axis, has its own scale. With "float16" an
+        operator that widens them again is added.
+        """
+        tensor, buffers = self._graph.tensors[index], self._model.buffers
         if quantize == "float16":
-            halves = self._constant(kernel.T.astype(np.float16))
-            return self._operator("DEQUANTIZE", None, [halves], kernel.T.shape, FLOAT16_VERSION)
-        if quantize != "int8":
-            return self._constant(kernel.T)
-        whole, scales = int8_columns(kernel)
-        index = self._constant(whole.T)
-        self._graph.tensors[index].quantization = schema.QuantizationParametersT(
-            scale=scales, zeroPoint=np.zeros(len(scales), np.int64)
-        )
-        return index
+            tensor.buffer, halves = 0, self._constant(values.astype(np.float16))
+            self._operator("DEQUANTIZE", None, [halves], index, FLOAT16_VERSION)
+            return
+        if quantize == "int8":
+            whole, scales = int8_columns(values.reshape(len(values), -1).T)
+            values, zeros = whole.T, np.zeros(len(scales), np.int64)
+            tensor.quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=zeros)
+        tensor.type = getattr(schema.TensorType, values.dtype.name.upper())
+        tensor.buffer = len(buffers)
+        buffers.append(schema.BufferT(values.ravel().view(np.uint8)))
 
     def _integers(self, values: Sequence[int]) -> int:
         return self._constant(np.array(values, np.int32))
 
     def _constant(self, array: np.ndarray) -> int:
-        index, buffers = self.tensor(array.shape, array.dtype.name), self._model.buffers
-        self._graph.tensors[index].buffer = len(buffers)
-        buffers.append(schema.BufferT(array.ravel().view(np.uint8)))
+        self.store(index := self.tensor(array.shape), array)
         return index
 
-    def tensor(self, shape: Sequence[int], dtype: str = "float32") -> int:
+    def tensor(self, shape: Sequence[int]) -> int:
         tensors = self._graph.tensors
         tensors.append(
             schema.TensorT(
                 [_SAMPLE_TOKENS if length == -1 else length for length in shape],
-                getattr(schema.TensorType, _TYPES[dtype]),
+                schema.TensorType.FLOAT32,
                 name=str(len(tensors)),
                 shapeSignature=list(shape) if -1 in shape else None,
                 hasRank=True,

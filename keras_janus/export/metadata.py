@@ -17,7 +17,6 @@ from ai_edge_litert import schema_py_generated as schema
 
 from keras_janus.core.defaults import schedule_for_cost
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule, alpha_grid, capped, relative_cost
 from keras_janus.export.litert_writer import pack
 from keras_janus.export.portable_graph import INPUT
@@ -43,31 +42,25 @@ _PIXELS: Table = {
 }
 
 
-def describe(model: ViT | Classifier, plan: Cut | None, quantize: str | None) -> dict[str, Any]:
+def describe(model: ViT | Classifier, point: int, quantize: str | None) -> dict[str, Any]:
     """The contents of a portable file's `keras_janus.json`, but for its `model_hash`.
 
-    A network without tokens has no `plan`, and reads as a whole, unpruned model of no blocks.
+    A network without tokens reads as a whole, unpruned model of no blocks.
     """
-    pruning: dict[str, Any] = {
-        "point": 1,
-        "num_layers": 0,
-        "schedule": None,
-        "cost": 1.0,
-        "pruning": {},
-    }
-    if isinstance(model, ViT) and plan:
-        pruning = {
-            "point": plan.point,
+    plan: dict[str, Any] = {"num_layers": 0, "schedule": None, "cost": 1.0, "pruning": {}}
+    if isinstance(model, ViT):
+        plan = {
             "num_layers": model.num_layers,
-            "schedule": plan.schedule.get_config(),
-            "cost": relative_cost(plan.schedule, model.geometry),
-            "pruning": _pruning_parameter(plan.schedule, model.geometry),
+            "schedule": model.schedule.get_config(),
+            "cost": relative_cost(model.schedule, model.geometry),
+            "pruning": _pruning_parameter(model.schedule, model.geometry),
         }
     return {
         "format": FORMAT,
         "version": VERSION,
         "quantize": quantize,
-        **pruning,
+        "point": point,
+        **plan,
         "output_kind": model.output_kind,
         "channels": model.image_shape[-1],
         "fit": fit_of(model.preprocessing),
@@ -77,14 +70,12 @@ def describe(model: ViT | Classifier, plan: Cut | None, quantize: str | None) ->
 
 def describe_plain(model: keras.Model) -> dict[str, Any]:
     """The same for a file that is not portable, whose caller must preprocess its images."""
-    known = (
-        model._preprocessing if isinstance(model, ViT) else getattr(model, "preprocessing", None)
-    )
     ours = isinstance(model, ViT | ViTHalf)
+    known = getattr(model, "preprocessing", None) if ours else None
     return {
         "format": PLAIN_FORMAT,
         "version": VERSION,
-        "preprocessing": known.get_config() if ours and known else None,
+        "preprocessing": known.get_config() if known else None,
         "output_kind": model.output_kind if ours else None,
         "labels": list(model.labels) if ours and model.labels else None,
     }
@@ -113,7 +104,9 @@ def with_metadata(model: schema.ModelT, name: str, description: dict[str, Any]) 
     files, outputs = {DESCRIPTION_FILE: json.dumps(description, indent=1)}, []
     for output in (graph.tensors[index].name.decode() for index in graph.outputs):
         table: Table = {0: output, 3: {0: _FEATURES, 1: {}}}
-        if labels := _labels_of(output, description):
+        # MediaPipe filters by category only if every output has labels.
+        labels = [output] if output == "distance" else description["labels"]
+        if labels and output in _LABEL_FILES:
             # A line break inside a label would shift every later one.
             file, lines = _LABEL_FILES[output], (" ".join(x.splitlines()) for x in labels)
             files[file] = "".join(f"{line}\n" for line in lines)
@@ -129,12 +122,6 @@ def with_metadata(model: schema.ModelT, name: str, description: dict[str, Any]) 
         for file, text in files.items():  # With no date, one model always gives the same bytes.
             archive.writestr(zipfile.ZipInfo(file), text.encode(errors="replace"))
     return stream.getvalue()
-
-
-def _labels_of(output: str, description: dict[str, Any]) -> Sequence[str] | None:
-    if output == "distance":  # MediaPipe filters by category only if every output has labels.
-        return [output]
-    return description["labels"] if output in _LABEL_FILES else None
 
 
 def _standard(name: str, pixels: Table, outputs: list[Table]) -> bytes:

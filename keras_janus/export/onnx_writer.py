@@ -23,10 +23,6 @@ _RUNTIME_DOMAIN = "com.microsoft"
 _LARGEST_WEIGHT = 64
 _ZERO = 32  # The byte that stands for 0 after an activation, whose values are mostly positive.
 _LEAST_APART, _ALIGNMENT = 1024, 64  # In bytes.
-_PLAIN = (
-    *("add", "sub", "mul", "div", "log", "sin", "cos"),
-    *("relu", "sigmoid", "tanh", "gelu", "softmax"),
-)
 
 
 def serialize(
@@ -135,9 +131,7 @@ class _Writer:
                 return self._node("Reciprocal", self._node("Sqrt", *inputs))
             case "gelu_tanh":
                 return self._node("Gelu", *inputs, approximate="tanh")
-            case plain if plain in _PLAIN:
-                return self._node(plain.title(), *inputs)
-        raise NotImplementedError(f"The ONNX writer has no {value.op!r}")
+        return self._node(value.op.title(), *inputs)
 
     def _dense(self, x: str, kernel: np.ndarray, bias: np.ndarray, floor: float | None) -> str:
         node, offsets = self._node, self._constant(bias)

@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from keras_janus.core.plan import Cut
 from keras_janus.export import graph, stages
 from keras_janus.export.graph import Function, Shape, Value, binary, constant, in_order, matmul
 from keras_janus.export.litert_writer import serialize
@@ -28,16 +27,16 @@ INPUT = "pixels"
 LUMA = np.array([0.299, 0.587, 0.114])  # How Pillow turns RGB into grey.
 
 
-def network(model: ViT, plan: Cut) -> Function:
+def network(model: ViT, point: int) -> Function:
     """Its outputs are `logits` and a classifier's `features`, or those of `split`'s edge half."""
-    parts, geometry, schedule = parts_of(model), model.geometry, plan.schedule
-    whole, special = plan.point == geometry.edge_only, geometry.num_special
+    parts, geometry, schedule = parts_of(model), model.geometry, model.schedule
+    whole, special = point == geometry.edge_only, geometry.num_special
     pixels = graph.argument(1, *model.preprocessing.size, 3)
     carried = {"tokens": stages.embed(parts.embedding, _normalised(pixels, model.preprocessing))}
     if parts.embedding.rotary:
         carried["positions"] = constant(stages.first_positions(parts.embedding))
     ones = sizes = constant(np.ones((geometry.num_tokens, 1)))
-    for block in range(min(plan.point, geometry.num_layers)):
+    for block in range(min(point, geometry.num_layers)):
         last = whole and geometry.special_only(block + 1)
         found = stages.attend(
             parts.attentions[block],

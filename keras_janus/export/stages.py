@@ -53,6 +53,7 @@ def store_stages(
     chosen, first = RUNTIMES[runtime], next(iter(models.values()))
     functions = stage_functions(first, {embedding_stage(k): x for k, x in models.items()})
     serialize = importlib.import_module(f"keras_janus.export.{runtime}_writer").serialize
+    limit = checks.ONNX_INT8_LIMIT if (runtime, quantize) == ("onnx", "int8") else None
     apart: dict[str, StoredFile] = {}
 
     def store_weights(data: bytes) -> str:
@@ -68,7 +69,7 @@ def store_stages(
         for name, model in models.items():
             whole = prune(model, alpha=0)
             run = partial(_logits, engine, whole.schedule, name)
-            checks.verify(run, whole, model.image_shape, quantize, runtime=runtime)
+            checks.verify(run, whole, checks.probe_images(model.image_shape), quantize, limit)
 
     return {role: writer.store(role, chosen.suffix, write), **apart}
 

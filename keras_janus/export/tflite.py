@@ -1,6 +1,5 @@
 """One model as one TFLite file, plain or portable, written once it has matched Keras."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Callable, Collection
@@ -11,14 +10,14 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from keras_janus.core.files import write_atomically
-from keras_janus.core.plan import Cut
 from keras_janus.core.schedule import Schedule
 from keras_janus.export import checks, conversion, metadata
 from keras_janus.export.bundles import model_hash
-from keras_janus.export.litert_writer import extend, pack, replace_operators, serialize
+from keras_janus.export.litert_writer import extend, replace_operators, serialize
 from keras_janus.export.portable_answers import TaughtHead, answer_function
 from keras_janus.export.portable_graph import INPUT, LUMA, l2_normalization, lowered, network
 from keras_janus.media.preprocessing import Preprocessing
@@ -37,7 +36,7 @@ GPU_OPERATORS = {
     *("PRELU", "REDUCE_MAX", "RELU", "RELU6", "RESHAPE", "RESIZE_BILINEAR", "RSQRT", "SIN"),
     *("SLICE", "SOFTMAX", "SQRT", "SQUARE", "STRIDED_SLICE", "SUB", "SUM", "TANH", "TRANSPOSE"),
 }
-_WEIGHT_BYTES = {None: 4, "float16": 2, "int8": 1}
+_SIGNATURE = "serving_default"
 
 
 def export_tflite(
@@ -80,7 +79,8 @@ def export_tflite(
     if path.is_dir():
         raise ValueError(f"`path` must name a file. Received the folder {path}")
     if portable:
-        return export_portable(edge, path, quantize)
+        vit, point = _origin_of(edge)
+        return export_portable(vit, path, quantize, point=point)
     if quantize == "float16":
         raise ValueError("Only a file with `portable=True` takes quantize='float16'")
     checks.check_exportable(edge, quantize)
@@ -91,23 +91,23 @@ def export_tflite(
 
 def _plain_file(model: keras.Model, quantize: str | None) -> bytes:
     exact, shape = in_float32(model), input_shapes(model)[0][1:]
-    forward = partial(_named_outputs, exact)
-    content = conversion.convert(forward, exact, tf.TensorSpec((None, *shape), name="images"))
+    forward, probes = partial(_named_outputs, exact), checks.probe_images(shape)
+    spec = tf.TensorSpec((None, *shape), name="images")
+    content = conversion.convert(forward, exact, spec, _SIGNATURE)
     run = partial(conversion.run_file, content)
-    checks.verify(run, forward, shape, None)
+    checks.verify(run, forward, probes, None)
     if exact is not model:  # The model itself rounds, and so may choose other merges.
-        own = partial(_named_outputs, model)
-        checks.verify(run, own, shape, "float16", limit=ROUNDED_TOLERANCE)
+        checks.verify(run, partial(_named_outputs, model), probes, "float16", ROUNDED_TOLERANCE)
     if not (quantize and exact.weights):
         return content
-    content = conversion.with_int8_weights(content, conversion.DENSE_LAYERS)
+    content = conversion.with_rounded_weights(content, quantize, conversion.DENSE_LAYERS)
     # Of any other model, such as a half that was loaded, we cannot tell whether it prunes.
-    limit = None if model in ORIGINS or isinstance(model, ViT) else checks.LOOSE_LIMIT
-    plain = _unpruned(model)
-    apart = None if plain is None else lambda: _plain_file(plain, quantize)
-    checks.verify(
-        partial(conversion.run_file, content), forward, shape, quantize, limit=limit, apart=apart
-    )
+    limit, apart = checks.LOOSE_LIMIT, None
+    if model in ORIGINS or isinstance(model, ViT):
+        (vit, point), limit = _origin_of(model), checks.LIMITS[quantize]
+        if vit.schedule.prunes:
+            apart = partial(_plain_file, split(vit, point, alpha=0)[0], quantize)
+    checks.verify(partial(conversion.run_file, content), forward, probes, quantize, limit, apart)
     return content
 
 
@@ -122,58 +122,62 @@ def _named_outputs(model: keras.Model, images: Any) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
-def _unpruned(model: keras.Model) -> keras.Model | None:
-    """The same blocks with every token, if `model` is known to remove some."""
+def _origin_of(model: keras.Model) -> tuple[ViT, int]:
+    """The ViT, under its schedule, that `model` is the first part of, and the split point."""
     if model in ORIGINS:
-        vit, plan = ORIGINS[model]
-        return split(vit, plan.point, alpha=0)[0] if plan.schedule.prunes else None
-    return prune(model, alpha=0) if isinstance(model, ViT) and model.schedule.prunes else None
+        vit, cut = ORIGINS[model]
+        return prune(vit, schedule=cut.schedule), cut.point
+    if isinstance(getattr(model, "output", None), dict) and "tokens" in model.output:
+        raise ValueError(
+            "A portable edge half records the whole model's hash, which a saved half does not "
+            f"know. Load the whole model and `split` it again. Received: {model.name!r}"
+        )
+    vit = as_vit(model)
+    return vit, vit.geometry.edge_only
 
 
 def export_portable(
-    model: keras.Model | Classifier,
+    model: ViT | Classifier,
     path: Path,
     quantize: str | None,
     head: TaughtHead | None = None,
+    point: int | None = None,
+    schedule: Schedule | None = None,
     **told: object,
 ) -> Path:
-    """`export_tflite` with `portable=True`. What is `told` goes into the file's description.
+    """Writes `model` up to `point`, or whole. What is `told` goes into the file's description.
 
-    A whole network answers through `head`, if it has been taught.
+    A whole network answers through `head`, if it has been taught. A `schedule` replaces a ViT's
+    own, unless it would ruin the model.
     """
-    if quantize not in _WEIGHT_BYTES:
+    if quantize not in checks.WEIGHT_BYTES:
         raise ValueError(
             f"`quantize` must be None, 'float16' or 'int8'. Received: quantize={quantize!r}"
         )
     logger.info("Writing the portable file, and checking it against Keras")
     if isinstance(model, Classifier):
-        plan, answer = None, answer_function(model.output_kind, model.num_outputs, head)
-        content = _classifier_file(model, answer.inputs.keys(), quantize)
-        own_hash = hashlib.sha256(content).hexdigest()  # No server has it.
+        point = end = 1
+        answer = answer_function(model.output_kind, model.num_outputs, head)
+        file = _classifier_file(model, answer.inputs.keys(), quantize)
     else:
-        vit, plan = _plan_of(model)
-        model = in_float32(vit)
+        end, schedule = model.geometry.edge_only, schedule or model.schedule
+        point = end if point is None else model.geometry.check_point(point)
+        checks.check_pruning(model, schedule)
+        model = in_float32(prune(model, schedule=schedule))
         answer = answer_function(model.output_kind, model.output.shape[-1], head)
-        content, own_hash = _vit_file(model, plan, quantize), model_hash(model)
-    description = metadata.describe(model, plan, quantize) | {"model_hash": own_hash} | told
-    file = conversion.read_model(content)
-    if plan is None or plan.point > len(plan.schedule.merge):  # It is whole, and no edge half.
+        file = conversion.read_model(_vit_file(model, point, quantize))
+        told = {"model_hash": model_hash(model)} | told
+    description = metadata.describe(model, point, quantize) | told
+    if point == end:
         extend(file, lowered(answer), head.precision if head else None)
         description |= {"threshold": head.threshold} if head else {}
     if others := sorted(set(map(conversion.operator_name, file.operatorCodes)) - GPU_OPERATORS):
         logger.warning("A phone's GPU may leave these operators to its CPU: %s", ", ".join(others))
     content = metadata.with_metadata(file, model.name, description)
-    if plan:
+    if isinstance(model, ViT):
         _warn_of_overflow(content, model)
     write_atomically(path, content)
     return path
-
-
-def pruned_part(vit: ViT, schedule: Schedule, point: int | None) -> keras.Model:
-    """The model up to `point`, or whole. Raises if `schedule` would ruin it."""
-    edge, _ = split(vit, vit.geometry.edge_only if point is None else point, schedule=schedule)
-    checks.check_pruning(vit, schedule)
-    return edge
 
 
 def runner(content: bytes, **options: object) -> Callable[[np.ndarray], checks.Outputs]:
@@ -182,106 +186,58 @@ def runner(content: bytes, **options: object) -> Callable[[np.ndarray], checks.O
     return lambda pixels: run(**{INPUT: pixels[None].astype(np.float32)})
 
 
-def _plan_of(model: keras.Model) -> tuple[ViT, Cut]:
-    if isinstance(model, keras.Model) and model in ORIGINS:
-        vit, plan = ORIGINS[model]
-    elif isinstance(getattr(model, "output", None), dict) and "tokens" in model.output:
-        raise ValueError(
-            "A portable edge half records the whole model's hash, which a saved half does not "
-            f"know. Load the whole model and `split` it again. Received: {model.name!r}"
-        )
-    else:
-        vit = as_vit(model)
-        plan = Cut(vit.geometry.edge_only, vit.schedule)
+def _vit_file(vit: ViT, point: int, quantize: str | None) -> bytes:
     if len(vit.image_shape) != 3 or vit.image_shape[-1] != len(vit.preprocessing.mean):
         kind = "a video model" if len(vit.image_shape) == 4 else "a model"
         raise ValueError(
             "A portable file takes one RGB or grey image. "
             f"Received: {kind} with image_shape={vit.image_shape}"
         )
-    if plan.point == 0:
+    if point == 0:
         raise ValueError(
             "At point 0 the edge computes nothing: send the pixels to the server. Received: point=0"
         )
-    return vit, plan
-
-
-def _vit_file(vit: ViT, plan: Cut, quantize: str | None) -> bytes:
-    edge = split(vit, plan.point, schedule=plan.schedule)[0]
-    if (size := _WEIGHT_BYTES[quantize] * edge.count_params()) > checks.MAX_BYTES:
-        raise ValueError(
-            f"A TFLite file holds at most 2 GiB. Received: {size / 2**30:.2f} GiB of "
-            f"{quantize or 'float32'} weights in {vit.name!r}"
-        )
-    content = serialize({"serving_default": lowered(network(vit, plan))}, quantize)
+    edge = split(vit, point)[0]
+    checks.check_size(edge, quantize)
+    content = serialize({_SIGNATURE: lowered(network(vit, point))}, quantize)
+    run, probes = runner(content), checks.probe_pixels((*vit.preprocessing.size, 3))
+    forward = partial(_from_pixels, edge, vit.preprocessing)
+    verify = partial(checks.verify, lambda pixels: run(pixels[0]), forward, probes, quantize)
 
     def apart() -> None:
-        _vit_file(vit, Cut(plan.point, Schedule([0] * vit.num_layers)), quantize)
+        _vit_file(prune(vit, alpha=0), point, quantize)
         if 4 * edge.count_params() <= checks.MAX_BYTES:
-            _vit_file(vit, plan, None)
+            _vit_file(vit, point, None)
         else:  # No float32 file can hold these weights.
-            _verify(content, edge, vit.preprocessing, quantize, checks.LOOSE_LIMIT)
+            verify(checks.LOOSE_LIMIT)
 
-    may_differ = quantize and plan.schedule.prunes
-    _verify(content, edge, vit.preprocessing, quantize, apart=apart if may_differ else None)
+    verify(apart=apart if quantize and vit.schedule.prunes else None)
     return content
 
 
-def _classifier_file(classifier: Classifier, names: Collection[str], quantize: str | None) -> bytes:
-    """It gives these of `logits` and `features`, and holds no layer that they do not need."""
-    checks.check_exportable(classifier.model, None)
-    preprocessing, outputs = classifier.preprocessing, {"logits": classifier.model.outputs[0]}
-    if classifier.head is not None:
-        outputs["features"] = classifier.head.input
-    named = {name: outputs[name] for name in names}
-    model = keras.Model(classifier.model.inputs[0], named, name=classifier.model.name)
-
-    def forward(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-        if len(preprocessing.mean) == 1:
-            pixels = tf.nn.conv2d(pixels, LUMA.astype(np.float32).reshape(1, 1, 3, 1), 1, "VALID")
-        mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
-        # Centring first suits float16.
-        normalised = (pixels - mean / preprocessing.scale) * (preprocessing.scale / std)
-        return model(normalised, training=False)
-
-    spec = tf.TensorSpec((1, *preprocessing.size, 3), name=INPUT)
-    file = conversion.read_model(conversion.convert(forward, model, spec))
+def _classifier_file(
+    classifier: Classifier, outputs: Collection[str], quantize: str | None
+) -> schema.ModelT:
+    checks.check_size(classifier.model, None)
+    model, preprocessing = conversion.with_outputs(classifier, outputs), classifier.preprocessing
+    forward = partial(_from_pixels, model, preprocessing)
+    probes = checks.probe_pixels((*preprocessing.size, 3))
+    content = conversion.convert_whole(forward, model, probes, quantize, _SIGNATURE)
+    file = conversion.read_model(content)
     replace_operators(file, "L2_NORMALIZATION", l2_normalization)
-    content = pack(file)
-    if quantize == "int8":
-        content = conversion.with_int8_weights(content)
-    elif quantize == "float16":
-        content = conversion.with_float16_weights(content)
-    limit = checks.LOOSE_LIMIT if quantize == "int8" else None
-    with conversion.quiet():
-        _verify(content, partial(model, training=False), preprocessing, quantize, limit)
-    return content
+    return file
 
 
-def _verify(
-    content: bytes,
-    forward: Callable[[np.ndarray], checks.Outputs],
-    preprocessing: Preprocessing,
-    quantize: str | None,
-    limit: float | None = None,
-    apart: Callable[[], object] | None = None,
-) -> None:
-    """As `checks.verify`. `forward` is what the file holds, in Keras, after `preprocessing`."""
-    run = runner(content)
-
-    def in_file(probe: np.ndarray) -> checks.Outputs:
-        return run(checks.as_pixels(probe[0]))
-
-    def in_keras(probe: np.ndarray) -> checks.Outputs:
-        seen = checks.as_pixels(probe)
-        if len(preprocessing.mean) == 1:
-            seen = seen @ LUMA[:, None]
-        return forward(preprocessing.normalize(seen.astype(np.float32)))
-
-    checks.verify(in_file, in_keras, (*preprocessing.size, 3), quantize, limit=limit, apart=apart)
+def _from_pixels(model: keras.Model, preprocessing: Preprocessing, pixels: Any) -> Any:
+    """`model`'s outputs for RGB pixels, in operations that a phone's GPU has."""
+    mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
+    if len(mean) == 1:
+        pixels = tf.nn.conv2d(pixels, LUMA.astype(np.float32).reshape(1, 1, 3, 1), 1, "VALID")
+    centred = pixels - mean / preprocessing.scale  # Centring first suits float16.
+    return model(centred * (preprocessing.scale / std), training=False)
 
 
-def _warn_of_overflow(content: bytes, vit: ViT | Classifier) -> None:
+def _warn_of_overflow(content: bytes, vit: ViT) -> None:
     """Mobile GPUs compute in float16, where a value above 65,504 is infinite."""
     interpreter = Interpreter(
         model_content=content,
@@ -290,7 +246,7 @@ def _warn_of_overflow(content: bytes, vit: ViT | Classifier) -> None:
     )
     interpreter.allocate_tensors()
     graph = conversion.read_model(content).subgraphs[0]
-    pixels = checks.as_pixels(checks.probe_images((*vit.preprocessing.size, 3), 1))
+    pixels = checks.probe_pixels((*vit.preprocessing.size, 3))[:1]
     interpreter.set_tensor(graph.inputs[0], pixels)
     interpreter.invoke()
     peak = max(np.abs(interpreter.get_tensor(x.outputs[0])).max() for x in graph.operators)

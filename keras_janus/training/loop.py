@@ -290,13 +290,10 @@ class Trainer:
     def _micro_batches(self, count: int) -> Iterator[np.ndarray]:
         """Goes on through `range(count)`, again and again, each time in another order."""
         epoch, start = divmod(self.images, count)
-        waiting = np.random.default_rng(epoch).permutation(count)[start:]
+        orders = (np.random.default_rng(x).permutation(count) for x in itertools.count(epoch))
+        places = itertools.islice(itertools.chain.from_iterable(orders), start, None)
         while True:
-            while len(waiting) < self._micro_batch:
-                epoch += 1
-                waiting = np.append(waiting, np.random.default_rng(epoch).permutation(count))
-            batch, waiting = np.split(waiting, [self._micro_batch])
-            yield batch
+            yield np.fromiter(places, int, self._micro_batch)
 
 
 def _augmentation() -> Callable[[np.ndarray], np.ndarray]:

@@ -211,7 +211,8 @@ def layout(config: ViTConfig, cost: float) -> tuple[tuple[int, int], Schedule]:
     # A shallow model has few blocks to merge in, and may need a lower resolution still.
     for zoom in np.linspace(min(math.sqrt(cost / merged), 1), 0, 50):
         height, width = (config.patch_size * max(round(zoom * n), 1) for n in config.grid)
-        geometry = _geometry(config, (height, width))
+        shape = (*config.image_shape[:-3], height, width, config.image_shape[-1])
+        geometry = replace(config, image_shape=shape, resize_to=None).geometry
         share = min(cost / relative_cost(unpruned, geometry, whole), 1)
         if share >= least_cost(geometry):
             return (height, width), _in_few_merges(geometry, share)
@@ -231,8 +232,3 @@ def _in_few_merges(geometry: Geometry, cost: float) -> Schedule:
         if relative_cost(schedule, geometry) <= cost:
             return schedule
     return schedule_for_cost(geometry, cost)
-
-
-def _geometry(config: ViTConfig, size: tuple[int, int]) -> Geometry:
-    shape = (*config.image_shape[:-3], *size, config.image_shape[-1])
-    return replace(config, image_shape=shape, resize_to=None).geometry

@@ -5,11 +5,11 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_janus as kj
-from keras_janus.export import checks, conversion, litert_writer
+from keras_janus.export import checks, litert_writer
 from keras_janus.export.graph import int8_columns
 from tests.export.test_runtimes import build
 
-SHAPE = (4, 4, 3)
+PROBES = checks.probe_images((4, 4, 3))
 # Scales that are too large by this give `tiny_model` an error between 0.12 and 0.25.
 STRETCH = 1.065
 
@@ -35,7 +35,7 @@ def test_slightly_wrong_int8_scales_are_refused(tiny_model, tmp_path, monkeypatc
 
 
 def test_a_converted_files_are_too(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(conversion, "int8_columns", stretched)
+    monkeypatch.setattr(litert_writer, "int8_columns", stretched)
     edge = kj.split(tiny_model, 2, cost=0.7)[0]
     assert error_of(lambda: kj.export_tflite(edge, tmp_path / "edge.tflite", "int8")) < 0.25
 
@@ -59,18 +59,18 @@ def test_only_rounded_weights_may_change_the_order_of_tokens():
     def backwards(probe):
         return cut(probe, slice(None, None, -1))
 
-    checks.verify(backwards, cut, SHAPE, "int8")
-    error_of(lambda: checks.verify(backwards, cut, SHAPE, None))
+    checks.verify(backwards, cut, PROBES, "int8")
+    error_of(lambda: checks.verify(backwards, cut, PROBES, None))
 
 
 @pytest.mark.parametrize("fault", [{"tokens": 1.15}, {"sizes": 2}, {"positions": -1}])
 def test_each_output_of_a_half_counts(fault):
-    error_of(lambda: checks.verify(lambda probe: cut(probe, **fault), cut, SHAPE, "int8"))
+    error_of(lambda: checks.verify(lambda probe: cut(probe, **fault), cut, PROBES, "int8"))
 
 
 def test_other_merges_excuse_no_missing_or_infinite_output():
     def verify(run):
-        checks.verify(run, cut, SHAPE, "int8", apart=lambda: None)
+        checks.verify(run, cut, PROBES, "int8", apart=lambda: None)
 
     verify(lambda probe: cut(probe, tokens=1.5))
     assert error_of(lambda: verify(lambda probe: cut(probe, tokens=np.nan))) == np.inf

@@ -4,7 +4,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 
-from keras_janus.export import conversion
+from keras_janus.export import conversion, litert_writer
 from keras_janus.export.conversion import operator_name, read_model
 from keras_janus.models.loading import load_network
 
@@ -56,7 +56,7 @@ def test_a_file_that_disagrees_is_not_returned(classifier, monkeypatch):
     def wrong(kernel):
         return np.ones(kernel.shape, np.int8), np.ones(kernel.shape[1], np.float32)
 
-    monkeypatch.setattr(conversion, "int8_columns", wrong)
+    monkeypatch.setattr(litert_writer, "int8_columns", wrong)
     with pytest.raises(ValueError, match="int8 export disagrees"):
         conversion.serialize_whole(classifier, "int8")
 
