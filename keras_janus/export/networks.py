@@ -81,7 +81,7 @@ def with_converted(writer: Writer, manifest: Manifest, source: BundleFolder) -> 
 def keras_model(bundle: BundleFolder, network: Network) -> Any:
     """A `ViT` for a network with tokens, and otherwise a `Classifier`."""
     model = load_keras_file(bundle.file(network.keras_role))
-    if network.origin is Origin.RESIZED:
+    if network.origin is Origin.RESIZED and isinstance(model, ViT):
         return resized(model, network.image_shape[-3:-1], share=True, sharpen=True)
     return model
 

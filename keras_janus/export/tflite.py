@@ -163,10 +163,10 @@ def export_portable(
         end, schedule = model.geometry.edge_only, schedule or model.schedule
         point = end if point is None else model.geometry.check_point(point)
         checks.check_pruning(model, schedule)
-        model = in_float32(prune(model, schedule=schedule))
-        answer = answer_function(model.output_kind, model.output.shape[-1], head)
-        file = conversion.read_model(_vit_file(model, point, quantize))
-        told = {"model_hash": model_hash(model)} | told
+        model = vit = in_float32(prune(model, schedule=schedule))
+        answer = answer_function(vit.output_kind, vit.output.shape[-1], head)
+        file = conversion.read_model(_vit_file(vit, point, quantize))
+        told = {"model_hash": model_hash(vit)} | told
     description = metadata.describe(model, point, quantize) | told
     if point == end:
         extend(file, lowered(answer), head.precision if head else None)

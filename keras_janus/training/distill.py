@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import keras
@@ -181,10 +181,10 @@ def _distill(
         del teacher
         free_memory()
 
-        measuring = _MEASURING_TEMPORARY if regardless else _MEASURING
+        measuring: float = _MEASURING_TEMPORARY if regardless else _MEASURING
         measuring += _MEASURING_LEVEL * sum(level.cost for level in levels)
         afterwards = (_WRITING + measuring * len(chosen.held_out)) * features.seconds
-        train = train_separate if separate else train_copies
+        train: Callable[..., None] = train_separate if separate else train_copies
         train(list(students.values()), photos, answers, run, afterwards)
         del answers, features
 

@@ -141,8 +141,11 @@ def in_class_order(model: Model, manifest: Manifest) -> Model:
         )
     if not (model.labels and manifest.labels):
         logger.info("Not both have names for their classes, so these are matched by index")
-    if class_order(model.labels, manifest.labels, count) != list(range(count)):
+    order = class_order(model.labels, manifest.labels, count)
+    labels = list(manifest.labels) if manifest.labels else model.labels
+    if order == sorted(order):
+        return prune(in_float32(model)) if isinstance(model, ViT) else replace(model, labels=labels)
+    if isinstance(model, ViT) or model.head:
         return under_new_head(model, manifest)
-    if isinstance(model, Classifier):
-        return replace(model, labels=list(manifest.labels) if manifest.labels else model.labels)
-    return prune(in_float32(model))
+    logits = keras.ops.take(model.model.outputs[0], order, axis=-1)
+    return replace(model, model=keras.Model(model.model.inputs[0], logits), labels=labels)

@@ -80,13 +80,14 @@ def lora(models: Sequence[ViT], *, features: bool = False) -> Iterator[Trainable
     """
     parts = parts_of(models[0])
     embeddings = list(dict.fromkeys(parts_of(model).embedding for model in models))
-    adapted = [layer.projection for layer in (*embeddings, *parts.attentions, *parts.mlps)]
+    body: list[keras.Layer] = [*embeddings, *parts.attentions, *parts.mlps]
+    adapted = [layer.projection for layer in body]
     adapted += [layer.qkv for layer in parts.attentions] + [layer.expansion for layer in parts.mlps]
     adapters = {layer: _Adapter(layer) for layer in adapted}
 
     classifier = parts.head.classifier.weights if parts.head.num_classes else []
     variables = [weight for x in adapters.values() for weight in (x.down, x.up)]
-    for layer in (*embeddings, *parts.attentions, *parts.mlps, parts.head):
+    for layer in [*body, parts.head]:
         backbone = [weight for weight in layer.weights if id(weight) not in map(id, classifier)]
         variables += [weight for weight in backbone if weight.name not in ("kernel", "scale")]
     if not features:
@@ -149,7 +150,7 @@ def later_layers(model: keras.Model) -> Iterator[Trainable]:
     frozen = {id(w) for call, is_early in early if is_early for w in call.layer.weights}
     folded: dict[keras.Layer, Callable[..., Tensor]] = {}
     for layer, norm in _foldable(model).items():
-        folded |= {layer: functools.partial(_folded, layer, norm), norm: lambda x, **_: x}
+        folded |= {layer: functools.partial(_folded, layer, norm), norm: lambda x, *_, **__: x}
         if isinstance(layer, layers.DepthwiseConv2D):  # Its gradient would take 40% of a step.
             frozen |= {id(layer.kernel), id(norm.gamma)}
     weights = model.trainable_weights

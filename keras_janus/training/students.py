@@ -68,7 +68,7 @@ def smaller_copies(model: ViT, costs: Sequence[float]) -> list[ViT]:
 
 
 def train_copies(
-    copies: Sequence[Model], photos: Photos, answers: Answers, run: Run, afterwards: float
+    copies: Sequence[ViT], photos: Photos, answers: Answers, run: Run, afterwards: float
 ) -> None:
     """They keep the teacher's classifier, and learn to give it the features that it read.
 
@@ -109,8 +109,11 @@ def train_separate(
         "%d of %d images have a label to learn from", sum(answers.labels >= 0), len(numbers)
     )
     photos, head = photos.seen_by(student.preprocessing, student.image_shape), head_of(student)
-    is_vit = isinstance(student, ViT)
-    with lora([student], features=True) if is_vit else later_layers(student.backbone) as trainable:
+    if isinstance(student, ViT):
+        training = lora([student], features=True)
+    else:
+        training = later_layers(student.backbone)
+    with training as trainable:
         forward = inference(trainable.models[0], photos)
         if not (first := run.load("first-heads")):
             first = _fitted_heads(forward, head, photos, answers, run)
