@@ -159,7 +159,7 @@ class Bundle:
 
         told = read_consistently(self._path, lambda x: cascade_report(x, read_heads(x)))
         if told and photos:
-            from keras_janus.evaluation.speed import frames_a_second
+            from keras_janus.evaluation.entry_points import frames_a_second
 
             told |= frames_a_second(self._open(), Path(photos), told["second_share"], threads)
         return told
@@ -408,7 +408,8 @@ class Bundle:
         """
         from keras_janus.datasets.samples import labelled_entries
         from keras_janus.edge.options import CascadeTable
-        from keras_janus.evaluation.calibrate import CODEC_CHOICES, calibrate, calibration_samples
+        from keras_janus.evaluation.calibrate import CODEC_CHOICES, calibrate
+        from keras_janus.evaluation.calibration_photos import calibration_samples
 
         bundle, limit = self._open(), positive_integer("max_images", max_images)
         if not (is_number(minutes) and minutes >= 0):
@@ -468,8 +469,7 @@ class Bundle:
             known_share=known_share,
             predictions=Path(predictions) if predictions else None,
             report=Path(report) if report else None,
-            file_column=file_column,
-            label_column=label_column,
+            columns=(file_column, label_column),
             runtime=runtime,
             providers=_listed(providers),
             threads=threads,
@@ -530,15 +530,9 @@ class Bundle:
         from keras_janus.evaluation.comparison import Assumptions
         from keras_janus.evaluation.entry_points import plan_frame
 
-        return plan_frame(
-            self._open(),
-            Rules(policy, allow_images=allow_images, codec=codec, min_agreement=min_agreement),
-            Assumptions(cloud_speedup, edge_slowdown, server_load=0),
-            deadline_ms=deadline_ms,
-            mbps=mbps,
-            rtt_ms=rtt_ms,
-            threads=threads,
-        )
+        rules = Rules(policy, allow_images=allow_images, codec=codec, min_agreement=min_agreement)
+        machines = Assumptions(cloud_speedup, edge_slowdown, server_load=0)
+        return plan_frame(self._open(), rules, machines, deadline_ms, mbps, rtt_ms, threads)
 
     def simulate(
         self,
@@ -605,24 +599,15 @@ class Bundle:
         assumptions = Assumptions(
             cloud_speedup, edge_slowdown, frames, latency_only, server_load, mean_cost
         )
-        links = read_links(
-            traces,
-            _listed(mbps),
-            Units(time_unit, rate_unit, interval_ms, decimal_mark),
-            rtt_ms=rtt_ms,
-            time_column=time_column,
-            rate_column=rate_column,
-            skip_unreadable=skip_unreadable,
-        )
+        units = Units(time_unit, rate_unit, interval_ms, decimal_mark, time_column, rate_column)
         return simulate_bundle(
             bundle,
-            links,
+            read_links(traces, _listed(mbps), units, rtt_ms, skip_unreadable),
             _listed(deadline_ms),
             assumptions,
             images=Path(images) if images else None,
             max_images=max_images,
-            file_column=file_column,
-            label_column=label_column,
+            columns=(file_column, label_column),
             report=Path(report) if report else None,
             traces=traces,
             threads=threads,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_janus.core.task import plain_name
-from keras_janus.datasets.tables import delimiter_of, read_text, split_rows
+from keras_janus.datasets.tables import COMMENT, delimiter_of, read_text, split_rows
 
 logger = logging.getLogger("keras_janus")
 
@@ -32,7 +32,6 @@ _CLASSES = re.compile(r"labels|classes|(class[ _]?)?names|categories", re.IGNORE
 _PROMPT = re.compile(r"prompts?|texts?|captions?|descriptions?", re.IGNORECASE)
 _LABEL = re.compile(r"labels?|class(es)?([ _]?name)?|names?|category", re.IGNORECASE)
 _NAMED = re.compile(r"([^:\t]+?)\s*(?::\s|\t)\s*(.+)")
-_COMMENT = re.compile(r"#(\s|#|$)|```")
 _AROUND_JSON = re.compile(r"^[ \t]*(```|//).*", re.MULTILINE)
 _BULLET = re.compile(r"^([-*\u2022]|\d+[.)])\s+")
 _QUOTED = re.compile(r"""(?:"([^"]+)"|'([^']+)'|\u201c(.+)\u201d),?""")
@@ -184,7 +183,7 @@ def _from_table(text: str) -> Pairs | None:
             continue
         if len(prompts) > 1 or len(labels) > 1:
             raise ValueError(f"line {number} must head one column of prompts, and one of labels")
-        if delimiter == "\n" and _COMMENT.match(line):
+        if delimiter == "\n" and COMMENT.match(line):
             return None
         pairs = []
         for row in split_rows(text, delimiter.replace("\n", _NO_DELIMITER)):
@@ -212,7 +211,7 @@ def _lines(text: str, is_csv: bool) -> list[str]:
                 f"and `prompt`. Received: {wide.cells}"
             )
         lines = [row.cells[0] for row in rows]
-    return [line for line in lines if line and not _COMMENT.match(line)]
+    return [line for line in lines if line and not COMMENT.match(line)]
 
 
 def _without_marks(lines: list[str]) -> list[str]:

@@ -69,15 +69,10 @@ def labelled_entries(
 
 
 def load_samples(
-    source: Path,
-    manifest: Manifest,
-    limit: int,
-    *,
-    file_column: str | None = None,
-    label_column: str | None = None,
+    source: Path, manifest: Manifest, limit: int, columns: Columns = (None, None)
 ) -> list[Sample]:
     """`read_samples` of the photos to evaluate on."""
-    chosen, classes = labelled_entries(source, manifest, file_column, label_column)
+    chosen, classes = labelled_entries(source, manifest, *columns)
     return read_samples(chosen.photos, classes, manifest, limit)
 
 

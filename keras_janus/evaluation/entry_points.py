@@ -1,9 +1,12 @@
 """What `Bundle`'s measuring methods do: check the arguments, read the inputs, write the files."""
 
 import logging
+import time
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from keras_janus.bundle.calibration import read_calibration
@@ -14,8 +17,16 @@ from keras_janus.core.clock import check_deadline
 from keras_janus.core.files import check_output_file, write_atomically
 from keras_janus.core.plan import level_for_cost
 from keras_janus.core.profile import Profile
-from keras_janus.datasets.samples import Sample, labelled_entries, list_images, load_samples
+from keras_janus.datasets.samples import (
+    Columns,
+    Sample,
+    labelled_entries,
+    list_images,
+    load_samples,
+)
+from keras_janus.datasets.selection import spread_evenly
 from keras_janus.edge import notices
+from keras_janus.edge.client import Client
 from keras_janus.edge.device import Device, Model
 from keras_janus.edge.options import Rules
 from keras_janus.edge.strategy import Strategy
@@ -31,12 +42,15 @@ from keras_janus.evaluation.trace import (
     read_trace,
 )
 from keras_janus.evaluation.trace_units import Units
+from keras_janus.media.images import ImageError
 from keras_janus.runtime import profiler, profiles, registry
 from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiles import edge_engine
 from keras_janus.teaching.learning import read_heads
 
 logger = logging.getLogger("keras_janus")
+
+_SMALL_FRAMES, _LARGE_FRAMES = 21, 5
 
 
 def evaluate_bundle(
@@ -49,8 +63,7 @@ def evaluate_bundle(
     known_share: float | None,
     predictions: Path | None,
     report: Path | None,
-    file_column: str | None,
-    label_column: str | None,
+    columns: Columns,
     runtime: str,
     providers: Sequence[str],
     threads: int | None,
@@ -68,11 +81,11 @@ def evaluate_bundle(
         )
     if report:  # A device lacks Matplotlib, and should learn so before the work.
         from keras_janus.evaluation.reports import evaluation_page
-    record, columns = bundle.photo_record(manifest.networks), (file_column, label_column)
+    record = bundle.photo_record(manifest.networks)
     chosen, truths = labelled_entries(images, manifest, *columns, "evaluating", record)
     if unknown and (cause := notices.no_unknown(bundle, plain.heads)):
         raise ValueError(cause)
-    others = list_images(unknown, file_column=file_column, label_column="none") if unknown else []
+    others = list_images(unknown, file_column=columns[0], label_column="none") if unknown else []
     photos = [entry.path for entry in (*chosen.photos, *others)]
     _check_outputs(predictions, report, [images, unknown or images, *bundle.paths, *photos])
 
@@ -134,11 +147,38 @@ def profile_bundle(
     return min(fitted, key=lambda x: x.cumulative_ms(manifest.schedule, manifest.geometry)[-1])
 
 
+def frames_a_second(
+    bundle: BundleFolder, photos: Path, second_share: float, threads: int | None
+) -> dict[str, float]:
+    """How fast the default cascade is, from a file to its answer.
+
+    Each network is timed alone, since taught photos would get too few second passes.
+    """
+    entries, frozen = list_images(photos, label_column="none"), bundle.manifest.frozen
+    paths = [entries[i].path for i in spread_evenly(len(entries), _SMALL_FRAMES)]
+    assert frozen is not None
+
+    def seconds(cost: float, count: int) -> float:
+        times = []
+        with Client(bundle.folder, cost=cost, threads=threads) as client:
+            for path in islice(cycle(paths), count):
+                with suppress(ImageError):
+                    started = time.perf_counter()
+                    client.classify(path)
+                    times.append(time.perf_counter() - started)
+        return median(times)
+
+    small, large = seconds(frozen.cost(frozen.schedule), _SMALL_FRAMES), seconds(1, _LARGE_FRAMES)
+    return {
+        "frames_a_second": 1 / (small + second_share * large),
+        "model_frames_a_second": 1 / large,
+    }
+
+
 def plan_frame(
     bundle: BundleFolder,
     rules: Rules,
     assumptions: Assumptions,
-    *,
     deadline_ms: float | None,
     mbps: float,
     rtt_ms: float,
@@ -158,10 +198,7 @@ def read_links(
     traces: Sequence[Path],
     rates: Sequence[float],
     units: Units,
-    *,
     rtt_ms: float | None,
-    time_column: str | None,
-    rate_column: str | None,
     skip_unreadable: bool,
 ) -> list[TraceFile]:
     """The `traces`, or else a constant link for each of `rates`."""
@@ -178,9 +215,7 @@ def read_links(
         links.append(TraceFile(f"{mbps:g} Mbit/s", Trace.steady(mbps, rtt), understood))
     for path in traces:
         try:
-            link = read_trace(
-                path, replace(units, time_column=time_column, rate_column=rate_column), rtt_ms
-            )
+            link = read_trace(path, units, rtt_ms)
         except ValueError as error:
             if not skip_unreadable or len(traces) == 1:
                 raise
@@ -211,8 +246,7 @@ def simulate_bundle(
     *,
     images: Path | None,
     max_images: int,
-    file_column: str | None,
-    label_column: str | None,
+    columns: Columns,
     report: Path | None,
     traces: Sequence[Path],
     threads: int | None,
@@ -227,17 +261,17 @@ def simulate_bundle(
             "Give --images, or --latency-only to do without accuracy. "
             "Received: images=None, latency_only=False"
         )
-    columns = {"file_column": file_column, "label_column": label_column}
     if report:  # A device lacks Matplotlib, and should learn so before the work.
         from keras_janus.evaluation.reports import comparison_page
 
         inputs = [*traces, *filter(None, map(pings_beside, traces)), *bundle.paths]
         if images:
-            listed = list_images(images, videos=manifest.takes_video, **columns)
+            videos = manifest.takes_video
+            listed = list_images(images, videos=videos, file_column=columns[0], label_column="none")
             inputs += [images, *(entry.path for entry in listed)]
         _check_outputs(None, report, inputs)
     if images:
-        samples = load_samples(images, read_heads(bundle).manifest, max_images, **columns)
+        samples = load_samples(images, read_heads(bundle).manifest, max_images, columns)
     else:
         noise = profiler.sample_pixels(manifest.image_shape)
         samples = [Sample("noise", DecodedImage(noise, manifest))]

@@ -15,7 +15,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.plan import Plan
 from keras_janus.datasets.entries import Entry
 from keras_janus.datasets.samples import Sample
-from keras_janus.evaluation.calibrate import _typical, calibration_samples
+from keras_janus.evaluation.calibration_photos import calibration_samples, typical_photos
 from keras_janus.evaluation.evaluator import Evaluator, Score, Scores
 from keras_janus.teaching.heads import Heads
 from tests.teaching.support import OWN, paint
@@ -131,7 +131,7 @@ def test_the_figures_keep_the_usual_refusals_and_cap_one_scene():
 
     items = [*rows(30, 1, 0.5), *rows(30, 2, 0.5)]
     scores = Scores([*rows(320, 0, 0.1), *items, *rows(20, 1, 1.1), *rows(60, 2, 9)])
-    typical = _typical(scores, [Sample("", None)] * 460, 1.0)
+    typical = typical_photos(scores, [Sample("", None)] * 460, 1.0)
     assert [x.sum() for x in np.split(typical, [320, 380, 400])] == [100, 60, 20, 0]
 
 
