@@ -22,7 +22,6 @@ DEVICE_REQUIREMENTS = (
     "rich>=13",
     "threadpoolctl>=3.8",
     "tqdm>=4.66",
-    "urllib3>=2.3",
     "wrapt>=1.16",
     "zstandard>=0.23",
 )

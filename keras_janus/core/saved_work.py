@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 import shutil
 import time
 import zipfile
@@ -124,8 +125,9 @@ class Run(SavedWork):
         if done >= 1:
             return
         begun, before, saved = self.spent, done, self.spent
-        for percent in track(range(100), title, "percent"):
-            while 100 * done < percent + 1:
+        seconds = max(math.ceil(until - begun), 1)
+        for second in track(range(seconds), title, "seconds"):
+            while done < before + (1 - before) * (second + 1) / seconds:
                 yield done
                 done = before + (1 - before) * (self.spent - begun) / max(until - begun, 1e-9)
                 if self.spent - saved > _SAVE_SECONDS:

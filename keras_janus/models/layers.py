@@ -163,13 +163,9 @@ class _Residual(keras.layers.Layer):
         self.layer_scale = layer_scale
         self.dropout_rate = dropout
 
-    def _dense(self, name: str, inputs: int, outputs: int) -> keras.Layer:
-        """Training overrides this, to add its low-rank weights."""
-        return built_dense(self, name, inputs, outputs)
-
     def _build_residual(self, width: int, branch_width: int) -> None:
         self.norm = built_norm(self, width, self.epsilon)
-        self.projection = self._dense("projection", branch_width, width)
+        self.projection = built_dense(self, "projection", branch_width, width)
         self.dropout = keras.layers.Dropout(
             self.dropout_rate, dtype=self.dtype_policy, name="dropout"
         )
@@ -216,7 +212,7 @@ class SelfAttention(_Residual):
     def build(self, tokens_shape: tuple[int, ...]) -> None:
         width = tokens_shape[-1]
         self.head_dim = self.key_dim or width // self.num_heads
-        self.qkv = self._dense("qkv", width, 3 * self.num_heads * self.head_dim)
+        self.qkv = built_dense(self, "qkv", width, 3 * self.num_heads * self.head_dim)
         self._build_residual(width, self.num_heads * self.head_dim)
 
     def call(
@@ -285,7 +281,7 @@ class FeedForward(_Residual):
 
     def build(self, input_shape: tuple[Any, ...]) -> None:
         units = 2 * self.mlp_dim if self.gated else self.mlp_dim
-        self.expansion = self._dense("expansion", input_shape[-1], units)
+        self.expansion = built_dense(self, "expansion", input_shape[-1], units)
         self._build_residual(input_shape[-1], self.mlp_dim)
 
     def call(self, tokens: Tensor, training: bool | None = None) -> Tensor:

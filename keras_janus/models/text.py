@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import keras
@@ -87,8 +88,8 @@ def encode(checkpoint: Checkpoint, ids: np.ndarray, outputs: int) -> np.ndarray:
     checkpoint.check_all_taken((*others, f"{_PREFIX}embeddings.position_ids"))
 
     end_id, vectors = config.get("eos_token_id", 49407), []
-    batches = [ids[i : i + _BATCH] for i in range(0, len(ids), _BATCH)]
-    for batch in track(batches, "Reading the prompts", "batches"):
+    for start in islice(track(range(len(ids)), "Reading the prompts", "prompts"), 0, None, _BATCH):
+        batch = ids[start : start + _BATCH]
         tokens = words[batch] + positions[: batch.shape[1]]
         for attention, mlp in blocks:
             tokens = mlp(attention(tokens, np.ones(batch.shape, np.float32))[0])

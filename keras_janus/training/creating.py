@@ -1,10 +1,7 @@
 """From photos to a bundle that runs a cascade: exporting both of its networks."""
 
 import dataclasses
-import hashlib
 from pathlib import Path
-
-import numpy as np
 
 from keras_janus.bundle.calibration import recover_calibration, with_calibration
 from keras_janus.bundle.folder import BundleFolder
@@ -13,8 +10,7 @@ from keras_janus.bundle.writing import updating
 from keras_janus.core.network import Origin
 from keras_janus.core.plan import Level
 from keras_janus.export.bundles import export_bundle, load_model
-from keras_janus.export.networks import Model, with_networks
-from keras_janus.models.classifier import Classifier
+from keras_janus.export.networks import Model, weights_hash, with_networks
 from keras_janus.models.frozen import as_features
 from keras_janus.models.loading import Source
 from keras_janus.models.variants import as_vit
@@ -41,7 +37,7 @@ def export_large(folder: Path, source: Source, *, labelled: bool, replace: bool)
 def check_frozen(held: BundleFolder, model: Model, *, replace: bool) -> None:
     """Raises if the folder has another frozen network, unless it may be replaced."""
     old = held.manifest.frozen
-    if old and old.weights_hash != _weights_hash(as_features(model)):
+    if old and old.weights_hash != weights_hash(as_features(model)):
         lost = [f"the network {old}"]
         lost += [f"{len(held.unlabelled)} unlabelled photos"] * bool(len(held.unlabelled))
         allow_loss(held, lost, allowed=replace)
@@ -51,7 +47,7 @@ def add_frozen(bundle: BundleFolder, model: Model, source: Source) -> Level:
     """Stores `model`, which was loaded from `source`, as the bundle's one frozen network."""
     features = as_features(model)
     new = separate_level(bundle.manifest, Origin.FROZEN, features, source).network
-    level = Level.unmeasured(new := dataclasses.replace(new, weights_hash=_weights_hash(features)))
+    level = Level.unmeasured(new := dataclasses.replace(new, weights_hash=weights_hash(features)))
     with updating(bundle) as (writer, manifest):
         before = BundleFolder(bundle.folder, manifest)
         gone = [x for x in manifest.networks if x is manifest.frozen or x.role == new.role]
@@ -62,10 +58,3 @@ def add_frozen(bundle: BundleFolder, model: Model, source: Source) -> Level:
         manifest = with_networks(writer, manifest.without(gone.__contains__), {new: features})
         commit(writer, with_calibration(writer, manifest, calibration.plus([level])))
     return level
-
-
-def _weights_hash(model: Model) -> str:
-    digest = hashlib.sha256(str(model.preprocessing.get_config()).encode())
-    for weight in (model.model if isinstance(model, Classifier) else model).get_weights():
-        digest.update(np.ascontiguousarray(weight, "<f4").data)
-    return digest.hexdigest()
