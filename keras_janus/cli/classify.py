@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,10 +24,12 @@ from keras_janus.cli.common import (
 )
 from keras_janus.core.terminal import say
 from keras_janus.core.threads import resolve_threads
-from keras_janus.edge.batch import FileClassifier, Item
+from keras_janus.edge.batch import FileClassifier
 from keras_janus.edge.client import Client
 from keras_janus.edge.result import Result
-from keras_janus.media.folders import is_list
+from keras_janus.media.folders import find_inputs, is_list
+from keras_janus.media.images import ImageError
+from keras_janus.media.video import is_video, read_frames
 
 logger = logging.getLogger("keras_janus")
 
@@ -100,11 +101,8 @@ def classify(
         clips: Clips that a video model averages.
         fps: Frames a second that an image model takes from a video.
     """
-    regions, manifest, point = (
-        parse_regions(region),
-        BundleFolder.open(bundle).manifest,
-        options.point,
-    )
+    regions, point = parse_regions(region), options.point
+    manifest = BundleFolder.open(bundle).manifest
     both_halves = options.server is None and point not in (None, manifest.geometry.edge_only)
     if predictions:
         unfit = {
@@ -118,23 +116,24 @@ def classify(
             )
         from keras_janus.evaluation.predictions import label_archive
 
+        threads = resolve_threads(options.threads)
         # The client's own engine is the first worker's.
         with Client(bundle, **vars(replace(options, threads=1))) as client:
-            crew, columns = (
-                client._batch(resolve_threads(options.threads)),
-                (file_column, label_column),
-            )
-            return int(label_archive(crew, inputs, predictions, regions, columns, clips) > 0)
-    failed = False
+            batch, columns = client._batch(threads), (file_column, label_column)
+            return int(label_archive(batch, inputs, predictions, regions, columns, clips) > 0)
+    errors = 0
     with (
         _both_halves(bundle, options) if both_halves else Client(bundle, **vars(options)) as client
     ):
-        files = FileClassifier(client._answer, manifest, regions, clips, fps)
+        files = FileClassifier(client._answer, manifest, regions, clips)
         for given in inputs:
-            for item in _items(files, given, file_column):
-                failed |= item.result is None
-                _print_item(item, as_json)
-    return int(failed)
+            try:
+                paths = _listed(given, file_column)
+            except (ValueError, OSError) as error:
+                errors += _print_error(given, error, as_json)
+            else:
+                errors += sum(_print_answers(files, path, fps, as_json) for path in paths)
+    return int(errors > 0)
 
 
 def _both_halves(bundle: Path, options: ClientOptions) -> Client:
@@ -145,33 +144,49 @@ def _both_halves(bundle: Path, options: ClientOptions) -> Client:
     return Client(bundle, transport=InProcess, **vars(replace(options, codec=codec)))
 
 
-def _items(files: FileClassifier, given: Path, file_column: str | None) -> Iterator[Item]:
-    paths = [given]
-    try:
-        if is_list(given):
-            from keras_janus.datasets.list_files import list_entries
+def _listed(given: Path, file_column: str | None) -> list[Path]:
+    if not is_list(given):
+        return [given]
+    from keras_janus.datasets.list_files import list_entries
 
-            paths = [entry.path for entry in list_entries(given, file_column, "none")]
-    except (ValueError, OSError) as error:
-        paths = []
-        yield Item(given, error=str(error))
-    for path in paths:
-        yield from files.items(path)
+    return [entry.path for entry in list_entries(given, file_column, "none")]
 
 
-def _print_item(item: Item, as_json: bool) -> None:
-    if item.result is None:
-        if as_json:
-            print(json.dumps({"file": str(item.file), "error": item.error}))
-        else:
-            logger.error("%s", item.error)
-    elif as_json:
-        time = {} if item.time_s is None else {"time_s": item.time_s}
-        print(json.dumps({"file": str(item.file), **time, **record(item.result)}))
+def _print_answers(files: FileClassifier, given: Path, fps: float | None, as_json: bool) -> int:
+    """Works through a folder one file at a time, and counts those that cannot be read."""
+    takes_video, errors, path = files.manifest.takes_video, 0, None
+    videos = True if takes_video else None if fps else False
+    for path in find_inputs(given, videos) if given.is_dir() else [given]:
+        try:
+            by_frame = not takes_video and is_video(path)
+            for seconds, source in read_frames(path, fps) if by_frame else [(None, path)]:
+                for result in files.results(source):
+                    _print_result(path, seconds, result, as_json)
+        except (ImageError, ImportError) as error:
+            errors += _print_error(path, error, as_json)
+    if path is None:
+        wanted = "videos" if takes_video else "images"
+        return _print_error(given, f"{given} holds no {wanted}", as_json)
+    return errors
+
+
+def _print_result(path: Path, seconds: float | None, result: Result, as_json: bool) -> None:
+    if as_json:
+        time = {} if seconds is None else {"time_s": seconds}
+        print(json.dumps({"file": str(path), **time, **record(result)}))
     else:
-        moment = "" if item.time_s is None else f" at {item.time_s:.2f} s"
-        part = f", region {item.result.region}" if item.result.region else ""
-        say(f"{item.file}{moment}{part}: {summary(item.result)}")
+        moment = "" if seconds is None else f" at {seconds:.2f} s"
+        part = f", region {result.region}" if result.region else ""
+        say(f"{path}{moment}{part}: {summary(result)}")
+
+
+def _print_error(path: Path, error: Exception | str, as_json: bool) -> int:
+    """Returns 1, for the count of errors."""
+    if as_json:
+        print(json.dumps({"file": str(path), "error": str(error)}))
+    else:
+        logger.error("%s", error)
+    return 1
 
 
 def summary(result: Result) -> str:

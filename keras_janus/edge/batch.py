@@ -1,11 +1,10 @@
-"""Answering many files: on all cores, and as images, videos by frame, or videos by clip."""
+"""Answering many files: on all cores, and by region or by clip."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,14 +14,13 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import BundleError, Manifest
 from keras_janus.core.clock import now_ms
 from keras_janus.core.threads import resolve_threads, single_blas_thread, trim_heap
-from keras_janus.edge.budget import OrderedBudget, SharedBudget
+from keras_janus.edge.budget import Budget, OrderedBudget
 from keras_janus.edge.device import Device
 from keras_janus.edge.remote import Transport
 from keras_janus.edge.result import Result
-from keras_janus.media.folders import find_inputs
 from keras_janus.media.images import ImageError, ImageSource, load_image
 from keras_janus.media.preprocessing import Region, side_to_decode
-from keras_janus.media.video import is_video, read_clips, read_frames
+from keras_janus.media.video import read_clips
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.pool import WorkerPool
 from keras_janus.runtime.profiler import warm_up
@@ -50,7 +48,7 @@ class Batch:
     ) -> None:
         self.model, self.deadline_ms, self.has_link = device.model, deadline_ms, bool(transport)
         self._device = Device(device.model, device.engine, device.profile, transport)
-        if isinstance(device.budget, SharedBudget):
+        if isinstance(device.budget, Budget):
             self._device.budget = OrderedBudget(device.budget)
         load = partial(_another_engine, device.engine, device.model.bundle, options)
         others = [load] * (resolve_threads(workers or options.threads) - 1)
@@ -79,13 +77,10 @@ class Batch:
         self, sources: Iterable[ImageSource], region: Region | None
     ) -> Generator[Result | ValueError, None, None]:
         """As `Client.classify_many`."""
-        manifest = self.model.manifest
-        if region and manifest.takes_video:
-            raise ValueError(f"A video model sees whole frames. Received: region={region}")
 
         def read(source: ImageSource) -> DecodedImage | ImageError:
             try:
-                return DecodedImage(source, manifest, region)
+                return DecodedImage(source, self.model.manifest, region)
             except ImageError as error:
                 return _without_frames(error)
 
@@ -128,44 +123,17 @@ def _without_frames(error: ImageError) -> ImageError:
 
 
 @dataclass(frozen=True)
-class Item:
-    """A file's result or error. `time_s` is set for one frame of a video."""
-
-    file: Path
-    result: Result | None = None
-    error: str | None = None
-    time_s: float | None = None
-
-
-@dataclass(frozen=True)
 class FileClassifier:
-    """Works through files one at a time, so that memory does not grow with their number.
-
-    `answer` takes an image, and the time at which work on it began.
-    """
+    """`answer` takes an image, and the time at which work on it began."""
 
     answer: Callable[[DecodedImage, float], Result]
     manifest: Manifest
     regions: Mapping[str, Region]
     clips: int = 10
-    fps: float | None = None
 
     def __post_init__(self) -> None:
         if self.regions and self.manifest.takes_video:
             raise ValueError(f"A video model sees whole frames. Received: regions={self.regions}")
-
-    def items(self, given: Path) -> Iterator[Item]:
-        """Yields in order. A file that cannot be read yields its error, and the rest go on."""
-        wants_video, found = self.manifest.takes_video, False
-        videos = True if wants_video else None if self.fps else False
-        for path in find_inputs(given, videos) if given.is_dir() else [given]:
-            found = True
-            try:
-                yield from self._items_of(path)
-            except (ImageError, ImportError) as error:
-                yield Item(path, error=str(error))
-        if not found:
-            yield Item(given, error=f"{given} holds no {'videos' if wants_video else 'images'}")
 
     def results(self, source: ImageSource) -> list[Result]:
         """One for each region, or else for the whole picture, or for a video model's video."""
@@ -185,11 +153,6 @@ class FileClassifier:
             results.append(replace(result, region=name))
             started_ms = now_ms()
         return results
-
-    def _items_of(self, path: Path) -> Iterator[Item]:
-        by_frame = not self.manifest.takes_video and is_video(path)
-        for seconds, source in read_frames(path, self.fps) if by_frame else [(None, path)]:
-            yield from (Item(path, result, time_s=seconds) for result in self.results(source))
 
 
 def _averaged(results: list[Result]) -> Result:

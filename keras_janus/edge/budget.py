@@ -4,7 +4,7 @@ import heapq
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from keras_janus.core.plan import Cascade
 
@@ -19,71 +19,48 @@ _TOLERANCE = 24  # The most that a stream may owe: 4% of 600 frames.
 _LOAN_PASSES, _LOAN_FRAMES = 4, 200
 
 
-class Sureness(NamedTuple):
-    """Orders first answers, the least sure first. Unknown and doubtful ones are not `trusted`."""
-
-    trusted: bool
-    margin: float
-
-    def reaches(self, threshold: float) -> bool:
-        return self.trusted and self.margin >= threshold
-
-
 class Budget:
-    """Decides which unsure frames get a second opinion. It reads no clock, and takes no lock.
+    """Decides which unsure frames get a second opinion. It reads no clock.
 
     Each frame earns `mean_cost`, and pays for its passes. While the balance allows, every unsure
     frame is admitted. Once it does not, only the least sure are, as many as the balance can
-    bear, until it has recovered.
+    bear, until it has recovered. Frames are admitted as they come, from any thread.
     """
 
     def __init__(self, mean_cost: float) -> None:
         self.mean_cost, self._balance, self._frames = mean_cost, 0.0, 0
-        self._recent: deque[Sureness] = deque(maxlen=_RANKED)
-        self._overspent = False
+        self._recent: deque[float] = deque(maxlen=_RANKED)
+        self._overspent, self._lock = False, threading.Lock()
 
-    def admit(self, cascade: Cascade, sureness: Sureness) -> bool:
+    def admit(self, cascade: Cascade, margin: float) -> bool:
         """Charges a frame its first pass. If it gets a second, charges that too and says so."""
         spare, price = self.mean_cost - cascade.first.cost, cascade.second.cost
-        self._balance = min(self._balance + spare, _MOST_SAVED * self.mean_cost)
-        self._frames += 1
-        self._recent.append(sureness)
         loan = min(_LOAN_PASSES * price, _LOAN_FRAMES * spare)
-        balance = self._balance + loan * max(1 - self._frames / _LOAN_FRAMES, 0)
         most_owed = max(_TOLERANCE * self.mean_cost, price)
-        if balance >= most_owed:
-            self._overspent = False
-        if sureness.reaches(cascade.threshold):
-            return False
-        room = balance - price + most_owed
-        if room < 0:
-            self._overspent = True
-        if self._overspent:
-            # With no debt, the share that the spare cost pays for. With no room, none.
-            share = spare / price * room / (most_owed - price / 2)
-            if sum(other < sureness for other in self._recent) >= share * len(self._recent):
+        with self._lock:
+            self._balance = min(self._balance + spare, _MOST_SAVED * self.mean_cost)
+            self._frames += 1
+            self._recent.append(margin)
+            balance = self._balance + loan * max(1 - self._frames / _LOAN_FRAMES, 0)
+            if balance >= most_owed:
+                self._overspent = False
+            if margin >= cascade.threshold:
                 return False
-        self._balance -= price
-        return True
+            room = balance - price + most_owed
+            if room < 0:
+                self._overspent = True
+            if self._overspent:
+                # With no debt, the share that the spare cost pays for. With no room, none.
+                share = spare / price * room / (most_owed - price / 2)
+                if sum(other < margin for other in self._recent) >= share * len(self._recent):
+                    return False
+            self._balance -= price
+            return True
 
     def charge(self, cost: float) -> None:
         """Adds work that `admit` did not foresee, or takes back what was not done."""
-        self._balance -= cost
-
-
-class SharedBudget:
-    """A `Budget` for several threads, which admits frames as they come."""
-
-    def __init__(self, mean_cost: float) -> None:
-        self.mean_cost, self._budget, self._lock = mean_cost, Budget(mean_cost), threading.Lock()
-
-    def admit(self, cascade: Cascade, sureness: Sureness) -> bool:
         with self._lock:
-            return self._budget.admit(cascade, sureness)
-
-    def charge(self, cost: float) -> None:
-        with self._lock:
-            self._budget.charge(cost)
+            self._balance -= cost
 
 
 class OrderedBudget:
@@ -93,11 +70,12 @@ class OrderedBudget:
     a budget of all second frames, and so on: else a task would await every pass of the one before.
     """
 
-    def __init__(self, budget: SharedBudget) -> None:
-        self.mean_cost, self._changed = budget.mean_cost, threading.Condition()
-        self._budgets = defaultdict(lambda: SharedBudget(budget.mean_cost), {0: budget})
+    def __init__(self, budget: Budget) -> None:
+        self.mean_cost, self.charge = budget.mean_cost, budget.charge
+        self._changed = threading.Condition()
+        self._budgets = defaultdict(lambda: Budget(budget.mean_cost), {0: budget})
         # Sure frames wait for nothing, so they are put by here until their turn.
-        self._early: dict[int, list[tuple[int, Sureness]]] = defaultdict(list)
+        self._early: dict[int, list[tuple[int, float]]] = defaultdict(list)
         self._frames_done: dict[int, int] = {}  # By unfinished task, in their order.
         self._thread = threading.local()
 
@@ -118,22 +96,19 @@ class OrderedBudget:
                 del self._frames_done[number]
                 self._changed.notify_all()
 
-    def admit(self, cascade: Cascade, sureness: Sureness) -> bool:
-        task, sure = self._thread.task, sureness.reaches(cascade.threshold)
+    def admit(self, cascade: Cascade, margin: float) -> bool:
+        task, sure = self._thread.task, margin >= cascade.threshold
         with self._changed:
             frame = self._frames_done[task]
             budget, early = self._budgets[frame], self._early[frame]
             self._changed.wait_for(lambda: sure or self._in_turn(frame) == task)
-            heapq.heappush(early, (task, sureness))
+            heapq.heappush(early, (task, margin))
             admitted, turn = False, self._in_turn(frame)
             while early and early[0][0] <= turn:
                 admitted = budget.admit(cascade, heapq.heappop(early)[1])
             self._frames_done[task] += 1
             self._changed.notify_all()
         return admitted
-
-    def charge(self, cost: float) -> None:
-        self._budgets[0].charge(cost)
 
     def _in_turn(self, frame: int) -> int:
         return next(task for task, done in self._frames_done.items() if done <= frame)

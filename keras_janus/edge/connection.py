@@ -1,21 +1,28 @@
 """HTTP to one server: connections kept alive, and requests that another thread can cancel."""
 
-import contextlib
 import http.client
 import json
+import os
 import socket
 import ssl
 import struct
 import threading
-import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from keras_janus.core.http import without_secrets
+from keras_janus.core.clock import now_ms
+from keras_janus.core.http import tls_context, without_secrets
 from keras_janus.runtime.protocol import SERVER_HEADER
+
+T = TypeVar("T")
 
 _MAX_REPLY_BYTES = 2**24
 _MAX_CONNECT_MS = 5000.0  # Connecting cannot be cancelled.
+# Or bytes that a cancelled frame has left unsent would hold up the next on a thin link.
+_NO_LINGER = struct.pack("ii", 1, 0)
 
 
 class ConfigurationError(ValueError):
@@ -26,16 +33,7 @@ class OtherModelError(OSError):
     """The server does not have this device's model, though it may again."""
 
 
-class ServerError(OSError):
-    """The server answered, but not with a result."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(f"HTTP {status}: {message}")
-        self.status = status
-
-
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     body: bytes
     headers: http.client.HTTPMessage
     elapsed_ms: float
@@ -50,13 +48,10 @@ class Cancellation:
         self.cancelled = False
 
     def cancel(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock, suppress(OSError):
             self.cancelled = True
             if self._socket:
-                # No lingering: bytes still unsent would hold up the next frame on a thin link.
-                self._socket.setsockopt(
-                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
-                )
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def watch(self, sock: socket.socket | None) -> None:
@@ -69,7 +64,7 @@ class Cancellation:
 class Connections:
     """A pool of connections to `url`. Safe across threads."""
 
-    def __init__(self, url: str, token: str | None, ca_file: str | None) -> None:
+    def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None) -> None:
         self.url = without_secrets(url)  # Only messages use it.
         try:
             parts = urlsplit(url)
@@ -84,13 +79,29 @@ class Connections:
             raise ValueError("`token` must be printable ASCII. Received one that is not")
         self._prefix = parts.path.rstrip("/")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-        try:
-            secure = parts.scheme == "https"
-            self._tls = ssl.create_default_context(cafile=ca_file) if secure else None
-        except OSError as error:
-            raise ValueError(f"`ca_file` is unusable: {error}. Received: {ca_file!r}") from error
+        self._tls = tls_context(ca_file, also_system=False) if parts.scheme == "https" else None
         self._idle: list[http.client.HTTPConnection] = []
+        self._under_way: set[Cancellation] = set()
         self._closed = False
+
+    def in_background(self, work: Callable[[], T], cancellation: Cancellation) -> Future[T]:
+        """`work` makes requests with `cancellation`, which `close` sets off."""
+        # An executor would refuse work once the main thread has returned, and hold up the exit.
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error.with_traceback(None))  # A traceback holds the packet.
+            finally:
+                self._under_way.discard(cancellation)
+
+        self._under_way.add(cancellation)
+        if self._closed:
+            cancellation.cancel()
+        threading.Thread(target=run, name="keras-janus", daemon=True).start()
+        return future
 
     def request(
         self,
@@ -109,12 +120,12 @@ class Connections:
             try:
                 connection.sock.settimeout(timeout_ms / 1e3)
                 cancellation.watch(connection.sock)
-                started = time.perf_counter()
+                started_ms = now_ms()
                 method = "GET" if body is None else "POST"
                 connection.request(method, self._prefix + path, body, self._headers | headers)
                 response = connection.getresponse()
                 content = response.read(_MAX_REPLY_BYTES)
-                elapsed_ms = (time.perf_counter() - started) * 1e3
+                elapsed_ms = now_ms() - started_ms
                 cancellation.watch(None)
             except (OSError, http.client.HTTPException) as error:
                 connection.close()
@@ -131,7 +142,9 @@ class Connections:
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(IndexError):
+        for cancellation in self._under_way.copy():
+            cancellation.cancel()
+        with suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
@@ -163,4 +176,4 @@ class Connections:
             raise ConfigurationError(f"{self.url} refused this client: {message}")
         if status == 409:
             raise OtherModelError(f"it no longer has this model: {message!r:.300}")
-        raise ServerError(status, f"{message!r:.300}")
+        raise OSError(f"HTTP {status}: {message!r:.300}")

@@ -7,8 +7,6 @@ import weakref
 from concurrent.futures import Future, wait
 from contextlib import nullcontext
 
-import numpy as np
-
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.decoded import DecodedImage
 from keras_janus.bundle.folder import BundleFolder
@@ -19,7 +17,7 @@ from keras_janus.core.plan import Level, Plan
 from keras_janus.core.profile import Profile
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.edge import frame, notices
-from keras_janus.edge.budget import OrderedBudget, SharedBudget, Sureness
+from keras_janus.edge.budget import Budget, OrderedBudget
 from keras_janus.edge.connection import Cancellation, ConfigurationError, OtherModelError
 from keras_janus.edge.estimates import LEAST_PADDING
 from keras_janus.edge.frame import Action, Answer, FrameMachine, Observation
@@ -99,9 +97,7 @@ class Device:
         self._warned_of_deadline = self._closed = False
         self.strategy = self._strategy(None)
         mean_cost = model.rules.mean_cost
-        self.budget: SharedBudget | OrderedBudget | None = None
-        if mean_cost is not None:
-            self.budget = SharedBudget(mean_cost)
+        self.budget: Budget | OrderedBudget | None = Budget(mean_cost) if mean_cost else None
 
     def take(self, model: Model) -> bool:
         """Goes on with `model`, with the link as it is, if this engine can run it."""
@@ -182,25 +178,23 @@ class Device:
 
     def _note_probe(self, measured: Future[Measurement]) -> None:
         """The planner starts no other probe until it has heard of this one."""
-        error, at_ms = measured.exception(), now_ms()
-        if error is None:
+        at_ms = now_ms()
+        try:
             ping, padded, server = measured.result()
-            try:
-                strategy = self.strategy if server is self._server else self._strategy(server)
-            except Exception as unusable:  # A server's profile is not ours to trust.
-                error = unusable
-            else:
-                with self.lock:
-                    if server is not self._server:
-                        self._server, self.strategy = server, strategy
-                    self.planner.probed(at_ms, ping, padded)
-                return
-        with self.lock:
-            self.planner.probe_failed(at_ms)
-            try:
-                self.report_failure(error)
-            except ConfigurationError as refusal:
-                self._refusal = refusal
+            if server is not self._server:
+                self.strategy, self._server = self._strategy(server), server
+        except Exception as error:  # Of any kind, since a server's profile is not ours to trust.
+            # A traceback would keep this device, and its engine, for as long as the future lives.
+            error.__traceback__ = None
+            with self.lock:
+                self.planner.probe_failed(at_ms)
+                if isinstance(error, ConfigurationError):
+                    self._refusal = error
+                else:
+                    self.report_failure(error)
+        else:
+            with self.lock:
+                self.planner.probed(at_ms, ping, padded)
 
     def _strategy(self, server: ServerInfo | None) -> Strategy:
         """Until the server is known, the edge's profile and the usual codecs stand in."""
@@ -224,10 +218,9 @@ class _Driver:
         self._charged: float | None = None  # What the budget has taken for this frame.
         self._stages_ms: dict[str, float] = {}
         self._predictions: dict[Plan, Prediction] = {}
+        self._cut: Activations
         self._run: frame.Run | None = None
         self._reply: Future[Inference] | None = None
-        self._cancellation = Cancellation()
-        self._cut = Activations(0, np.empty(0))
         self._timer_ms, self._packet, self._bytes_sent = math.inf, b"", 0
 
     def drive(self, due_ms: float | None) -> Answer:
@@ -260,7 +253,7 @@ class _Driver:
         prediction, heads = self._predictions[answer.final], self._model.heads
         stood_in = answer.sure_from is None and final != first
         replaced = final.codec is None and (self._bytes_sent > 0 or stood_in)
-        sure = None if answer.sure_from is None else _sureness(prediction).reaches(answer.sure_from)
+        sure = None if answer.sure_from is None else _margin(prediction) >= answer.sure_from
         latency_ms = now_ms() - self._started_ms
         return Result(
             prediction.logits,
@@ -289,6 +282,7 @@ class _Driver:
             case frame.SetTimer(at_ms):
                 self._timer_ms = at_ms
             case frame.Send(useful_ms) if device.transport:
+                self._cancellation = Cancellation()
                 self._reply = device.transport.send(self._packet, useful_ms, self._cancellation)
                 self._bytes_sent = len(self._packet)
             case frame.Probe(padding):
@@ -355,16 +349,16 @@ class _Driver:
             return frame.Computed(size=len(self._packet))
         self._predictions[plan] = prediction = self._model.read(plan.level, end)
         self._lap(run.stage)
-        return self._judged(plan, _sureness(prediction)) if run.judged else frame.Computed()
+        return self._judged(plan, _margin(prediction)) if run.judged else frame.Computed()
 
-    def _judged(self, plan: Plan, sureness: Sureness) -> frame.Computed:
+    def _judged(self, plan: Plan, margin: float) -> frame.Computed:
         """A cheaper first level, which a deadline forces, is charged only once the frame ends."""
         budget, usual, admitted = self._device.budget, self._strategy.usual, True
         if budget and plan == usual.plan:
             cascade = usual.cascades[-1]
-            admitted = budget.admit(cascade, sureness)
+            admitted = budget.admit(cascade, margin)
             self._charged = plan.cost + admitted * cascade.second.cost
-        return frame.Computed(0, sureness.margin, not sureness.trusted, over_budget=not admitted)
+        return frame.Computed(margin=margin, over_budget=not admitted)
 
     def _settle(self, cost: float) -> None:
         if budget := self._device.budget:
@@ -384,7 +378,8 @@ class _Driver:
         return self._lap_ms - earlier
 
 
-def _sureness(prediction: Prediction) -> Sureness:
+def _margin(prediction: Prediction) -> float:
+    """Unknown and doubtful answers rank below all others, and among themselves by their margin."""
     if prediction.unknown or prediction.doubtful:
-        return Sureness(False, float(prediction.task.margin(prediction.logits)))
-    return Sureness(True, prediction.margin)
+        return float(prediction.task.margin(prediction.logits)) - 2
+    return prediction.margin

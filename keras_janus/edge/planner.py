@@ -9,14 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_janus.edge.estimates import (
-    LEAST_PADDING,
-    MOST_PADDING,
-    Conditions,
-    Estimates,
-    Exchange,
-    Probing,
-)
+from keras_janus.edge.estimates import LEAST_PADDING, MOST_PADDING, Conditions, Exchange
 from keras_janus.edge.strategy import Choice, Columns, Strategy
 
 # What is held back from a deadline for waking a thread and handing over the result.
@@ -42,6 +35,7 @@ _SHARES, _MULTIPLES = np.array([[1.0, 1.0, 0.98, 0.9], [1.05, 1.15, 1.3, 1.6]])
 # Otherwise it starts once the reply has taken this multiple of its prediction, and a grace.
 _PATIENCE, _GRACE_MS, _GRACE_WITHOUT_DEADLINE_MS = 2.5, 100.0, 2000.0
 _SHORTLIST = 8
+_PROBE_INTERVAL_MS = 1000.0
 
 
 class Planner:
@@ -51,13 +45,15 @@ class Planner:
     """
 
     def __init__(self) -> None:
-        self.estimates, self._probing = Estimates(), Probing()
+        self.estimates = Conditions(link_up=False)
+        self._next_probe_ms = -math.inf  # Infinite while one is under way.
+        self._least_padding, self._failures = LEAST_PADDING, 0
 
     def standby(self, strategy: Strategy, left_ms: float | None) -> Choice | None:
         """What to run before a frame is planned, so that an answer is at hand."""
         if left_ms is None or strategy.standby is None:
             return None
-        usual_ms = strategy.usual.edge_ms * self.estimates.conditions().edge_slowdown
+        usual_ms = strategy.usual.edge_ms * self.estimates.edge_slowdown
         return strategy.standby if left_ms < _AMPLE * usual_ms else None
 
     def image_first(self, strategy: Strategy, left_ms: float) -> Choice | None:
@@ -65,12 +61,12 @@ class Planner:
 
         The two then overlap, which leaves the server more of the time.
         """
-        estimates = self.estimates
-        can_send = strategy.remote and estimates.link_up and not strategy.rules.answers_first
+        now = self.estimates
+        can_send = strategy.remote and now.link_up and not strategy.rules.answers_first
         if not (can_send and strategy.standby):
             return None
-        choice, now = self.choose(strategy, left_ms, strategy.standby), estimates.conditions()
-        room_ms = left_ms - choice.edge_ms * now.edge_slowdown - estimates.resize_ms
+        choice = self.choose(strategy, left_ms, strategy.standby)
+        room_ms = left_ms - choice.edge_ms * now.edge_slowdown - now.resize_ms
         covered = _is_safe(strategy.standby, now, room_ms / _COVER)
         return choice if choice.plan.point == 0 and covered else None
 
@@ -91,8 +87,7 @@ class Planner:
         """How long a run, or else a wait, may go on before the answer at hand must be given."""
         if running is None:
             return 0.97 * left_ms - _RESERVE_MS
-        slowdown = self.estimates.conditions().edge_slowdown
-        return left_ms - _RESERVE_MS - _STAGE_SHARE * running.edge_ms * slowdown
+        return left_ms - _RESERVE_MS - _STAGE_SHARE * running.edge_ms * self.estimates.edge_slowdown
 
     def wait_ms(
         self, strategy: Strategy, sent: Choice, left_ms: float | None, reply_ms: float
@@ -103,7 +98,7 @@ class Planner:
             return longest_ms
         if strategy.rules.answers_first:
             return min(self.last_moment_ms(None, left_ms), longest_ms)
-        now, race = self.estimates.conditions(), strategy.rules.fallback == "race"
+        now, race = self.estimates, strategy.rules.fallback == "race"
         rows, room_ms = np.array([sent.row]), np.array([left_ms - _RESERVE_MS])
         losses, starts = _sending(strategy, now, rows, room_ms, np.array([reply_ms]), race)
         return float(starts.flat[losses.argmin()])
@@ -121,7 +116,7 @@ class Planner:
         self, strategy: Strategy, first: Choice, left_ms: float | None
     ) -> Choice | None:
         """The server's if it is safely in time. Otherwise the better of that and a second pass."""
-        now, remote = self.estimates.conditions(), strategy.remote
+        now, remote = self.estimates, strategy.remote
         own = self.second_pass(strategy, first, left_ms)
         if not (remote and now.link_up):
             return own
@@ -144,7 +139,7 @@ class Planner:
         """
         if not first.cascades:
             return None
-        now, wanted = self.estimates.conditions(), first.cascades[-1].second
+        now, wanted = self.estimates, first.cascades[-1].second
         in_time = [
             x
             for x in strategy.restarts
@@ -154,50 +149,64 @@ class Planner:
         return min(in_time, key=lambda x: (x.plan != wanted, x.error), default=None)
 
     def answered(self, now_ms: float, sent: Choice, expected_ms: float, by: Exchange) -> None:
-        self.estimates.answered(now_ms, sent, expected_ms, by)
-        self._probing.frame_answered()
+        now, codec, self._failures = self.estimates, sent.plan.codec, 0
+        if now.link_up:
+            now.link.observe((by.network_ms + by.server_ms) / expected_ms)
+        factor = now.size_factors.get(codec, 1.0)
+        now.size_factors[codec] = 0.75 * factor + 0.25 * by.size / max(sent.size, 1)
+        now.exchanged(now_ms, by, by.compute_ms / max(sent.cloud_ms, 1e-3))
 
     def unanswered(self, now_ms: float, waited_ms: float, expected_ms: float) -> None:
         """The server failed a frame, or lost the race."""
-        self.estimates.unanswered(waited_ms, expected_ms)
-        self._probing.frame_unanswered(now_ms)
+        if self.estimates.link_up:
+            self.estimates.link.observe_at_least(waited_ms / expected_ms)
+        if self._next_probe_ms < math.inf:
+            # A server that answers probes but not frames is tried less and less often.
+            self._next_probe_ms = now_ms + min(50.0 * (2 ** min(self._failures, 6) - 1), 2000.0)
+        self.estimates.link_up, self._failures = False, self._failures + 1
 
     def probe(
         self, strategy: Strategy, now_ms: float, budget_ms: float | None, sent: float = 0
     ) -> int | None:
         """The padding of a probe to start now, if any. `probed` or `probe_failed` must follow.
 
-        A frame that had `budget_ms` has `sent` this many bytes, or stays on the edge.
+        A probe is an empty round trip, and then a padded one unless the padding is 0. A frame that
+        had `budget_ms` has `sent` this many bytes, or stays on the edge.
         """
         link_up = self.estimates.link_up
-        if not strategy.remote or not self._probing.due(now_ms, link_up and sent > 0):
+        # Frames that are sent measure all but the round trip, so fewer probes are needed.
+        due_ms = self._next_probe_ms + _PROBE_INTERVAL_MS * (link_up and sent > 0)
+        if not strategy.remote or now_ms < due_ms:
             return None
         padding = self._padding(strategy, budget_ms, sent) if link_up else LEAST_PADDING
-        if padding is None:
-            self._probing.put_off(now_ms)
-        else:
-            self._probing.started()
+        self._next_probe_ms = now_ms + _PROBE_INTERVAL_MS / 4 if padding is None else math.inf
         return padding
 
     def probed(self, now_ms: float, ping: Exchange, padded: Exchange | None) -> None:
-        self.estimates.probed(now_ms, ping, padded)
-        self._probing.succeeded(now_ms, padded, self.estimates.link)
-        if not self.estimates.link_up:  # A frame failed meanwhile, and a ping is no proof.
-            self._probing.put_off(now_ms)
+        now = self.estimates
+        now.pinged(ping.network_ms)
+        now.queue_ms = ping.queue_ms
+        if padded:
+            now.exchanged(now_ms, padded)
+            # Padding that is lost in the jitter cannot show how fast the link is.
+            jitters = (padded.network_ms - now.rtt_ms) / now.jitter_ms
+            wanted = padded.size * (2 if jitters <= 1 else 1 if jitters <= 4 else 0)
+            self._least_padding = min(max(wanted, LEAST_PADDING), MOST_PADDING)
+        # If a frame has failed meanwhile, a ping is no proof that the link is up.
+        self._next_probe_ms = now_ms + _PROBE_INTERVAL_MS / (1 if now.link_up else 4)
 
     def probe_failed(self, now_ms: float) -> None:
-        self.estimates.link_up = False
-        self._probing.put_off(now_ms)
+        self.estimates.link_up, self._next_probe_ms = False, now_ms + _PROBE_INTERVAL_MS / 4
 
     def _padding(self, strategy: Strategy, budget_ms: float | None, sent: float) -> int | None:
         """Measures what holds frames back: the rate, only the round trip, or neither."""
-        if sent and (strategy.rules.answers_first or not self.estimates.link.may_be_faster):
+        if sent and (strategy.rules.answers_first or not self.estimates.may_be_faster):
             return 0
         if strategy.rules.answers_first:
-            return self._probing.padding
-        fast = replace(self.estimates.conditions(), bytes_per_ms=math.inf, cloud_slowdown=1.0)
+            return self._least_padding
+        fast = replace(self.estimates, bytes_per_ms=math.inf, cloud_slowdown=1.0)
         if (wished := _choose(strategy, fast, budget_ms).size) > sent:
-            padding = min(max(self._probing.padding, 2 * sent), 2 * wished, MOST_PADDING)
+            padding = min(max(self._least_padding, 2 * sent), 2 * wished, MOST_PADDING)
             return max(round(padding), LEAST_PADDING)
         near = replace(fast, rtt_ms=0.0, queue_ms=0.0)
         return 0 if sent or _choose(strategy, near, budget_ms).size else None

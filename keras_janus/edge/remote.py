@@ -4,11 +4,9 @@ import json
 import os
 import threading
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Annotated, Any, Protocol, TypeVar
+from functools import partial
+from typing import Annotated, Any, Protocol
 from urllib.parse import quote
 
 import msgspec
@@ -17,22 +15,14 @@ import numpy as np
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.geometry import Activations
 from keras_janus.core.profile import Profile
-from keras_janus.edge.connection import (
-    Cancellation,
-    Connections,
-    OtherModelError,
-    Reply,
-    ServerError,
-)
+from keras_janus.edge.connection import Cancellation, Connections, OtherModelError, Reply
 from keras_janus.edge.estimates import PROBE_TIMEOUT_MS, Exchange
 from keras_janus.runtime import protocol
 
-T = TypeVar("T")
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
-@dataclass(frozen=True)
-class ServerInfo:
+class ServerInfo(msgspec.Struct, frozen=True):
     """What a server says of itself. `codecs` are those that it reads."""
 
     name: str
@@ -74,37 +64,31 @@ class Transport(Protocol):
 
 
 class Remote:
-    """The transport over HTTP. Safe across threads. `probe` and `infer` block."""
+    """The transport over HTTP. Safe across threads."""
 
     timed = True
 
     def __init__(self, connections: Connections, manifest: Manifest) -> None:
         self._connections, self._manifest, self.url = connections, manifest, connections.url
-        self._query = f"?{protocol.MODEL_HASH}={manifest.model_hash}"
-        self._under_way: set[Cancellation] = set()
-        self._closed = False
-        self.info: ServerInfo | None = None
+        self._info: ServerInfo | None = None
 
     def measure(self, padding: int) -> Future[Measurement]:
-        def work(cancellation: Cancellation) -> Measurement:
-            ping = self.probe(0, cancellation)
-            return ping, self.probe(padding, cancellation) if padding else None, self.info
+        def work() -> Measurement:
+            ping = self._probe(0, cancel)
+            return ping, self._probe(padding, cancel) if padding else None, self._info
 
-        return self._in_background(work, Cancellation())
+        return self._connections.in_background(work, cancel := Cancellation())
 
     def send(self, packet: bytes, timeout_ms: float, cancel: Cancellation) -> Future[Inference]:
-        return self._in_background(lambda _: self.infer(packet, timeout_ms, cancel), cancel)
+        work = partial(self._infer, packet, timeout_ms, cancel)
+        return self._connections.in_background(work, cancel)
 
     def close(self) -> None:
-        self._closed = True
-        with suppress(KeyError):
-            while True:
-                self._under_way.pop().cancel()
         self._connections.close()
 
-    def probe(self, padding: int, cancellation: Cancellation) -> Exchange:
-        """Times a round trip with `padding` bytes, and refreshes `info` if it is stale."""
-        info = self.info or self._introduce(cancellation)
+    def _probe(self, padding: int, cancellation: Cancellation) -> Exchange:
+        """Times a round trip with `padding` bytes, and asks who the server is if that changed."""
+        info = self._info or self._introduce(cancellation)
         # Random, so that nothing on the way can compress it.
         reply = self._briefly(protocol.PROBE_ROUTE, os.urandom(padding), cancellation)
         try:
@@ -115,8 +99,8 @@ class Remote:
             self._introduce(cancellation)
         return Exchange(padding, reply.elapsed_ms, queue_ms=status.queue_ms)
 
-    def infer(self, packet: bytes, timeout_ms: float, cancellation: Cancellation) -> Inference:
-        info = self.info or self._introduce(cancellation)
+    def _infer(self, packet: bytes, timeout_ms: float, cancellation: Cancellation) -> Inference:
+        info = self._info or self._introduce(cancellation)
         sizes, name = (self._manifest.num_outputs, info.num_features), uuid.uuid4().hex[:16]
         request = protocol.InferRequest("packet", packet, timeout_ms, True, name, sizes[1] > 0)
         body, headers = protocol.write_request(request)
@@ -140,33 +124,13 @@ class Remote:
         )
         return outputs, Exchange(len(packet), network_ms, **msgspec.structs.asdict(told))
 
-    def _in_background(
-        self, work: Callable[[Cancellation], T], cancellation: Cancellation
-    ) -> Future[T]:
-        # An executor would refuse work once the main thread has returned, and hold up the exit.
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(work(cancellation))
-            except Exception as error:
-                future.set_exception(error.with_traceback(None))  # A traceback holds the packet.
-            finally:
-                self._under_way.discard(cancellation)
-
-        self._under_way.add(cancellation)
-        if self._closed:
-            cancellation.cancel()
-        threading.Thread(target=run, name="keras-janus", daemon=True).start()
-        return future
-
     def _briefly(self, route: str, body: bytes | None, cancellation: Cancellation) -> Reply:
         """A socket's timeout starts again with each byte, so a timer bounds the whole request."""
         timer = threading.Timer(PROBE_TIMEOUT_MS / 1e3, cancellation.cancel)
         timer.daemon = True
         timer.start()
         try:
-            path = route + self._query
+            path = f"{route}?{protocol.MODEL_HASH}={self._manifest.model_hash}"
             return self._connections.request(path, body, {}, PROBE_TIMEOUT_MS, cancellation)
         except OSError as error:
             if cancellation.cancelled:
@@ -183,11 +147,11 @@ class Remote:
             info = msgspec.convert(data, ServerInfo)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             # A captive portal answers like this, and may be gone in a minute.
-            raise ServerError(200, f"{url} did not answer as a keras-janus server") from error
+            raise OSError(f"{url} did not answer as a keras-janus server") from error
         if info.model_hash != self._manifest.model_hash:
             raise OtherModelError(
                 f"{url} serves another model: its model hash is {info.model_hash[:16]}, and this "
                 f"bundle's is {self._manifest.model_hash[:16]}"
             )
-        self.info = info
+        self._info = info
         return info

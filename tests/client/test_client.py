@@ -62,7 +62,7 @@ def test_threads_get_their_own_answers(tiny_model, tiny_bundle, server, photos):
 
 def test_the_connection_is_kept_alive(tiny_bundle, server, photo, monkeypatch):
     opened, connect = [], socket.create_connection
-    monkeypatch.setattr("keras_janus.edge.estimates._INTERVAL_MS", 1e9)  # No ping beside frames.
+    monkeypatch.setattr("keras_janus.edge.planner._PROBE_INTERVAL_MS", 1e9)  # Only frames.
     monkeypatch.setattr(socket, "create_connection", lambda *a: opened.append(a) or connect(*a))
     with kj.Client(tiny_bundle, server.url, point=1) as client:
         assert all(client.classify(photo).answered_by == "cloud" for _ in range(5))

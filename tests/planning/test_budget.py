@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from keras_janus.edge.budget import Budget, OrderedBudget, SharedBudget, Sureness
+from keras_janus.edge.budget import Budget, OrderedBudget
 
 FIRST = 0.0125
 
@@ -19,9 +19,9 @@ def cascade_for(mean_cost, second):
     return SimpleNamespace(first=first, second=second, threshold=(mean_cost - FIRST) / second.cost)
 
 
-def admitted(mean_cost, second, margins, trusted=True):
+def admitted(mean_cost, second, margins):
     budget, cascade = Budget(mean_cost), cascade_for(mean_cost, second)
-    return np.array([budget.admit(cascade, Sureness(trusted, x)) for x in margins])
+    return np.array([budget.admit(cascade, x) for x in margins])
 
 
 @pytest.mark.parametrize(("mean_cost", "second"), [(0.05, 1), (0.08, 1), (0.125, 0.55), (0.3, 1)])
@@ -38,7 +38,7 @@ def test_harder_frames_keep_the_mean_and_the_least_sure_get_the_passes(mean_cost
 
 @pytest.mark.parametrize("margins", [np.zeros(600), np.random.default_rng(0).random(600)])
 def test_doubtful_frames_count_too(margins):
-    again = admitted(0.05, 1, margins, trusted=False)
+    again = admitted(0.05, 1, margins - 2)
     assert FIRST + again.mean() == pytest.approx(0.05, rel=0.05)
 
 
@@ -51,7 +51,7 @@ def test_a_stream_within_its_budget_goes_by_the_threshold_alone():
 
 def test_a_new_clients_first_few_frames_get_their_second_pass():
     assert admitted(0.05, 1, [0.03] * 4).all()
-    assert admitted(FIRST, 1, [0.5], trusted=False).all()
+    assert admitted(FIRST, 1, [0.5 - 2]).all()
 
 
 def test_savings_pay_for_a_burst_but_not_for_ever():
@@ -69,13 +69,13 @@ def test_it_recovers_once_frames_are_easy_again():
 def test_a_batch_is_admitted_in_order_whatever_its_threads_do():
     rng, cascade = np.random.default_rng(0), cascade_for(0.125, 0.55)
     tasks = [rng.random((rng.choice([0, 2, 2, 2]), 2)) for _ in range(300)]
-    budget = OrderedBudget(SharedBudget(0.125))
+    budget = OrderedBudget(Budget(0.125))
 
     def work(frames):
         found = []
         for margin, delay in frames:
             time.sleep(delay / 500)
-            found.append(budget.admit(cascade, Sureness(True, margin / 2)))
+            found.append(budget.admit(cascade, margin / 2))
         return found
 
     with ThreadPoolExecutor(6) as pool:

@@ -12,7 +12,7 @@ from keras_janus.core.profile import Line
 from keras_janus.core.quality import Quality
 from keras_janus.edge import frame as events
 from keras_janus.edge.estimates import Exchange
-from keras_janus.edge.frame import FrameMachine, State
+from keras_janus.edge.frame import FrameMachine
 from keras_janus.edge.options import Rules
 from keras_janus.edge.strategy import Strategy
 from tests.planning.support import SMALL, WITH_SMALL, connected, profile, strategy
@@ -144,7 +144,6 @@ def test_stray_and_repeated_events_never_give_a_second_answer(rules, deadline, s
     for time, event in enumerate([*strays, *ending]):
         actions += frame.handle(10.0 * time, event)
     kinds = list(map(type, actions))
-    assert frame.state is State.DONE
     assert kinds.index(events.Answer) == len(kinds) - 1
     assert kinds.count(events.Send) <= 1
 
@@ -153,8 +152,7 @@ def test_an_unsure_frame_is_not_sent_once_packing_has_taken_its_time():
     planner = connected()
     frame = FrameMachine(planner, plans_for(offload="unsure"), 400)
     frame.handle(0, events.Ready())
-    frame.handle(120, events.Computed(margin=0.0))
-    assert frame.state is State.CUTTING
+    assert frame.handle(120, events.Computed(margin=0.0))[-1].choice.plan.codec
     assert list(map(type, frame.handle(399, events.Computed(9000)))) == [
         events.Cancel,
         events.Answer,
@@ -167,7 +165,7 @@ def test_an_unknown_frame_over_budget_keeps_its_first_answer():
     for over_budget in (False, True):
         frame = FrameMachine(connected(), plans, None)
         frame.handle(0, events.Ready())
-        last = frame.handle(10, events.Computed(doubtful=True, over_budget=over_budget))[-1]
+        last = frame.handle(10, events.Computed(margin=-1, over_budget=over_budget))[-1]
         assert isinstance(last, events.Answer) == over_budget
     assert (last.final.variant, last.cost) == ("small", plans.usual.plan.cost)
 

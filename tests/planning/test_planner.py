@@ -6,7 +6,7 @@ import pytest
 from keras_janus.core.plan import Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Line
 from keras_janus.core.quality import EXACT, Quality
-from keras_janus.edge.estimates import Exchange, LinkEstimate, edge_spread
+from keras_janus.edge.estimates import Conditions, Exchange, edge_spread
 from keras_janus.edge.options import least_agreement
 from tests.planning.support import DEFAULTS, SMALL, connected, strategy
 
@@ -19,17 +19,17 @@ def test_line_fit():
 
 
 def test_bandwidth_is_the_harmonic_mean_without_the_round_trip():
-    link = LinkEstimate()
-    link.observe_ping(40)
-    link.observe_transfer(0, 10_000, 140)
-    link.observe_transfer(0, 10_000, 65)
+    link = Conditions()
+    link.pinged(40)
+    link.exchanged(0, Exchange(10_000, 140))
+    link.exchanged(0, Exchange(10_000, 65))
     assert link.bytes_per_ms == pytest.approx(2 / (1 / 100 + 1 / 400))
 
 
 def test_a_tiny_payload_does_not_lower_the_estimate():
-    link = LinkEstimate(cold_start_mbps=8)
-    link.observe_ping(40)
-    link.observe_transfer(0, 200, 45)
+    link = Conditions(bytes_per_ms=1000)
+    link.pinged(40)
+    link.exchanged(0, Exchange(200, 45))
     assert link.bytes_per_ms == pytest.approx(1000)
 
 
@@ -43,7 +43,7 @@ def test_the_spread_learns_the_share_of_slow_times():
 
 def wait_and_reply(planner, plans, deadline):
     choice = planner.choose(plans, deadline)
-    reply_ms = planner.estimates.conditions().reply_ms(choice.size, choice.cloud_ms)
+    reply_ms = planner.estimates.reply_ms(choice.size, choice.cloud_ms)
     return choice, planner.wait_ms(plans, choice, deadline, reply_ms), reply_ms
 
 
