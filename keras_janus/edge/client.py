@@ -24,9 +24,9 @@ from keras_janus.edge.events import HOLD_SECONDS, Event, EventFinder
 from keras_janus.edge.options import Rules
 from keras_janus.edge.remote import Remote, Transport
 from keras_janus.edge.result import Result
-from keras_janus.edge.streams import News, follow, only_results
+from keras_janus.edge.streams import Stream, StreamOptions
 from keras_janus.media.images import ENCODED, ImageSource
-from keras_janus.media.preprocessing import Regions, check_region, check_regions
+from keras_janus.media.preprocessing import check_region, check_regions
 from keras_janus.media.streams import StreamSource
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.pool import WorkerPool
@@ -39,6 +39,8 @@ from keras_janus.teaching.learning import open_pool
 from keras_janus.teaching.report import warn_of_lessons
 
 logger = logging.getLogger("keras_janus")
+
+PathLike = str | os.PathLike[str]
 
 
 class Client:
@@ -93,7 +95,7 @@ class Client:
 
     def __init__(
         self,
-        bundle: str | os.PathLike[str],
+        bundle: PathLike,
         server: str | None = None,
         *,
         deadline_ms: float | None = None,
@@ -104,7 +106,7 @@ class Client:
         min_agreement: float | None = None,
         allow_images: bool = True,
         token: str | None = None,
-        ca_file: str | os.PathLike[str] | None = None,
+        ca_file: PathLike | None = None,
         threads: int | None = None,
         codec: str | None = None,
         cost: float | None = None,
@@ -135,8 +137,7 @@ class Client:
         self._read_model = functools.partial(Model, rules=rules, known_share=known_share)
         if server is not None:
             token = token or os.environ.get(TOKEN_VARIABLE)
-            authority = None if ca_file is None else os.fspath(ca_file)
-            transport = functools.partial(_remote, server, token, authority)
+            transport = functools.partial(_remote, server, token, ca_file)
         self._load_engine, self._transport = load_engine, transport
         self._watch, self._closed = FolderWatch(bundle), False
         self._opening = threading.Lock()
@@ -247,7 +248,7 @@ class Client:
         live: bool | None = None,
         region: Sequence[float] | None = None,
         regions: Mapping[str, Sequence[float]] | None = None,
-        collect: str | os.PathLike[str] | None = None,
+        collect: PathLike | None = None,
     ) -> Generator[Result, None, None]:
         """Yields a result a frame. Leaving the loop, or closing the client, releases the source.
 
@@ -275,8 +276,8 @@ class Client:
         [(0.0, False), (0.5, True), (1.0, True)]
         """
         parts = check_regions(regions, region)
-        news = self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live, collect)
-        return only_results(news)
+        options = StreamOptions(parts, fps, skip_unchanged, smooth_seconds, live, collect)
+        return self._stream(source, options).results()
 
     def events(
         self,
@@ -290,7 +291,7 @@ class Client:
         skip_unchanged: bool = False,
         smooth_seconds: float = 0,
         live: bool | None = None,
-        collect: str | os.PathLike[str] | None = None,
+        collect: PathLike | None = None,
         on_result: Callable[[Result], object] | None = None,
     ) -> Generator[Event, None, None]:
         """Yields a start and an end for each item, as `Event` shows. The rest is as in `stream`.
@@ -304,8 +305,8 @@ class Client:
         """
         finder = EventFinder(self._heads, hold_seconds, ignore)
         parts = check_regions(regions, region)
-        news = self._follow(source, parts, fps, skip_unchanged, smooth_seconds, live, collect)
-        return finder.events(news, on_result)
+        options = StreamOptions(parts, fps, skip_unchanged, smooth_seconds, live, collect)
+        return finder.events(self._stream(source, options).news(), on_result)
 
     def close(self) -> None:
         """Frees the engine and the connections. Frames under way are finished on the edge."""
@@ -339,44 +340,22 @@ class Client:
         decoded = DecodedImage(image, device.model.manifest, part)
         return device.answer(decoded, started_ms, deadline_ms or self._deadline_ms)
 
-    def _follow(
-        self,
-        source: StreamSource,
-        regions: Regions,
-        fps: float | None,
-        skip_unchanged: bool,
-        smooth_seconds: float,
-        live: bool | None,
-        collect: str | os.PathLike[str] | None,
-    ) -> News:
-        self._streams.add(stop := threading.Event())
-        return follow(
-            self._answer,
-            self._heads,
-            source,
-            stop,
-            regions,
-            fps=fps,
-            skip_unchanged=skip_unchanged,
-            smooth_seconds=smooth_seconds,
-            live=live,
-            collect=collect,
-        )
+    def _stream(self, source: StreamSource, options: StreamOptions) -> Stream:
+        stream = Stream(self._answer, self._heads, source, options)
+        self._streams.add(stream.stop)
+        return stream
 
     def _heads(self) -> Heads:
         return self._current().model.heads
 
-    def _answer(
-        self, image: DecodedImage, started_ms: float, deadline_ms: float | None = None
-    ) -> Result:
-        return self._current().answer(image, started_ms, deadline_ms or self._deadline_ms)
+    def _answer(self, image: DecodedImage, started_ms: float) -> Result:
+        return self._current().answer(image, started_ms, self._deadline_ms)
 
     def _batch(self, workers: int | None = None) -> Batch:
         device = self._current()
         transport = self._transport(device.model) if self._transport else None
-        self._batches.add(
-            batch := Batch(device, transport, self._options, self._deadline_ms, workers)
-        )
+        batch = Batch(device, transport, self._options, self._deadline_ms, workers)
+        self._batches.add(batch)
         return batch
 
     def _current(self) -> Device:
@@ -422,7 +401,7 @@ class Client:
         return device
 
 
-def _remote(url: str, token: str | None, ca_file: str | None, model: Model) -> Remote:
+def _remote(url: str, token: str | None, ca_file: PathLike | None, model: Model) -> Remote:
     return Remote(Connections(url, token, ca_file), model.manifest)
 
 

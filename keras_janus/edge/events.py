@@ -106,9 +106,7 @@ class EventFinder:
         self._seconds = 0.0
 
     def events(
-        self,
-        news: News,
-        on_result: Callable[[Result], object] | None = None,
+        self, news: News, on_result: Callable[[Result], object] | None = None
     ) -> Generator[Event, None, None]:
         """If the stream fails, what is open ends before the error is raised."""
         with closing(news):
@@ -117,16 +115,15 @@ class EventFinder:
                     if isinstance(item, Answered):
                         if on_result:
                             on_result(item.result)
-                        yield from self._take(item)
-                    elif self._is_outage(item.seconds):
+                        yield from self._take(*item)
+                    elif self._is_outage(item):
                         yield from self._end_all("outage")
             except Exception:
                 yield from self._end_all("stopped")
                 raise
         yield from self._end_all("stopped")
 
-    def _take(self, answered: Answered) -> Iterator[Event]:
-        result = answered.result
+    def _take(self, result: Result, image: Image.Image | None) -> Iterator[Event]:
         region, seconds = result.region, result.seconds or 0.0
         # Frames that were dropped did come, so a busy device is no outage.
         step, self._seconds = (seconds - self._seconds) / (1 + result.dropped), seconds
@@ -140,7 +137,7 @@ class EventFinder:
                 logger.warning("The model has changed. %s", fault)
         if region not in self._debouncers:
             self._debouncers[region] = Debouncer(self._hold, frozenset(self._ignore))
-        yield from self._debouncers[region].add(answered, seconds)
+        yield from self._debouncers[region].add(result, image, seconds)
 
     def _is_outage(self, seconds: float) -> bool:
         usual = statistics.median_low(self._steps or [OUTAGE_SECONDS])
@@ -151,13 +148,21 @@ class EventFinder:
 
 
 @dataclass
-class _Candidate:
-    """`lead` is the time for which its label was seen, less the time for which it was not."""
+class _Item:
+    """A label that has been seen. Its event is open once it has a `start`.
+
+    `lead` is the time for which it was seen, less the time for which it was not. `image` is its
+    surest frame so far, which had this `figure`. `total` sums the scores of `count` frames.
+    """
 
     since: float
     lead: float = 0.0
+    figure: float = -np.inf
+    image: Image.Image | None = None
     total: np.ndarray | float = 0.0
     count: int = 0
+    start: Event | None = None
+    missed_since: float | None = None
 
 
 class Debouncer:
@@ -168,38 +173,46 @@ class Debouncer:
 
     def __init__(self, hold_seconds: float, ignore: Collection[str]) -> None:
         self._hold, self._ignore = hold_seconds, ignore
-        self._candidates: dict[str | None, _Candidate] = {}
-        self._open: dict[str | None, Event] = {}
-        self._missed_since: dict[str | None, float] = {}
-        self._surest: dict[str | None, tuple[float, Image.Image | None]] = {}
+        self._items: dict[str | None, _Item] = {}
         self._background: Image.Image | None = None  # The last frame that was known, and ignored.
         self._first: Image.Image | None = None  # The first that was unknown, and nearest to such.
         self._seconds, self._free_since, self._model = 0.0, -np.inf, ""
 
-    def add(self, answered: Answered, seconds: float) -> Iterator[Event]:
-        result = answered.result
+    def add(self, result: Result, image: Image.Image | None, seconds: float) -> Iterator[Event]:
         step, self._seconds = seconds - self._seconds, seconds
-        if result.model != self._model:  # Its classes may be others, so scores cannot be mixed.
-            self._model = result.model
-            self._candidates = {k: _Candidate(x.since, x.lead) for k, x in self._candidates.items()}
-        seen = self._labels_in(result, answered.image)
-        for label in list(self._open):
-            if label in seen:
-                self._missed_since.pop(label, None)
-            elif self._is_long(seconds - self._missed_since.setdefault(label, seconds)):
-                self._free_since = self._missed_since[label]
-                yield self._end(label, "gone")
-        self._weigh(result, seen, step)
-        self._keep_surest(seen, answered.image)
-        if result.output_kind == "sigmoid" or not self._open:
+        seen = self._labels_in(result, image)
+        yield from self._follow_items(result, seen, step)
+        for label, figure in seen.items():
+            item = self._items.setdefault(label, _Item(seconds))
+            if figure > item.figure:
+                item.figure, item.image = figure, image
+        self._add_scores(result)
+        if result.output_kind == "sigmoid" or not any(x.start for x in self._items.values()):
             for label in seen:
-                if label in self._candidates and self._is_long(self._candidates[label].lead):
+                if not self._items[label].start and self._is_long(self._items[label].lead):
                     yield self._start(label, result)
 
     def end_all(self, reason: Reason) -> list[Event]:
-        ends = [self._end(label, reason) for label in list(self._open)]
-        self._candidates, self._surest = {}, {}
-        return ends
+        items, self._items = self._items.values(), {}
+        return [self._end(item, reason) for item in items if item.start]
+
+    def _follow_items(
+        self, result: Result, seen: Collection[str | None], step: float
+    ) -> Iterator[Event]:
+        for label, item in list(self._items.items()):
+            if label in seen:
+                item.lead, item.missed_since = min(item.lead + step, self._hold), None
+            elif item.start:
+                if item.missed_since is None:
+                    item.missed_since = self._seconds
+                if self._is_long(self._seconds - item.missed_since):
+                    self._free_since = item.missed_since
+                    yield self._end(self._items.pop(label), "gone")
+            # An item on the verge of unknown would otherwise hold as neither.
+            elif not (result.unknown and result.label == label):
+                item.lead -= step
+                if item.lead < 0:
+                    del self._items[label]
 
     def _labels_in(self, result: Result, image: Image.Image | None) -> dict[str | None, float]:
         """Each with a figure that is higher for a frame that shows it better."""
@@ -226,47 +239,32 @@ class Debouncer:
         changed = changed_share(self._background, image)
         return {} if changed < _LEAST_ITEM else {None: changed}
 
-    def _keep_surest(self, seen: dict[str | None, float], image: Image.Image | None) -> None:
-        for label, figure in seen.items():
-            if label not in self._surest or figure > self._surest[label][0]:
-                self._surest[label] = figure, image
-        for label in self._surest.keys() - self._open.keys() - self._candidates.keys():
-            del self._surest[label]
-
-    def _weigh(self, result: Result, seen: Collection[str | None], step: float) -> None:
-        for label, candidate in list(self._candidates.items()):
-            if label in seen:
-                candidate.lead = min(candidate.lead + step, self._hold)
-            # An item on the verge of unknown would otherwise hold as neither.
-            elif not (result.unknown and result.label == label):
-                candidate.lead -= step
-                if candidate.lead < 0:
-                    del self._candidates[label]
-        for label in seen:
-            if label not in self._open:
-                self._candidates.setdefault(label, _Candidate(self._seconds))
-        if self._candidates and np.isfinite(result.logits).all():
+    def _add_scores(self, result: Result) -> None:
+        waiting = [item for item in self._items.values() if not item.start]
+        if waiting and np.isfinite(result.logits).all():
             scores = TASKS[result.output_kind].to_average(result.logits)
-            for candidate in self._candidates.values():
-                candidate.total, candidate.count = candidate.total + scores, candidate.count + 1
+            for item in waiting:
+                if result.model != self._model:  # Its classes may be others.
+                    item.total, item.count = 0.0, 0
+                item.total, item.count = item.total + scores, item.count + 1
+            self._model = result.model
 
     def _start(self, label: str | None, result: Result) -> Event:
-        candidate, task = self._candidates.pop(label), TASKS[result.output_kind]
-        logits = task.from_average(np.asarray(candidate.total) / candidate.count)
-        top, since = replace(result, logits=logits).top(), candidate.since
-        if result.output_kind != "sigmoid":
-            since = max(since, self._free_since)
+        item, task = self._items[label], TASKS[result.output_kind]
+        top = replace(result, logits=task.from_average(np.asarray(item.total) / item.count)).top()
+        since = item.since if result.output_kind == "sigmoid" else max(item.since, self._free_since)
         about = result.region, label, since, datetime.now(UTC), top, result.model
-        self._open[label] = Event(uuid.uuid4().hex, "start", *about, image=self._surest[label][1])
+        item.start = Event(uuid.uuid4().hex, "start", *about, image=item.image)
         if label is not None and self._background is None:
             self._background = self._first  # Or that scene would start again after each item.
-        return self._open[label]
+        return item.start
 
-    def _end(self, label: str | None, reason: Reason) -> Event:
+    def _end(self, item: _Item, reason: Reason) -> Event:
         """At the last frame, unless the label was missed before."""
-        seconds, now = self._missed_since.pop(label, self._seconds), datetime.now(UTC)
-        start, (_, image) = self._open.pop(label), self._surest.pop(label)
-        return replace(start, kind="end", seconds=seconds, time=now, reason=reason, image=image)
+        assert item.start is not None
+        seconds = self._seconds if item.missed_since is None else item.missed_since
+        ended = replace(item.start, kind="end", seconds=seconds, time=datetime.now(UTC))
+        return replace(ended, reason=reason, image=item.image)
 
     def _is_long(self, seconds: float) -> bool:
         return seconds >= self._hold - _SLACK_SECONDS

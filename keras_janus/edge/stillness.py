@@ -37,14 +37,13 @@ class LastAnswer:
     def __init__(self) -> None:
         self._result: Result | None = None
         self._cells: np.ndarray = np.zeros(0)
-        self._seconds = 0.0
-        self._unconfirmed = False
+        self._model, self._seconds, self._unconfirmed = "", 0.0, False
 
     def answer(
-        self, pixels: np.ndarray, seconds: float, compute: Callable[[], Result]
+        self, pixels: np.ndarray, seconds: float, model: str, compute: Callable[[], Result]
     ) -> tuple[Result, bool]:
         """The result for a frame or a clip, and whether it is the last one again."""
-        cells, last = _cells(pixels), self._result
+        cells, last = _cells(pixels), self._result if model == self._model else None
         still = (
             last is not None
             and seconds - self._seconds < REFRESH_SECONDS
@@ -52,7 +51,7 @@ class LastAnswer:
         )
         if last and still and (not self._unconfirmed or np.array_equal(cells, self._cells)):
             return last, True
-        self._result, self._cells, self._seconds = compute(), cells, seconds
+        self._result, self._cells, self._model, self._seconds = compute(), cells, model, seconds
         self._unconfirmed = not still and last is not None and _is_narrow_change(last, self._result)
         return self._result, False
 

@@ -5,10 +5,11 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -38,133 +39,114 @@ _SAME_REGION = 0.02  # Of the frame, on each side.
 
 
 @dataclass(frozen=True)
-class Silence:
-    """A camera's next frame has been awaited for this long."""
+class StreamOptions:
+    """The arguments of `Client.stream`."""
 
-    seconds: float
+    regions: Regions
+    fps: float | None = None
+    skip_unchanged: bool = False
+    smooth_seconds: float = 0
+    live: bool | None = None
+    collect: str | os.PathLike[str] | None = None
 
 
-@dataclass(frozen=True)
-class Answered:
+class Answered(NamedTuple):
     """A result, and the region that it is for. A clip has no `image`."""
 
     result: Result
     image: Image.Image | None = None
 
 
-News = Generator[Answered | Silence, None, None]
+# Between answers come the seconds for which a camera's next frame has been awaited.
+News = Generator[Answered | float, None, None]
 
 
-def follow(
-    answer: Answer,
-    answering: Callable[[], Heads],
-    source: StreamSource,
-    stop: threading.Event,
-    regions: Regions,
-    *,
-    fps: float | None = None,
-    skip_unchanged: bool = False,
-    smooth_seconds: float = 0,
-    live: bool | None = None,
-    collect: str | os.PathLike[str] | None = None,
-) -> News:
-    """As `Client.stream`, with word of silences. Setting `stop` ends it and releases its source.
+class Stream:
+    """As `Client.stream`. Setting `stop` ends it and releases its source.
 
     `answering` gives the next frame's model. Nothing that a former one said is reused or averaged.
     """
-    if fps is not None:
-        positive_number("fps", fps)
-    non_negative_number("smooth_seconds", smooth_seconds)
-    camera = _Camera(answering(), regions)
-    manifest = camera.heads.manifest
-    if manifest.takes_video and (part := next(filter(None, regions.values()), collect)):
-        raise ValueError(f"A video model sees whole frames, and collects none. Received: {part}")
-    read = reader_of(source, Options(fps, live, camera.min_side, every_frame=manifest.takes_video))
-    views = [_View(name, answer, skip_unchanged, smooth_seconds) for name in regions]
-    collector = None if collect is None else Collector(collect)
 
-    def inputs() -> Generator[TimedFrame, None, None]:
-        with closing(read(stop)) as frames:
-            if manifest.takes_video:
-                clips = windows(frames, manifest.preprocessing, manifest.image_shape[0])
-                yield from map(camera.resized, thinned(clips, fps))
-            else:
-                yield from map(camera.resized, frames)
+    def __init__(
+        self,
+        answer: Answer,
+        answering: Callable[[], Heads],
+        source: StreamSource,
+        options: StreamOptions,
+    ) -> None:
+        regions, fps, collect = options.regions, options.fps, options.collect
+        if fps is not None:
+            positive_number("fps", fps)
+        non_negative_number("smooth_seconds", options.smooth_seconds)
+        self._answering, self._regions, self._fps = answering, regions, fps
+        self.stop, self._told = threading.Event(), set[str]()
+        self._learn_of(answering())
+        video = self._heads.manifest.takes_video
+        if video and (part := next(filter(None, regions.values()), collect)):
+            raise ValueError(
+                f"A video model sees whole frames, and collects none. Received: {part}"
+            )
+        self._read = reader_of(source, Options(fps, options.live, self._side, every_frame=video))
+        self._views = [_View(name, answer, options) for name in regions]
+        self._collector = None if collect is None else Collector(collect)
 
-    def answers(frame: TimedFrame) -> Iterator[Answered]:
-        camera.use(answering())
-        started_ms = now_ms()
-        for view, (decoded, region) in zip(views, frame.load(), strict=True):
-            result = view.result(frame, decoded, camera.heads, started_ms)
-            if collector and not result.reused:
-                collector.offer(result, decoded.image, region)
-            yield Answered(result, None if manifest.takes_video else decoded.image)
+    def results(self) -> Generator[Result, None, None]:
+        with closing(self.news()) as news:
+            yield from (item.result for item in news if isinstance(item, Answered))
+
+    def news(self) -> News:
+        frames, awaited = read_ahead(self._frames(), self.stop, idle=_NO_FRAME), None
+        with self._collector or nullcontext(), closing(frames):
+            for frame in frames:
+                if frame is not _NO_FRAME:
+                    yield from self._answers(frame)
+                    # A recording's clock stands still while it is awaited.
+                    awaited = time.monotonic() if frame.live or frame.untimed else None
+                elif awaited:
+                    yield time.monotonic() - awaited
+
+    def _answers(self, frame: TimedFrame) -> News:
+        try:
+            if (heads := self._answering()) is not self._heads:
+                self._learn_of(heads)
             started_ms = now_ms()
+            for view, (decoded, region) in zip(self._views, frame.load(), strict=True):
+                result = view.result(frame, decoded, heads, started_ms)
+                if self._collector and not result.reused:
+                    self._collector.offer(result, decoded.image, region)
+                yield Answered(result, None if heads.manifest.takes_video else decoded.image)
+                started_ms = now_ms()
+        except ValueError:
+            if not self.stop.is_set():  # Else another thread has just closed the client.
+                raise
 
-    return _news(inputs(), answers, stop, collector)
+    def _frames(self) -> Generator[TimedFrame, None, None]:
+        """On the decoding thread. A frame's `load` gives what `_cut` makes of it."""
+        manifest = self._heads.manifest
+        with closing(self._read(self.stop)) as frames:
+            clips = windows(frames, manifest.preprocessing, manifest.image_shape[0])
+            for frame in thinned(clips, self._fps) if manifest.takes_video else frames:
+                # Most live frames may be dropped, so only the one that is taken is converted.
+                cut = partial(self._cut, frame) if frame.live else held(self._cut(frame))
+                yield replace(frame, load=cut)
 
+    def _cut(self, frame: TimedFrame) -> list[tuple[DecodedImage, Region | None]]:
+        """Each region's image for the latest model, and the region that was stretched, if any."""
+        manifest = self._heads.manifest
+        if manifest.takes_video:
+            return [(DecodedImage(frame.load(), manifest), None)]
+        image = load_image(frame.load())
+        regions = [region or self._whole(image) for region in self._regions.values()]
+        return [(DecodedImage(image, manifest, region), region) for region in regions]
 
-def only_results(news: News) -> Generator[Result, None, None]:
-    with closing(news):
-        yield from (item.result for item in news if isinstance(item, Answered))
-
-
-def _news(
-    inputs: Generator[TimedFrame, None, None],
-    answers: Callable[[TimedFrame], Iterator[Answered]],
-    stop: threading.Event,
-    collector: Collector | None,
-) -> News:
-    awaited = None
-    with collector or nullcontext(), closing(read_ahead(inputs, stop, idle=_NO_FRAME)) as frames:
-        for frame in frames:
-            if frame is _NO_FRAME:
-                if awaited:
-                    yield Silence(time.monotonic() - awaited)
-                continue
-            try:
-                yield from answers(frame)
-            except ValueError:
-                if not stop.is_set():  # Else another thread has just closed the client.
-                    raise
-            # A recording's clock stands still while it is awaited.
-            awaited = time.monotonic() if frame.live or frame.untimed else None
-
-
-class _Camera:
-    """Cuts frames into regions for the latest model, mostly on the decoding thread."""
-
-    def __init__(self, heads: Heads, regions: Regions) -> None:
-        self._regions, self._told = regions, set[str]()
-        self._learn_of(heads)
-
-    def use(self, heads: Heads) -> None:
-        if heads is not self.heads:
-            self._learn_of(heads)
-
-    def min_side(self) -> int:
-        side = self.heads.manifest.min_side
+    def _side(self) -> int:
+        """The least that a frame must be decoded at."""
+        side = self._heads.manifest.min_side
         return max(side_to_decode(region or WHOLE, side) for region in self._regions.values())
 
-    def resized(self, frame: TimedFrame) -> TimedFrame:
-        """Its `load` gives each region's image, and the region that was stretched, if any."""
-
-        def load() -> list[tuple[DecodedImage, Region | None]]:
-            manifest = self.heads.manifest
-            if manifest.takes_video:
-                return [(DecodedImage(frame.load(), manifest), None)]
-            image = load_image(frame.load())
-            regions = [region or self._whole(image) for region in self._regions.values()]
-            return [(DecodedImage(image, manifest, region), region) for region in regions]
-
-        # Most live frames may be dropped, so only the one that is taken is converted.
-        return replace(frame, load=load if frame.live else held(load()))
-
     def _learn_of(self, heads: Heads) -> None:
-        lessons = heads.lessons.lessons
-        stretched = sum(lesson.stretched for lesson in lessons)
-        self.heads, self._has_lessons = heads, bool(lessons)
-        self._lessons_are_stretched = 2 * stretched > len(lessons)
+        self._heads, lessons = heads, heads.lessons.lessons
+        self._lessons_are_stretched = 2 * sum(x.stretched for x in lessons) > len(lessons)
         # Whole photos may have been cut to any region beforehand, and so tell nothing.
         taught = sorted({lesson.region for lesson in lessons if lesson.region} - {WHOLE})
         has_whole = any(lesson.region in (None, WHOLE) for lesson in lessons)
@@ -178,7 +160,7 @@ class _Camera:
 
     def _whole(self, image: Image.Image) -> Region | None:
         """With no region given, all of the frame is seen, unless the lessons were cropped."""
-        manifest = self.heads.manifest
+        manifest = self._heads.manifest
         if self._lessons_are_stretched:
             return WHOLE
         rows, columns = manifest.preprocessing.size
@@ -186,7 +168,7 @@ class _Camera:
         crops = any(isinstance(x.resize, int) for x in manifest.preprocessings)
         if not crops or max(ratio, 1 / ratio) < _SAME_PROPORTIONS:
             return None
-        if not self._has_lessons:
+        if not self._heads.lessons.lessons:
             return WHOLE
         self._tell(
             "The lessons were cropped to their centres, so the frames are too, and their sides go "
@@ -211,12 +193,9 @@ def _text(region: Region) -> str:
 class _View:
     """What a stream remembers of one region, for as long as one model answers."""
 
-    def __init__(
-        self, name: str | None, answer: Answer, skip_unchanged: bool, smooth_seconds: float
-    ) -> None:
-        self._name, self._answer = name, answer
-        self._skips, self._smooth_seconds = skip_unchanged, smooth_seconds
-        self._last, self._last_model = LastAnswer(), ""
+    def __init__(self, name: str | None, answer: Answer, options: StreamOptions) -> None:
+        self._name, self._answer, self._smooth_seconds = name, answer, options.smooth_seconds
+        self._last = LastAnswer() if options.skip_unchanged else None
         self._mean, self._mean_model = np.zeros(1), ""
         self._weight, self._seconds = 0.0, -math.inf
 
@@ -224,11 +203,9 @@ class _View:
         self, frame: TimedFrame, image: DecodedImage, heads: Heads, started_ms: float
     ) -> Result:
         compute = partial(self._answer, image, started_ms)
-        if heads.model_id != self._last_model:
-            self._last, self._last_model = LastAnswer(), heads.model_id
-        if self._skips:
+        if self._last:
             pixels = image.pixels(heads.manifest.frozen or heads.manifest.model)
-            result, reused = self._last.answer(pixels, frame.seconds, compute)
+            result, reused = self._last.answer(pixels, frame.seconds, heads.model_id, compute)
         else:
             result, reused = compute(), False
         if reused:

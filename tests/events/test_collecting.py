@@ -12,7 +12,7 @@ from PIL import Image
 
 from keras_janus.edge import collecting
 from keras_janus.edge.collecting import Collector
-from keras_janus.edge.streams import follow
+from keras_janus.edge.streams import Stream, StreamOptions
 from keras_janus.teaching.pictures import collected_region
 from tests.events.support import heads_of, result_of
 
@@ -46,8 +46,8 @@ def test_a_stream_saves_each_regions_distinct_frames_once_even_after_a_restart(t
     regions = {"left": (0.0, 0.0, 0.5, 1.0), "belt_2": (0.5, 0.25, 1.0, 1.0)}
     frames = [scene(0), scene(0, noise=8), scene(1), scene(0, noise=9)]
     for _ in range(2):
-        stop, answer = threading.Event(), lambda *_: doubting(63)
-        list(follow(answer, lambda: HEADS, frames, stop, regions, collect=tmp_path))
+        options = StreamOptions(regions, collect=tmp_path)
+        list(Stream(lambda *_: doubting(63), lambda: HEADS, frames, options).results())
     paths = sorted(tmp_path.iterdir())
     for path, name in zip(paths, ["left", "belt-2"] * 2, strict=True):
         assert re.fullmatch(

@@ -1,7 +1,6 @@
 """Streams that look at parts of the frame."""
 
 import io
-import threading
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from PIL import Image
 import keras_janus as kj
 from keras_janus.bundle.lessons import Lesson
 from keras_janus.cloud.in_process import InProcess
-from keras_janus.edge.streams import follow, only_results
+from keras_janus.edge.streams import Stream, StreamOptions
 from keras_janus.media import streams as sources
 from keras_janus.media.preprocessing import WHOLE
 from tests.events.support import heads_of, result_of
@@ -46,7 +45,7 @@ def side_is_seen(width=160, lessons=(), region=None):
         seen.append(image.pixels(heads.manifest.model).max() > 0)
         return result_of("a", heads)
 
-    list(follow(answer, lambda: heads, [frame] * 3, threading.Event(), {None: region}))
+    list(Stream(answer, lambda: heads, [frame] * 3, StreamOptions({None: region})).results())
     return all(seen)
 
 
@@ -101,9 +100,8 @@ def test_a_large_jpeg_is_decoded_once_and_as_finely_as_the_model_now_needs(monke
         sides.append(shot.image.height)
         return result_of("a", current[0])
 
-    frames, stop = [buffer.getvalue()] * 6, threading.Event()
-    news = follow(answer, lambda: current[0], frames, stop, regions, skip_unchanged=True)
-    for _ in only_results(news):
+    frames, options = [buffer.getvalue()] * 6, StreamOptions(regions, skip_unchanged=True)
+    for _ in Stream(answer, lambda: current[0], frames, options).results():
         current[0] = heads_of(size=8 + 8 * len(sides) if len(sides) > 1 else 8)
     assert len(decoded) == 6
     assert sides[:2] == [400, 25]

@@ -14,7 +14,7 @@ from PIL import Image
 
 from keras_janus.edge import events as module
 from keras_janus.edge.events import EventFinder, payload
-from keras_janus.edge.streams import Answered, follow
+from keras_janus.edge.streams import Answered, Stream, StreamOptions
 from tests.events.support import heads_of, result_of
 from tests.pages import ROOT, blocks
 
@@ -189,7 +189,7 @@ def test_a_silent_camera_ends_what_is_open_before_it_is_back(monkeypatch):
     def answer(*_):
         return result_of("a", HEADS)
 
-    news = follow(answer, lambda: HEADS, camera(), threading.Event(), {None: None}, live=True)
+    news = Stream(answer, lambda: HEADS, camera(), StreamOptions({None: None}, live=True)).news()
     events = EventFinder(lambda: HEADS, 0, ()).events(news)
     assert [next(events).reason for _ in range(2)] == [None, "outage"]
     back.set()

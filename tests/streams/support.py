@@ -15,7 +15,7 @@ from keras_janus.bundle.manifest import Manifest, StoredFile
 from keras_janus.core.network import Network, Origin
 from keras_janus.core.schedule import Schedule
 from keras_janus.edge.result import Result
-from keras_janus.edge.streams import follow, only_results
+from keras_janus.edge.streams import Stream, StreamOptions
 from keras_janus.media.preprocessing import Preprocessing, check_regions
 from keras_janus.teaching.heads import Heads
 
@@ -32,8 +32,7 @@ def watched(source, read=np.mean, *, shape=(32, 48, 3), kind="softmax", resize=N
 
     heads = Heads(BundleFolder(Path("absent"), manifest), {})
     regions = check_regions(options.pop("regions", None))
-    stop = threading.Event()
-    return only_results(follow(answer, lambda: heads, source, stop, regions, **options))
+    return Stream(answer, lambda: heads, source, StreamOptions(regions, **options)).results()
 
 
 def slowly(read, seconds):
