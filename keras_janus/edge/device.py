@@ -84,18 +84,18 @@ class Model:
 
 
 class Device:
-    """Safe across threads. `lock` guards the planner, and is never held while working."""
+    """Safe across threads. `lock` guards the planner and the model. No work is done under it."""
 
     def __init__(
         self, model: Model, engine: Engine, profile: Profile, transport: Transport | None
     ) -> None:
         self.model, self.engine, self.profile, self.transport = model, engine, profile, transport
-        self.lock, self.planner = threading.Lock(), Planner()
+        self.lock, self._replanning, self.planner = threading.Lock(), threading.Lock(), Planner()
         self._server: ServerInfo | None = None
         self._refusal: ConfigurationError | None = None
         self._logged: set[str] = set()
         self._warned_of_deadline = self._closed = False
-        self.strategy = self._strategy(None)
+        self.strategy = self._strategy(model, None)
         mean_cost = model.rules.mean_cost
         self.budget: Budget | OrderedBudget | None = Budget(mean_cost) if mean_cost else None
 
@@ -107,9 +107,10 @@ class Device:
         same_plans = (former.calibration, former.rules) == (model.calibration, model.rules)
         if not (same_plans or model.networks_alone() <= self.engine.models.keys()):
             return False
-        self.model = model
-        if not same_plans:
-            self.strategy = self._strategy(self._server)
+        with self._replanning:
+            strategy = self.strategy if same_plans else self._strategy(model, self._server)
+            with self.lock:  # No frame runs one model by the plans of another.
+                self.model, self.strategy = model, strategy
         return True
 
     def connect(self, *, strict: bool) -> None:
@@ -181,8 +182,9 @@ class Device:
         at_ms = now_ms()
         try:
             ping, padded, server = measured.result()
-            if server is not self._server:
-                self.strategy, self._server = self._strategy(server), server
+            with self._replanning:
+                if server is not self._server:
+                    self.strategy, self._server = self._strategy(self.model, server), server
         except Exception as error:  # Of any kind, since a server's profile is not ours to trust.
             # A traceback would keep this device, and its engine, for as long as the future lives.
             error.__traceback__ = None
@@ -196,7 +198,7 @@ class Device:
             with self.lock:
                 self.planner.probed(at_ms, ping, padded)
 
-    def _strategy(self, server: ServerInfo | None) -> Strategy:
+    def _strategy(self, model: Model, server: ServerInfo | None) -> Strategy:
         """Until the server is known, the edge's profile and the usual codecs stand in."""
         codecs = None
         if server:
@@ -204,7 +206,7 @@ class Device:
         elif self.transport:
             codecs = {*(name for name, codec in IMAGE_CODECS.items() if codec.usual), *TOKEN_CODECS}
         cloud = server.profile if server else self.profile
-        return Strategy.of(self.model.calibration, self.model.rules, self.profile, cloud, codecs)
+        return Strategy.of(model.calibration, model.rules, self.profile, cloud, codecs)
 
 
 class _Driver:
@@ -213,8 +215,10 @@ class _Driver:
     def __init__(
         self, device: Device, engine: Engine, image: DecodedImage, started_ms: float
     ) -> None:
-        self._device, self._model, self._engine, self._image = device, device.model, engine, image
-        self._strategy, self._started_ms, self._lap_ms = device.strategy, started_ms, started_ms
+        self._device, self._engine, self._image = device, engine, image
+        with device.lock:
+            self._model, self._strategy = device.model, device.strategy
+        self._started_ms = self._lap_ms = started_ms
         self._charged: float | None = None  # What the budget has taken for this frame.
         self._stages_ms: dict[str, float] = {}
         self._predictions: dict[Plan, Prediction] = {}

@@ -2,19 +2,26 @@ import asyncio
 import gc
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import keras_janus as kj
+from keras_janus.bundle.calibration import read_calibration, with_calibration
+from keras_janus.bundle.decoded import DecodedImage
+from keras_janus.bundle.folder import BundleFolder
+from keras_janus.bundle.writing import updating
 from keras_janus.cli.demo_stand_ins import ThrottlingProxy
 from keras_janus.cloud.server import ServerProcess
+from keras_janus.edge.strategy import Strategy
 from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime import profiler
 from keras_janus.runtime.profiles import edge_engine
@@ -244,3 +251,24 @@ def test_numpy_numbers_give_a_plain_plan(tiny_bundle, server, photo):
     with kj.Client(tiny_bundle, server.url, point=np.int64(2), alpha=np.float32(0.5)) as client:
         plan = client.classify(photo, deadline_ms=np.float32(60_000)).plan
     assert json.dumps([plan.point, plan.alpha]) == "[2, 0.5]"
+
+
+def test_a_frame_during_a_reload_has_one_model_and_its_plans(
+    tiny_bundle, photo, tmp_path, monkeypatch
+):
+    bundle = BundleFolder.open(shutil.copytree(tiny_bundle, tmp_path / "bundle"))
+    during, of, calibration = [], Strategy.of, read_calibration(bundle)
+
+    def with_a_frame(*arguments):  # As from a thread that was decoding when the reload began.
+        during.append(device.answer(DecodedImage(photo, bundle.manifest), 0.0, 1e-3))
+        return of(*arguments)
+
+    with kj.Client(bundle.folder, deadline_ms=1e-3, load_engine=by_tokens) as client:
+        device, before = client._device, client.classify(photo)
+        monkeypatch.setattr(Strategy, "of", with_a_frame)
+        with updating(bundle) as (writer, manifest):
+            unpruned = replace(calibration, levels=calibration.levels[:1])
+            writer.commit(with_calibration(writer, manifest, unpruned))
+        after = client.classify(photo)
+    assert before.model != after.model
+    assert [(x.model, x.plan) for x in during] == [(before.model, before.plan)]
