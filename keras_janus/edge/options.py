@@ -223,7 +223,7 @@ def cascade_plans(
     table, target = CascadeTable(calibration), agreement_target(rules)
     on_edge = calibration.default if rules.own_cascade else None
     if on_edge and rules.min_agreement is not None:
-        on_edge = table.by_agreement(on_edge.first, rules.min_agreement)
+        on_edge = table.by_agreement(on_edge.first, on_edge.second, rules.min_agreement)
     if rules.mean_cost is not None:
         on_edge = table.by_cost(rules.mean_cost, rules.cost)
     if on_edge:
@@ -235,7 +235,7 @@ def cascade_plans(
         cost = rules.cost if rules.fixes_level else _default_cost(levels[0].level)
         asked = Rules(alpha=rules.alpha, cost=cost)
         first, second = allowed_plans(calibration, asked, None).local[0], levels[0]
-        cascades, ways = (table.by_agreement(first.level, target),), []
+        cascades, ways = (table.by_agreement(first.level, second, target),), []
         if nearest and edge:
             asking = table.fewest_bytes(first.level, target, nearest, edge)
             cascades, ways = (asking, *cascades), [asking.second.route or nearest[0]]
@@ -305,14 +305,11 @@ class CascadeTable:
         second = Plan(level_for_cost(self._levels, half)) if first.cost < half / 2 else self._whole
         return Cascade(first, DEFAULT_THRESHOLD, second if second.level != first else self._whole)
 
-    def by_agreement(self, first: Level, target: float, route: Route | None = None) -> Cascade:
-        """The fewest second opinions that reach `target`, or else those that come closest.
-
-        The exported model gives them: on the edge, or on the server by `route`.
-        """
-        rows = self._rows(first, Plan(self._whole.level, route))
+    def by_agreement(self, first: Level, second: Plan, target: float) -> Cascade:
+        """The fewest second opinions that reach `target`, or else those that come closest."""
+        rows = self._rows(first, second)
         needed = max(rows, key=lambda x: (min(least_agreement(x) or 0.0, target), -(x.share or 0)))
-        if route or target < DEFAULT_AGREEMENT:
+        if second.route or target < DEFAULT_AGREEMENT:
             return needed
         few = [x for x in rows if (x.share or 0) <= _WORTH_A_SECOND_PASS + 0.005]
         return max(needed, few[-1], key=lambda x: x.threshold)
@@ -326,14 +323,15 @@ class CascadeTable:
             among = [min(among, key=lambda route: route.quality.loss)]
 
         def shortfall_and_bytes(route: Route) -> tuple[float, float]:
-            found = self.by_agreement(first, target, route)
+            found = self.by_agreement(first, self._whole.sent_by(route), target)
             size = route.size or edge.codec(route.codec, route.point).size(1)
             return max(target - (least_agreement(found) or 0.0), 0.0), (found.share or 0) * size
 
-        return self.by_agreement(first, target, min(among, key=shortfall_and_bytes))
+        best = min(among, key=shortfall_and_bytes)
+        return self.by_agreement(first, self._whole.sent_by(best), target)
 
     def _rows(self, first: Level, second: Plan) -> list[Cascade]:
-        """The cascades from `first` to the exported model, by rising share.
+        """The cascades from `first` to `second`, by rising share.
 
         For a route that thresholds were not measured with, all that it loses is laid on the unsure
         frames, and the figure is only as sure as the fewer of the two sets of images make it.

@@ -136,15 +136,16 @@ class Planner:
     ) -> Choice | None:
         """The cascade's own level if it is safely in time, or else the best cheaper one that is,
         and that has under half of the first one's errors.
+
+        A measured second level helps on the unsure frames, even if it is worse on the others.
         """
-        if not first.cascades:
-            return None
-        now, wanted = self.estimates, first.cascades[-1].second
+        cascade, now = first.cascades[-1], self.estimates
+        wanted, helps = cascade.second, math.inf if cascade.share else first.error
         in_time = [
             x
             for x in strategy.restarts
             if x.plan.cost <= wanted.cost and (left_ms is None or _is_safe(x, now, left_ms))
-            if x.error < first.error / (1 if x.plan == wanted else 2)
+            if x.error < (helps if x.plan == wanted else first.error / 2)
         ]
         return min(in_time, key=lambda x: (x.plan != wanted, x.error), default=None)
 

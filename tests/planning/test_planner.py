@@ -7,7 +7,7 @@ from keras_janus.core.plan import Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Line
 from keras_janus.core.quality import EXACT, Quality
 from keras_janus.edge.estimates import Conditions, Exchange, edge_spread
-from keras_janus.edge.options import least_agreement
+from keras_janus.edge.options import Rules, least_agreement
 from tests.planning.support import DEFAULTS, SMALL, connected, strategy
 
 DEFAULT = strategy()
@@ -146,3 +146,16 @@ def test_a_cost_takes_the_most_accurate_level_within_it():
         assert plans.remote.choices[0].plan.cost <= cost
         assert {choice.plan.variant for choice in plans.remote.choices} == {None}
         assert [x.plan.variant for x in plans.local.choices[:1]] == [variant] * (not point)
+
+
+@pytest.mark.parametrize(("target", "threshold"), [(None, 0.2), (0.93, 0.4)])
+def test_a_default_cascade_may_end_on_a_pruned_level(target, threshold):
+    """Its measured rows count, though the small network diverges less on the average frame."""
+    small = Level(SMALL, SMALL.schedule, Quality(0.85, 0.001, 1000))
+    half = Plan(next(x for x in DEFAULTS.levels if x.cost <= 0.5))
+    rows = [Cascade(small, x, half, x, y, images=1000) for x, y in ((0.2, 0.92), (0.4, 0.96))]
+    calibration = replace(DEFAULTS.plus([small], rows), default=rows[0])
+    rules = vars(Rules(min_agreement=target).for_bundle(calibration))
+    plans = strategy(calibration=calibration, codecs=None, **rules)
+    assert plans.usual.cascades[-1].threshold == threshold
+    assert connected().second_opinion(plans, plans.usual, None).plan == half
