@@ -47,10 +47,10 @@ class Batch:
         workers: int | None = None,
     ) -> None:
         self.model, self.deadline_ms, self.has_link = device.model, deadline_ms, bool(transport)
-        self._device = Device(device.model, device.engine, device.profile, transport)
+        self._device = Device(self.model, device.engine, device.profile, transport)
         if isinstance(device.budget, Budget):
             self._device.budget = OrderedBudget(device.budget)
-        load = partial(_another_engine, device.engine, device.model.bundle, options)
+        load = partial(_another_engine, device.engine, self.model.bundle, options)
         others = [load] * (resolve_threads(workers or options.threads) - 1)
         self._pool = WorkerPool(device.engine if options.threads == 1 else load, *others)
 
@@ -77,10 +77,13 @@ class Batch:
         self, sources: Iterable[ImageSource], region: Region | None
     ) -> Generator[Result | ValueError, None, None]:
         """As `Client.classify_many`."""
+        manifest = self.model.manifest
+        if region and manifest.takes_video:
+            raise ValueError(f"A video model sees whole frames. Received: region={region}")
 
         def read(source: ImageSource) -> DecodedImage | ImageError:
             try:
-                return DecodedImage(source, self.model.manifest, region)
+                return DecodedImage(source, manifest, region)
             except ImageError as error:
                 return _without_frames(error)
 

@@ -90,7 +90,8 @@ class Device:
         self, model: Model, engine: Engine, profile: Profile, transport: Transport | None
     ) -> None:
         self.model, self.engine, self.profile, self.transport = model, engine, profile, transport
-        self.lock, self._replanning, self.planner = threading.Lock(), threading.Lock(), Planner()
+        self.lock, self.planner = threading.Lock(), Planner()
+        self._replanning = threading.Lock()  # A probe and a reload each make a new strategy.
         self._server: ServerInfo | None = None
         self._refusal: ConfigurationError | None = None
         self._logged: set[str] = set()
@@ -219,7 +220,8 @@ class _Driver:
         with device.lock:
             self._model, self._strategy = device.model, device.strategy
         self._started_ms = self._lap_ms = started_ms
-        self._charged: float | None = None  # What the budget has taken for this frame.
+        # What the budget has allowed for. A frame that it never judges has its mean cost to spend.
+        self._charged = device.budget.mean_cost if device.budget else 0.0
         self._stages_ms: dict[str, float] = {}
         self._predictions: dict[Plan, Prediction] = {}
         self._cut: Activations
@@ -244,7 +246,8 @@ class _Driver:
                     self._lap("plan")
                 for action in actions:
                     if isinstance(action, Answer):
-                        self._settle(action.cost)
+                        if device.budget:
+                            device.budget.charge(action.cost - self._charged)
                         return action
                     self._do(action)
                 event = self._next_event()
@@ -363,12 +366,6 @@ class _Driver:
             admitted = budget.admit(cascade, margin)
             self._charged = plan.cost + admitted * cascade.second.cost
         return frame.Computed(margin=margin, over_budget=not admitted)
-
-    def _settle(self, cost: float) -> None:
-        if budget := self._device.budget:
-            foreseen = budget.mean_cost if self._charged is None else self._charged
-            if not math.isclose(cost, foreseen):
-                budget.charge(cost - foreseen)
 
     def _has_reply(self) -> bool:
         return bool(self._reply and self._reply.done() and not self._reply.exception())

@@ -14,7 +14,7 @@ LEAST_PADDING, MOST_PADDING = 8192, 65_536
 _BYTES_PER_MS_PER_MBPS = 125
 _COLD_START = 10.0 * _BYTES_PER_MS_PER_MBPS
 _MAX_AGE_MS = 2000.0
-_last_five = partial(deque, maxlen=5)
+_WINDOW = 5
 _LOG_RATIOS = np.concatenate([np.arange(-6, -1, 0.1), np.arange(-1, 1, 0.01), np.arange(1, 6, 0.1)])
 _RATIOS = np.exp(_LOG_RATIOS)
 
@@ -103,9 +103,9 @@ class Conditions:
     late_loss: float = 1.0
     resize_ms: float = 0.0
     may_be_faster: bool = True
-    _pings: deque[float] = field(default_factory=_last_five)
-    _transfers: deque[_Transfer] = field(default_factory=_last_five)
-    _cloud_slowdowns: deque[float] = field(default_factory=lambda: _last_five([1.0]))
+    _pings: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
+    _transfers: deque[_Transfer] = field(default_factory=lambda: deque(maxlen=_WINDOW))
+    _cloud_slowdowns: deque[float] = field(default_factory=lambda: deque([1.0], _WINDOW))
 
     @property
     def jitter_ms(self) -> float:
@@ -174,6 +174,7 @@ class Conditions:
         self.may_be_faster = sending_ms <= self.jitter_ms
         if self.may_be_faster:
             rate = max(rate, self.bytes_per_ms)
+            # Earlier bounds rise too, or a longer round trip would pass for a thin link.
             for bound in (x for x in transfers if x.is_bound):
                 bound.rate = max(bound.rate, rate)
         transfers.append(_Transfer(now_ms, rate, self.may_be_faster))

@@ -123,7 +123,8 @@ class FrameMachine:
 
     def open(self, now_ms: float) -> Network:
         """The network that is likely to need its pixels first. `Ready` says that it has them."""
-        planner, strategy, self._now_ms = self._planner, self._strategy, now_ms
+        planner, strategy = self._planner, self._strategy
+        self._now_ms = now_ms
         if (left_ms := self._left_ms) is not None and (small := planner.standby(strategy, left_ms)):
             first = planner.image_first(strategy, left_ms - planner.estimates.resize_ms)
             self._opening, self._sends_first = (first or small).plan.level.network, bool(first)
@@ -219,7 +220,8 @@ class FrameMachine:
         if isinstance(event, Replied):
             planner.answered(self._now_ms, sent, self._reply_ms, event.exchange)
             whole = self._first.cascades[-1].second if self._first.cascades else sent.plan
-            self._held, self._cost = sent, self._cost + max(whole.cost - sent.edge_cost, 0.0)
+            self._cost += max(whole.cost - sent.edge_cost, 0.0)
+            self._held = sent
             self._probe(sent.size)
             return
         planner.unanswered(self._now_ms, self._now_ms - self._sent_ms, self._reply_ms)
@@ -242,6 +244,7 @@ class FrameMachine:
     def _run(
         self, choice: Choice, stage: str, from_cut: bool = False, judged: bool = False
     ) -> Awaited:
+        """Starts it, with a timer if an answer is at hand. `handle` notes how it ends."""
         resize_ms = 0.0
         if self._resize_ms and choice.plan.level.network != self._opening:
             resize_ms, self._resize_ms = self._resize_ms, 0.0
@@ -260,10 +263,13 @@ class FrameMachine:
         share = min(max(took_ms / max(run.edge_ms, 1e-3), 0.0), 1.0)
         if isinstance(event, Computed):
             estimates.computed(run, took_ms)
-            self._held, share = self._held if run.plan.codec else run, 1.0
+            share = 1.0
+            if not run.plan.codec:  # A packet is no answer.
+                self._held = run
         elif isinstance(event, TimeUp):
             estimates.stopped(run, took_ms)
-        self._running, self._cost = None, self._cost + share * self._run_cost
+        self._cost += share * self._run_cost
+        self._running = None
 
     def _wait(self, wait_ms: float) -> Awaited:
         self._actions.append(SetTimer(self._now_ms + wait_ms))

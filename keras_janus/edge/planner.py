@@ -140,17 +140,18 @@ class Planner:
         A measured second level helps on the unsure frames, even if it is worse on the others.
         """
         cascade, now = first.cascades[-1], self.estimates
-        wanted, helps = cascade.second, math.inf if cascade.share else first.error
+        wanted, most_error = cascade.second, math.inf if cascade.share else first.error
         in_time = [
             x
             for x in strategy.restarts
             if x.plan.cost <= wanted.cost and (left_ms is None or _is_safe(x, now, left_ms))
-            if x.error < (helps if x.plan == wanted else first.error / 2)
+            if x.error < (most_error if x.plan == wanted else first.error / 2)
         ]
         return min(in_time, key=lambda x: (x.plan != wanted, x.error), default=None)
 
     def answered(self, now_ms: float, sent: Choice, expected_ms: float, by: Exchange) -> None:
-        now, codec, self._failures = self.estimates, sent.plan.codec, 0
+        now, codec = self.estimates, sent.plan.codec
+        self._failures = 0
         if now.link_up:
             now.link.observe((by.network_ms + by.server_ms) / expected_ms)
         factor = now.size_factors.get(codec, 1.0)

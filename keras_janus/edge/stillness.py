@@ -43,7 +43,8 @@ class LastAnswer:
         self, pixels: np.ndarray, seconds: float, model: str, compute: Callable[[], Result]
     ) -> tuple[Result, bool]:
         """The result for a frame or a clip, and whether it is the last one again."""
-        cells, last = _cells(pixels), self._result if model == self._model else None
+        cells = _cells(pixels)
+        last = self._result if model == self._model else None
         still = (
             last is not None
             and seconds - self._seconds < REFRESH_SECONDS
