@@ -1,115 +1,121 @@
-"""Time and scratch memory of MECConv2D, beside im2col + GEMM and the native Conv2D.
+"""`MECConv2D` beside the native layer and im2col, on the paper's twelve layers and one thread."""
 
-    python benchmarks/mec.py time   [--backward] [--xla]
-    python benchmarks/mec.py memory [--backward] [--xla]
-    python benchmarks/mec_report.py
-
-Each run takes one to three minutes and 3 GB (im2col on cv4 needs 142 MiB for each
-image), and adds its rows to the results file. `--layers`, `--batches` and `--methods` run a
-part. Times are the process's CPU time on one thread, which other programs disturb little.
-`memory` needs Linux and glibc.
-"""
-
-import argparse
 import ctypes
-import json
 import os
-import re
-import statistics
-import time
-from pathlib import Path
+from contextlib import redirect_stdout
+from functools import partial
 
-RESULTS = Path("build/mec_results.jsonl")
-M_MMAP_THRESHOLD = -3
+import numpy as np
 
+from benchmarks.measure import in_turns, peak_mb
 
-def median_milliseconds(functions, seconds):
-    """Runs the functions in turn, for at least three rounds and about `seconds` in all."""
-    samples = {method: [] for method in functions}
-    deadline, rounds = time.process_time() + seconds, 0
-    while rounds < 3 or time.process_time() < deadline:
-        for method, function in functions.items():
-            start = time.process_time()
-            function()
-            samples[method].append((time.process_time() - start) * 1e3)
-        rounds += 1
-    return {method: statistics.median(times) for method, times in samples.items()}
-
-
-def peak_bytes(function, *arguments):
-    """How far a call takes the process's resident memory above what it held, and its result."""
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _status_bytes("VmRSS")
-    result = function(*arguments)
-    return _status_bytes("VmHWM") - before, result
+BATCH, TURNS, LIMIT, M_MMAP_THRESHOLD = 8, 3, 4 << 20, -3
+# Input side, channels, kernel side, filters, stride.
+LAYERS = {
+    "cv1": (227, 3, 11, 96, 4),
+    "cv2": (231, 3, 11, 96, 4),
+    "cv3": (227, 3, 7, 64, 2),
+    "cv4": (224, 64, 7, 64, 2),
+    "cv5": (24, 96, 5, 256, 1),
+    "cv6": (12, 256, 3, 512, 1),
+    "cv7": (224, 3, 3, 64, 1),
+    "cv8": (112, 64, 3, 128, 1),
+    "cv9": (56, 64, 3, 64, 1),
+    "cv10": (28, 128, 3, 128, 1),
+    "cv11": (14, 256, 3, 256, 1),
+    "cv12": (7, 512, 3, 512, 1),
+}
 
 
-def scratch_bytes(function):
-    """The peak of a call, less the tensors that it returns."""
-    peak, results = peak_bytes(function)
-    return max(peak - sum(r.shape.num_elements() * r.dtype.size for r in results), 0)
+def times(_work):
+    for layer in LAYERS:
+        calls, images = convolutions(layer)
+        laps = in_turns(
+            {k: lambda x, f=f: f(x).shape for k, f in calls.items()}, [images] * TURNS, 1
+        )
+        ms = {method: np.median(each.ms) for method, each in laps.items()}
+        native = ms.pop("native")
+        ratios = {f"{method}_ratio": each / native for method, each in ms.items()}
+        yield "mec-time", {"layer": layer, "native_ms": native, **ratios}
 
 
-def _status_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def memory(_work):
+    """The peak of a call, less its result."""
+    without_pools()
+    for layer in LAYERS:
+        (calls, images), row = convolutions(layer), {"layer": layer}
+        for method, call in calls.items():
+            peak, outputs = peak_mb(partial(call, images))
+            row[f"{method}_MB"] = round(max(peak - 4e-6 * outputs.shape.num_elements(), 0.0), 1)
+        yield "mec-memory", row
 
 
-def return_freed_memory_at_once():
-    """Turns off the pools of TensorFlow and malloc, which would hide a peak. Call before import."""
+def in_tflite(_work):
+    """One image, on TFLite's own kernels, whose CONV_2D is im2col. The peak has all tensors."""
+    without_pools()
+    import keras
+    import tensorflow as tf
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    import keras_janus as kj
+
+    def started(content):
+        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = Interpreter(None, content, None, 1, kernels)
+        interpreter.allocate_tensors()
+        interpreter.tensor(interpreter.get_input_details()[0]["index"])().fill(1)
+        interpreter.invoke()
+        return interpreter
+
+    limited = partial(kj.MECConv2D, max_workspace_bytes=LIMIT)
+    for layer, (side, channels, taps, filters, stride) in LAYERS.items():
+        row, calls = {"layer": layer}, {}
+        for method, kind in (("native", keras.layers.Conv2D), ("limited", limited)):
+            images = keras.Input((side, side, channels), batch_size=1)
+            # As in a network, the layer's output is not the file's.
+            model = keras.Model(images, kind(filters, taps, stride)(images)[:, ::16, ::16])
+            with redirect_stdout(None):
+                content = tf.lite.TFLiteConverter.from_keras_model(model).convert()
+            row[f"{method}_MB"], interpreter = peak_mb(partial(started, content))
+            calls[method] = lambda _, interpreter=interpreter: interpreter.invoke()
+        native, ours = (np.median(x.ms) for x in in_turns(calls, range(3 * TURNS), 3).values())
+        yield "mec-tflite", row | {"native_ms": native, "limited_ratio": ours / native}
+
+
+def without_pools():
+    """Those of TensorFlow and malloc would hide a peak."""
     os.environ["TF_ONEDNN_USE_SYSTEM_ALLOCATOR"] = "1"
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 16 << 10)
 
 
-def use_one_thread():
-    """Call before importing TensorFlow. Threads that wait for work would add to the CPU time."""
-    os.environ |= {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
+def convolutions(layer):
+    """A graph for each method, which has given the native layer's result, and their input."""
+    os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
+    import keras
+    import tensorflow as tf
 
+    import keras_janus as kj
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("measure", choices=["time", "memory"])
-    parser.add_argument("--backward", action="store_true", help="forward and backward pass")
-    parser.add_argument("--xla", action="store_true", help="compile every method with XLA")
-    parser.add_argument("--layers", nargs="+", default=[f"cv{n}" for n in range(1, 13)])
-    parser.add_argument("--batches", nargs="+", type=int, default=[8, 1])
-    parser.add_argument("--methods", nargs="+", help="as in mec_methods.py")
-    parser.add_argument("--seconds", type=float, default=0.4, help="timing effort for each row")
-    parser.add_argument("--results", type=Path, default=RESULTS)
-    options = parser.parse_args()
+    side, channels, taps, filters, stride = LAYERS[layer]
+    images, outputs = tf.random.normal((BATCH, side, side, channels)), (side - taps) // stride + 1
+    native = keras.layers.Conv2D(filters, taps, stride)
+    expected = native(images)
 
-    if options.measure == "memory":
-        return_freed_memory_at_once()
-    use_one_thread()
-    from mec_methods import LAYERS, METHODS, prepare
+    def im2col(images):  # One gather of whole pixels is faster than `extract_patches`.
+        reads = np.arange(outputs)[:, None] * stride + np.arange(taps)
+        pixels = (reads[:, None, :, None] * side + reads[None, :, None, :]).ravel()
+        windows = tf.gather(tf.reshape(images, (BATCH, -1, channels)), pixels, axis=1)
+        kernel = tf.reshape(native.kernel, (-1, filters))
+        product = tf.nn.bias_add(tf.reshape(windows, (-1, len(kernel))) @ kernel, native.bias)
+        return tf.reshape(product, expected.shape)
 
-    methods = options.methods or ["native", "im2col", "mec", "any_batch", "limited"]
-    if unknown := {*options.layers} - {*LAYERS} | {*methods} - {*METHODS}:
-        parser.error(f"Choose from {[*LAYERS]} and {[*METHODS]}. Received: {sorted(unknown)}")
-    mode = ("Forward + backward" if options.backward else "Forward") + ", XLA" * options.xla
-    unit, scale = ("ms", 1) if options.measure == "time" else ("MiB", 2**20)
-    print(f"{unit:>5} batch", *(f"{method:>9}" for method in methods))
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    for batch in options.batches:
-        for layer in options.layers:
-            functions = prepare(layer, batch, methods, backward=options.backward, xla=options.xla)
-            if options.measure == "time":
-                values = median_milliseconds(functions, options.seconds)
-            else:
-                # Small readings jitter with the kernel's page counts, and are cheap to repeat.
-                repeats = range(5 if batch == 1 else 1)
-                values = {
-                    method: statistics.median(scratch_bytes(function) for _ in repeats)
-                    for method, function in functions.items()
-                }
-            cells = (f"{value / scale:9.2f}" for value in values.values())
-            print(f"{layer:>5} {batch:5}", *cells, flush=True)
-            row = {"measure": options.measure, "mode": mode, "layer": layer, "batch": batch}
-            with options.results.open("a") as file:
-                print(json.dumps({**row, "values": values}), file=file)
-
-
-if __name__ == "__main__":
-    main()
+    methods = {"native": native, "im2col": im2col}
+    for name, limit in (("MEC", None), ("limited", LIMIT)):
+        methods[name] = kj.MECConv2D(filters, taps, stride, max_workspace_bytes=limit)
+        methods[name].build(images.shape)
+        methods[name].set_weights(native.get_weights())
+    graphs = {name: tf.function(method, autograph=False) for name, method in methods.items()}
+    for graph in graphs.values():
+        if not (error := tf.reduce_max(abs(graph(images) - expected))) < 1e-3:
+            raise RuntimeError(f"A method is off by {error} on {layer}")
+    return graphs, images

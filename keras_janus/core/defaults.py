@@ -1,7 +1,8 @@
 """What is used until something is measured: a schedule for any cost, and an estimate of its loss.
 
 The schedules lie on a path through those that a search found for ViT-B/16. The estimates rank plans
-sensibly, and are never reported. benchmarks/README.md says where they come from.
+sensibly, and are never reported. They are ViT-B/16's figures on ImageNet, the cosines between
+other families' pruned and unpruned outputs, and a guess for a small network.
 """
 
 import math

@@ -6,7 +6,6 @@ frame runs on the edge, or goes to the server with a fallback, or goes through a
 """
 
 from collections.abc import Generator
-from enum import Enum
 from typing import Any
 
 from msgspec import Struct
@@ -103,7 +102,6 @@ Action = Run | Send | SetTimer | Cancel | Probe | Answer
 Awaited = tuple[type, ...]
 # They yield the kinds of event that they wait for, and are sent the first such event.
 Steps = Generator[Awaited, Any, None]
-State = Enum("State", ["CUTTING", "OTHER"])  # Only benchmarks/overheads.py reads it.
 
 
 class FrameMachine:
@@ -290,10 +288,6 @@ class FrameMachine:
         padding = self._planner.probe(self._strategy, self._now_ms, self._budget_ms, sent)
         if padding is not None:
             self._actions.append(Probe(padding))
-
-    @property
-    def state(self) -> State:
-        return State.CUTTING if self._running and self._running.plan.codec else State.OTHER
 
     @property
     def _left_ms(self) -> float | None:

@@ -1,4 +1,4 @@
-"""The web example in headless Chromium, for its tests and for benchmarks/portable.py."""
+"""The web example in headless Chromium."""
 
 import importlib.util
 import shutil

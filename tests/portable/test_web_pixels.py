@@ -138,7 +138,7 @@ def test_the_longest_side_that_is_taken_has_pillows_pixels(fitted, shape):
     reason="KERAS_JANUS_DATA must name the reference data, whose images cannot be shipped",
 )
 def test_real_photos_get_the_labels_of_classify(browser, fitted, tmp_path):
-    """On every twentieth photo. `benchmarks/portable.py page` takes them all."""
+    """On every twentieth photo."""
     photos = sorted(Path(os.environ["KERAS_JANUS_DATA"], "imagenet-val", "eval").iterdir())[::20]
     model = kj.ViT.from_preset("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
     path = kj.export_tflite(model, tmp_path / "model.tflite", portable=True)

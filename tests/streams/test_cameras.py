@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.stream_camera import PASSWORD, RtspCamera, film, now_ms, stamp_of
 from keras_janus.media import decoding, opening, streams
 from keras_janus.media.video import VideoError
+from tests.streams.cameras import PASSWORD, RtspCamera, film, now_ms, stamp_of
 from tests.streams.support import eventually, released, serving, slowly, until, values, watched
 from tests.video.films import number_of, numbered, write
 

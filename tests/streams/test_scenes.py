@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.stream_scenes import CHANGES, filmed, pair
 from keras_janus.core.task import TASKS
+from tests.streams.scenes import CHANGES, filmed, pair
 from tests.streams.support import values, watched
 from tests.video.films import numbered
 

@@ -1,7 +1,4 @@
-"""An RTSP camera on loopback: MediaMTX, fed H.264 whose frames show when they were taken.
-
-The stream tests use it too.
-"""
+"""An RTSP camera on loopback: MediaMTX, fed H.264 whose frames show when they were taken."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Simulated camera scenes, made from one photo. The stream tests use them too."""
+"""Simulated camera scenes, made from one photo."""
 
 import io
 

@@ -1,6 +1,6 @@
 """Fuzzes one of the parsers, guided by coverage. Needs `pip install atheris`.
 
-    python benchmarks/fuzz.py trace --minutes 12 --out fuzz/
+    python -m tests.fuzz trace --minutes 12 --out fuzz/
 
 An input must give a usable result or the parser's own error. The first input of each other
 outcome is saved under `--out`, and the exit status is then 1.
@@ -38,7 +38,7 @@ with atheris.instrument_imports(include=["keras_janus"]):
     from keras_janus.runtime.packet import Packets
     from keras_janus.runtime.protocol import InferRequest, read_call, read_response, write_request
 
-DATA = Path(__file__).parents[1] / "tests" / "data"
+DATA = Path(__file__).parent / "data"
 BUNDLE = DATA / "formats" / "v1" / "bundle"
 
 
