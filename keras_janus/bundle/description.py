@@ -94,7 +94,7 @@ def _network(network: Network) -> dict[str, Any]:
         "variant": network.name,
         "origin": network.origin.value,
         "source": network.source,
-        "cost": network.cost(network.schedule),
+        "cost": network.own_cost,
         "image_shape": list(network.image_shape),
         "preprocessing": network.preprocessing.get_config(),
     }

@@ -11,7 +11,7 @@ import msgspec
 
 from keras_janus.core.defaults import family_of
 from keras_janus.core.geometry import Geometry
-from keras_janus.core.network import Network, Origin
+from keras_janus.core.network import Network, Origin, short_names
 from keras_janus.core.schedule import Schedule, capped
 from keras_janus.core.task import TASKS, OutputKind, Task
 from keras_janus.media.preprocessing import Preprocessing
@@ -102,6 +102,11 @@ class Manifest:
     def frozen(self) -> Network | None:
         """The small network that the model teaches, if there is one."""
         return next((x for x in self.networks if x.origin is Origin.FROZEN), None)
+
+    def named(self, name: str) -> Network | None:
+        """The network of this full or short name."""
+        short = short_names(network.name for network in self.networks)
+        return next((x for x in self.networks if name in (str(x), short[x.name])), None)
 
     def same_model(self, other: "Manifest") -> bool:
         """Whether what was measured or trained for one holds for the other."""

@@ -29,15 +29,15 @@ _WORK_KINDS = ("distilled", "network", "keras", "classes", *MEASUREMENT_ROLES)
 def remove_network(bundle: BundleFolder, name: str) -> None:
     """Deletes a network that has its own weights, and what was measured of it."""
     with updating(bundle) as (writer, manifest):
-        names = [str(network) for network in manifest.networks if network.has_own_weights]
-        if name not in names:
+        if not ((gone := manifest.named(name)) and gone.has_own_weights):
+            names = [str(network) for network in manifest.networks if network.has_own_weights]
             raise ValueError(
                 f"The networks that can be removed from {bundle.folder} are {names}. "
                 f"Received: variant={name!r}"
             )
         calibration = recover_calibration(BundleFolder(bundle.folder, manifest))
-        rest = calibration.only(lambda network: network.name != name)
-        writer.commit(with_calibration(writer, manifest.without(lambda x: x.name == name), rest))
+        rest = calibration.only(lambda network: network != gone)
+        writer.commit(with_calibration(writer, manifest.without(lambda x: x == gone), rest))
 
 
 def intact_work(writer: Writer) -> BundleFolder | None:

@@ -20,6 +20,7 @@ from keras_janus.cli.common import (
     print_table,
 )
 from keras_janus.cloud.settings import Settings
+from keras_janus.core.network import short_names
 from keras_janus.core.task import TASKS
 from keras_janus.core.terminal import cost_text, say
 from keras_janus.runtime.registry import RUNTIMES, check_name, weights_role
@@ -187,12 +188,13 @@ def _print_files(told: Row) -> None:
 
 def _print_levels(told: Row) -> None:
     task, levels = TASKS["softmax" if told["lessons"] else told["output_kind"]], told["levels"]
+    names = short_names(level["variant"] for level in levels)
     print()
     print_table(
         ["Model", "Input", "Cost", task.heading, "At least", "Top-1", "Images"],
         (
             [
-                level["variant"] or "exported",
+                names[level["variant"]],
                 _by(level["image_shape"][-3:-1]),
                 cost_text(level["cost"]),
                 *(task.figure(level[key]) for key in ("agreement", "agreement_at_least", "top1")),

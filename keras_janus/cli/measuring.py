@@ -21,6 +21,7 @@ from keras_janus.cli.common import (
     task_of,
     updated,
 )
+from keras_janus.core.network import short_names
 from keras_janus.core.profile import Profile
 from keras_janus.core.terminal import cost_text, say
 from keras_janus.core.threads import resolve_threads
@@ -32,7 +33,6 @@ _MACHINES = option(group="Machines")
 _FORMS: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(["cost", "first_cost", "second_cost"], cost_text),
     **dict.fromkeys(["codec", "point", "mean_cost"], str),
-    "variant": lambda name: name or "exported",
     "images": lambda count: str(count or "-"),
     "bytes": "{:.0f}".format,
 }
@@ -43,13 +43,14 @@ def calibrate(bundle: BundlePath, /, *, device_out: DeviceOut = None, **options:
     with updated(bundle, device_out) as opened:
         found = opened.calibrate(**options)
     task = task_of(bundle)
+    forms = _FORMS | {"variant": short_names(x["variant"] for x in found["levels"]).__getitem__}
 
     def show(title: str, rows: list[Row], columns: dict[str, str], text: int = 1) -> None:
         """`columns` has each heading's key."""
         if rows:
             print(f"{title}\n")
             cells = (
-                [_FORMS.get(key, task.figure)(x[key]) for key in columns.values()] for x in rows
+                [forms.get(key, task.figure)(x[key]) for key in columns.values()] for x in rows
             )
             print_table(list(columns), cells, text=text)
             print()

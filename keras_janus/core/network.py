@@ -1,5 +1,7 @@
 """One of the networks that a bundle holds."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
@@ -94,6 +96,11 @@ class Network:
     def unpruned(self) -> Schedule:
         return Schedule([0] * len(self.schedule.merge))
 
+    @property
+    def own_cost(self) -> float:
+        """Its cost under its own schedule."""
+        return self.cost(self.schedule)
+
     def cost(self, schedule: Schedule) -> float:
         if self.geometry is None:
             return self.multiply_adds / unpruned_work(self.exported)
@@ -102,15 +109,13 @@ class Network:
     def schedule_for(self, cost: float) -> Schedule | None:
         """The mildest schedule under which it costs at most `cost`, if there is one."""
         if self.geometry is None:
-            return self.schedule if self.cost(self.schedule) <= cost else None
+            return self.schedule if self.own_cost <= cost else None
         return schedule_within(self.geometry, cost, self.exported)
 
     def prior(self, schedule: Schedule) -> Quality:
         cost = self.cost(schedule)
         if self.is_separate:
-            return defaults.OTHER_NETWORK.then(
-                defaults.usual_quality(cost / self.cost(self.schedule))
-            )
+            return defaults.OTHER_NETWORK.then(defaults.usual_quality(cost / self.own_cost))
         if self.origin is Origin.EXPORTED:
             return self.family.merging(cost, self.exported.num_tokens)
         return defaults.usual_quality(min(cost, 0.9))
@@ -118,3 +123,13 @@ class Network:
     def frame(self, pixels: np.ndarray) -> Activations:
         """Its input, from the pixels of its `preprocessing`."""
         return Activations(0, self.preprocessing.normalize_at(pixels, self.image_shape[-3:-1]))
+
+
+def short_names(variants: Iterable[str | None]) -> dict[str | None, str]:
+    """How tables name these networks: by their first two words, if no other starts with those.
+
+    So `mobilenetv3_large_100_ra_in1k` is `mobilenetv3_large`.
+    """
+    starts = {name: "_".join((name or "exported").split("_")[:2]) for name in variants}
+    counts = Counter(starts.values())
+    return {name: short if counts[short] == 1 else name or short for name, short in starts.items()}

@@ -194,7 +194,7 @@ def default_levels(networks: Sequence[Network]) -> tuple[Level, ...]:
     """
     model, sizes = networks[0], lower_resolutions(networks)
     limits = list(zip(sizes, model.family.lower_costs(model.exported.num_tokens), strict=False))
-    levels, least = [Level(model, model.schedule, EXACT)], model.cost(model.schedule)
+    levels, least = [Level(model, model.schedule, EXACT)], model.own_cost
     for cost in DEFAULT_COSTS:
         if cost < least and (plain := level_within(model, cost)):
             least = plain.cost

@@ -168,7 +168,7 @@ def frames_a_second(
                     times.append(time.perf_counter() - started)
         return median(times)
 
-    small, large = seconds(frozen.cost(frozen.schedule), _SMALL_FRAMES), seconds(1, _LARGE_FRAMES)
+    small, large = seconds(frozen.own_cost, _SMALL_FRAMES), seconds(1, _LARGE_FRAMES)
     return {
         "frames_a_second": 1 / (small + second_share * large),
         "model_frames_a_second": 1 / large,

@@ -16,6 +16,7 @@ from keras_janus.bundle.folder import BundleFolder
 from keras_janus.bundle.manifest import Manifest
 from keras_janus.core.clock import now_ms
 from keras_janus.core.geometry import Activations
+from keras_janus.core.network import short_names
 from keras_janus.core.plan import Level, Plan, Route
 from keras_janus.core.quality import EXACT, Quality, interval
 from keras_janus.core.schedule import Schedule
@@ -267,16 +268,16 @@ def table(rows: Sequence[dict[str, Any]], task: Task) -> tuple[list[str], list[l
         value, least, most = map(task.figure, (row.get(key), low, high))
         return value + f" ({least} to {most})".replace("%", "") * (low < high)
 
+    def name(row: dict[str, Any]) -> str:
+        then = f", then {row['second_cost']:.2f}" if row.get("second_share") else ""
+        return names[row["variant"]] + then
+
+    names = short_names(row["variant"] for row in rows)
     cells = [
-        [_name_of(row), cost_text(row["cost"]), f"{row['ms']:.1f}", *(cell(row, k) for k in shown)]
+        [name(row), cost_text(row["cost"]), f"{row['ms']:.1f}", *(cell(row, k) for k in shown)]
         for row in rows
     ]
     return ["Model", "Cost", "ms", *shown.values()], cells
-
-
-def _name_of(row: dict[str, Any]) -> str:
-    then = f", then {row['second_cost']:.2f}" if row.get("second_share") else ""
-    return (row["variant"] or "exported") + then
 
 
 def evaluate(

@@ -97,10 +97,10 @@ def _level(
 
 
 def _network(bundle: BundleFolder, heads: Heads, name: str) -> Network:
-    networks = {str(network): network for network in bundle.manifest.networks}
-    if name not in networks:
-        raise ValueError(f"`variant` must be in {list(networks)}. Received: variant={name!r}")
-    if heads.may_answer(network := networks[name]):
+    if not (network := bundle.manifest.named(name)):
+        names = list(map(str, bundle.manifest.networks))
+        raise ValueError(f"`variant` must be in {names}. Received: variant={name!r}")
+    if heads.may_answer(network):
         return network
     cause = "The lessons' pictures are only where they were taught: write the file there"
     if network == bundle.manifest.frozen:

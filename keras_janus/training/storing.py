@@ -131,8 +131,8 @@ def separate_level(manifest: Manifest, origin: Origin, model: Model, source: Sou
     """Its network is named after `source`. Raises unless it is cheaper than the bundle's model."""
     name, told = network_name(manifest.networks, origin, source), source_name(source)
     network = network_of(manifest, name, origin, model, told)
-    video, own = len(network.image_shape) != 3, manifest.model.cost(manifest.schedule)
-    if video or (cost := network.cost(network.schedule)) >= own:
+    video, own = len(network.image_shape) != 3, manifest.model.own_cost
+    if video or (cost := network.own_cost) >= own:
         found = "a video model" if video else f"{cost / own:.2f} times that"
         raise ValueError(
             "The network must take single images, and do less work than the bundle's model. "

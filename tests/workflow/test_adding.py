@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -49,6 +50,25 @@ def test_a_vit_is_reordered_and_runs_on_each_runtime(bundle, paths, cli, tmp_pat
         assert result.plan.variant == "my_small"
         np.testing.assert_allclose(result.logits, wanted, atol=1e-4)
     assert str(tmp_path) not in json.dumps(bundle.info())
+
+
+def test_a_short_name_serves_while_it_is_one_networks(bundle, cli, tmp_path):
+    def add(name):
+        colour_network().save(tmp_path / f"{name}.keras")
+        bundle.add(tmp_path / f"{name}.keras", labels=RGB, preprocessing="unit")
+
+    def shown():
+        return set(re.findall(r"(?m)^tiny_net\w*", cli("info", bundle.__fspath__()).stdout))
+
+    add("tiny_net_one")
+    assert shown() == {"tiny_net"}
+    add("tiny_net_two")
+    assert shown() == {"tiny_net_one", "tiny_net_two"}
+    with pytest.raises(ValueError, match=r"tiny_net_two.*variant='tiny_net'"):
+        bundle.remove("tiny_net")
+    bundle.remove("tiny_net_one")
+    bundle.remove("tiny_net")
+    assert shown() == set()
 
 
 def test_a_wrong_order_is_refused_by_add_and_by_calibrate(bundle, colours, caplog):
