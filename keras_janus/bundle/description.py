@@ -1,6 +1,8 @@
 """What a bundle is, as plain data."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from keras_janus.bundle.calibration import read_calibration
@@ -15,7 +17,8 @@ from keras_janus.core.quality import Quality
 def describe(bundle: BundleFolder) -> dict[str, Any]:
     """Checks every file too. `levels` and `lessons` are empty if either cannot be read."""
     manifest = bundle.manifest
-    files = [_file(bundle, role) for role in manifest.files]
+    with ThreadPoolExecutor() as pool:  # Hashing lets other threads run.
+        files = list(pool.map(partial(_file, bundle), manifest.files))
     if any(x["problem"] for x in files) and BundleFolder.open(bundle.folder).manifest != manifest:
         raise BundleError(f"{bundle.folder} got another model while it was checked")
     try:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from keras_janus.api import Bundle, Row
 from keras_janus.bundle.device import check_device_folder
+from keras_janus.bundle.folder import BundleFolder
 from keras_janus.cli.common import (
     AsJson,
     BundlePath,
@@ -52,7 +53,7 @@ def create(
         check_device_folder(path, device_out)
     bundle = Bundle.create(path, region=part, **options)
     photos = options.get("unlabelled") or options["images"]
-    classes = bundle.info()["classes"]
+    classes = BundleFolder.open(bundle).classes
     report = bundle.report(photos, threads=options.get("threads"))
     if device_out:
         bundle.write_device_copy(device_out)
@@ -168,9 +169,7 @@ def add(
         say(
             f"It gives the model's answer for {level['agreement']:.1%} of {level['images']} images."
         )
-    if level["variant"] in [
-        x["variant"] for x in opened.info()["networks"] if x["origin"] == "frozen"
-    ]:
+    if str(BundleFolder.open(bundle).manifest.frozen) == level["variant"]:
         say("Next, have the model teach it: `teach` with `--unlabelled`.")
     else:
         say("Next, run `calibrate`, and then `classify` with `--mean-cost`.")

@@ -163,40 +163,12 @@ class Discriminant(Prototypes):
 
 
 @dataclass(frozen=True)
-class SmallDiscriminant(Discriminant):
-    """That of a frozen network, which has no classes of its own. Group c is class c.
-
-    Attributes:
-        scale: Each centred feature is multiplied by it.
-        top: The best logit of every answer. With a sigmoid, it is the model's usual one.
-        cascades, target, loss, judged, tests: As in `Figures`.
-    """
-
-    scale: np.ndarray
-    top: np.ndarray
-    cascades: np.ndarray
-    target: np.ndarray
-    loss: np.ndarray
-    judged: np.ndarray
-    tests: np.ndarray
-
-    def answer(
-        self, features: np.ndarray, own: np.ndarray | None, task: Task
-    ) -> tuple[np.ndarray, float | None, bool]:
-        row = (unit(features).astype(np.float32) - self.centre) * self.scale
-        scores = self.scores(row)
-        best = np.full(len(self.bands), scores.min())
-        np.maximum.at(best, self.groups, scores)
-        logits = self.inverse_temperature * (best - best.max()) + self.top
-        return logits.astype(np.float32), float(self.distances(row, scores.argmax())), False
-
-
-@dataclass(frozen=True)
 class Figures:
     """What cross-validation found of the model, and of the frozen network before it.
 
     Attributes:
         large_inverse_temperature: The model's, or 0 if it could not be told.
+        top: The best logit of each of the network's answers. With a sigmoid, the model's usual one.
         cascades: A row for each, the cheapest first: its threshold, its share of second passes,
             its agreement with the model, and its top-1 on the lessons or NaN.
         target: The agreement that the default cascade must reach.
@@ -214,6 +186,26 @@ class Figures:
     loss: np.ndarray
     judged: np.ndarray
     tests: np.ndarray
+
+
+@dataclass(frozen=True)
+class SmallDiscriminant(Discriminant, Figures):
+    """That of a frozen network, which has no classes of its own. Group c is class c.
+
+    Each centred feature is multiplied by its `scale`.
+    """
+
+    scale: np.ndarray
+
+    def answer(
+        self, features: np.ndarray, own: np.ndarray | None, task: Task
+    ) -> tuple[np.ndarray, float | None, bool]:
+        row = (unit(features).astype(np.float32) - self.centre) * self.scale
+        scores = self.scores(row)
+        best = np.full(len(self.bands), scores.min())
+        np.maximum.at(best, self.groups, scores)
+        logits = self.inverse_temperature * (best - best.max()) + self.top
+        return logits.astype(np.float32), float(self.distances(row, scores.argmax())), False
 
 
 def thresholds_of(distances: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

@@ -251,13 +251,12 @@ def refit(
 
 def fit_small(photos: TrainingSet, figures: Figures) -> SmallDiscriminant:
     rows, centre, scale = _standardised(photos)
-    inverse_temperature, thresholds = (
-        float(figures.small_inverse_temperature),
-        figures.small_thresholds,
-    )
+    inverse_temperature = float(figures.small_inverse_temperature)
+    thresholds = figures.small_thresholds
     fit = Fit.of(rows, photos.labels)
     return SmallDiscriminant(
         **vars(_holding_lessons(fit, rows, photos, inverse_temperature, thresholds)),
+        **vars(figures),
         centre=centre,
         inverse_temperature=np.array(inverse_temperature, np.float32),
         known=thresholds,
@@ -266,12 +265,6 @@ def fit_small(photos: TrainingSet, figures: Figures) -> SmallDiscriminant:
         guesses=np.empty(0, int),
         contradicts=np.empty(0, bool),
         scale=scale,
-        top=figures.top,
-        cascades=figures.cascades,
-        target=figures.target,
-        loss=figures.loss,
-        judged=figures.judged,
-        tests=figures.tests,
     )
 
 
