@@ -82,6 +82,12 @@ def cap_counts(tokens: int, special: int, merge: int, drop: int) -> tuple[int, i
 
 def capped(schedule: Schedule, geometry: Geometry) -> Schedule:
     """The counts that `schedule` really removes from this model."""
+    merge, drop = zip(*_capped_counts(schedule, geometry), strict=True)
+    return Schedule(merge, drop, schedule.method)
+
+
+@functools.lru_cache(maxsize=1024)  # Planning asks for the same few schedules thousands of times.
+def _capped_counts(schedule: Schedule, geometry: Geometry) -> tuple[tuple[int, int], ...]:
     if len(schedule.merge) != geometry.num_layers:
         raise ValueError(
             f"The schedule must have one count for each of the model's {geometry.num_layers} "
@@ -91,15 +97,13 @@ def capped(schedule: Schedule, geometry: Geometry) -> Schedule:
     for wanted in zip(schedule.merge, schedule.drop, strict=True):
         counts.append(cap_counts(tokens, geometry.num_special, *wanted))
         tokens -= sum(counts[-1])
-    merge, drop = zip(*counts, strict=True)
-    return Schedule(merge, drop, schedule.method)
+    return tuple(counts)
 
 
 def token_counts(schedule: Schedule, geometry: Geometry) -> list[int]:
     """The tokens that enter the first block, then those that leave each block."""
-    schedule = capped(schedule, geometry)
     counts = [geometry.num_tokens]
-    for merge, drop in zip(schedule.merge, schedule.drop, strict=True):
+    for merge, drop in _capped_counts(schedule, geometry):
         counts.append(counts[-1] - merge - drop)
     return counts
 
@@ -149,9 +153,10 @@ def _counts(name: str, values: Iterable[int] | None) -> tuple[int, ...]:
     if values is None:
         return ()
     counts = tuple(values) if isinstance(values, Iterable) else None
-    if counts is None or not all(isinstance(n, Integral) and n >= 0 for n in counts):
+    kinds = set(map(type, counts or ()))
+    if counts is None or not all(issubclass(x, Integral) for x in kinds) or min(counts or [0]) < 0:
         raise ValueError(
             f"`{name}` must be a list of whole numbers of at least 0, one for each block. "
             f"Received: {name}={values if counts is None else list(counts)!r}"
         )
-    return tuple(int(n) for n in counts)
+    return tuple(map(int, counts))

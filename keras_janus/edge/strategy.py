@@ -142,8 +142,9 @@ class Strategy:
 
     def _finishes(self, point: int, begun: Level) -> list[Choice]:
         """The model goes on from its cut, and another starts again. Beaten ways are left out."""
-        same = [x for x in self.restarts if point and x.plan.level.network == begun.network]
-        ways = [way for way in self.restarts if way not in same]
+        same, ways = list[Choice](), list[Choice]()
+        for way in self.restarts:
+            (same if point and way.plan.variant == begun.network.name else ways).append(way)
         for target in _spread_over(same):
             plan = self._joined(begun, point, target.plan)
             times = self._edge.cumulative_ms(plan.schedule, self._geometry)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from keras_janus.core.checks import is_number
 from keras_janus.core.files import write_atomically
@@ -294,6 +294,8 @@ def save_preview(source: StreamSource, regions: Mapping[str, Region], path: Path
 
 
 def _draw(image: Image.Image, regions: Mapping[str, Region]) -> None:
+    from PIL import ImageDraw  # With its fonts, it would slow every client's start.
+
     pen, line = ImageDraw.Draw(image), max(min(image.size) // 200, 1)
     for (name, region), colour in zip(regions.items(), itertools.cycle(_COLOURS)):
         left, top, right, bottom = pixel_box(region, image.size)
