@@ -41,11 +41,15 @@ SUITES = {
 
 
 def setting():
-    """What a row was measured with."""
-    git = "git", "-C", Path(__file__).parent, "describe", "--always", "--dirty"
+    """What a row was measured with. The commit is the last that changed the package."""
+
+    def git(*arguments):
+        source = Path(__file__).parents[1] / "keras_janus"
+        return subprocess.check_output(["git", *arguments, "."], cwd=source, text=True).strip()
+
     cpu = dict(re.findall(r"(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
     return {
-        "commit": subprocess.check_output(git, text=True).strip(),
+        "commit": git("log", "-1", "--format=%h") + "-dirty" * bool(git("status", "--short")),
         "cpu": ", ".join(f"{cpu.get(key)}" for key in ("model name", "cpu family", "model")),
         "cores": os.cpu_count(),
         "litert": version("ai-edge-litert"),

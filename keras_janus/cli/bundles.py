@@ -1,6 +1,7 @@
 """The commands that write a bundle or a portable file, describe a bundle, and serve one."""
 
 import json
+import textwrap
 import zipfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -22,7 +23,7 @@ from keras_janus.cli.common import (
 from keras_janus.cloud.settings import Settings
 from keras_janus.core.network import short_names
 from keras_janus.core.task import TASKS
-from keras_janus.core.terminal import cost_text, say
+from keras_janus.core.terminal import cost_text, printable, say
 from keras_janus.runtime.registry import RUNTIMES, check_name, weights_role
 
 _LABELS_SHOWN = 5
@@ -168,7 +169,8 @@ def _print_model(told: Row) -> None:
     say(f"Output:   {told['num_outputs']} values, {told['output_kind']}{taught}")
     if labels:
         rest = f"; and {len(labels) - _LABELS_SHOWN} more" * (len(labels) > _LABELS_SHOWN)
-        say(f"Labels:   {'; '.join(labels[:_LABELS_SHOWN])}{rest}")
+        shown = printable(f"Labels:   {'; '.join(labels[:_LABELS_SHOWN])}{rest}")
+        print(textwrap.fill(shown, 100, subsequent_indent=" " * len("Labels:   ")))
     say(f"Answers:  as the model {told['model']}, in results, events and updates")
     if told["device_copy"]:
         former = told["former_model"]

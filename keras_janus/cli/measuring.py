@@ -47,6 +47,8 @@ def calibrate(bundle: BundlePath, /, *, device_out: DeviceOut = None, **options:
 
     def show(title: str, rows: list[Row], columns: dict[str, str], text: int = 1) -> None:
         """`columns` has each heading's key."""
+        if not any(row.get("top1") is not None for row in rows):
+            columns.pop("Top-1", None)
         if rows:
             print(f"{title}\n")
             cells = (

@@ -48,7 +48,7 @@ _FEW_IMAGES = 100
 _LEAST_MEASURED = 200  # With 100, one flipped image puts a lower bound under 96%.
 _FIRST_IMAGES = 48  # Enough to choose a resolution, rank the codecs and spot a wrong network.
 _CODEC_TRIAL_COST = 0.6
-_IMAGES_PER_STEP = 8
+_IMAGES_PER_STEP = 4
 # The shares of frames whose second opinion is tried through each codec, and on the edge.
 _SENT_SHARES, _PASSED_SHARES = np.arange(26) * 0.02, np.arange(81) * 0.01
 # A network is refused if it agrees on no more images than this, and closes no more than this share
