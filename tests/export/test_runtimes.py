@@ -157,7 +157,7 @@ def test_a_rough_profile_covers_the_variants_too(both, monkeypatch, tmp_path):
     profile, manifest = profiles.edge_engine(both, "litert", 1, rough=True)[1], both.manifest
     assert manifest.networks[1:]
     assert all(profile.level_ms(Level.unmeasured(x)) > 0 for x in manifest.networks)
-    assert not list(tmp_path.iterdir())
+    assert not profiles.profile_path(manifest, "litert", 1).exists()  # No planner may take it.
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
