@@ -80,7 +80,9 @@ def main():
         publish([json.loads(line) for file in files for line in file.read_text().splitlines()])
         return
     work.folder.mkdir(parents=True, exist_ok=True)
-    os.environ["KERAS_JANUS_CACHE"], failed = str(work.folder / "cache"), []
+    os.environ["KERAS_JANUS_CACHE"] = str(work.folder / "cache")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # As the command does.
+    failed = []
     for name in args.suites or SUITES:
         started = time.monotonic()
         process = multiprocessing.get_context("fork").Process(target=run_suite, args=(name, work))

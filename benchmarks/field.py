@@ -57,12 +57,13 @@ def new_products(work):
     fewer = kj.Bundle(work.fresh("fewer", copy_of=whole))
     fewer.forget(*new.tolist())
     old = [photo for photo in photos if photo.parent.name not in new]
-    unknown = [x for x in work.photos(OWN_SETS["groceries"][1]) if x.parent.name in new]
+    unknown = [photo for photo in photos if photo.parent.name in new]
     before, after = (accuracy(answers(bundle, old), old) for bundle in (fewer, whole))
     return {
-        "unknown_products_refused": refused(answers(fewer, unknown)),
+        "photos_of_unknown_products": len(unknown),
+        "refused": refused(answers(fewer, unknown)),
         "known_kept": before["known_kept"],
-        "their_top1": before["top1"],
+        "known_top1": before["top1"],
         "once_all_are_taught_top1": after["top1"],
     }
 

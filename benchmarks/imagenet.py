@@ -25,7 +25,7 @@ def cascades(work):
 
 def levels(work):
     photos, labels = (each[:LEVEL_PHOTOS] for each in work.imagenet())
-    settings = [{"cost": 1}, {"cost": 0.7}, {"cost": 0.5}, {"alpha": 0.49}, {"cost": 0.3}]
+    settings = [{"cost": 1}, {"cost": 0.7}, {"cost": 0.5}, {"alpha": 0.49}, {"cost": 0.4}]
     yield from compared(work, "levels", ["ViT-B"], settings, photos, labels, threads=1)
 
 

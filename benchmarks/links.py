@@ -27,7 +27,7 @@ OURS = "janus", "adaptive"
 
 def server(work):
     bundle, photos = work.vit_b(), work.imagenet()[0]
-    with ServerProcess(bundle, "--engine", "litert") as process:
+    with ServerProcess(bundle, "--engine", "litert", "--workers", "2") as process:
         yield (
             "throughput",
             throughput(bundle, f"{process.url}/v2/models/vit/infer", photos[:SERVED]),

@@ -62,7 +62,8 @@ class Stock:
         blank, path = (torch.zeros(1, 3, SIDE, SIDE),), folder / "float.onnx"
         torch.onnx.export(model.eval(), blank, path, input_names=["x"], dynamo=False)
 
-        options = {"per_channel": True, "weight_type": QuantType.QInt8}
+        # Without int8 dot products, weights of the full range would saturate.
+        options = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
         quantize_dynamic(path, folder / "int8.onnx", ["MatMul", "Gemm"], **options)
 
         photos = self._work.photos("imagenet-val/calibration")[:NNCF_PHOTOS]
