@@ -92,7 +92,10 @@ class Service:
         # Decoding has its own threads, so that a bad request is refused without queueing. Slow
         # frames have theirs apart, so that they hold up no device.
         self._decoders = {slow: ThreadPoolExecutor(2, "decode") for slow in (False, True)}
-        self.metrics = Metrics(lambda: len(self._admitted), self.queue_ms)
+        self._last_workers = 0  # Of the model that was last asked for.
+        self.metrics = Metrics(
+            lambda: len(self._admitted), lambda: self.queue_ms(self._last_workers)
+        )
 
     async def finish(
         self, engines: Engines, frames: Sequence[Decoder], slow: bool, timeout_ms: float
@@ -100,6 +103,7 @@ class Service:
         """A request's answers. Cancelling it drops the frames that no engine has yet."""
         if len(self._admitted) >= self._max_queue:
             raise OverloadedError(f"The queue is full: it holds {len(self._admitted)} frames")
+        self._last_workers = engines.workers
         expires_ms = now_ms() + (timeout_ms or math.inf)
         tasks = [asyncio.create_task(self._frame(engines, x, slow, expires_ms)) for x in frames]
         self._admitted.update(tasks)
@@ -117,7 +121,7 @@ class Service:
                 task.cancel()
         return finished
 
-    def queue_ms(self, workers: int = 0) -> float:
+    def queue_ms(self, workers: int) -> float:
         """How long a frame that came now would wait, for a model with so many workers."""
         left = [max(end - now_ms(), 0.0) for end in self._running.values()]
         left += [0.0] * (workers - len(left))
@@ -158,8 +162,10 @@ class Service:
         """The frames for which a worker is free. Of those, it refuses any that has expired."""
         ready = []
         for job in self._waiting:
-            if job.answer.done() or len(self._running) >= job.engines.workers:
+            if job.answer.done():
                 continue
+            if len(self._running) >= job.engines.workers:
+                break  # Or a model with more workers would overtake this one for ever.
             if (late_ms := now_ms() - job.expires_ms) >= 0:
                 late = f"The deadline passed in the queue, {late_ms:.0f} ms ago"
                 job.answer.set_exception(ExpiredError(late))

@@ -1,16 +1,19 @@
 """Overload, deadlines, cancellation, batching and metrics, with the engine held at a gate."""
 
+import asyncio
 import gc
 import threading
 import time
 import weakref
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from keras_janus.cloud import inputs
-from keras_janus.cloud.service import next_batch
+from keras_janus.cloud.service import Service, next_batch
+from keras_janus.core.geometry import Activations
 from tests.server.support import Caller, eventually, message, metric, tensors
 
 
@@ -92,6 +95,40 @@ def test_workers_run_side_by_side(gated, good, assert_right):
     server.engine.gate.set()
     for caller in callers:
         assert_right(caller.reply())
+
+
+def test_a_free_worker_means_no_wait(gated, good):
+    server = gated(workers=2)
+    caller = server.occupy(good)
+    assert metric(server.url, "janus_queue_seconds") == 0
+    server.engine.gate.set()
+    assert caller.reply().status == 200
+
+
+def test_a_model_with_more_workers_does_not_starve_another():
+    started, state = [], Activations(0, np.zeros(1))
+
+    def engines(name, workers):
+        def finish(states, schedule):
+            started.append(name)
+            time.sleep(0.002 * len(started))
+            return states
+
+        manifest = SimpleNamespace(model_hash=name)
+        known = {"workers": workers, "batches": False, "manifest": manifest}
+        return Mock(**known, finish=finish, predicted_ms=lambda *_: 1.0)
+
+    async def run():
+        service, two, one = Service(max_queue=20, max_batch=1), engines("two", 2), engines("one", 1)
+        requests = []
+        for model in [two, two, one, *[two] * 8]:
+            work = service.finish(model, [lambda: (state, None)], False, 0)
+            requests.append(asyncio.create_task(work))
+            await asyncio.sleep(0.0005)
+        await asyncio.gather(*requests)
+
+    asyncio.run(run())
+    assert started.index("one") < 6
 
 
 def test_a_worker_leaves_no_frames_for_one_that_is_busy(gated, good):
