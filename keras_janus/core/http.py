@@ -267,6 +267,10 @@ class _Transport(urllib.HTTPHandler, urllib.HTTPSHandler):
         is_local = _is_loopback(req.full_url) and _is_loopback(f"//{req.host}")
         if _site(req.full_url)[0] == "http" and not (self._allow_http or is_local):
             raise PlainHttpError("anyone on the way of plain http can read and change it")
+        proxy = urllib.getproxies().get(_site(req.full_url)[0], "")
+        if req.host != urllib.Request(req.full_url).host and proxy.lower().startswith("https:"):
+            # urllib would open its tunnel, and send the proxy's password, without TLS.
+            raise HttpError("a proxy must be named with http://, and this one has https://")
         paced: Any = type("Connection", (http_class,), {"response_class": _PacedResponse})
         return super().do_open(paced, req, **options)
 

@@ -204,3 +204,14 @@ def test_the_environment_names_the_proxy_and_its_exceptions(monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         fetch(f"{url}/b")
     assert [(x.path, x.headers["Proxy-Authorization"]) for x in proxied] == [(f"{url}/a", LOGIN)]
+
+
+def test_a_password_never_goes_in_the_clear_to_a_proxy_that_is_named_with_https(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        address = f"127.0.0.1:{proxy.getsockname()[1]}"
+        monkeypatch.setenv("https_proxy", f"https://me:secret@{address}")
+        with pytest.raises(HttpError, match="named with http://"):
+            fetch("https://127.0.0.1:1/a", timeout=0.1)
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
