@@ -123,7 +123,9 @@ class Stream:
     def _frames(self) -> Generator[TimedFrame, None, None]:
         """On the decoding thread. A frame's `load` gives what `_cut` makes of it."""
         manifest = self._heads.manifest
-        with closing(self._read(self.stop)) as frames:
+        read = self._read
+        del self._read  # It refers back to us, and that circle would keep the source alive.
+        with closing(read(self.stop)) as frames:
             clips = windows(frames, manifest.preprocessing, manifest.image_shape[0])
             for frame in thinned(clips, self._fps) if manifest.takes_video else frames:
                 # Most live frames may be dropped, so only the one that is taken is converted.

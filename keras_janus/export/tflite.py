@@ -17,7 +17,7 @@ from keras_janus.core.files import write_atomically
 from keras_janus.core.schedule import Schedule
 from keras_janus.export import checks, conversion, metadata
 from keras_janus.export.bundles import model_hash
-from keras_janus.export.litert_writer import extend, replace_operators, serialize
+from keras_janus.export.litert_writer import extend, pack, replace_operators, serialize
 from keras_janus.export.portable_answers import TaughtHead, answer_function
 from keras_janus.export.portable_graph import INPUT, LUMA, l2_normalization, lowered, network
 from keras_janus.media.preprocessing import Preprocessing
@@ -225,6 +225,8 @@ def _classifier_file(
     content = conversion.convert_whole(forward, model, probes, quantize, _SIGNATURE)
     file = conversion.read_model(content)
     replace_operators(file, "L2_NORMALIZATION", l2_normalization)
+    limit = checks.LOOSE_LIMIT if quantize == "int8" else None
+    checks.verify(partial(conversion.run_file, pack(file)), forward, probes, quantize, limit)
     return file
 
 

@@ -109,6 +109,7 @@ def distill_bundle(
     """
     require_tensorflow("distill")
     students = _copies(bundle, sorted(set(costs), reverse=True))
+    free_memory()  # Of the model that they were copied from.
     untrained = filter(None, (level_within(next(iter(students)).network, x) for x in milder))
     levels = [*untrained, *students]
     return _distill(bundle, data, students, levels, {}, minutes, started, regardless)

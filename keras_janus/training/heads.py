@@ -100,7 +100,8 @@ def under_new_head(source: Model, manifest: Manifest) -> Model:
     task: dict[str, Any] = {"labels": labels, "output_kind": manifest.output_kind}
     model: Model
     if isinstance(source, ViT):
-        model = altered(in_float32(source), num_classes=count, **task)
+        source = in_float32(source)
+        model = altered(source, num_classes=count, **task)
         own = head_of(source).get_weights() if source.num_classes else []
     else:
         copy = Copier().copy(source.model)

@@ -52,6 +52,18 @@ def test_a_vit_is_reordered_and_runs_on_each_runtime(bundle, paths, cli, tmp_pat
     assert str(tmp_path) not in json.dumps(bundle.info())
 
 
+def test_a_quantised_vit_is_reordered(bundle, paths):
+    keras.utils.set_random_seed(1)
+    small = kj.ViT((16, 16, 3), 8, 1, 2, 8, labels=["green", "red", "blue"])
+    head = small.get_layer("head").classifier
+    head.set_weights([np.random.default_rng(0).normal(size=x.shape) for x in head.get_weights()])
+    wanted = np.asarray(small(small.preprocess(paths[0])))[0, [2, 0, 1]]
+    head.quantize("int8")
+    bundle.add(small)
+    with kj.Client(bundle, cost=0.05) as client:
+        np.testing.assert_allclose(client.classify(paths[0]).logits, wanted, atol=0.05)
+
+
 def test_a_short_name_serves_while_it_is_one_networks(bundle, cli, tmp_path):
     def add(name):
         colour_network().save(tmp_path / f"{name}.keras")
