@@ -22,7 +22,6 @@ def create(work):
         expected = {
             "expected_top1": report["accuracy"],
             "interval": f"{low:.0%} to {high:.0%}",
-            "expected_second_passes": report["second_share"],
         }
         command("tflite", path, "--out", portable := work.fresh("portable") / "own.tflite")
         sizes = {"peak_MB": usage.peak_mb, "tflite_MB": portable.stat().st_size / 1e6}

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,12 @@ import numpy as np
 from keras_janus.bundle.calibration import read_calibration
 from keras_janus.bundle.folder import BundleFolder
 from keras_janus.core.quality import share_interval
-from keras_janus.teaching.discriminant import ENOUGH_PHOTOS, Discriminant, SmallDiscriminant
+from keras_janus.teaching.discriminant import (
+    DEFAULT_KNOWN_SHARE,
+    ENOUGH_PHOTOS,
+    Discriminant,
+    SmallDiscriminant,
+)
 from keras_janus.teaching.heads import Heads
 from keras_janus.teaching.teacher import MOST_NAMED, Photo
 
@@ -51,14 +57,17 @@ def cascade_report(bundle: BundleFolder, heads: Heads) -> dict[str, Any] | None:
     ):
         return None
     top1, labelled = cascade.top1, int(head.tests)
-    seen = set(head.groups.tolist())
+    seen, share = set(head.groups.tolist()), cascade.share or 0.0
+    if len(bundle.unlabelled) and heads.threshold(cascade.second.level) is not None:
+        # The photos that seemed unknown were left out, and such frames always get a second pass.
+        share += (1 - share) * (1 - DEFAULT_KNOWN_SHARE)
     return {
         "variant": frozen.name,
         "accuracy": top1,
         "accuracy_interval": None if top1 is None else list(share_interval(top1, labelled, 1.96)),
         "agreement": cascade.agreement,
-        "second_share": cascade.share,
-        "mean_cost": cascade.mean_cost,
+        "second_share": share,
+        "mean_cost": replace(cascade, share=share).mean_cost,
         "lessons": len(bundle.lessons.lessons),
         "unlabelled": len(bundle.unlabelled),
         "unlabelled_used": len(head.truths) - len(bundle.lessons.lessons),

@@ -100,6 +100,7 @@ def test_no_unlabelled_picture_is_kept_and_none_counts_twice(own, created):
     assert (report["lessons"], report["accuracy"]) == (40, pytest.approx(1, abs=0.02))
     assert 40 < report["unlabelled"] <= 70
     assert report["agreement"] >= 0.95
+    assert report["second_share"] >= 0.05  # That many known photos seem unknown, and go on.
 
 
 def cyan_photos(bundle):
