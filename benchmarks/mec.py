@@ -106,7 +106,7 @@ def convolutions(layer):
         pixels = (reads[:, None, :, None] * side + reads[None, :, None, :]).ravel()
         windows = tf.gather(tf.reshape(images, (BATCH, -1, channels)), pixels, axis=1)
         kernel = tf.reshape(native.kernel, (-1, filters))
-        product = tf.nn.bias_add(tf.reshape(windows, (-1, len(kernel))) @ kernel, native.bias)
+        product = tf.nn.bias_add(tf.reshape(windows, (-1, kernel.shape[0])) @ kernel, native.bias)
         return tf.reshape(product, expected.shape)
 
     methods = {"native": native, "im2col": im2col}
