@@ -100,9 +100,9 @@ def under_new_head(source: Model, manifest: Manifest) -> Model:
     task: dict[str, Any] = {"labels": labels, "output_kind": manifest.output_kind}
     model: Model
     if isinstance(source, ViT):
-        source = in_float32(source)
-        model = altered(source, num_classes=count, **task)
-        own = head_of(source).get_weights() if source.num_classes else []
+        exact = in_float32(source)
+        model = altered(exact, num_classes=count, **task)
+        own = head_of(exact).get_weights() if exact.num_classes else []
     else:
         copy = Copier().copy(source.model)
         copy.trainable = True
