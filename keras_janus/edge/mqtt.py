@@ -120,7 +120,7 @@ class Broker(Receiver):
             port = self._url.port or _PORTS[self._url.scheme]
             client.connect(self._url.hostname or "", port, _KEEPALIVE_SECONDS)
             self._client, self._unconfirmed = client, {}
-            with suppress(OSError):  # Some older brokers hang up, or answer in 3.1.1.
+            with suppress(OSError):  # Some older brokers just hang up.
                 self._run_until(lambda: self._greeting is not None)
             if self._greeting not in (None, "Unsupported protocol version"):
                 break
@@ -138,7 +138,7 @@ class Broker(Receiver):
 
     def _new_client(self, protocol: MQTTProtocolVersion) -> Client:
         version = CallbackAPIVersion.VERSION2
-        client = Client(version, self._id, protocol=protocol, reconnect_on_failure=False)
+        client = _Client(version, self._id, protocol=protocol, reconnect_on_failure=False)
         if self._url.username:
             client.username_pw_set(unquote(self._url.username), self._password)
         if self._tls:
@@ -211,6 +211,14 @@ class Broker(Receiver):
         # Another process on this topic has stopped, and this one still runs.
         if message.payload == b"offline" and self._availability not in self._denied:
             self._publish(self._availability, "online")
+
+
+class _Client(Client):
+    def _handle_connack(self) -> Any:
+        """A broker that does not look at the version accepts MQTT 5 in 3.1.1, and speaks that."""
+        if self._in_packet["packet"] == b"\0\0":
+            self._protocol = MQTTProtocolVersion.MQTTv311
+        return super()._handle_connack()
 
 
 def _level(name: str) -> str:
