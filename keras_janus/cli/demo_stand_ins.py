@@ -11,7 +11,8 @@ from keras_janus.core.clock import now_ms
 from keras_janus.core.geometry import Activations
 from keras_janus.core.profile import Profile
 from keras_janus.edge.client import Client
-from keras_janus.evaluation.trace import BYTES_PER_MS_PER_MBPS, Trace
+from keras_janus.edge.estimates import BYTES_PER_MS_PER_MBPS
+from keras_janus.evaluation.trace import Trace
 from keras_janus.runtime.engine import Engine
 from keras_janus.runtime.profiles import edge_engine
 

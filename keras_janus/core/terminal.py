@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import TypeVar
 
 # Control characters, Unicode's line breaks, and the marks that reorder the rest of a line.
@@ -46,3 +47,8 @@ def track(items: Sequence[T], description: str, unit: str = "photos") -> Iterato
             print(f"{description}: {done}/{len(items)} {unit}", file=sys.stderr)
             due = time.monotonic() + _LOG_SECONDS
         yield item
+
+
+def track_batches(count: int, size: int, description: str, unit: str = "photos") -> Iterator[int]:
+    """Where each batch of `size` starts. The progress shown counts items, not batches."""
+    return islice(track(range(count), description, unit), 0, None, size)

@@ -11,8 +11,8 @@ from keras_janus.edge.strategy import Choice, Strategy
 
 PROBE_TIMEOUT_MS = 1000.0
 LEAST_PADDING, MOST_PADDING = 8192, 65_536
-_BYTES_PER_MS_PER_MBPS = 125
-_COLD_START = 10.0 * _BYTES_PER_MS_PER_MBPS
+BYTES_PER_MS_PER_MBPS = 125.0
+_COLD_START = 10.0 * BYTES_PER_MS_PER_MBPS
 _MAX_AGE_MS = 2000.0
 _WINDOW = 5
 _LOG_RATIOS = np.concatenate([np.arange(-6, -1, 0.1), np.arange(-1, 1, 0.01), np.arange(1, 6, 0.1)])
@@ -129,7 +129,7 @@ class Conditions:
 
     def assume(self, mbps: float, rtt_ms: float, resize_ms: float) -> None:
         """Starts from figures that are given, in place of a probe's."""
-        self.bytes_per_ms, self.rtt_ms = mbps * _BYTES_PER_MS_PER_MBPS, rtt_ms
+        self.bytes_per_ms, self.rtt_ms = mbps * BYTES_PER_MS_PER_MBPS, rtt_ms
         self.link_up, self.resize_ms = True, resize_ms
 
     def computed(self, choice: Choice, actual_ms: float) -> None:

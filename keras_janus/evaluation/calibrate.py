@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 import msgspec
 import numpy as np
@@ -31,7 +30,7 @@ from keras_janus.core.plan import (
 from keras_janus.core.quality import EXACT
 from keras_janus.core.saved_work import SavedWork
 from keras_janus.core.schedule import Schedule, engine_token_counts
-from keras_janus.core.terminal import track
+from keras_janus.core.terminal import track_batches
 from keras_janus.datasets.samples import Sample
 from keras_janus.edge.options import DEFAULT_UNSURE_CODEC
 from keras_janus.evaluation.calibration_photos import MIN_IMAGES, typical_photos, with_thresholds
@@ -157,7 +156,7 @@ def _score(
 ) -> dict[Plan, Scores]:
     """Scores `always` until the deadline, and `brief` on the first images."""
     scores: dict[Plan, list[Score]] = defaultdict(list)
-    for start in islice(track(range(len(samples)), "Measuring"), 0, None, _IMAGES_PER_STEP):
+    for start in track_batches(len(samples), _IMAGES_PER_STEP, "Measuring"):
         if start >= _LEAST_MEASURED and time.monotonic() > deadline:
             logger.warning(
                 "There was time for %d of %d images. More --minutes give higher lower bounds",

@@ -13,7 +13,7 @@ from keras_janus.core import checks
 from keras_janus.core.plan import DEFAULT_IMAGE_CODEC, Calibration, Cascade, Level, Plan, Route
 from keras_janus.core.profile import Profile
 from keras_janus.core.schedule import Schedule, capped
-from keras_janus.core.terminal import track
+from keras_janus.core.terminal import track_batches
 from keras_janus.core.threads import single_blas_thread
 from keras_janus.datasets.samples import Sample
 from keras_janus.edge.options import Allowed, CascadeTable, Rules, standby_plan
@@ -177,9 +177,8 @@ class Comparison:
     def replays(self, traces: Sequence[TraceFile], deadlines_ms: Sequence[float]) -> list[Replay]:
         cells, played = list(itertools.product(traces, deadlines_ms, self.policies)), []
         count = self.assumptions.frames
-        progress = track(range(len(cells) * count), "Simulating", "frames")
         with single_blas_thread():
-            for first in itertools.islice(progress, 0, None, count):
+            for first in track_batches(len(cells) * count, count, "Simulating", "frames"):
                 source, deadline, policy = cells[first // count]
                 times = frame_times(source.trace, count, deadline)
                 link = source.trace, deadline, self._preprocess_ms

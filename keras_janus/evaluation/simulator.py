@@ -19,12 +19,18 @@ from keras_janus.core.schedule import engine_token_counts
 from keras_janus.core.terminal import track
 from keras_janus.datasets.samples import Sample
 from keras_janus.edge import frame as events
-from keras_janus.edge.estimates import LEAST_PADDING, PROBE_TIMEOUT_MS, Conditions, Exchange
+from keras_janus.edge.estimates import (
+    BYTES_PER_MS_PER_MBPS,
+    LEAST_PADDING,
+    PROBE_TIMEOUT_MS,
+    Conditions,
+    Exchange,
+)
 from keras_janus.edge.frame import FrameMachine
 from keras_janus.edge.planner import Planner, least_alpha
 from keras_janus.edge.strategy import Choice, Strategy
 from keras_janus.evaluation.evaluator import Evaluator, Outcome, Score
-from keras_janus.evaluation.trace import BYTES_PER_MS_PER_MBPS, Trace
+from keras_janus.evaluation.trace import Trace
 from keras_janus.media.codecs import codec_at
 
 EPISODE_FRAMES = 50
@@ -210,7 +216,7 @@ def forecast(
         if action.stage != "standby":  # A small network may run before the frame is planned.
             break
     if choice.plan.codec:
-        now_ms += planner.estimates.conditions().reply_ms(choice.size, choice.cloud_ms)
+        now_ms += planner.estimates.reply_ms(choice.size, choice.cloud_ms)
     return Forecast(**vars(choice.plan.flat), predicted_ms=float(now_ms))
 
 

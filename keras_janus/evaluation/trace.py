@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_janus.datasets import tables
+from keras_janus.edge.estimates import BYTES_PER_MS_PER_MBPS
 from keras_janus.evaluation import trace_iperf, trace_tables
 from keras_janus.evaluation.trace_units import DEFAULT_INTERVAL_MS, Parsed, Run, Units, rate_scale
 
-BYTES_PER_MS_PER_MBPS = 125.0
 DEFAULT_RTT_MS = 40.0
 MAX_MBPS = 1e6
 _MAX_DAYS = 10_000

@@ -58,12 +58,18 @@ def convert_whole(
     """As `convert`, for a network without tokens, on one image. It is checked on `probes`."""
     spec = tf.TensorSpec((1, *probes.shape[1:]), name="pixels")
     content = convert(forward, model, spec, signature)
-    checks.verify(partial(run_file, content), forward, probes, None)
+    verify_whole(content, forward, probes, None)
     if quantize:
         content = with_rounded_weights(content, quantize, WIDE_LAYERS)
-        limit = checks.LOOSE_LIMIT if quantize == "int8" else None  # The tight one is for ViTs.
-        checks.verify(partial(run_file, content), forward, probes, quantize, limit)
+        verify_whole(content, forward, probes, quantize)
     return content
+
+
+def verify_whole(
+    content: bytes, forward: Forward, probes: np.ndarray, quantize: str | None
+) -> None:
+    limit = checks.LOOSE_LIMIT if quantize == "int8" else None  # The tight one is for ViTs.
+    checks.verify(partial(run_file, content), forward, probes, quantize, limit)
 
 
 def convert(forward: Forward, model: keras.Model, spec: tf.TensorSpec, signature: str) -> bytes:

@@ -225,8 +225,7 @@ def _classifier_file(
     content = conversion.convert_whole(forward, model, probes, quantize, _SIGNATURE)
     file = conversion.read_model(content)
     replace_operators(file, "L2_NORMALIZATION", l2_normalization)
-    limit = checks.LOOSE_LIMIT if quantize == "int8" else None
-    checks.verify(partial(conversion.run_file, pack(file)), forward, probes, quantize, limit)
+    conversion.verify_whole(pack(file), forward, probes, quantize)
     return file
 
 

@@ -2,14 +2,13 @@
 
 import string
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_janus.core.task import OutputKind
-from keras_janus.core.terminal import track
+from keras_janus.core.terminal import track_batches
 from keras_janus.datasets.prompts import Prompts, grouped
 from keras_janus.models.checkpoint import Checkpoint
 from keras_janus.models.layers import FeedForward, SelfAttention
@@ -88,7 +87,7 @@ def encode(checkpoint: Checkpoint, ids: np.ndarray, outputs: int) -> np.ndarray:
     checkpoint.check_all_taken((*others, f"{_PREFIX}embeddings.position_ids"))
 
     end_id, vectors = config.get("eos_token_id", 49407), []
-    for start in islice(track(range(len(ids)), "Reading the prompts", "prompts"), 0, None, _BATCH):
+    for start in track_batches(len(ids), _BATCH, "Reading the prompts", "prompts"):
         batch = ids[start : start + _BATCH]
         tokens = words[batch] + positions[: batch.shape[1]]
         for attention, mlp in blocks:

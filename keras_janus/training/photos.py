@@ -1,6 +1,5 @@
 """The training images, read from disk each time, and a model's features for them."""
 
-import itertools
 import logging
 import math
 import tempfile
@@ -18,7 +17,7 @@ from PIL import Image, ImageOps
 
 from keras_janus.core.geometry import Activations
 from keras_janus.core.saved_work import Arrays, Run
-from keras_janus.core.terminal import track
+from keras_janus.core.terminal import track_batches
 from keras_janus.core.threads import resolve_threads
 from keras_janus.export.litert_writer import serialize
 from keras_janus.export.stages import stage_functions
@@ -95,7 +94,7 @@ class Photos:
         """What `function` gives for those of the first `count` photos that can be read."""
         numbers: list[int] = []
         rows: list[np.ndarray] = []
-        for start in itertools.islice(track(range(count), title), 0, None, batch_size):
+        for start in track_batches(count, batch_size, title):
             found, pixels = self.read(range(start, min(start + batch_size, count)))
             if len(found):
                 numbers.extend(start + found)
